@@ -1,0 +1,112 @@
+//! Errors, and the places in the user's source that they point to.
+
+use std::fmt;
+use std::sync::Arc;
+
+/// The result of anything that reads or rewrites IR.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Where an op came from: a position in IR text, or an FX node and the user's Python line.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Location {
+    /// The file, where one is known.
+    pub file: Option<Arc<str>>,
+    /// Counted from 1; 0 if unknown.
+    pub line: u32,
+    /// In characters, counted from 1; 0 if unknown.
+    pub column: u32,
+    /// The name of the FX node.
+    pub node: Option<Arc<str>>,
+}
+
+impl Location {
+    /// The position of a byte offset in a file's text.
+    pub fn in_text(file: &Arc<str>, text: &str, offset: usize) -> Self {
+        let before = &text[..offset];
+        let line_start = before.rfind('\n').map_or(0, |newline| newline + 1);
+        let column = before[line_start..].chars().count() as u32 + 1;
+        Self { file: Some(file.clone()), line: before.matches('\n').count() as u32 + 1, column, node: None }
+    }
+
+    /// Whether this points anywhere.
+    pub fn is_known(&self) -> bool {
+        self.file.is_some() || self.node.is_some()
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if let Some(file) = &self.file {
+            write!(f, "{file}")?;
+            for number in [self.line, self.column].into_iter().take_while(|&number| number > 0) {
+                write!(f, ":{number}")?;
+            }
+        }
+        match (&self.file, &self.node) {
+            (Some(_), Some(node)) => write!(f, " (node {node})"),
+            (None, Some(node)) => write!(f, "node {node}"),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Why a program was refused. Prints as `file:line:column: error: message`.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// The text cannot be read.
+    #[error("{}error: {}", prefix(.0), .1)]
+    Syntax(Location, String),
+    /// The program breaks a rule of the IR or of an op.
+    #[error("{}error: {}", prefix(.0), .1)]
+    Invalid(Location, String),
+    /// The program is valid, but primfuse cannot compile this part of it.
+    #[error("{}error: {}", prefix(.0), .1)]
+    Unsupported(Location, String),
+}
+
+fn prefix(location: &Location) -> String {
+    if location.is_known() { format!("{location}: ") } else { String::new() }
+}
+
+impl Error {
+    /// A broken rule, to be placed with [`Error::at`].
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::Invalid(Location::default(), message.into())
+    }
+
+    /// A missing ability, to be placed with [`Error::at`].
+    pub fn unsupported(message: impl Into<String>) -> Self {
+        Self::Unsupported(Location::default(), message.into())
+    }
+
+    /// Places the error, unless it has a place already.
+    pub fn at(mut self, location: &Location) -> Self {
+        let (Self::Syntax(own, _) | Self::Invalid(own, _) | Self::Unsupported(own, _)) = &mut self;
+        if !own.is_known() {
+            *own = location.clone();
+        }
+        self
+    }
+
+    /// Where the error is.
+    pub fn location(&self) -> &Location {
+        let (Self::Syntax(location, _) | Self::Invalid(location, _) | Self::Unsupported(location, _)) = self;
+        location
+    }
+
+    /// What is wrong, without the place.
+    pub fn message(&self) -> &str {
+        let (Self::Syntax(_, message) | Self::Invalid(_, message) | Self::Unsupported(_, message)) = self;
+        message
+    }
+}
+
+/// Returns [`Error::Invalid`] with a formatted message unless the condition holds.
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        if !$condition {
+            return Err($crate::Error::invalid(format!($($message)*)).into());
+        }
+    };
+}

@@ -1,0 +1,147 @@
+//! Range analysis: what can be proved about an expression from its variables' extents and its symbols' minima.
+
+use super::{Atom, Binary, Expr, Term};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Lower,
+    Upper,
+}
+
+impl Expr {
+    /// An expression free of indices that this one is never below.
+    pub fn lower_bound(&self) -> Option<Self> {
+        self.bound(Side::Lower)
+    }
+
+    /// An expression free of indices that this one is never above.
+    pub fn upper_bound(&self) -> Option<Self> {
+        self.bound(Side::Upper)
+    }
+
+    /// Whether this is provably at least zero.
+    pub fn is_non_negative(&self) -> bool {
+        match self.as_const() {
+            Some(value) => value >= 0,
+            None => self.lower_bound().and_then(|bound| bound.least_value()).is_some_and(|least| least >= 0),
+        }
+    }
+
+    /// Whether this is provably below zero.
+    pub fn is_negative(&self) -> bool {
+        (self * -1 - 1).is_non_negative()
+    }
+
+    /// Whether this provably lies in `0..extent`.
+    pub fn is_within(&self, extent: &Self) -> bool {
+        self.is_non_negative() && (self - extent).is_negative()
+    }
+
+    /// The smaller of the two.
+    pub fn minimum(&self, other: impl Into<Self>) -> Self {
+        self.extreme(Binary::Min, other.into())
+    }
+
+    /// The larger of the two.
+    pub fn maximum(&self, other: impl Into<Self>) -> Self {
+        self.extreme(Binary::Max, other.into())
+    }
+
+    fn extreme(&self, op: Binary, other: Self) -> Self {
+        let (smaller, larger) = if (&other - self).is_non_negative() {
+            (self.clone(), other)
+        } else if (self - &other).is_non_negative() {
+            (other, self.clone())
+        } else {
+            return Atom::Binary(op, self.clone().max(other.clone()), self.clone().min(other)).into();
+        };
+        if op == Binary::Min { smaller } else { larger }
+    }
+
+    fn bound(&self, side: Side) -> Option<Self> {
+        if !self.has_vars() {
+            return Some(self.clone());
+        }
+        self.terms().iter().try_fold(Self::from(self.constant), |sum, term| Some(sum + term_bound(term, side)?))
+    }
+
+    /// The least value of an expression over sizes, if it grows with each of its atoms.
+    fn least_value(&self) -> Option<i64> {
+        // With each atom rewritten as its minimum plus something non-negative, the signs of the terms decide.
+        let mut shifted = Self::from(self.constant);
+        for term in self.terms() {
+            let mut product = Self::from(term.coefficient);
+            for atom in &term.factors {
+                product = product * (Self::from(atom.clone()) + least_of_atom(atom)?);
+            }
+            shifted = shifted + product;
+        }
+        shifted.terms().iter().all(|term| term.coefficient > 0).then_some(shifted.constant)
+    }
+}
+
+fn least_of_atom(atom: &Atom) -> Option<i64> {
+    match atom {
+        Atom::Symbol(symbol) => symbol.min,
+        Atom::Var(_) | Atom::Binary(Binary::Mod, ..) => Some(0),
+        Atom::Binary(Binary::Div, dividend, divisor) => {
+            let least = dividend.least_value()?;
+            divisor.as_const().map_or(Some(least.min(0)), |divisor| least.checked_div_euclid(divisor))
+        }
+        Atom::Binary(Binary::Min, left, right) => Some(left.least_value()?.min(right.least_value()?)),
+        Atom::Binary(Binary::Max, left, right) => left.least_value().max(right.least_value()),
+    }
+}
+
+fn term_bound(term: &Term, side: Side) -> Option<Expr> {
+    let varying = term.factors.iter().filter(|atom| atom.has_vars()).count();
+    if varying == 0 {
+        return Some(term.clone().into());
+    }
+    let side = if (term.coefficient > 0) == (side == Side::Upper) { Side::Upper } else { Side::Lower };
+    term.factors.iter().try_fold(Expr::from(term.coefficient), |product, atom| {
+        // A product is monotonic in one factor only while the others are not negative.
+        let may_be_signed = varying == 1 && atom.has_vars();
+        if !may_be_signed && atom_bound(atom, Side::Lower)?.least_value()? < 0 {
+            return None;
+        }
+        let bound = atom_bound(atom, side)?;
+        let overflows = product
+            .as_const()
+            .zip(bound.as_const())
+            .is_some_and(|(a, b)| a.checked_mul(b).is_none_or(|product| product.unsigned_abs() > 1 << 60));
+        (!overflows).then(|| product * bound)
+    })
+}
+
+fn atom_bound(atom: &Atom, side: Side) -> Option<Expr> {
+    if !atom.has_vars() {
+        return Some(atom.clone().into());
+    }
+    match (atom, side) {
+        (Atom::Symbol(_), _) => None,
+        (Atom::Var(_) | Atom::Binary(Binary::Mod, ..), Side::Lower) => Some(Expr::ZERO),
+        (Atom::Var(var), Side::Upper) => Some(&var.extent - 1),
+        (Atom::Binary(Binary::Mod, _, divisor), Side::Upper) => Some(divisor.bound(side)? - 1),
+        (Atom::Binary(Binary::Div, dividend, divisor), _) => {
+            if divisor.has_vars() {
+                None
+            } else {
+                Some(dividend.bound(side)?.floor_div(divisor))
+            }
+        }
+        (Atom::Binary(op, left, right), _) => {
+            let either_bounds_it = (*op == Binary::Min) == (side == Side::Upper);
+            match (left.bound(side), right.bound(side)) {
+                (Some(a), Some(b)) => {
+                    let bound = Expr::binary(*op, &a, &b);
+                    // An undecided `min` hides the limit of a clamp from later proofs, so keep the limit itself.
+                    let limit = [left, right].into_iter().find(|operand| !operand.has_vars());
+                    let undecided = bound != a && bound != b;
+                    Some(limit.filter(|_| either_bounds_it && undecided).cloned().unwrap_or(bound))
+                }
+                (a, b) => a.or(b).filter(|_| either_bounds_it),
+            }
+        }
+    }
+}

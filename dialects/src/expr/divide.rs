@@ -1,0 +1,188 @@
+//! Division and remainder, simplified so that chains of views leave as few of them as possible.
+
+use super::{Atom, Binary, Expr, Term};
+
+impl Expr {
+    /// Division by a positive `divisor`, rounded down.
+    pub fn floor_div(&self, divisor: impl Into<Self>) -> Self {
+        let divisor = divisor.into();
+        if divisor == 0 {
+            // Only indices into an empty tensor come here, and they are never evaluated.
+            return Self::ZERO;
+        }
+        let (quotient, rest) = self.split_multiples(&divisor);
+        if let Some(whole) = rest.whole_quotient(&divisor) {
+            return quotient + whole;
+        }
+        if let Some((factor, coarse, _)) = rest.split_fine_part(&divisor) {
+            return quotient + coarse.floor_div(divisor.split_multiples(&factor).0);
+        }
+        let varying = &rest - rest.constant;
+        quotient
+            + match varying.as_atom() {
+                Some(Atom::Binary(Binary::Div, inner, first)) => {
+                    (inner + first * rest.constant).floor_div(first * &divisor)
+                }
+                Some(Atom::Binary(Binary::Mod, inner, period))
+                    if rest.constant == 0 && period.is_multiple_of(&divisor) =>
+                {
+                    inner.floor_div(&divisor).modulo(period.floor_div(&divisor))
+                }
+                _ => Atom::Binary(Binary::Div, rest, divisor).into(),
+            }
+    }
+
+    /// Division by a positive `divisor`, rounded up.
+    pub fn ceil_div(&self, divisor: impl Into<Self>) -> Self {
+        let divisor = divisor.into();
+        (self + &divisor - 1).floor_div(divisor)
+    }
+
+    /// The remainder of [`Expr::floor_div`].
+    pub fn modulo(&self, divisor: impl Into<Self>) -> Self {
+        let divisor = divisor.into();
+        if divisor == 0 {
+            return Self::ZERO;
+        }
+        let (_, rest) = self.split_multiples(&divisor);
+        if let Some(whole) = rest.whole_quotient(&divisor) {
+            return rest - divisor * whole;
+        }
+        if let Some((factor, coarse, fine)) = rest.split_fine_part(&divisor) {
+            return coarse.modulo(divisor.split_multiples(&factor).0) * factor + fine;
+        }
+        match rest.as_atom() {
+            Some(Atom::Binary(Binary::Mod, inner, period)) if period.is_multiple_of(&divisor) => inner.modulo(divisor),
+            _ => Atom::Binary(Binary::Mod, rest, divisor).into(),
+        }
+    }
+
+    /// The quotient, if `divisor` provably divides this.
+    pub fn exact_div(&self, divisor: &Self) -> Option<Self> {
+        if *divisor == 0 {
+            return None;
+        }
+        let (quotient, rest) = self.split_multiples(divisor);
+        (rest == 0).then_some(quotient)
+    }
+
+    /// Whether `divisor` provably divides this.
+    pub fn is_multiple_of(&self, divisor: &Self) -> bool {
+        self.exact_div(divisor).is_some()
+    }
+
+    /// The largest power of two that provably divides this, up to `limit`.
+    pub fn alignment(&self, limit: i64) -> i64 {
+        let bits = self.terms().iter().fold(self.constant | limit, |bits, term| bits | term.coefficient);
+        1 << bits.trailing_zeros()
+    }
+
+    /// The index along each dimension of `shape` of the element at this row-major position.
+    pub fn unflatten(&self, shape: &[Self]) -> Vec<Self> {
+        let mut indices = vec![Self::ZERO; shape.len()];
+        let outermost = shape.iter().position(|extent| *extent != 1).unwrap_or(shape.len());
+        let mut rest = self.clone();
+        for dim in (outermost..shape.len()).rev() {
+            indices[dim] = if dim == outermost { rest.clone() } else { rest.modulo(&shape[dim]) };
+            rest = rest.floor_div(&shape[dim]);
+        }
+        indices
+    }
+
+    /// Joins `x / d * d + x % d` back into `x`, wherever that removes a division.
+    pub fn recombined(mut self) -> Self {
+        let divisions = |expr: &Self| {
+            let atoms = expr.terms().iter().flat_map(|term| &term.factors);
+            atoms.filter(|atom| matches!(atom, Atom::Binary(Binary::Div | Binary::Mod, ..))).count()
+        };
+        while divisions(&self) > 1 {
+            let rewritten = self.terms().iter().filter_map(|term| {
+                let position = term.factors.iter().position(|atom| matches!(atom, Atom::Binary(Binary::Mod, ..)))?;
+                let mut scale = term.clone();
+                let Atom::Binary(_, dividend, divisor) = scale.factors.remove(position) else { return None };
+                Some(&self - term.clone() + (&dividend - dividend.floor_div(&divisor) * divisor) * scale)
+            });
+            let Some(simpler) = { rewritten }.find(|candidate| divisions(candidate) < divisions(&self)) else { break };
+            self = simpler;
+        }
+        self
+    }
+
+    /// `(quotient, rest)` with `self == quotient * divisor + rest`, moving whole terms only.
+    fn split_multiples(&self, divisor: &Self) -> (Self, Self) {
+        if let (Some(value), Some(divisor)) = (self.as_const(), divisor.as_const()) {
+            return (value.wrapping_div_euclid(divisor).into(), value.wrapping_rem_euclid(divisor).into());
+        }
+        let Some(leading) = divisor.summands().max_by_key(|term| term.factors.len()) else {
+            return (Self::ZERO, self.clone());
+        };
+        let (mut quotient, mut rest) = (Self::ZERO, self.clone());
+        for term in self.summands() {
+            let Some(part) = divide_term(&term, &leading) else { continue };
+            let reduced = &rest - divisor * part.clone();
+            if reduced.summands().count() < rest.summands().count() {
+                (quotient, rest) = (quotient + part, reduced);
+            }
+        }
+        // A dividend that may go negative costs a correction at run time, so a constant that prevents it stays.
+        if let Some(divisor) = divisor.as_const().filter(|&divisor| divisor > 0) {
+            if rest.terms().iter().any(|term| term.coefficient < 0) {
+                let moved = self.constant - rest.constant;
+                return (quotient - moved / divisor, rest + moved);
+            }
+            let whole = rest.constant.div_euclid(divisor);
+            return (quotient + whole, rest - whole.wrapping_mul(divisor));
+        }
+        (quotient, rest)
+    }
+
+    /// The quotient, if it is one constant over this expression's whole range.
+    fn whole_quotient(&self, divisor: &Self) -> Option<i64> {
+        if *self == 0 {
+            return Some(0);
+        }
+        if self.as_const() == Some(-1) {
+            return Some(-1);
+        }
+        let least = self.lower_bound()?.as_const().zip(divisor.as_const());
+        let whole = least.and_then(|(least, divisor)| least.checked_div_euclid(divisor)).unwrap_or(0);
+        (self - divisor * whole).is_within(divisor).then_some(whole)
+    }
+
+    /// `(factor, coarse, fine)` with `self == factor * coarse + fine`, where `factor` divides `divisor` and `fine`
+    /// stays below it, so that `fine` cannot change the quotient.
+    fn split_fine_part(&self, divisor: &Self) -> Option<(Self, Self, Self)> {
+        let mut summands = divisor.summands();
+        let (whole, None) = (summands.next()?, summands.next()) else { return None };
+        let mut factors: Vec<Term> = self.terms().iter().map(|term| common_factor(term, &whole)).collect();
+        factors.sort_by_key(|factor| std::cmp::Reverse((factor.factors.len(), factor.coefficient)));
+        factors.into_iter().map(Self::from).filter(|factor| *factor != 1 && factor != divisor).find_map(|factor| {
+            let (coarse, fine) = self.split_multiples(&factor);
+            let whole = fine.whole_quotient(&factor)?;
+            let fine = fine - &factor * whole;
+            Some((factor, coarse + whole, fine))
+        })
+    }
+}
+
+fn divide_term(term: &Term, divisor: &Term) -> Option<Term> {
+    if term.coefficient.checked_rem(divisor.coefficient)? != 0 {
+        return None;
+    }
+    let mut factors = term.factors.clone();
+    for factor in &divisor.factors {
+        factors.remove(factors.iter().position(|own| own == factor)?);
+    }
+    Some(Term { coefficient: term.coefficient / divisor.coefficient, factors })
+}
+
+fn common_factor(term: &Term, other: &Term) -> Term {
+    let (mut a, mut b) = (term.coefficient.unsigned_abs(), other.coefficient.unsigned_abs());
+    while b != 0 {
+        (a, b) = (b, a % b);
+    }
+    let mut unmatched = other.factors.clone();
+    let mut factors = term.factors.clone();
+    factors.retain(|factor| unmatched.iter().position(|own| own == factor).map(|at| unmatched.remove(at)).is_some());
+    Term { coefficient: a as i64, factors }
+}

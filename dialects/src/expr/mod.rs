@@ -1,0 +1,355 @@
+//! Symbolic integers: dimensions, strides and the indices of loads.
+//!
+//! An [`Expr`] is a polynomial in normal form, so equal sums and products compare equal. Index variables carry
+//! their own extents, which lets division and remainder simplify by range as they are built.
+
+mod bounds;
+mod divide;
+mod print;
+
+use std::ops::{Add, Mul, Neg, Sub};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+/// A named integer that is known only at run time.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Symbol {
+    /// Its name, unique in a function.
+    pub name: Arc<str>,
+    /// The least value it takes, or `None` if it may be negative.
+    pub min: Option<i64>,
+}
+
+impl Symbol {
+    /// A symbol that is at least `min`.
+    pub fn new(name: &str, min: Option<i64>) -> Self {
+        Self { name: name.into(), min }
+    }
+}
+
+/// What gives a [`Var`] its value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum VarKind {
+    /// A position along an axis of the iteration space.
+    Axis,
+    /// A value computed from data, as in a gather.
+    Data,
+}
+
+/// An index that lies in `0..extent`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Var {
+    /// What gives it its value.
+    pub kind: VarKind,
+    /// Which axis or value it is.
+    pub id: usize,
+    /// One more than its largest value. Holds no variables.
+    pub extent: Expr,
+}
+
+/// The operations that a polynomial cannot express. Divisors are positive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Binary {
+    /// Division, rounded down.
+    Div,
+    /// The remainder of `Div`: never negative.
+    Mod,
+    /// The smaller.
+    Min,
+    /// The larger.
+    Max,
+}
+
+/// A factor of a [`Term`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Atom {
+    /// A size.
+    Symbol(Symbol),
+    /// An index.
+    Var(Var),
+    /// What did not simplify.
+    Binary(Binary, Expr, Expr),
+}
+
+/// A constant times a sorted product of atoms.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Term {
+    /// Empty only for the constant term of [`Expr::summands`].
+    pub factors: SmallVec<[Atom; 1]>,
+    /// Never zero.
+    pub coefficient: i64,
+}
+
+/// An integer expression over sizes and indices. Arithmetic wraps, as `i64` tensors do.
+#[derive(Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Expr {
+    terms: Option<Arc<[Term]>>,
+    constant: i64,
+}
+
+impl Atom {
+    fn has_vars(&self) -> bool {
+        match self {
+            Self::Symbol(_) => false,
+            Self::Var(_) => true,
+            Self::Binary(_, left, right) => left.has_vars() || right.has_vars(),
+        }
+    }
+}
+
+impl Expr {
+    /// The constant 0.
+    pub const ZERO: Self = Self { terms: None, constant: 0 };
+    /// The constant 1.
+    pub const ONE: Self = Self { terms: None, constant: 1 };
+
+    /// An index in `0..extent`; the constant 0 if that is its only value.
+    pub fn var(kind: VarKind, id: usize, extent: impl Into<Self>) -> Self {
+        let extent = extent.into();
+        if extent == 1 { Self::ZERO } else { Atom::Var(Var { kind, id, extent }).into() }
+    }
+
+    /// The position along axis `id`.
+    pub fn axis(id: usize, extent: impl Into<Self>) -> Self {
+        Self::var(VarKind::Axis, id, extent)
+    }
+
+    /// Applies `op`, simplifying by the operands' ranges.
+    pub fn binary(op: Binary, left: &Self, right: &Self) -> Self {
+        match op {
+            Binary::Div => left.floor_div(right),
+            Binary::Mod => left.modulo(right),
+            Binary::Min => left.minimum(right),
+            Binary::Max => left.maximum(right),
+        }
+    }
+
+    /// The product of all `factors`.
+    pub fn product<'a>(factors: impl IntoIterator<Item = &'a Self>) -> Self {
+        factors.into_iter().fold(Self::ONE, |product, factor| product * factor)
+    }
+
+    /// The sum of pairwise products: an address from indices and strides.
+    pub fn dot(indices: &[Self], strides: &[Self]) -> Self {
+        indices.iter().zip(strides).map(|(index, stride)| index * stride).sum::<Self>().recombined()
+    }
+
+    /// The value, if it is a constant.
+    pub fn as_const(&self) -> Option<i64> {
+        self.terms.is_none().then_some(self.constant)
+    }
+
+    /// The atom, if the expression is nothing else.
+    pub fn as_atom(&self) -> Option<&Atom> {
+        match self.terms() {
+            [Term { coefficient: 1, factors }] if self.constant == 0 && factors.len() == 1 => factors.first(),
+            _ => None,
+        }
+    }
+
+    /// The symbol, if the expression is nothing else.
+    pub fn as_symbol(&self) -> Option<&Symbol> {
+        if let Atom::Symbol(symbol) = self.as_atom()? { Some(symbol) } else { None }
+    }
+
+    /// The terms that are not constant.
+    pub fn terms(&self) -> &[Term] {
+        self.terms.as_deref().unwrap_or_default()
+    }
+
+    /// The constant term.
+    pub fn constant(&self) -> i64 {
+        self.constant
+    }
+
+    /// All the terms, the constant one last unless it is zero.
+    pub fn summands(&self) -> impl Iterator<Item = Term> {
+        let constant = (self.constant != 0).then(|| Term { coefficient: self.constant, factors: SmallVec::new() });
+        self.terms().iter().cloned().chain(constant)
+    }
+
+    /// Whether any index occurs in it.
+    pub fn has_vars(&self) -> bool {
+        self.terms().iter().flat_map(|term| &term.factors).any(Atom::has_vars)
+    }
+
+    /// Calls `visit` on every atom, nested ones and those in extents included.
+    pub fn visit(&self, visit: &mut impl FnMut(&Atom)) {
+        for atom in self.terms().iter().flat_map(|term| &term.factors) {
+            visit(atom);
+            match atom {
+                Atom::Symbol(_) => {}
+                Atom::Var(var) => var.extent.visit(visit),
+                Atom::Binary(_, left, right) => {
+                    left.visit(visit);
+                    right.visit(visit);
+                }
+            }
+        }
+    }
+
+    /// Whether `test` holds for some atom, at any depth.
+    pub fn contains(&self, test: impl Fn(&Atom) -> bool) -> bool {
+        let mut found = false;
+        self.visit(&mut |atom| found |= test(atom));
+        found
+    }
+
+    /// Replaces each atom for which `replace` answers, and simplifies what results.
+    pub fn substitute(&self, replace: &mut impl FnMut(&Atom) -> Option<Self>) -> Self {
+        let mut summands = Vec::new();
+        for term in self.terms() {
+            let mut product = Self::from(term.coefficient);
+            for atom in &term.factors {
+                product = product
+                    * replace(atom).unwrap_or_else(|| match atom {
+                        Atom::Symbol(_) => atom.clone().into(),
+                        Atom::Var(var) => Self::var(var.kind, var.id, var.extent.substitute(replace)),
+                        Atom::Binary(op, left, right) => {
+                            Self::binary(*op, &left.substitute(replace), &right.substitute(replace))
+                        }
+                    });
+            }
+            summands.extend(product.summands());
+        }
+        Self::from_terms(summands) + self.constant
+    }
+
+    /// The value, given that of each symbol and variable. `None` if one is unknown or a divisor is not positive.
+    pub fn evaluate(&self, leaf: &impl Fn(&Atom) -> Option<i64>) -> Option<i64> {
+        self.terms().iter().try_fold(self.constant, |sum, term| {
+            let product = term.factors.iter().try_fold(term.coefficient, |product, atom| {
+                let value = match atom {
+                    Atom::Binary(op, left, right) => {
+                        let (left, right) = (left.evaluate(leaf)?, right.evaluate(leaf)?);
+                        match op {
+                            Binary::Div => (right > 0).then(|| left.div_euclid(right))?,
+                            Binary::Mod => (right > 0).then(|| left.rem_euclid(right))?,
+                            Binary::Min => left.min(right),
+                            Binary::Max => left.max(right),
+                        }
+                    }
+                    _ => leaf(atom)?,
+                };
+                Some(product.wrapping_mul(value))
+            })?;
+            Some(sum.wrapping_add(product))
+        })
+    }
+
+    /// The sum of `terms`, in any order.
+    pub fn from_terms(terms: impl IntoIterator<Item = Term>) -> Self {
+        let mut sorted: Vec<Term> = terms.into_iter().collect();
+        sorted.sort_by(|a, b| a.factors.cmp(&b.factors));
+        sorted.dedup_by(|next, kept| {
+            let alike = next.factors == kept.factors;
+            if alike {
+                kept.coefficient = kept.coefficient.wrapping_add(next.coefficient);
+            }
+            alike
+        });
+        let constant = sorted.first().filter(|term| term.factors.is_empty()).map_or(0, |term| term.coefficient);
+        sorted.retain(|term| term.coefficient != 0 && !term.factors.is_empty());
+        Self { terms: (!sorted.is_empty()).then(|| sorted.into()), constant }
+    }
+
+    fn plus(&self, other: &Self) -> Self {
+        if self.terms.is_some() && other.terms.is_some() {
+            return Self::from_terms(self.summands().chain(other.summands()));
+        }
+        Self { terms: self.terms.clone().or(other.terms.clone()), constant: self.constant.wrapping_add(other.constant) }
+    }
+
+    fn minus(&self, other: &Self) -> Self {
+        self.plus(&other.times(&Self::from(-1)))
+    }
+
+    fn times(&self, other: &Self) -> Self {
+        match (self.as_const(), other.as_const()) {
+            (Some(left), Some(right)) => left.wrapping_mul(right).into(),
+            (Some(1), _) => other.clone(),
+            (_, Some(1)) => self.clone(),
+            _ => Self::from_terms(self.summands().flat_map(|left| {
+                other.summands().map(move |mut product| {
+                    product.coefficient = product.coefficient.wrapping_mul(left.coefficient);
+                    product.factors.extend(left.factors.iter().cloned());
+                    product.factors.sort();
+                    product
+                })
+            })),
+        }
+    }
+}
+
+impl From<i64> for Expr {
+    fn from(constant: i64) -> Self {
+        Self { terms: None, constant }
+    }
+}
+
+impl From<&Expr> for Expr {
+    fn from(expr: &Expr) -> Self {
+        expr.clone()
+    }
+}
+
+impl From<Term> for Expr {
+    fn from(term: Term) -> Self {
+        Self::from_terms([term])
+    }
+}
+
+impl From<Atom> for Expr {
+    fn from(atom: Atom) -> Self {
+        Self { terms: Some([Term { coefficient: 1, factors: [atom].into() }].into()), constant: 0 }
+    }
+}
+
+impl From<Symbol> for Expr {
+    fn from(symbol: Symbol) -> Self {
+        Atom::Symbol(symbol).into()
+    }
+}
+
+impl PartialEq<i64> for Expr {
+    fn eq(&self, other: &i64) -> bool {
+        self.as_const() == Some(*other)
+    }
+}
+
+impl std::iter::Sum for Expr {
+    fn sum<I: Iterator<Item = Self>>(summands: I) -> Self {
+        summands.fold(Self::ZERO, |sum, summand| sum + summand)
+    }
+}
+
+macro_rules! operators {
+    ($($operator:ident $method:ident $implementation:ident),*) => {$(
+        impl<T: Into<Expr>> $operator<T> for Expr {
+            type Output = Expr;
+            fn $method(self, other: T) -> Expr {
+                self.$implementation(&other.into())
+            }
+        }
+
+        impl<T: Into<Expr>> $operator<T> for &Expr {
+            type Output = Expr;
+            fn $method(self, other: T) -> Expr {
+                self.$implementation(&other.into())
+            }
+        }
+    )*};
+}
+
+operators!(Add add plus, Sub sub minus, Mul mul times);
+
+impl Neg for Expr {
+    type Output = Self;
+    fn neg(self) -> Self {
+        self * -1
+    }
+}
+
+#[cfg(test)]
+mod tests;

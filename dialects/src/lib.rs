@@ -1,0 +1,31 @@
+//! The IR of primfuse: one core, with one parser, printer and verifier, under three dialects.
+//!
+//! - **aten** ([`Call`]): PyTorch's ops, by name.
+//! - **prims** ([`ScalarOp`], [`Prim`]): a small functional op set with no implicit broadcast or conversion.
+//! - **kernel** ([`HostOp`], [`GroupOp`], [`KernelOp`]): buffers and launches, fusion groups, and scheduled code.
+
+mod attr;
+mod builder;
+mod dtype;
+mod error;
+mod expr;
+mod ir;
+mod ops;
+mod scalar;
+mod target;
+mod text;
+mod types;
+mod verify;
+
+pub use attr::Attr;
+pub use builder::{Builder, IntoVal, Val};
+pub use dtype::{Category, DType};
+pub use error::{Error, Location, Result};
+pub use expr::{Atom, Binary, Expr, Symbol, Term, Var, VarKind};
+pub use ir::{Block, Function, FunctionKind, Module, Op, Sizes, Value};
+pub use ops::{Call, Combine, Fault, GroupOp, HostOp, KernelOp, Member, OpKind, Prim, Reduction, ScalarOp};
+pub use scalar::Scalar;
+pub use target::{CpuTarget, Entry, GpuTarget, TableLayout, Target, Targets};
+pub use text::parse;
+pub use types::{Device, Layout, Space, TensorType, Type};
+pub use verify::verify;

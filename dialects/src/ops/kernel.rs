@@ -1,0 +1,102 @@
+//! The kernel dialect: buffers and launches, fusion groups, and the code of one thread.
+
+use std::sync::Arc;
+
+use super::ops;
+use crate::attr::Field;
+use crate::{Attr, Combine, Expr, Fault, Reduction};
+
+ops! {
+    /// An op of a fused program, in which tensors are mutable buffers and order matters.
+    pub enum HostOp {
+        /// Fresh storage with the result's layout, not yet written.
+        Alloc "alloc",
+        /// `(tensors...)`: runs independent `members` as one launch. Each takes as many of the tensors as its
+        /// function has parameters, and receives the address of each one's first element.
+        Launch "launch" { members: Vec<Member> },
+        /// `(x)`: reads a 0-d CPU tensor into the symbol of the result's `size` type, as the bits that store it.
+        Capture "capture",
+    }
+}
+
+/// One use of a group or kernel in a launch.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Member {
+    /// The name of the group or kernel.
+    pub function: Arc<str>,
+    /// The value of each of its symbols, over the program's.
+    pub sizes: Vec<Expr>,
+}
+
+impl Field for Member {
+    fn to_attr(&self) -> Attr {
+        let name = Attr::Word(format!("@{}", self.function));
+        Attr::List(std::iter::once(name).chain(self.sizes.iter().map(Expr::to_attr)).collect())
+    }
+
+    fn from_attr(attr: &Attr) -> Option<Self> {
+        let Attr::List(items) = attr else { return None };
+        let (Attr::Word(name), sizes) = items.split_first()? else { return None };
+        let sizes = sizes.iter().map(Expr::from_attr).collect::<Option<_>>()?;
+        Some(Self { function: name.strip_prefix('@')?.into(), sizes })
+    }
+}
+
+ops! {
+    /// An op of a fusion group, on scalars at one point of the domain.
+    ///
+    /// In an expression, `i2[n]` is the position along axis 2 and `v0[n]` is the op's first `data` operand. A
+    /// `guard` holds where none of its expressions is negative.
+    pub enum GroupOp {
+        /// `(data...)`: `value`, as an `i64`.
+        Index "index" { value: Expr },
+        /// `(data...)`: whether `guard` holds.
+        Holds "holds" { guard: Vec<Expr> },
+        /// `(pointer, data...)`: the element at `index`, or zero where `guard` fails.
+        Read "read" { index: Expr, guard: Vec<Expr> },
+        /// `(pointer, x, data...)`: writes `x` at `index`, or joins it to what is there by `combine`. It happens at
+        /// every point of the domain, or once for each point of the parallel axes if `per_row`.
+        Write "write" { index: Expr, combine: Option<Combine>, per_row: bool },
+        /// `(x)`, or `(x, position)` for a positional `kind`: reduces over all the reduced axes.
+        Reduce "reduce" { kind: Reduction },
+        /// `(x)`: the running `combine` along the reduced axes.
+        Scan "scan" { combine: Combine },
+        /// `(x, ok)`: `x`, and a `fault` where `ok` is false.
+        Check "check" { fault: Fault },
+    }
+}
+
+ops! {
+    /// An op of a scheduled kernel. Indices count elements and are `i32` or `i64`. A mask is a `bool`, either one
+    /// for all lanes or one for each.
+    pub enum KernelOp {
+        /// This block's number.
+        BlockId "block_id",
+        /// This thread's number in its block.
+        ThreadId "thread_id",
+        /// A pointer to `elements` elements of the block's own memory, aligned for any access and not yet written.
+        /// Appears only in the outermost block.
+        Shared "shared" { elements: usize },
+        /// `(pointer, index, mask?)`: consecutive elements from a scalar index, whose address is a multiple of
+        /// `align` bytes, or one element for each lane of a vector index. Masked-off lanes touch nothing and are zero.
+        Load "load" { align: usize },
+        /// `(pointer, index, x, mask?)`: the reverse of `load`.
+        Store "store" { align: usize },
+        /// `(pointer, index, x, mask?)`: joins the scalar `x` to an element, atomically. For dtypes of 4 or 8 bytes.
+        Atomic "atomic" { combine: Combine },
+        /// `(vectors...)`: the chosen `lanes` of the operands laid end to end. Splats, extracts and shuffles.
+        Pick "pick" { lanes: Vec<usize> },
+        /// `(x)`: the `x` of the thread whose number differs by the bits of `xor`, below 32. The whole warp takes part.
+        Exchange "exchange" { xor: usize },
+        /// Waits for every thread of the block, or of the `cluster`, and makes their writes visible.
+        Barrier "barrier" { cluster: bool },
+        /// `(pointer, index, rank)`: one element of shared memory, from the block with that `i32` rank in the cluster.
+        LoadPeer "load_peer",
+        /// `(ok)`: a `fault` if any lane is false. On a CPU the kernel goes on, so what follows must be safe.
+        Assert "assert" { fault: Fault },
+        /// `(count, initial...)`, with a region `(i, carried...)` that yields the next carried values.
+        For "for",
+        /// `(condition)`, with two regions that yield the results.
+        If "if",
+    }
+}

@@ -1,0 +1,114 @@
+//! The machines that kernels are scheduled for, and the calling convention between generated code and the runtime.
+
+use std::sync::Arc;
+
+use crate::{Device, Function};
+
+/// A CPU.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct CpuTarget {
+    /// The width of the vector registers to use: 64, 32 or 16.
+    pub vector_bytes: usize,
+}
+
+impl CpuTarget {
+    /// The CPU that this process runs on.
+    pub fn host() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl") {
+            return Self { vector_bytes: 64 };
+        } else if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+            return Self { vector_bytes: 32 };
+        }
+        Self { vector_bytes: 16 }
+    }
+}
+
+/// An NVIDIA GPU.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct GpuTarget {
+    /// The compute capability, as in `sm_90`. At least 80.
+    pub sm: u32,
+    /// The number of streaming multiprocessors.
+    pub multiprocessors: usize,
+}
+
+impl GpuTarget {
+    /// A typical data-centre GPU of this compute capability.
+    pub fn typical(sm: u32) -> Self {
+        Self { sm, multiprocessors: if sm >= 90 { 132 } else { 108 } }
+    }
+}
+
+/// A machine to generate code for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    /// Native code.
+    Cpu(CpuTarget),
+    /// PTX.
+    Gpu(GpuTarget),
+}
+
+/// The machine behind each kind of device. A GPU target for CPU tensors is how they reach the simulator.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Targets {
+    /// For tensors on [`Device::Cpu`].
+    pub cpu: Target,
+    /// For tensors on [`Device::Cuda`].
+    pub cuda: Target,
+}
+
+impl Targets {
+    /// One machine for every device.
+    pub fn all(target: Target) -> Self {
+        Self { cpu: target.clone(), cuda: target }
+    }
+
+    /// The machine behind `device`.
+    pub fn of(&self, device: Device) -> &Target {
+        if device == Device::Cpu { &self.cpu } else { &self.cuda }
+    }
+}
+
+/// The unit of code generation: one native function or PTX entry.
+///
+/// A kernel's arguments are 64-bit words: its pointers, then the value of each of its symbols.
+///
+/// - CPU: one body and no table. `extern "C" fn(words: *const u64, first_block: i64, end_block: i64) -> u32` runs
+///   the blocks of that range and returns the union of [`Fault::bit`](crate::Fault::bit) of the assertions that failed.
+/// - GPU with no table: one body, with one parameter for each word.
+/// - GPU with a table: one by-value parameter, which tells each block its member and body.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// The symbol's name, which profilers show. A C identifier.
+    pub name: Arc<str>,
+    /// Kernels with equal `threads`, and no clusters if there is a table.
+    pub bodies: Vec<Function>,
+    /// Present if one launch serves several members.
+    pub table: Option<TableLayout>,
+}
+
+/// The parameter of a packed GPU launch: `capacity` rows of `row_words` 64-bit words.
+///
+/// A row's first word holds the member's first block in its low half and its body's index in its high half. The
+/// member's arguments follow. Rows are sorted by first block; unused rows have `i32::MAX` there, and members with no
+/// blocks have no row. A body sees its block ids counted from its member's first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TableLayout {
+    /// The most members that one launch serves.
+    pub capacity: usize,
+    /// One more than the most arguments that a body takes.
+    pub row_words: usize,
+}
+
+impl TableLayout {
+    /// The limit on a kernel's parameters since CUDA 12.1, in words.
+    const MAX_WORDS: usize = 32764 / 8;
+
+    /// The table for `members` members of `bodies`. More members than its capacity take several launches.
+    pub fn new<'a>(bodies: impl IntoIterator<Item = &'a Function>, members: usize) -> Self {
+        let arguments = bodies.into_iter().map(|body| body.body.params.len() + body.sizes.symbols.len());
+        let row_words = 1 + arguments.max().unwrap_or(0);
+        Self { capacity: members.min(Self::MAX_WORDS / row_words).max(1), row_words }
+    }
+}

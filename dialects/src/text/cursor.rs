@@ -1,0 +1,122 @@
+//! A position in text, with the tokens that the parser asks for.
+
+use std::sync::Arc;
+
+use crate::{Error, Location, Result};
+
+/// Keeps the parser's recursion far from the end of any thread's stack.
+const MAX_NESTING: usize = 64;
+
+pub(super) fn is_name_char(c: char) -> bool {
+    c.is_alphanumeric() || c == '_' || c == '.'
+}
+
+pub(super) struct Cursor<'t> {
+    rest: &'t str,
+    location: Location,
+    nesting: usize,
+}
+
+impl<'t> Cursor<'t> {
+    pub fn new(text: &'t str, file: &str) -> Self {
+        let location = Location { file: Some(Arc::from(file)), line: 1, column: 1, node: None };
+        let mut cursor = Self { rest: text.strip_prefix('\u{feff}').unwrap_or(text), location, nesting: 0 };
+        cursor.advance(0);
+        cursor
+    }
+
+    /// The text from the next token on.
+    pub fn rest(&self) -> &'t str {
+        self.rest
+    }
+
+    /// Where the next token starts.
+    pub fn location(&self) -> Location {
+        self.location.clone()
+    }
+
+    /// Takes `length` bytes, then any blanks and comments.
+    pub fn advance(&mut self, length: usize) -> &'t str {
+        let (token, mut after) = self.rest.split_at(length);
+        after = after.trim_start();
+        while after.starts_with("//") {
+            after = after[after.find('\n').unwrap_or(after.len())..].trim_start();
+        }
+        for c in self.rest[..self.rest.len() - after.len()].chars() {
+            self.location.column += 1;
+            if c == '\n' {
+                (self.location.line, self.location.column) = (self.location.line + 1, 1);
+            }
+        }
+        self.rest = after;
+        token
+    }
+
+    /// The name at the cursor, which may be empty.
+    pub fn peek_name(&self) -> &'t str {
+        &self.rest[..self.rest.find(|c| !is_name_char(c)).unwrap_or(self.rest.len())]
+    }
+
+    pub fn name(&mut self, what: &str) -> Result<&'t str> {
+        match self.peek_name() {
+            "" => Err(self.expected(what)),
+            name => Ok(self.advance(name.len())),
+        }
+    }
+
+    /// Takes `token` if it is next. A word matches only a whole name.
+    pub fn eat(&mut self, token: &str) -> bool {
+        let found =
+            if token.starts_with(is_name_char) { self.peek_name() == token } else { self.rest.starts_with(token) };
+        if found {
+            self.advance(token.len());
+        }
+        found
+    }
+
+    pub fn expect(&mut self, token: &str) -> Result<()> {
+        if self.eat(token) { Ok(()) } else { Err(self.expected(&format!("`{token}`"))) }
+    }
+
+    /// Digits, read as an integer. 2^63 wraps, so that the lowest integer can be written with a minus sign.
+    pub fn digits(&mut self) -> Result<i64> {
+        let length = self.rest.find(|c: char| !c.is_ascii_digit()).unwrap_or(self.rest.len());
+        match self.rest[..length].parse::<u64>() {
+            Ok(value) if value <= 1 << 63 => {
+                self.advance(length);
+                Ok(value as i64)
+            }
+            _ => Err(self.expected("a 64-bit integer")),
+        }
+    }
+
+    pub fn integer(&mut self) -> Result<i64> {
+        if self.eat("-") { Ok(self.digits()?.wrapping_neg()) } else { self.digits() }
+    }
+
+    pub fn enter(&mut self) -> Result<()> {
+        self.nesting += 1;
+        if self.nesting > MAX_NESTING {
+            Err(self.error(format!("nested more than {MAX_NESTING} deep")))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn leave(&mut self) {
+        self.nesting -= 1;
+    }
+
+    pub fn error(&self, message: impl Into<String>) -> Error {
+        Error::Syntax(self.location(), message.into())
+    }
+
+    pub fn expected(&self, what: &str) -> Error {
+        let found = match (self.peek_name(), self.rest.chars().next()) {
+            (_, None) => "the end of the file".into(),
+            ("", Some(c)) => format!("`{}`", c.escape_debug()),
+            (name, _) => format!("`{}`", name.chars().take(40).collect::<String>()),
+        };
+        self.error(format!("expected {what}, found {found}"))
+    }
+}

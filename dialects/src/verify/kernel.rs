@@ -1,0 +1,120 @@
+//! The type rules of the kernel dialect.
+
+use super::Signature;
+use crate::{Atom, Block, DType, Device, Expr, GroupOp, HostOp, KernelOp, Prim, Result, Space, Type, VarKind};
+
+fn is_index(ty: &Type) -> bool {
+    matches!(ty, Type::Vector(DType::I32 | DType::I64, _))
+}
+
+fn is_scalar_index(ty: &Type) -> bool {
+    is_index(ty) && ty.lanes() == 1
+}
+
+fn points_to(pointer: &Type, value: &Type) -> bool {
+    matches!((pointer, value), (Type::Pointer(a, _), Type::Vector(b, _)) if a == b)
+}
+
+/// The prims without operands, inside a group or kernel.
+pub(super) fn check_source(signature: &Signature, prim: &Prim) -> Result<()> {
+    signature.counts(0..=0, 1)?;
+    let result = signature.results[0];
+    match (prim, result) {
+        (Prim::Constant { value }, Type::Vector(dtype, _)) => {
+            signature.require(value.cast(*dtype) == *value, "needs a value of its dtype")
+        }
+        (Prim::Size { value }, _) => {
+            signature.require(value.as_symbol().is_some() && is_scalar_index(result), "reads one symbol as an index")
+        }
+        (Prim::Iota { .. }, _) => signature.require(is_index(result), "gives an index"),
+        _ => Err(signature.broken("gives a vector")),
+    }
+}
+
+pub(super) fn check_host(signature: &Signature, op: &HostOp) -> Result<()> {
+    let in_memory = |ty: &&Type| ty.as_tensor().is_some_and(|tensor| tensor.layout.is_some());
+    match (op, &signature.operands[..], &signature.results[..]) {
+        (HostOp::Alloc, [], [result]) => signature.require(in_memory(result), "needs a layout"),
+        (HostOp::Launch { members }, [_, ..], []) => signature
+            .require(!members.is_empty() && signature.operands.iter().all(in_memory), "runs members on buffers"),
+        (HostOp::Capture, [Type::Tensor(tensor)], [Type::Size(size)]) => {
+            let holds = tensor.device == Device::Cpu && tensor.rank() == 0 && size.as_symbol().is_some();
+            signature.require(holds && in_memory(&signature.operands[0]), "reads a 0-d CPU buffer into a symbol")
+        }
+        _ => Err(signature.broken("needs other operands or results")),
+    }
+}
+
+pub(super) fn check_group(signature: &Signature, op: &GroupOp, axes: &[Expr]) -> Result<()> {
+    let (position, flag) = (Type::scalar(DType::I64), Type::scalar(DType::Bool));
+    let in_scope = |exprs: &[Expr], data: &[&Type]| {
+        let unbound = |atom: &Atom| match atom {
+            Atom::Var(var) if var.kind == VarKind::Axis => axes.get(var.id) != Some(&var.extent),
+            Atom::Var(var) => var.id >= data.len(),
+            _ => false,
+        };
+        data.iter().all(|ty| **ty == position) && !exprs.iter().any(|expr| expr.contains(unbound))
+    };
+    let one = std::slice::from_ref;
+    let holds = match (op, &signature.operands[..], &signature.results[..]) {
+        (GroupOp::Index { value }, data, [result]) => in_scope(one(value), data) && **result == position,
+        (GroupOp::Holds { guard }, data, [result]) => in_scope(guard, data) && **result == flag,
+        (GroupOp::Read { index, guard }, [pointer, data @ ..], [result]) => {
+            points_to(pointer, result) && in_scope(one(index), data) && in_scope(guard, data)
+        }
+        (GroupOp::Write { index, .. }, [pointer, x, data @ ..], []) => {
+            points_to(pointer, x) && in_scope(one(index), data)
+        }
+        (GroupOp::Reduce { kind }, [x], [result]) => !kind.is_positional() && x == result,
+        (GroupOp::Reduce { kind }, [_, at], [result]) => kind.is_positional() && **at == position && at == result,
+        (GroupOp::Scan { .. }, [x], [result]) => x == result,
+        (GroupOp::Check { .. }, [x, ok], [result]) => x == result && **ok == flag,
+        _ => false,
+    };
+    let scalars = signature.results.iter().all(|result| matches!(result, Type::Vector(_, 1)));
+    signature.require(holds && scalars, "needs other operands or results, or names an axis that the group lacks")
+}
+
+pub(super) fn check_kernel(signature: &Signature, op: &KernelOp) -> Result<()> {
+    let accesses = |pointer: &Type, index: &Type, x: &Type, mask: &[&Type]| {
+        let spans = |ty: &Type| ty.lanes() == 1 || ty.lanes() == x.lanes();
+        let masked = mask.len() <= 1 && mask.iter().all(|mask| mask.dtype() == Some(DType::Bool) && spans(mask));
+        points_to(pointer, x) && is_index(index) && spans(index) && masked
+    };
+    let types = |values: &[crate::Value]| values.iter().map(|&value| signature.function.ty(value)).collect::<Vec<_>>();
+    let yields_results = |region: &Block| types(&region.results) == signature.results;
+    let holds = match (op, &signature.operands[..], &signature.results[..]) {
+        (KernelOp::BlockId | KernelOp::ThreadId, [], [result]) => is_scalar_index(result),
+        (KernelOp::Shared { .. }, [], [result]) => matches!(result, Type::Pointer(_, Space::Shared)),
+        (KernelOp::Load { align }, [pointer, index, mask @ ..], [x])
+        | (KernelOp::Store { align }, [pointer, index, x, mask @ ..], []) => {
+            align.is_power_of_two() && accesses(pointer, index, x, mask)
+        }
+        (KernelOp::Atomic { .. }, [pointer, index, x @ Type::Vector(dtype, 1), mask @ ..], []) => {
+            dtype.size() >= 4 && accesses(pointer, index, x, mask)
+        }
+        (KernelOp::Pick { lanes }, parts, [Type::Vector(dtype, count)]) => {
+            let available: usize = parts.iter().map(|part| part.lanes()).sum();
+            let alike = parts.iter().all(|part| matches!(part, Type::Vector(own, _) if own == dtype));
+            alike && lanes.len() == *count && lanes.iter().all(|&lane| lane < available)
+        }
+        (KernelOp::Exchange { xor }, [x @ Type::Vector(..)], [result]) => *xor < 32 && x == result,
+        (KernelOp::Barrier { .. }, [], []) => true,
+        (KernelOp::LoadPeer, [pointer @ Type::Pointer(_, Space::Shared), index, Type::Vector(DType::I32, 1)], [x]) => {
+            x.lanes() == 1 && accesses(pointer, index, x, &[])
+        }
+        (KernelOp::Assert { .. }, [Type::Vector(DType::Bool, _)], []) => true,
+        (KernelOp::For, [count, initial @ ..], results) => {
+            let body = &signature.op.regions[0];
+            is_scalar_index(count)
+                && initial == results
+                && types(&body.params) == signature.operands
+                && yields_results(body)
+        }
+        (KernelOp::If, [Type::Vector(DType::Bool, 1)], _) => {
+            signature.op.regions.iter().all(|region| region.params.is_empty() && yields_results(region))
+        }
+        _ => false,
+    };
+    signature.require(holds, "needs other operands, results or attributes")
+}

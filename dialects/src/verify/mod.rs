@@ -1,0 +1,147 @@
+//! The verifier: scoping, and each op's type rule. Every pass may rely on it, and must keep it true.
+
+mod kernel;
+mod prims;
+
+use crate::{
+    Block, DType, Error, Function, FunctionKind, HostOp, Module, Op, OpKind, Prim, Result, Type, Value, ensure,
+};
+
+/// Checks a whole module.
+pub fn verify(module: &Module) -> Result<()> {
+    for (position, function) in module.functions.iter().enumerate() {
+        check_function(module, &module.functions[..position], function)
+            .map_err(|error| error.at(&function.location))?;
+    }
+    Ok(())
+}
+
+fn check_function(module: &Module, earlier: &[Function], function: &Function) -> Result<()> {
+    let is_program = |function: &Function| function.kind == FunctionKind::Program;
+    ensure!(earlier.iter().all(|other| other.name != function.name), "@{} is defined twice", function.name);
+    ensure!(!is_program(function) || !earlier.iter().any(is_program), "a module holds only one `func`");
+    for &param in &function.body.params {
+        let ty = function.ty(param);
+        let accepted = match ty {
+            Type::Tensor(tensor) => is_program(function) && tensor.layout.is_some(),
+            Type::Size(_) | Type::Object => is_program(function),
+            Type::Pointer(..) => !is_program(function),
+            Type::Unknown | Type::Vector(..) => false,
+        };
+        ensure!(accepted, "{ty} cannot be a parameter of @{}", function.name);
+        check_type(function, ty)?;
+    }
+    if let FunctionKind::Kernel { threads, cluster, .. } = function.kind {
+        ensure!((1..=1024).contains(&threads) && (1..=16).contains(&cluster), "no GPU runs such a block or cluster");
+    }
+    ensure!(is_program(function) || function.body.results.is_empty(), "only a `func` returns values");
+    check_block(module, function, &function.body, &mut vec![false; function.types.len()])
+}
+
+fn check_block(module: &Module, function: &Function, block: &Block, visible: &mut [bool]) -> Result<()> {
+    let all_visible = |values: &[Value], visible: &[bool]| {
+        ensure!(values.iter().all(|value| visible[value.index()]), "a value is used where it is not defined");
+        Ok::<(), Error>(())
+    };
+    block.params.iter().for_each(|param| visible[param.index()] = true);
+    for op in &block.ops {
+        let checked = all_visible(&op.operands, visible).and_then(|()| check_op(function, op));
+        checked.and_then(|()| check_launch(module, function, op)).map_err(|error| error.at(&op.location))?;
+        op.regions.iter().try_for_each(|region| check_block(module, function, region, visible))?;
+        op.results.iter().for_each(|result| visible[result.index()] = true);
+    }
+    all_visible(&block.results, visible)?;
+    for value in block.params.iter().chain(block.ops.iter().flat_map(|op| &op.results)) {
+        visible[value.index()] = false;
+    }
+    Ok(())
+}
+
+fn check_type(function: &Function, ty: &Type) -> Result<()> {
+    const MAX_RANK: usize = 64;
+    const MAX_ELEMENTS: i64 = 1 << 48;
+    let Type::Tensor(tensor) = ty else { return Ok(()) };
+    ensure!(tensor.rank() <= MAX_RANK, "a tensor has at most {MAX_RANK} dimensions");
+    let mut elements: i64 = 1;
+    for extent in &tensor.shape {
+        let hint = function.sizes.hint(extent);
+        ensure!(hint >= 0 && !extent.has_vars(), "{extent} cannot be the extent of a dimension");
+        elements = elements.saturating_mul(hint.max(1));
+    }
+    ensure!(elements <= MAX_ELEMENTS, "{ty} has more than 2^48 elements");
+    let strides = tensor.layout.as_ref().map_or(tensor.rank(), |layout| layout.strides.len());
+    ensure!(strides == tensor.rank(), "{ty} needs one stride for each dimension");
+    Ok(())
+}
+
+fn check_launch(module: &Module, function: &Function, op: &Op) -> Result<()> {
+    let OpKind::Host(HostOp::Launch { members }) = &op.kind else { return Ok(()) };
+    let mut expected = Vec::new();
+    for member in members {
+        let name = &member.function;
+        let callee = module.function(name).filter(|callee| callee.kind != FunctionKind::Program);
+        let callee = callee.ok_or_else(|| Error::invalid(format!("no group or kernel is named @{name}")))?;
+        let symbols = callee.sizes.symbols.len();
+        ensure!(member.sizes.len() == symbols, "@{name} takes {symbols} sizes, not {}", member.sizes.len());
+        expected.extend(callee.body.params.iter().map(|&param| callee.ty(param).dtype()));
+    }
+    let given = op.operands.iter().map(|&operand| function.ty(operand).dtype());
+    ensure!(given.eq(expected), "the tensors of a launch must match its members' parameters");
+    Ok(())
+}
+
+/// An op's operand and result types, with the questions that type rules ask of them.
+struct Signature<'f> {
+    function: &'f Function,
+    op: &'f Op,
+    operands: Vec<&'f Type>,
+    results: Vec<&'f Type>,
+}
+
+impl<'f> Signature<'f> {
+    fn require(&self, holds: bool, rule: &str) -> Result<()> {
+        if holds { Ok(()) } else { Err(self.broken(rule)) }
+    }
+
+    fn broken(&self, rule: &str) -> Error {
+        let list = |types: &[&Type]| types.iter().map(|ty| ty.to_string()).collect::<Vec<_>>().join(", ");
+        let (name, operands, results) = (self.op.kind.name(), list(&self.operands), list(&self.results));
+        Error::invalid(format!("`{name}` {rule}, but has the type ({operands}) -> ({results})"))
+    }
+
+    fn counts(&self, operands: impl std::ops::RangeBounds<usize>, results: usize) -> Result<()> {
+        let holds = operands.contains(&self.operands.len()) && self.results.len() == results;
+        self.require(holds, "needs another number of operands or results")
+    }
+
+    fn dtype(&self, ty: &Type) -> Result<DType> {
+        ty.dtype().ok_or_else(|| self.broken("works on elements"))
+    }
+}
+
+/// Checks one op's type rule, and that it belongs in this kind of function.
+pub(crate) fn check_op(function: &Function, op: &Op) -> Result<()> {
+    let types = |values: &[Value]| values.iter().map(|&value| function.ty(value)).collect();
+    let signature = Signature { function, op, operands: types(&op.operands), results: types(&op.results) };
+    signature.results.iter().try_for_each(|ty| check_type(function, ty))?;
+    let regions = match op.kind {
+        OpKind::Kernel(crate::KernelOp::For) => 1,
+        OpKind::Kernel(crate::KernelOp::If) => 2,
+        _ => 0,
+    };
+    ensure!(op.regions.len() == regions, "`{}` has {regions} regions", op.kind.name());
+    match (&op.kind, &function.kind) {
+        (OpKind::Aten(_), FunctionKind::Program) => Ok(()),
+        (OpKind::Scalar { op, .. }, _) => prims::check_scalar(&signature, *op),
+        (OpKind::Prim(prim), FunctionKind::Program) => prims::check_tensor_prim(&signature, prim),
+        (OpKind::Prim(prim @ (Prim::Constant { .. } | Prim::Size { .. } | Prim::Iota { .. })), _) => {
+            kernel::check_source(&signature, prim)
+        }
+        (OpKind::Host(op), FunctionKind::Program) => kernel::check_host(&signature, op),
+        (OpKind::Group(op), FunctionKind::Group { parallel, reduced }) => {
+            kernel::check_group(&signature, op, &[&parallel[..], reduced].concat())
+        }
+        (OpKind::Kernel(op), FunctionKind::Kernel { .. }) => kernel::check_kernel(&signature, op),
+        _ => Err(Error::invalid(format!("`{}` cannot appear in this kind of function", op.kind.name()))),
+    }
+}

@@ -1,0 +1,1 @@
+//! The passes that take a program from aten ops to scheduled kernels. None of them does I/O.
