@@ -6,11 +6,13 @@
 mod bounds;
 mod divide;
 mod print;
+mod solve;
 
 use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
+pub use solve::Linear;
 
 /// A named integer that is known only at run time.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -1,0 +1,179 @@
+//! Launches: which entry serves each member, and what the kernels need of their operands.
+
+use std::rc::Rc;
+
+use indexmap::{IndexMap, IndexSet};
+use primfuse_dialects::plan::{Launch, PlacedEntry, Step, Task};
+use primfuse_dialects::{
+    Atom, Device, Entry, Error, Expr, Function, FunctionKind, KernelOp, Member, Module, Op, OpKind, Result,
+    TableLayout, Target, Value, ensure,
+};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::Planner;
+
+/// The most alignment that a kernel may assume of a tensor's first element, in bytes.
+const MAX_ALIGNMENT: usize = 16;
+
+/// A module's kernels, and the entries made of them so far.
+pub(super) struct Kernels<'m> {
+    by_name: FxHashMap<&'m str, Rc<Kernel<'m>>>,
+    entries: IndexMap<EntryKey<'m>, PlacedEntry, FxBuildHasher>,
+}
+
+type EntryKey<'m> = (Vec<&'m str>, Option<TableLayout>, Device);
+
+struct Kernel<'m> {
+    function: &'m Function,
+    blocks: &'m Expr,
+    threads: usize,
+    cluster: usize,
+    /// One for each parameter.
+    uses: Vec<Use>,
+}
+
+/// How a kernel uses a pointer.
+#[derive(Clone, Copy, Default)]
+struct Use {
+    written: bool,
+    alignment: usize,
+}
+
+/// A member whose entry is not chosen yet.
+struct Pending<'m> {
+    kernel: Rc<Kernel<'m>>,
+    operands: &'m [Value],
+    task: Task,
+}
+
+impl<'m> Kernel<'m> {
+    fn new(function: &'m Function) -> Option<Self> {
+        let FunctionKind::Kernel { ref blocks, threads, cluster } = function.kind else { return None };
+        let mut uses = vec![Use::default(); function.types.len()];
+        function.body.walk(&mut |op| {
+            let (written, alignment) = match op.kind {
+                OpKind::Kernel(KernelOp::Load { align }) => (false, align),
+                OpKind::Kernel(KernelOp::Store { align }) => (true, align),
+                OpKind::Kernel(KernelOp::Atomic { .. }) => (true, 1),
+                _ => return,
+            };
+            let known = &mut uses[op.operands[0].index()];
+            *known = Use { written: known.written || written, alignment: known.alignment.max(alignment) };
+        });
+        let uses = function.body.params.iter().map(|param| uses[param.index()]).collect();
+        Some(Self { function, blocks, threads, cluster, uses })
+    }
+
+    fn name(&self) -> &'m str {
+        &self.function.name
+    }
+
+    /// The number of blocks, over the program's symbols.
+    fn blocks(&self, member: &Member) -> Expr {
+        self.blocks.substitute(&mut |atom| {
+            let Atom::Symbol(symbol) = atom else { return None };
+            let position = self.function.sizes.symbols.iter().position(|(own, _)| own == symbol)?;
+            member.sizes.get(position).cloned()
+        })
+    }
+}
+
+impl<'m> Kernels<'m> {
+    pub(super) fn new(module: &'m Module) -> Self {
+        let kernels = module.functions.iter().filter_map(Kernel::new);
+        Self { by_name: kernels.map(|kernel| (kernel.name(), Rc::new(kernel))).collect(), entries: IndexMap::default() }
+    }
+
+    pub(super) fn into_entries(self) -> Vec<PlacedEntry> {
+        self.entries.into_values().collect()
+    }
+
+    /// Gives `members` one entry, which has a table if there are several.
+    fn share_entry(&mut self, members: &mut [Pending<'m>], target: &Target, device: Device) {
+        let mut names: IndexSet<&str, FxBuildHasher> = members.iter().map(|member| member.kernel.name()).collect();
+        names.sort();
+        let bodies = || names.iter().map(|name| self.by_name[name].function);
+        let table = (members.len() > 1).then(|| TableLayout::new(bodies(), members.len()));
+        let place = self.entries.entry((names.iter().copied().collect(), table, device));
+        for member in members {
+            member.task.entry = place.index();
+            member.task.body = names.get_index_of(member.kernel.name()).unwrap_or_default();
+        }
+        place.or_insert_with(|| {
+            let stem = names[0].replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
+            let name = format!("primfuse_{stem}{}", if table.is_some() { "_packed" } else { "" });
+            let entry = Entry { name: name.into(), bodies: bodies().cloned().collect(), table };
+            PlacedEntry { entry, target: target.clone(), device }
+        });
+    }
+}
+
+impl<'m> Planner<'m> {
+    pub(super) fn add_launch(&mut self, op: &'m Op, members: &[Member]) -> Result<()> {
+        let device = self.tensor(op.operands[0])?.device;
+        for &operand in &op.operands {
+            ensure!(self.tensor(operand)?.device == device, "the tensors of a launch must be on one device");
+        }
+        let target = self.targets.of(device);
+        let mut pending = self.members_with_blocks(&op.operands, members)?;
+        if let Target::Cpu(_) = target {
+            for member in pending.chunks_mut(1) {
+                let kernel = &member[0].kernel;
+                ensure!(kernel.threads == 1, "@{} is scheduled for a GPU, but runs on a CPU", kernel.name());
+                self.kernels.share_entry(member, target, device);
+            }
+            return self.push_launch(op, &pending);
+        }
+        let can_share = |a: &Pending, b: &Pending| {
+            a.kernel.cluster == 1 && b.kernel.cluster == 1 && a.kernel.threads == b.kernel.threads
+        };
+        pending.sort_by_key(|member| (member.kernel.cluster, member.kernel.threads));
+        for together in pending.chunk_by_mut(can_share) {
+            self.kernels.share_entry(together, target, device);
+            self.push_launch(op, together)?;
+        }
+        Ok(())
+    }
+
+    fn members_with_blocks(&mut self, mut remaining: &'m [Value], members: &[Member]) -> Result<Vec<Pending<'m>>> {
+        let mut pending = Vec::new();
+        for member in members {
+            let kernel = self.kernels.by_name.get(&*member.function).cloned();
+            let unscheduled = || Error::invalid(format!("@{} must be scheduled before planning", member.function));
+            let kernel = kernel.ok_or_else(unscheduled)?;
+            let operands = remaining.split_off(..kernel.uses.len());
+            let operands = operands.ok_or_else(|| Error::invalid("the launch has too few tensors"))?;
+            let blocks = kernel.blocks(member);
+            if blocks == 0 {
+                continue;
+            }
+            let pointers = operands.iter().map(|&operand| self.pointer(operand)).collect::<Result<Vec<_>>>()?;
+            for (pointer, used) in pointers.iter().zip(&kernel.uses) {
+                let buffer = self.buffer(pointer.slot)?;
+                if used.alignment > buffer.ty.dtype.size() {
+                    buffer.alignment = buffer.alignment.max(used.alignment.min(MAX_ALIGNMENT));
+                }
+                if let Some(input) = self.plan.inputs.get_mut(pointer.slot) {
+                    input.written |= used.written;
+                }
+            }
+            let (blocks, sizes) = (self.sizes.id(&blocks)?, self.sizes.ids(&member.sizes)?);
+            pending.push(Pending { kernel, operands, task: Task { entry: 0, body: 0, blocks, pointers, sizes } });
+        }
+        Ok(pending)
+    }
+
+    fn push_launch(&mut self, op: &Op, members: &[Pending]) -> Result<()> {
+        if members.is_empty() {
+            return Ok(());
+        }
+        let mut elements = Vec::new();
+        for &operand in members.iter().flat_map(|member| member.operands) {
+            elements.extend(self.tensor(operand)?.numel().summands());
+        }
+        let elements = self.sizes.id(&Expr::from_terms(elements))?;
+        let tasks = members.iter().map(|member| member.task.clone()).collect();
+        self.plan.steps.push(Step::Launch(Launch { tasks, elements, location: op.location.clone() }));
+        Ok(())
+    }
+}

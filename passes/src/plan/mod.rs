@@ -1,0 +1,204 @@
+//! From a scheduled module to the [`Plan`] that the runtime walks.
+
+mod launch;
+mod lifetimes;
+mod symbols;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use primfuse_dialects::plan::{Buffer, Input, OpaqueCall, Pointer, Slot, SlotId, Step};
+use primfuse_dialects::{
+    Attr, Call, Error, Expr, Function, HostOp, Module, Op, OpKind, Plan, Prim, Result, Targets, TensorType, Type,
+    Value, ensure,
+};
+
+use self::launch::Kernels;
+use self::symbols::SizeTable;
+
+/// Plans the calls of a module that has been fused and scheduled for `targets`.
+pub fn plan(module: &Module, targets: &Targets) -> Result<Plan> {
+    let program = module.main()?;
+    let mut planner = Planner {
+        program,
+        targets,
+        kernels: Kernels::new(module),
+        sizes: SizeTable::new(&program.sizes),
+        slots: vec![None; program.types.len()],
+        bases: (0..program.types.len() as u32).map(Value).collect(),
+        plan: Plan { symbols: program.sizes.symbols.clone(), ..Plan::default() },
+    };
+    planner.receive_inputs().map_err(|error| error.at(&program.location))?;
+    for op in &program.body.ops {
+        planner.add(op).map_err(|error| error.at(&op.location))?;
+    }
+    planner.finish().map_err(|error| error.at(&program.location))
+}
+
+struct Planner<'m> {
+    program: &'m Function,
+    targets: &'m Targets,
+    kernels: Kernels<'m>,
+    sizes: SizeTable<'m>,
+    /// For each value, the slot of the host's object. Views and sizes get one only when the host must see them.
+    slots: Vec<Option<SlotId>>,
+    /// For each value, the one whose storage it lies in.
+    bases: Vec<Value>,
+    plan: Plan,
+}
+
+impl<'m> Planner<'m> {
+    fn receive_inputs(&mut self) -> Result<()> {
+        let params = &self.program.body.params;
+        self.plan.binding = self.sizes.bind(params.iter().map(|&param| self.program.ty(param)), 0)?;
+        for (position, &param) in params.iter().enumerate() {
+            let name = self.program.param_names.get(position).filter(|name| !name.is_empty());
+            let name = name.cloned().unwrap_or_else(|| position.to_string());
+            self.plan.inputs.push(Input { name, written: false });
+            self.new_slot(param)?;
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, op: &'m Op) -> Result<()> {
+        match &op.kind {
+            OpKind::Host(HostOp::Alloc) => {
+                let slot = self.new_slot(op.results[0])?;
+                self.plan.steps.push(Step::Allocate(slot));
+            }
+            OpKind::Host(HostOp::Launch { members }) => self.add_launch(op, members)?,
+            OpKind::Host(HostOp::Capture) => {
+                let (from, bytes) = (self.pointer(op.operands[0])?, self.tensor(op.operands[0])?.dtype.size());
+                let (symbol, guards) = self.sizes.capture(self.program.ty(op.results[0]))?;
+                self.plan.steps.push(Step::Capture { from, bytes, symbol, guards });
+            }
+            OpKind::Prim(Prim::AsStrided) => self.add_view(op.operands[0], op.results[0])?,
+            OpKind::Prim(Prim::Size { .. }) if matches!(self.program.ty(op.results[0]), Type::Size(_)) => {}
+            OpKind::Aten(call) => self.add_call(op, call)?,
+            other => return Err(Error::invalid(format!("`{}` must be fused before planning", other.name()))),
+        }
+        Ok(())
+    }
+
+    fn add_view(&mut self, source: Value, view: Value) -> Result<()> {
+        self.bases[view.index()] = self.bases[source.index()];
+        let (base, offset) = self.place(view)?;
+        let span = span(self.tensor(view)?);
+        // An empty view covers nothing, wherever it starts.
+        let start = offset * span.minimum(1);
+        let Range { start: low, end: high } = self.buffer(base)?.reach.clone();
+        let (low, high) = (self.sizes.expr(low), self.sizes.expr(high));
+        let reach = self.sizes.id(&low.minimum(&start))?..self.sizes.id(&high.maximum(&start + span))?;
+        let buffer = self.buffer(base)?;
+        buffer.overreaches |= reach != buffer.reach;
+        (buffer.reach, buffer.addressed) = (reach, true);
+        Ok(())
+    }
+
+    fn add_call(&mut self, op: &Op, call: &Arc<Call>) -> Result<()> {
+        let operands = op.operands.iter().map(|&operand| self.object(operand)).collect::<Result<_>>()?;
+        let mut sizes = Vec::new();
+        let mut attrs: Vec<&Attr> = call.args.iter().chain(call.keywords.iter().map(|(_, attr)| attr)).collect();
+        while let Some(attr) = attrs.pop() {
+            match attr {
+                Attr::List(items) => attrs.extend(items),
+                Attr::Int(size) if size.as_const().is_none() && sizes.iter().all(|(known, _)| known != size) => {
+                    sizes.push((size.clone(), self.sizes.id(size)?));
+                }
+                _ => {}
+            }
+        }
+        let types = op.results.iter().map(|&result| self.program.ty(result));
+        let binding = self.sizes.bind(types, self.plan.slots.len())?;
+        let results = op.results.iter().map(|&result| self.new_slot(result)).collect::<Result<_>>()?;
+        self.plan.steps.push(Step::Call(self.plan.calls.len()));
+        let (call, location) = (call.clone(), op.location.clone());
+        self.plan.calls.push(OpaqueCall { call, operands, sizes, results, binding, location });
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Plan> {
+        self.plan.outputs =
+            self.program.body.results.iter().map(|&result| self.object(result)).collect::<Result<_>>()?;
+        let mut plan = Plan { sizes: self.sizes.into_exprs(), entries: self.kernels.into_entries(), ..self.plan };
+        lifetimes::free_after_last_use(&mut plan);
+        Ok(plan)
+    }
+
+    /// The slot of the host's object for `value`, which is made now if it is a view or a size.
+    fn object(&mut self, value: Value) -> Result<SlotId> {
+        if let Some(slot) = self.slots[value.index()] {
+            return Ok(slot);
+        }
+        let slot = self.new_slot(value)?;
+        let step = if let Type::Size(_) = self.program.ty(value) {
+            Step::Size(slot)
+        } else {
+            let (base, offset) = self.place(value)?;
+            Step::View { slot, base, offset: self.sizes.id(&offset)? }
+        };
+        self.plan.steps.push(step);
+        Ok(slot)
+    }
+
+    fn new_slot(&mut self, value: Value) -> Result<SlotId> {
+        let slot = match self.program.ty(value) {
+            Type::Tensor(ty) => {
+                let strides = ty.layout.as_ref().map_or(&[][..], |layout| &layout.strides);
+                ensure!(
+                    strides.iter().all(|stride| self.program.sizes.hint(stride) >= 0),
+                    "{ty} has a negative stride"
+                );
+                Slot::Tensor(Buffer {
+                    ty: ty.clone(),
+                    shape: self.sizes.ids(&ty.shape)?,
+                    strides: self.sizes.ids(strides)?,
+                    reach: self.sizes.id(&Expr::ZERO)?..self.sizes.id(&span(ty))?,
+                    overreaches: false,
+                    addressed: false,
+                    alignment: 1,
+                })
+            }
+            Type::Size(size) => Slot::Size(self.sizes.id(size)?),
+            _ => Slot::Object,
+        };
+        self.slots[value.index()] = Some(self.plan.slots.len());
+        self.plan.slots.push(slot);
+        Ok(self.plan.slots.len() - 1)
+    }
+
+    /// The address of the first element of `value`.
+    fn pointer(&mut self, value: Value) -> Result<Pointer> {
+        let (slot, offset) = self.place(value)?;
+        self.buffer(slot)?.addressed = true;
+        Ok(Pointer { slot, offset: self.sizes.id(&(offset * self.tensor(value)?.dtype.size() as i64))? })
+    }
+
+    /// The slot whose storage `value` lies in, and the elements from that tensor's first to its own.
+    fn place(&self, value: Value) -> Result<(SlotId, Expr)> {
+        let base = self.bases[value.index()];
+        match (self.slots[base.index()], &self.tensor(base)?.layout, &self.tensor(value)?.layout) {
+            (Some(slot), Some(from), Some(to)) => Ok((slot, &to.offset - &from.offset)),
+            _ => Err(Error::invalid(format!("{} is not in memory", self.program.ty(value)))),
+        }
+    }
+
+    fn tensor(&self, value: Value) -> Result<&'m TensorType> {
+        let ty = self.program.ty(value);
+        Ok(ty.as_tensor().ok_or_else(|| Error::invalid(format!("expected a tensor, found {ty}")))?)
+    }
+
+    fn buffer(&mut self, slot: SlotId) -> Result<&mut Buffer> {
+        match &mut self.plan.slots[slot] {
+            Slot::Tensor(buffer) => Ok(buffer),
+            _ => Err(Error::invalid("expected a tensor")),
+        }
+    }
+}
+
+/// The number of elements from a tensor's first to just past its last; zero if it has none.
+fn span(ty: &TensorType) -> Expr {
+    let Some(layout) = &ty.layout else { return Expr::ZERO };
+    let last: Expr = ty.shape.iter().zip(&layout.strides).map(|(extent, stride)| (extent - 1) * stride).sum();
+    ty.shape.iter().fold(last + 1, |span, extent| span * extent.minimum(1))
+}

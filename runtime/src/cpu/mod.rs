@@ -1,0 +1,7 @@
+//! Native code: loading it, and sharing a launch's blocks among threads.
+
+mod loader;
+mod region;
+
+pub use loader::NativeCode;
+pub(crate) use region::{Job, run_jobs};

@@ -1,0 +1,58 @@
+//! One parallel region over the blocks of all of a launch's members.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicI64, AtomicU32, Ordering};
+
+use super::NativeCode;
+use crate::Host;
+
+/// Members of one block each are not worth waking threads for, until they touch this many elements together.
+const MIN_PARALLEL_ELEMENTS: i64 = 1 << 16;
+
+/// More claims balance uneven blocks and busy cores better; fewer keep each thread on consecutive memory.
+const CLAIMS_PER_WORKER: i64 = 8;
+
+/// One member of a launch.
+pub(crate) struct Job<'a> {
+    pub code: &'a NativeCode,
+    /// The position of its arguments among the launch's words.
+    pub words: Range<usize>,
+    /// Its blocks, among those of the whole launch. Not empty, and next after the previous job's.
+    pub blocks: Range<i64>,
+}
+
+/// Runs every block of `jobs`, and returns the union of their faults' bits.
+///
+/// # Safety
+///
+/// Each job's words must be valid arguments for its code and number of blocks.
+pub(crate) unsafe fn run_jobs(host: &mut impl Host, jobs: &[Job], words: &[u64], elements: i64) -> u32 {
+    let total = jobs.last().map_or(0, |job| job.blocks.end);
+    let run = |claim: Range<i64>| {
+        let first = jobs.partition_point(|job| job.blocks.end <= claim.start);
+        jobs[first..].iter().take_while(|job| job.blocks.start < claim.end).fold(0, |faults, job| {
+            let own = |block: i64| block.clamp(job.blocks.start, job.blocks.end) - job.blocks.start;
+            // SAFETY: the caller vouches for the words, and each block is claimed once.
+            faults | unsafe { job.code.run(&words[job.words.clone()], own(claim.start), own(claim.end)) }
+        })
+    };
+    let is_small = total == 1 || (total == jobs.len() as i64 && elements < MIN_PARALLEL_ELEMENTS);
+    let workers = if is_small { 1 } else { (host.threads() as i64).min(total) };
+    if workers <= 1 {
+        return run(0..total);
+    }
+    let claim = (total / (workers * CLAIMS_PER_WORKER)).max(1);
+    let (next, faults) = (AtomicI64::new(0), AtomicU32::new(0));
+    host.parallel(workers as usize, &|| {
+        let mut own_faults = 0;
+        loop {
+            let start = next.fetch_add(claim, Ordering::Relaxed);
+            if start >= total {
+                break;
+            }
+            own_faults |= run(start..total.min(start + claim));
+        }
+        faults.fetch_or(own_faults, Ordering::Relaxed);
+    });
+    faults.into_inner()
+}

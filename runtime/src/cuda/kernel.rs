@@ -1,0 +1,94 @@
+//! Loading PTX, and launching it.
+
+use std::ffi::{CStr, CString, c_void};
+use std::sync::Arc;
+
+use cudarc::driver::{result, sys};
+use primfuse_dialects::{Entry, FunctionKind};
+use smallvec::SmallVec;
+
+use super::Stream;
+use super::context::{Context, Describe, outside_capture};
+use crate::{Error, Result};
+
+/// One PTX entry, loaded on one GPU.
+pub(crate) struct CudaKernel {
+    pub ordinal: u8,
+    name: Arc<str>,
+    context: Context,
+    module: sys::CUmodule,
+    function: sys::CUfunction,
+    threads: u32,
+    has_table: bool,
+}
+
+// SAFETY: the driver lets any thread launch a function or unload a module, and nothing here is mutated.
+unsafe impl Send for CudaKernel {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for CudaKernel {}
+
+impl CudaKernel {
+    pub(crate) fn load(entry: &Entry, ptx: &[u8], ordinal: u8) -> Result<Self> {
+        let name = entry.name.clone();
+        let text = CString::new(ptx.strip_suffix(&[0]).unwrap_or(ptx));
+        let kind = entry.bodies.first().map(|body| &body.kind);
+        let (Ok(text), Ok(symbol), Some(&FunctionKind::Kernel { threads, .. })) = (text, CString::new(&*name), kind)
+        else {
+            return Err(Error::invalid(format!("the code of {name} is not the PTX of a kernel")));
+        };
+        let context = Context::of(ordinal)?;
+        let _current = context.enter()?;
+        outside_capture(|| {
+            let module = load_module(&text, &name)?;
+            let (function, threads, has_table) = (std::ptr::null_mut(), threads as u32, entry.table.is_some());
+            // Built before the lookup, so that a failure unloads the module.
+            let mut kernel = Self { ordinal, name, context, module, function, threads, has_table };
+            // SAFETY: the module has just been loaded in the current context.
+            kernel.function = unsafe { result::module::get_function(module, symbol) }.describe("loading a kernel")?;
+            Ok(kernel)
+        })
+    }
+
+    /// Queues `blocks` blocks on `stream`. The driver copies `words` before this returns, also into a captured graph.
+    ///
+    /// # Safety
+    ///
+    /// `words` must be the entry's arguments, or its whole table, and `stream` must belong to this GPU.
+    pub(crate) unsafe fn launch(&self, stream: Stream, blocks: u32, words: &mut [u64]) -> Result<()> {
+        let (first, count) = (words.as_mut_ptr(), if self.has_table { 1 } else { words.len() });
+        let mut params: SmallVec<[*mut c_void; 32]> = (0..count).map(|at| first.wrapping_add(at).cast()).collect();
+        let _current = self.context.enter()?;
+        let (grid, block) = ((blocks, 1, 1), (self.threads, 1, 1));
+        // SAFETY: the caller vouches for the words and the stream. The PTX declares its cluster and shared memory.
+        let launched = unsafe { result::launch_kernel(self.function, grid, block, 0, stream.0.cast(), &mut params) };
+        launched.or_else(|error| Err(error).describe(&format!("launching {}", self.name)))
+    }
+}
+
+/// Compiles and loads `ptx` in the current context. A failure carries the assembler's own message.
+fn load_module(ptx: &CStr, name: &str) -> Result<sys::CUmodule> {
+    use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+    let mut log = [0u8; 4096];
+    let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    // The driver takes an integer option in the place of a pointer.
+    let mut values: [*mut c_void; 2] = [log.as_mut_ptr().cast(), std::ptr::without_provenance_mut(log.len() - 1)];
+    let mut module = std::ptr::null_mut();
+    // SAFETY: the text ends in a NUL, both arrays have two items, and the log is as long as they say.
+    let status = unsafe {
+        sys::cuModuleLoadDataEx(&mut module, ptx.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr())
+    };
+    status.result().describe(&format!("loading {name}")).map(|()| module).map_err(|error| {
+        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+        Error::Cuda(format!("{error}\n{log}").trim_end().into())
+    })
+}
+
+impl Drop for CudaKernel {
+    fn drop(&mut self) {
+        // Both calls fail once the driver has shut down, which has then freed the module.
+        if let Ok(_current) = self.context.enter() {
+            // SAFETY: only this kernel holds the module, and the driver lets queued launches finish first.
+            let _ = outside_capture(|| unsafe { result::module::unload(self.module) });
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! NVIDIA GPUs, through the driver alone. All work happens in each device's primary context, which PyTorch and the
+//! CUDA runtime also use.
+
+mod context;
+mod kernel;
+mod memory;
+
+use std::ffi::c_void;
+
+use cudarc::driver::{result, sys};
+use primfuse_dialects::GpuTarget;
+
+use self::context::{Context, Describe};
+pub(crate) use self::kernel::CudaKernel;
+pub(crate) use self::memory::{DeviceMemory, download, upload};
+use crate::{Error, Result};
+
+/// A `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stream(pub *mut c_void);
+
+impl Stream {
+    /// The legacy default stream.
+    pub const DEFAULT: Self = Self(std::ptr::null_mut());
+}
+
+/// The machine to compile for, for the GPU with this ordinal. The error says what is missing if there is none.
+pub fn target(ordinal: u8) -> Result<GpuTarget> {
+    use sys::CUdevice_attribute::*;
+    let device = context::device(ordinal)?;
+    let read = |attribute| {
+        // SAFETY: the device came from the driver.
+        unsafe { result::device::get_attribute(device, attribute) }.describe("querying the GPU")
+    };
+    let major = read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let sm = (10 * major + read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32;
+    if sm < 80 {
+        return Err(Error::Cuda(format!("cuda:{ordinal} is an sm_{sm} GPU, but primfuse needs sm_80 or later")));
+    }
+    Ok(GpuTarget { sm, multiprocessors: read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize })
+}
+
+/// Waits for all work on the GPU with this ordinal, and reports a kernel's failure if there was one.
+pub fn synchronize(ordinal: u8) -> Result<()> {
+    let _current = Context::of(ordinal)?.enter()?;
+    result::ctx::synchronize().describe("running kernels")
+}

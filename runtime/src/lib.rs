@@ -1,0 +1,22 @@
+//! Runs compiled programs. This crate links neither MLIR nor egg.
+//!
+//! An [`Executable`] is a [`Plan`](primfuse_dialects::Plan) with a loaded [`Kernel`] for each of its entries. One
+//! call of [`Executable::run`] walks the whole plan. The [`Host`] owns the tensors and runs the opaque ops:
+//! [`DefaultHost`] does so with this crate's own [`Tensor`], and PyTorch is another host.
+
+mod cpu;
+pub mod cuda;
+mod default_host;
+mod error;
+mod execute;
+mod host;
+mod kernel;
+mod tensor;
+
+pub use cpu::NativeCode;
+pub use default_host::{Argument, DefaultHost, OpaqueOps, refuse_opaque};
+pub use error::{Error, Refusal, Result};
+pub use execute::{Executable, Outcome};
+pub use host::{Dims, Geometry, Host, TensorInfo};
+pub use kernel::Kernel;
+pub use tensor::{Element, Tensor};
