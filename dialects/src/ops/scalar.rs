@@ -97,7 +97,7 @@ scalar_ops! {
     Cosh "cosh" 1 Float cost 30 float(|a| a.cosh());
     Tanh "tanh" 1 Float cost 20 float(|a| a.tanh());
     Asinh "asinh" 1 Float cost 40 float(|a| libm::asinh(a));
-    Acosh "acosh" 1 Float cost 40 float(|a| libm::acosh(a));
+    Acosh "acosh" 1 Float cost 40 float(|a| if a < 1.0 { f64::NAN } else { libm::acosh(a) });
     Atanh "atanh" 1 Float cost 40 float(|a| libm::atanh(a));
     Erf "erf" 1 Float cost 20 float(|a| libm::erf(a));
     Erfc "erfc" 1 Float cost 40 float(|a| libm::erfc(a));
