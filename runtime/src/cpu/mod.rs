@@ -1,5 +1,6 @@
 //! Native code: loading it, and sharing a launch's blocks among threads.
 
+mod imports;
 mod loader;
 mod region;
 

@@ -1,0 +1,48 @@
+//! Division, shifts and conversions, in terms of instructions that are defined on what they are given.
+
+use primfuse_dialects::{DType, ScalarOp, Val};
+
+use super::Operand;
+
+/// Integer `div` or `rem`, with the divisors that trap replaced by 1.
+pub(super) fn divide<'b>(op: ScalarOp, x: Val<'b>, divisor: Operand<'b>) -> Val<'b> {
+    let (builder, y) = (x.builder, divisor.val);
+    if divisor.constant.is_some_and(|constant| !matches!(constant.as_i64(), 0 | -1)) {
+        return builder.map(op, &[x, y]);
+    }
+    let negates = if x.dtype() == DType::U8 { y.eq(0).constant(false) } else { y.eq(-1) };
+    let result = builder.map(op, &[x, y.replace_where(y.eq(0) | negates, 1)]);
+    if op == ScalarOp::Rem { result } else { result.replace_where(negates, -x).replace_where(y.eq(0), 0) }
+}
+
+/// `shl` or `shr`, with the count brought into range.
+pub(super) fn shift<'b>(op: ScalarOp, x: Val<'b>, count: Operand<'b>) -> Val<'b> {
+    let (builder, last_bit) = (x.builder, 8 * x.dtype().size() as i64 - 1);
+    if count.constant.is_some_and(|constant| (0..=last_bit).contains(&constant.as_i64())) {
+        return builder.map(op, &[x, count.val]);
+    }
+    let shifts_out = (count.val & !last_bit).ne(0);
+    let shifted = builder.map(op, &[x, count.val.replace_where(shifts_out, last_bit)]);
+    let keeps_sign = op == ScalarOp::Shr && x.dtype() != DType::U8;
+    if keeps_sign { shifted } else { shifted.replace_where(shifts_out, 0) }
+}
+
+/// `x` as `dtype`, by way of `f32` where either is a 16-bit float.
+pub(super) fn convert(x: Val, dtype: DType, on_gpu: bool) -> Val {
+    match (x.dtype(), dtype) {
+        (from, to) if from == to => x,
+        (DType::BF16, DType::F32) => (x.bitcast(DType::I16).to(DType::I32) << 16).bitcast(DType::F32),
+        (DType::F32, DType::BF16) if !on_gpu => round_to_bf16(x),
+        (DType::F32, _) | (_, DType::F32) => x.to(dtype),
+        (from, to) if from.is_half() || to.is_half() => convert(convert(x, DType::F32, on_gpu), to, on_gpu),
+        _ => x.to(dtype),
+    }
+}
+
+/// Rounds to nearest even in integers, because x86's instruction for this flushes subnormals.
+fn round_to_bf16(x: Val) -> Val {
+    const QUIET_NAN: i64 = 0x7fc0_0000;
+    let bits = x.bitcast(DType::I32);
+    let rounded = bits + 0x7fff + ((bits >> 16) & 1);
+    (rounded.replace_where(x.is_nan(), QUIET_NAN) >> 16).to(DType::I16).bitcast(DType::BF16)
+}

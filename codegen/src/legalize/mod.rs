@@ -1,0 +1,148 @@
+//! Rewrites a kernel so that each op left has a direct lowering.
+//!
+//! Afterwards no integer is divided by 0 or -1, no shift count is out of range, a 16-bit float converts only to and
+//! from `f32`, and `approx` marks only what a GPU has an instruction for. On a CPU, atomics, `rsqrt`, float `min` and
+//! `max` and `bf16` conversions are gone too.
+
+mod arithmetic;
+
+use primfuse_dialects::{
+    Block, Builder, DType, Error, Function, KernelOp, Op, OpKind, Prim, Result, Scalar, ScalarOp, Target, Val, Value,
+};
+
+/// A rewritten value, with what is known about its lanes.
+#[derive(Clone, Copy)]
+struct Operand<'b> {
+    val: Val<'b>,
+    /// The number in every lane.
+    constant: Option<Scalar>,
+    /// The scalar in every lane.
+    splat_of: Option<Val<'b>>,
+}
+
+impl<'b> From<Val<'b>> for Operand<'b> {
+    fn from(val: Val<'b>) -> Self {
+        Self { val, constant: None, splat_of: None }
+    }
+}
+
+struct Legalizer<'b> {
+    builder: &'b Builder,
+    kernel: &'b Function,
+    on_gpu: bool,
+    rewritten: Vec<Option<Operand<'b>>>,
+}
+
+/// Legalises `kernel`, checking each op on the way.
+pub(crate) fn legalize(kernel: &Function, target: &Target) -> Result<Function> {
+    let builder = Builder::new(kernel);
+    let on_gpu = matches!(target, Target::Gpu(_));
+    let mut legalizer = Legalizer { builder: &builder, kernel, on_gpu, rewritten: vec![None; kernel.types.len()] };
+    let params: Vec<Val> =
+        kernel.body.params.iter().map(|&param| builder.param("", kernel.ty(param).clone())).collect();
+    legalizer.block(&kernel.body, &params)?;
+    builder.finish(&[])
+}
+
+impl<'b> Legalizer<'b> {
+    fn block(&mut self, block: &Block, params: &[Val<'b>]) -> Result<Vec<Val<'b>>> {
+        self.define(&block.params, params.iter().map(|&param| param.into()));
+        for op in &block.ops {
+            let results = self.op(op).map_err(|error| error.at(&op.location))?;
+            self.define(&op.results, results);
+        }
+        Ok(self.operands(&block.results)?.iter().map(|result| result.val).collect())
+    }
+
+    fn define(&mut self, values: &[Value], rewritten: impl IntoIterator<Item = Operand<'b>>) {
+        values.iter().zip(rewritten).for_each(|(value, new)| self.rewritten[value.index()] = Some(new));
+    }
+
+    fn operands(&self, values: &[Value]) -> Result<Vec<Operand<'b>>> {
+        let operands = values.iter().map(|value| self.rewritten[value.index()]).collect::<Option<_>>();
+        operands.ok_or_else(|| Error::invalid("a value is used where it is not defined"))
+    }
+
+    fn region(&mut self, region: &Block) -> Result<Block> {
+        let params = region.params.iter().map(|&param| self.kernel.ty(param).clone()).collect();
+        let mut outcome = Ok(());
+        let block = self.builder.region(params, |params| {
+            self.block(region, params).unwrap_or_else(|error| {
+                outcome = Err(error);
+                Vec::new()
+            })
+        });
+        outcome.map(|()| block)
+    }
+
+    fn op(&mut self, op: &Op) -> Result<Vec<Operand<'b>>> {
+        let builder = self.builder;
+        let operands = self.operands(&op.operands)?;
+        let vals: Vec<Val> = operands.iter().map(|operand| operand.val).collect();
+        let types: Vec<_> = op.results.iter().map(|&result| self.kernel.ty(result).clone()).collect();
+        let regions = op.regions.iter().map(|region| self.region(region)).collect::<Result<_>>()?;
+        builder.set_location(&op.location);
+        let results = match (&op.kind, &vals[..], &types[..]) {
+            (&OpKind::Scalar { op, approx }, _, [ty]) if operands.len() == op.arity() => {
+                let dtype = ty.dtype().unwrap_or(DType::I64);
+                let expansion = self.expand(op, approx, &operands, dtype);
+                vec![expansion.unwrap_or_else(|| builder.op(op, &vals, ty.clone())).into()]
+            }
+            (&OpKind::Prim(Prim::Constant { value }), [], [ty]) => {
+                vec![Operand { constant: Some(value), ..builder.constant(value, ty.clone()).into() }]
+            }
+            (OpKind::Kernel(KernelOp::Pick { .. }), &[source], [ty]) => {
+                let splat_of = operands[0].splat_of.or((source.lanes() == 1).then_some(source));
+                vec![Operand { val: builder.op(op.kind.clone(), &vals, ty.clone()), splat_of, ..operands[0] }]
+            }
+            (OpKind::Kernel(KernelOp::Atomic { combine }), [pointer, index, x, mask @ ..], []) if !self.on_gpu => {
+                let (place, align) = ([*pointer, *index], x.dtype().size());
+                let old = builder.op(KernelOp::Load { align }, &[&place, mask].concat(), x.ty());
+                let joined = self.expand(combine.op(), false, &[old.into(), (*x).into()], x.dtype());
+                let joined = joined.unwrap_or_else(|| builder.map(combine.op(), &[old, *x]));
+                builder.effect(KernelOp::Store { align }, &[&place, &[joined][..], mask].concat());
+                Vec::new()
+            }
+            _ => builder.op_with(op.kind.clone(), &vals, types, regions).into_iter().map(Operand::from).collect(),
+        };
+        builder.take_error().map(|()| results)
+    }
+
+    /// What replaces an elementwise op that gives `dtype`; `None` if it stays, without its `approx` mark.
+    fn expand(&self, op: ScalarOp, approx: bool, operands: &[Operand<'b>], dtype: DType) -> Option<Val<'b>> {
+        use ScalarOp::*;
+        let (x, last) = (operands[0].val, operands[operands.len() - 1]);
+        let approx = approx && dtype == DType::F32;
+        Some(match op {
+            Convert => arithmetic::convert(x, dtype, self.on_gpu),
+            Div | Rem if dtype.is_int() => arithmetic::divide(op, x, last),
+            Shl | Shr => arithmetic::shift(op, x, last),
+            Div if approx => x * self.reciprocal(last)?,
+            Sqrt | Rsqrt | Exp2 if approx && self.on_gpu => hardware(op, &[x]),
+            Exp if approx && self.on_gpu => hardware(Exp2, &[x * std::f64::consts::LOG2_E]),
+            _ if self.on_gpu => return None,
+            Min if dtype.is_float() => x.is_nan().select(x, x.lt(last.val).select(x, last.val)),
+            Max if dtype.is_float() => x.is_nan().select(x, x.gt(last.val).select(x, last.val)),
+            Rsqrt => 1.0 / x.sqrt(),
+            _ => return None,
+        })
+    }
+
+    /// An approximate `1 / divisor`, where multiplying by it beats dividing.
+    fn reciprocal(&self, divisor: Operand<'b>) -> Option<Val<'b>> {
+        if let Some(constant) = divisor.constant {
+            let reciprocal = 1.0 / constant.as_f64();
+            return (reciprocal as f32).is_normal().then(|| divisor.val.constant(reciprocal));
+        }
+        if self.on_gpu {
+            let divisor = divisor.splat_of.unwrap_or(divisor.val);
+            return Some(hardware(ScalarOp::Div, &[divisor.constant(1.0), divisor]));
+        }
+        divisor.splat_of.map(|scalar| 1.0 / scalar)
+    }
+}
+
+/// A GPU's approximate instruction. For `div` it is the reciprocal, so the numerator must be 1.
+fn hardware<'b>(op: ScalarOp, operands: &[Val<'b>]) -> Val<'b> {
+    operands[0].builder.op(OpKind::Scalar { op, approx: true }, operands, operands[0].ty())
+}

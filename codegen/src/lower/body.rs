@@ -1,0 +1,174 @@
+//! The lowering of a kernel's ops that both targets share.
+
+use primfuse_dialects::{
+    Block, DType, Error, Function, KernelOp, Op, OpKind, Prim, Result, Space, Type, Value, ensure,
+};
+
+use super::writer::{Reg, Ty, Writer, list, types};
+use super::{Access, Backend, scalar};
+
+/// The types of a kernel's argument words: a `pointer` for each parameter, and then its symbols.
+pub(super) fn argument_types(kernel: &Function, pointer: Ty) -> Vec<Ty> {
+    let pointers = kernel.body.params.iter().map(|_| pointer);
+    pointers.chain(kernel.sizes.symbols.iter().map(|_| Ty::I64)).collect()
+}
+
+/// Parameters as a function's header lists them. No pointer aliases another.
+pub(super) fn parameter_list(params: &[Reg]) -> String {
+    let is_pointer = |param: &Reg| matches!(param.ty.element, super::writer::Element::Pointer(_));
+    let attributes = |param: &Reg| if is_pointer(param) { " {llvm.noalias}" } else { "" };
+    list(params.iter().map(|param| format!("{param}: {}{}", param.ty, attributes(param))))
+}
+
+/// Calls the function that [`write_function`] wrote for the body with this number.
+pub(super) fn call(writer: &Writer, number: usize, arguments: &[Reg]) {
+    writer.line(format_args!("llvm.call @body.{number}({}) : ({}) -> ()", list(arguments), types(arguments)));
+}
+
+/// Writes `kernel` as a function of `params`: its argument words, its block's number, and any that `backend` adds.
+pub(super) fn write_function(
+    writer: &Writer,
+    backend: &mut dyn Backend,
+    kernel: &Function,
+    number: usize,
+    params: &[Reg],
+) -> Result<()> {
+    let is_global = |&param: &Value| matches!(kernel.ty(param), Type::Pointer(_, Space::Global));
+    ensure!(kernel.body.params.iter().all(is_global), "the parameters of a kernel must be global pointers");
+    let (pointers, rest) = params.split_at(kernel.body.params.len());
+    let (symbols, rest) = rest.split_at(kernel.sizes.symbols.len());
+    let (regs, constant) = (vec![rest[0]; kernel.types.len()], constant_pointers(kernel));
+    let mut body = Body { writer, backend, kernel, symbols, block_id: rest[0], regs, constant };
+    let header = format!("llvm.func internal @body.{number}({}) attributes {{always_inline}}", parameter_list(params));
+    writer.nest(header, || body.block(&kernel.body, pointers).map(|_| writer.line("llvm.return")))
+}
+
+/// For each value, whether it is a parameter that is only ever loaded from.
+fn constant_pointers(kernel: &Function) -> Vec<bool> {
+    let mut constant = vec![false; kernel.types.len()];
+    kernel.body.params.iter().for_each(|param| constant[param.index()] = true);
+    kernel.body.walk(&mut |op| {
+        if !matches!(op.kind, OpKind::Kernel(KernelOp::Load { .. })) {
+            let yielded = op.regions.iter().flat_map(|region| &region.results);
+            op.operands.iter().chain(yielded).for_each(|value| constant[value.index()] = false);
+        }
+    });
+    constant
+}
+
+struct Body<'a> {
+    writer: &'a Writer,
+    backend: &'a mut dyn Backend,
+    kernel: &'a Function,
+    symbols: &'a [Reg],
+    block_id: Reg,
+    /// What each value has become. An entry is set before it is read.
+    regs: Vec<Reg>,
+    constant: Vec<bool>,
+}
+
+impl Body<'_> {
+    fn block(&mut self, block: &Block, params: &[Reg]) -> Result<Vec<Reg>> {
+        self.define(&block.params, params);
+        for op in &block.ops {
+            let results = self.op(op).map_err(|error| error.at(&op.location))?;
+            self.define(&op.results, &results);
+        }
+        Ok(self.regs(&block.results))
+    }
+
+    fn define(&mut self, values: &[Value], regs: &[Reg]) {
+        values.iter().zip(regs).for_each(|(value, &reg)| self.regs[value.index()] = reg);
+    }
+
+    fn regs(&self, values: &[Value]) -> Vec<Reg> {
+        values.iter().map(|value| self.regs[value.index()]).collect()
+    }
+
+    fn dtype(&self, value: Value) -> DType {
+        self.kernel.ty(value).dtype().unwrap_or(DType::I64)
+    }
+
+    fn ty(&self, value: Value) -> Ty {
+        Ty::of(self.dtype(value), self.kernel.ty(value).lanes())
+    }
+
+    fn op(&mut self, op: &Op) -> Result<Vec<Reg>> {
+        let writer = self.writer;
+        let operands = self.regs(&op.operands);
+        let (dtype, ty) = op.results.first().map_or((DType::I64, Ty::I64), |&x| (self.dtype(x), self.ty(x)));
+        let result = match &op.kind {
+            &OpKind::Scalar { op: scalar, approx } => {
+                let dtypes = [self.dtype(op.operands[operands.len() - 1]), dtype];
+                let special = self.backend.instruction(scalar, approx, &operands, dtypes);
+                special.unwrap_or_else(|| scalar::lower(writer, self.backend, scalar, &operands, dtypes))
+            }
+            OpKind::Prim(Prim::Constant { value }) => writer.constant(ty, value.to_bits(dtype)),
+            OpKind::Prim(Prim::Iota { .. }) => writer.sequence(ty, |lane| lane),
+            OpKind::Prim(Prim::Size { value }) => {
+                let position = self.kernel.sizes.symbols.iter().position(|(own, _)| value.as_symbol() == Some(own));
+                let position = position.ok_or_else(|| Error::invalid(format!("the kernel has no symbol {value}")))?;
+                writer.resize(self.symbols[position], ty.bits(), true)
+            }
+            OpKind::Kernel(kind) => return self.kernel_op(kind, op, &operands, ty),
+            other => return Err(Error::invalid(format!("`{}` cannot appear in a kernel", other.name()))),
+        };
+        Ok(vec![result])
+    }
+
+    /// `ty` is the type of the first result, if there is one.
+    fn kernel_op(&mut self, kind: &KernelOp, op: &Op, operands: &[Reg], ty: Ty) -> Result<Vec<Reg>> {
+        let writer = self.writer;
+        let access = |ty: Ty, align: usize, mask_position: usize| {
+            let mask = operands.get(mask_position).copied();
+            Access { base: operands[0], index: operands[1], mask, ty: ty.stored(), align }
+        };
+        let from_memory =
+            |x: Reg| if x.ty == ty { x } else { writer.compare("arith.cmpi ne", x, writer.constant(x.ty, 0)) };
+        let result = match *kind {
+            KernelOp::BlockId => Some(writer.resize(self.block_id, ty.bits(), false)),
+            KernelOp::ThreadId => Some(writer.resize(self.backend.thread_id(), ty.bits(), false)),
+            KernelOp::Shared { elements } => {
+                Some(self.backend.shared(elements.saturating_mul(ty.stored().bits() / 8))?)
+            }
+            KernelOp::Load { align } => {
+                Some(from_memory(self.backend.load(access(ty, align, 2), self.constant[op.operands[0].index()])))
+            }
+            KernelOp::LoadPeer => {
+                Some(from_memory(self.backend.load_peer(access(ty, ty.stored().bits() / 8, 3), operands[2])))
+            }
+            KernelOp::Pick { ref lanes } => {
+                ensure!(!lanes.is_empty(), "a vector needs at least one lane");
+                Some(writer.pick(operands, lanes.iter().copied()))
+            }
+            KernelOp::Exchange { xor } => Some(self.backend.exchange(operands[0], xor)?),
+            KernelOp::Store { align } => {
+                let x = operands[2];
+                self.backend.store(access(x.ty, align, 3), writer.cast("arith.extui", x, x.ty.stored()));
+                None
+            }
+            KernelOp::Atomic { combine } => {
+                let x = operands[2];
+                self.backend.atomic(access(x.ty, x.ty.bits() / 8, 3), x, combine, self.dtype(op.operands[2]))?;
+                None
+            }
+            KernelOp::Barrier { cluster } => {
+                self.backend.barrier(cluster);
+                None
+            }
+            KernelOp::Assert { fault } => {
+                self.backend.assert(writer.all(operands[0]), fault, &op.location);
+                None
+            }
+            KernelOp::For => {
+                let range = [writer.constant(operands[0].ty, 0), operands[0]];
+                return writer.repeat(range, &operands[1..], |params| self.block(&op.regions[0], params));
+            }
+            KernelOp::If => {
+                let results: Vec<Ty> = op.results.iter().map(|&result| self.ty(result)).collect();
+                return writer.branch(operands[0], &results, |holds| self.block(&op.regions[usize::from(!holds)], &[]));
+            }
+        };
+        Ok(result.into_iter().collect())
+    }
+}

@@ -1,0 +1,118 @@
+//! A GPU's loads and stores.
+//!
+//! An access is cut into pieces that one instruction moves, as whole registers whatever the dtype. A masked piece is
+//! predicated inline PTX: a branch around each would keep `ptxas` from issuing a thread's loads together.
+
+use super::Access;
+use super::writer::{Reg, Ty, Writer, list, types};
+
+pub(super) const GENERIC: Ty = Ty::pointer(0);
+pub(super) const GLOBAL: Ty = Ty::pointer(1);
+pub(super) const SHARED: Ty = Ty::pointer(3);
+pub(super) const CLUSTER: Ty = Ty::pointer(7);
+
+const MAX_PIECE_BYTES: usize = 16;
+
+/// The part of an access that one instruction moves.
+struct Piece {
+    address: Reg,
+    mask: Option<Reg>,
+    lanes: std::ops::Range<usize>,
+    /// The integers that carry it.
+    words: Ty,
+}
+
+pub(super) fn load(writer: &Writer, access: Access, constant: bool) -> Reg {
+    let load = |piece: &Piece| writer.unpack(piece.load(writer, constant), access.ty.with_lanes(piece.lanes.len()));
+    writer.join(&pieces(writer, access).iter().map(load).collect::<Vec<_>>())
+}
+
+pub(super) fn store(writer: &Writer, access: Access, x: Reg) {
+    for piece in pieces(writer, access) {
+        piece.store(writer, writer.pack(writer.pick(&[x], piece.lanes.clone()), piece.words.bits()));
+    }
+}
+
+fn pieces(writer: &Writer, Access { base, index, mask, ty, align }: Access) -> Vec<Piece> {
+    let size = ty.bits() / 8;
+    let addresses: Vec<Reg> = writer.split(index).into_iter().map(|index| writer.address(base, index, ty)).collect();
+    let masks = mask.map_or(Vec::new(), |mask| writer.split(mask));
+    let widest = if addresses.len() > 1 || masks.len() > 1 { size } else { align.clamp(size, MAX_PIECE_BYTES) };
+    let (mut pieces, mut lane) = (Vec::new(), 0);
+    while lane < ty.lanes {
+        let bytes = widest.min(1 << ((ty.lanes - lane) * size).ilog2());
+        let word_bytes = bytes.min(size.max(4));
+        pieces.push(Piece {
+            address: if addresses.len() > 1 { addresses[lane] } else { writer.offset(addresses[0], lane * size) },
+            mask: masks.get(lane).or(masks.first()).copied(),
+            lanes: lane..lane + bytes / size,
+            words: Ty::int(8 * word_bytes, bytes / word_bytes),
+        });
+        lane += bytes / size;
+    }
+    pieces
+}
+
+impl Piece {
+    fn bytes(&self) -> usize {
+        self.words.lanes * self.words.bits() / 8
+    }
+
+    /// The type of one word's register, and its constraint letter. PTX has no 8-bit registers.
+    fn register(&self) -> (Ty, char) {
+        match self.words.bits() {
+            64 => (Ty::I64, 'l'),
+            32 => (Ty::I32, 'r'),
+            _ => (Ty::int(16, 1), 'h'),
+        }
+    }
+
+    /// What follows `ld` or `st`, and the list of the registers, which are the first operands of the inline PTX.
+    fn spelling(&self, cache: &str) -> (String, String) {
+        let space = if self.address.ty == SHARED { "shared" } else { "global" };
+        let vector = if self.words.lanes > 1 { format!(".v{}", self.words.lanes) } else { String::new() };
+        let registers = list((0..self.words.lanes).map(|word| format!("${word}")));
+        (format!("{space}{cache}{vector}.b{}", self.words.bits()), format!("{{{registers}}}"))
+    }
+
+    fn load(&self, writer: &Writer, constant: bool) -> Reg {
+        let (address, words, count) = (self.address, self.words, self.words.lanes);
+        let Some(mask) = self.mask else {
+            let rest = format!("{{alignment = {}}} : {} -> {words}", self.bytes(), address.ty);
+            return writer
+                .op(words, format_args!("llvm.load {address} {}{rest}", if constant { "invariant " } else { "" }));
+        };
+        let (register, letter) = self.register();
+        let (suffix, registers) = self.spelling(if constant { ".nc" } else { "" });
+        let zeroes: String =
+            (0..count).map(|word| format!("mov.{} ${word}, 0; ", format_args!("b{}", register.bits()))).collect();
+        let ptx = format!("{zeroes}@${} ld.{suffix} {registers}, [${count}];", count + 1);
+        let constraints = format!("={letter},").repeat(count) + "l,b";
+        let op = inline_ptx(&ptx, &constraints, &[address, mask]);
+        let loaded = if count == 1 {
+            writer.op(register, format_args!("{op} -> {register}"))
+        } else {
+            let tuple = format!("!llvm.struct<({})>", list(vec![register; count]));
+            let all = writer.op(register, format_args!("{op} -> {tuple}"));
+            let word = |word| writer.op(register, format_args!("llvm.extractvalue {all}[{word}] : {tuple}"));
+            writer.join(&(0..count).map(word).collect::<Vec<_>>())
+        };
+        writer.resize(loaded, words.bits(), false)
+    }
+
+    fn store(&self, writer: &Writer, words: Reg) {
+        let Some(mask) = self.mask else { return writer.store(self.address, words, self.bytes()) };
+        let ((register, letter), count) = (self.register(), words.ty.lanes);
+        let (suffix, registers) = self.spelling("");
+        let mut operands = writer.split(writer.resize(words, register.bits(), false));
+        operands.extend([self.address, mask]);
+        let ptx = format!("@${} st.{suffix} [${count}], {registers};", count + 1);
+        let constraints = format!("{letter},").repeat(count) + "l,b";
+        writer.line(format_args!("{} -> ()", inline_ptx(&ptx, &constraints, &operands)));
+    }
+}
+
+/// The op, up to its result type.
+fn inline_ptx(ptx: &str, constraints: &str, operands: &[Reg]) -> String {
+    format!("llvm.inline_asm has_side_effects \"{ptx}\", \"{constraints}\" {} : ({})", list(operands), types(operands))
+}

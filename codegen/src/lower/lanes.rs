@@ -1,0 +1,117 @@
+//! Moving lanes within and between vectors.
+
+use super::writer::{Reg, Ty, Writer, list};
+
+impl Writer {
+    /// Each lane of `x`, as a scalar.
+    pub fn split(&self, x: Reg) -> Vec<Reg> {
+        if x.ty.lanes == 1 {
+            return vec![x];
+        }
+        let lanes: Vec<Reg> = (0..x.ty.lanes).map(|_| self.fresh(x.ty.with_lanes(1))).collect();
+        self.line(format_args!("{} = vector.to_elements {x} : {}", list(&lanes), x.ty));
+        lanes
+    }
+
+    /// `parts`, laid end to end.
+    pub fn join(&self, parts: &[Reg]) -> Reg {
+        self.pick(parts, 0..parts.iter().map(|part| part.ty.lanes).sum())
+    }
+
+    /// A scalar in each of `lanes` lanes; a vector as it is.
+    pub fn splat(&self, x: Reg, lanes: usize) -> Reg {
+        self.cast("vector.broadcast", x, x.ty.with_lanes(lanes))
+    }
+
+    /// Applies `scalar` to each lane of `operands`.
+    pub fn each_lane(&self, operands: &[Reg], scalar: impl Fn(&[Reg]) -> Reg) -> Reg {
+        let split: Vec<Vec<Reg>> = operands.iter().map(|&operand| self.split(operand)).collect();
+        let lane = |lane: usize| scalar(&split.iter().map(|lanes| lanes[lane]).collect::<Vec<_>>());
+        self.join(&(0..split[0].len()).map(lane).collect::<Vec<_>>())
+    }
+
+    /// Whether every lane of `x` is true.
+    pub fn all(&self, x: Reg) -> Reg {
+        let ty = x.ty.with_lanes(1);
+        if x.ty == ty { x } else { self.op(ty, format_args!("vector.reduction <and>, {x} : {} into {ty}", x.ty)) }
+    }
+
+    /// The chosen `lanes` of `parts` laid end to end.
+    pub fn pick(&self, parts: &[Reg], lanes: impl IntoIterator<Item = usize>) -> Reg {
+        let places: Vec<(Reg, usize)> =
+            parts.iter().flat_map(|&part| (0..part.ty.lanes).map(move |lane| (part, lane))).collect();
+        let sources: Vec<(Reg, usize)> = lanes.into_iter().map(|lane| places[lane]).collect();
+        let mut used: Vec<Reg> = Vec::new();
+        for (part, _) in &sources {
+            if !used.contains(part) {
+                used.push(*part);
+            }
+        }
+        let ty = used[0].ty.with_lanes(sources.len());
+        match used[..] {
+            [x] if x.ty.lanes == 1 => self.splat(x, ty.lanes),
+            [x] if ty.lanes == 1 => {
+                self.op(ty, format_args!("vector.extract {x}[{}] : {ty} from {}", sources[0].1, x.ty))
+            }
+            _ if used.iter().all(|part| part.ty.lanes == 1) => {
+                self.op(ty, format_args!("vector.from_elements {} : {ty}", list(sources.iter().map(|(part, _)| part))))
+            }
+            _ => self.merge(&used, &sources),
+        }
+    }
+
+    /// A vector whose lanes are right wherever `sources` names one of `parts`.
+    fn merge(&self, parts: &[Reg], sources: &[(Reg, usize)]) -> Reg {
+        let from_pair = |a: Reg, b: Reg| {
+            let position = |&(part, lane): &(Reg, usize)| match part {
+                _ if part == a => Some(lane),
+                _ => (part == b).then_some(a.ty.lanes + lane),
+            };
+            self.shuffle(a, b, sources.iter().map(position).collect())
+        };
+        match *parts {
+            [x] if x.ty.lanes == 1 => self.splat(x, sources.len()),
+            [x] => from_pair(x, x),
+            [a, b] if a.ty == b.ty && a.ty.lanes > 1 => from_pair(a, b),
+            _ => {
+                let (first, second) = parts.split_at(parts.len() / 2);
+                let side = |(lane, (part, _))| match () {
+                    () if first.contains(part) => Some(lane),
+                    () => second.contains(part).then_some(sources.len() + lane),
+                };
+                let mask = sources.iter().map(|(part, lane)| (part, lane)).enumerate().map(side).collect();
+                self.shuffle(self.merge(first, sources), self.merge(second, sources), mask)
+            }
+        }
+    }
+
+    fn shuffle(&self, a: Reg, b: Reg, mask: Vec<Option<usize>>) -> Reg {
+        let positions = list(mask.iter().map(|position| position.map_or(-1, |position| position as i64)));
+        self.op(a.ty.with_lanes(mask.len()), format_args!("vector.shuffle {a}, {b} [{positions}] : {}, {}", a.ty, b.ty))
+    }
+
+    /// The bits of `x` as integers of `bits` each, which are at least as wide as its lanes.
+    ///
+    /// Shifts, unlike a bitcast, still fold with the conversions around them once a GPU's vectors are split.
+    pub fn pack(&self, x: Reg, bits: usize) -> Reg {
+        let (lane_bits, per_word) = (x.ty.bits(), bits / x.ty.bits());
+        let wide = self.resize(self.bitcast(x, Ty::int(lane_bits, x.ty.lanes)), bits, false);
+        if per_word == 1 {
+            return wide;
+        }
+        let placed = self.uniform("arith.shli", &[wide, self.sequence(wide.ty, |lane| lane % per_word * lane_bits)]);
+        let field = |position: usize| self.pick(&[placed], (position..x.ty.lanes).step_by(per_word));
+        (1..per_word).fold(field(0), |words, position| self.uniform("arith.ori", &[words, field(position)]))
+    }
+
+    /// The reverse of [`Writer::pack`].
+    pub fn unpack(&self, words: Reg, ty: Ty) -> Reg {
+        let per_word = words.ty.bits() / ty.bits();
+        if per_word == 1 {
+            return self.bitcast(words, ty);
+        }
+        let repeated = self.pick(&[words], (0..ty.lanes).map(|lane| lane / per_word));
+        let shifts = self.sequence(repeated.ty, |lane| lane % per_word * ty.bits());
+        self.resize(self.uniform("arith.shrui", &[repeated, shifts]), ty.bits(), false)
+    }
+}

@@ -1,0 +1,97 @@
+//! Writes an entry as MLIR.
+//!
+//! Each body becomes a function of its pointers, its symbols and its block's number, which is inlined into an entry
+//! point that follows the target's calling convention.
+
+mod body;
+mod cpu;
+mod gpu;
+mod gpu_memory;
+mod lanes;
+mod scalar;
+mod writer;
+
+use primfuse_dialects::{
+    Combine, DType, Entry, Error, Fault, Function, FunctionKind, Location, Result, ScalarOp, Target, ensure,
+};
+use writer::{Reg, Ty, Writer};
+
+use crate::legalize::legalize;
+
+/// The place that a load, store or atomic touches.
+#[derive(Clone, Copy)]
+struct Access {
+    base: Reg,
+    index: Reg,
+    mask: Option<Reg>,
+    /// The type of the elements in memory, with the lanes of the access.
+    ty: Ty,
+    align: usize,
+}
+
+/// The ops whose lowering depends on the target.
+trait Backend {
+    fn thread_id(&self) -> Reg;
+    fn shared(&mut self, bytes: usize) -> Result<Reg>;
+    /// `constant` says that the kernel never writes through the access's pointer.
+    fn load(&self, access: Access, constant: bool) -> Reg;
+    fn store(&self, access: Access, x: Reg);
+    fn atomic(&self, access: Access, x: Reg, combine: Combine, dtype: DType) -> Result<()>;
+    fn exchange(&self, x: Reg, xor: usize) -> Result<Reg>;
+    fn barrier(&self, cluster: bool);
+    fn load_peer(&self, access: Access, rank: Reg) -> Reg;
+    fn assert(&self, ok: Reg, fault: Fault, location: &Location);
+    /// The machine's own way to do an elementwise op that gives `result`, where it has one.
+    fn instruction(&self, op: ScalarOp, approx: bool, operands: &[Reg], dtypes: [DType; 2]) -> Option<Reg>;
+    /// What comes before the C name of a function of the math library.
+    fn library_prefix(&self) -> &'static str;
+}
+
+/// The MLIR text of `entry`.
+pub(crate) fn lower(entry: &Entry, target: &Target) -> crate::Result<String> {
+    let location = entry.bodies.first().map(|body| body.location.clone()).unwrap_or_default();
+    let writer = Writer::default();
+    let written = check(entry).and_then(|()| {
+        let bodies = entry.bodies.iter().map(|body| legalize(body, target)).collect::<Result<_>>()?;
+        let entry = Entry { name: entry.name.clone(), bodies, table: entry.table };
+        match target {
+            Target::Cpu(_) => cpu::write_module(&writer, &entry),
+            Target::Gpu(gpu) => gpu::write_module(&writer, &entry, gpu),
+        }
+    });
+    written.map_err(|error| error.at(&location))?;
+    Ok(writer.finish())
+}
+
+fn check(entry: &Entry) -> Result<()> {
+    let name = &entry.name;
+    let is_identifier = name.starts_with(|first: char| !first.is_ascii_digit())
+        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+    ensure!(is_identifier, "the name of a kernel must be a C identifier, which `{name}` is not");
+    let Some(first) = entry.bodies.first() else { return Err(Error::invalid(format!("`{name}` has no body"))) };
+    ensure!(entry.bodies.len() == 1 || entry.table.is_some(), "`{name}` needs a table for its several bodies");
+    for body in &entry.bodies {
+        ensure!(Grid::of(body)?.threads == Grid::of(first)?.threads, "the bodies of `{name}` differ in threads");
+    }
+    Ok(())
+}
+
+/// How a kernel is launched.
+#[derive(Clone, Copy)]
+struct Grid {
+    /// Absent where it depends on symbols.
+    blocks: Option<i64>,
+    threads: usize,
+    cluster: usize,
+}
+
+impl Grid {
+    fn of(kernel: &Function) -> Result<Self> {
+        match kernel.kind {
+            FunctionKind::Kernel { ref blocks, threads, cluster } => {
+                Ok(Self { blocks: blocks.as_const(), threads, cluster })
+            }
+            _ => Err(Error::invalid(format!("@{} is not a scheduled kernel", kernel.name))),
+        }
+    }
+}
