@@ -2,6 +2,8 @@
 
 use primfuse_dialects::{Fault, Location};
 
+use crate::Geometry;
+
 /// The result of anything that loads or runs code.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -27,6 +29,8 @@ pub enum Refusal {
         expected: String,
         /// What it is.
         found: String,
+        /// If only its strides differ: the geometry of a copy that would do.
+        restrided: Option<Box<Geometry>>,
     },
     /// The sizes are outside those that the code was compiled for.
     #[error("the program was compiled for other sizes: it assumes that {guard} is not negative")]

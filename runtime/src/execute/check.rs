@@ -148,6 +148,12 @@ impl<H: Host> Frame<'_, H> {
             name: frame.plan.inputs[position].name.clone(),
             expected: frame.describe(position),
             found: findings[position].describe(),
+            restrided: match (&frame.plan.slots[position], &findings[position]) {
+                (Slot::Tensor(buffer), Found::Tensor(info)) if frame.has_shape(buffer, info) => {
+                    (!frame.has_strides(buffer, info)).then(|| frame.geometry(buffer).into())
+                }
+                _ => None,
+            },
         };
         self.solve(&self.plan.binding, findings, 0).map_err(|slot| mismatch(self, slot))?;
         let mut aligned = true;
@@ -158,6 +164,10 @@ impl<H: Host> Frame<'_, H> {
                 {
                     self.addresses[slot] = info.address;
                     aligned &= is_aligned(buffer, info.address);
+                }
+                // Only opaque ops see it, and PyTorch's traces misdescribe some, such as attention's random seeds.
+                (Slot::Tensor(buffer), _) if !buffer.addressed => {
+                    self.addresses[slot] = if let Found::Tensor(info) = found { info.address } else { 0 };
                 }
                 (&Slot::Size(size), &Found::Size(value)) if self.sizes[size] == value => {}
                 (Slot::Object, _) => {}
