@@ -2,9 +2,12 @@
 //!
 //! Afterwards no integer is divided by 0 or -1, no shift count is out of range, a 16-bit float converts only to and
 //! from `f32`, and `approx` marks only what a GPU has an instruction for. On a CPU, atomics, `rsqrt`, float `min` and
-//! `max` and `bf16` conversions are gone too.
+//! `max`, `bf16` conversions and the common `f32` transcendentals are gone too.
 
 mod arithmetic;
+mod math;
+
+use std::f64::consts::{LOG2_E, LOG10_E};
 
 use primfuse_dialects::{
     Block, Builder, DType, Error, Function, KernelOp, Op, OpKind, Prim, Result, Scalar, ScalarOp, Target, Val, Value,
@@ -113,33 +116,62 @@ impl<'b> Legalizer<'b> {
         use ScalarOp::*;
         let (x, last) = (operands[0].val, operands[operands.len() - 1]);
         let approx = approx && dtype == DType::F32;
+        let Shortcuts { exp2, reciprocal } = self.shortcuts();
         Some(match op {
             Convert => arithmetic::convert(x, dtype, self.on_gpu),
             Div | Rem if dtype.is_int() => arithmetic::divide(op, x, last),
             Shl | Shr => arithmetic::shift(op, x, last),
-            Div if approx => x * self.reciprocal(last)?,
-            Sqrt | Rsqrt | Exp2 if approx && self.on_gpu => hardware(op, &[x]),
-            Exp if approx && self.on_gpu => hardware(Exp2, &[x * std::f64::consts::LOG2_E]),
+            Div if approx => x * self.cheap_reciprocal(last)?,
+            Sqrt | Rsqrt if approx && self.on_gpu => hardware(op, &[x]),
+            Exp2 if approx => exp2(x),
+            Exp if approx => exp2(x * LOG2_E),
+            Tanh if approx => math::tanh(x, &math::APPROXIMATE, exp2, reciprocal),
+            Erf if approx => math::erf(x, &math::APPROXIMATE, exp2),
             _ if self.on_gpu => return None,
             Min if dtype.is_float() => x.is_nan().select(x, x.lt(last.val).select(x, last.val)),
             Max if dtype.is_float() => x.is_nan().select(x, x.gt(last.val).select(x, last.val)),
             Rsqrt => 1.0 / x.sqrt(),
+            _ if dtype != DType::F32 => return None,
+            Exp => math::exp(x),
+            Exp2 => math::exp2(x),
+            Expm1 => math::expm1(x),
+            Pow => math::pow(x, last.val),
+            Log => math::log(x, 1.0),
+            Log2 => math::log(x, LOG2_E),
+            Log10 => math::log(x, LOG10_E),
+            Log1p => math::log1p(x),
+            Tanh => math::tanh(x, &math::PRECISE, exp2, reciprocal),
+            Erf => math::erf(x, &math::PRECISE, exp2),
+            Sin | Cos => math::sin_or_cos(op, x),
             _ => return None,
         })
     }
 
+    fn shortcuts(&self) -> Shortcuts {
+        if self.on_gpu {
+            Shortcuts {
+                exp2: |x| hardware(ScalarOp::Exp2, &[x]),
+                reciprocal: |x| hardware(ScalarOp::Div, &[x.constant(1.0), x]),
+            }
+        } else {
+            Shortcuts { exp2: math::exp2_flushed, reciprocal: |x| 1.0 / x }
+        }
+    }
+
     /// An approximate `1 / divisor`, where multiplying by it beats dividing.
-    fn reciprocal(&self, divisor: Operand<'b>) -> Option<Val<'b>> {
+    fn cheap_reciprocal(&self, divisor: Operand<'b>) -> Option<Val<'b>> {
         if let Some(constant) = divisor.constant {
             let reciprocal = 1.0 / constant.as_f64();
             return (reciprocal as f32).is_normal().then(|| divisor.val.constant(reciprocal));
         }
-        if self.on_gpu {
-            let divisor = divisor.splat_of.unwrap_or(divisor.val);
-            return Some(hardware(ScalarOp::Div, &[divisor.constant(1.0), divisor]));
-        }
-        divisor.splat_of.map(|scalar| 1.0 / scalar)
+        divisor.splat_of.or(self.on_gpu.then_some(divisor.val)).map(self.shortcuts().reciprocal)
     }
+}
+
+/// A target's quickest way to each of these, within an ulp or two and with subnormals flushed.
+struct Shortcuts {
+    exp2: fn(Val) -> Val,
+    reciprocal: fn(Val) -> Val,
 }
 
 /// A GPU's approximate instruction. For `div` it is the reciprocal, so the numerator must be 1.

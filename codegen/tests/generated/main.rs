@@ -4,3 +4,4 @@ mod elementwise;
 mod gpu;
 mod harness;
 mod kernels;
+mod math;

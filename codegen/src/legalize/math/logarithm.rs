@@ -1,0 +1,56 @@
+//! Logarithms: the exponent from the bits, plus a polynomial in the mantissa.
+
+use std::f64::consts::{FRAC_1_SQRT_2, LN_2};
+
+use primfuse_dialects::{DType, Val};
+
+use super::{polynomial, split};
+
+/// `(ln(1 + f) - f) / f^2` for `sqrt(1/2) <= 1 + f <= sqrt(2)`.
+const LOG: &[f64] =
+    &[-0.49999988, 0.33333325, -0.2500161, 0.20002013, -0.1660843, 0.14180596, -0.132475, 0.12914729, -0.0762317];
+/// `log2(1 + f) / s` as a function of `s^2`, where `s = f / (2 + f)`, to 5e-12.
+const LOG2_WIDE: &[f64] =
+    &[2.88539008179008, 0.9617966733500911, 0.5770835832647287, 0.41167282720444265, 0.34072800183941215];
+
+/// `n` and `f` such that a positive, finite `x` is `2^n (1 + f)`, with `1 + f` between `sqrt(1/2)` and `sqrt(2)`.
+fn reduce(x: Val) -> (Val, Val) {
+    let is_subnormal = x.lt(f64::from(f32::MIN_POSITIVE));
+    let bits = x.replace_where(is_subnormal, x * f64::from(1 << 23)).bitcast(DType::I32);
+    let n = (bits - i64::from((FRAC_1_SQRT_2 as f32).to_bits())) >> 23;
+    (n.replace_where(is_subnormal, n - 23).to(DType::F32), (bits - (n << 23)).bitcast(DType::F32) - 1.0)
+}
+
+/// `result` for a positive, finite `x`, and what any logarithm gives for the rest.
+fn with_special_cases<'b>(x: Val<'b>, result: Val<'b>) -> Val<'b> {
+    x.lt(f64::INFINITY).select(result, x).replace_where(x.eq(0.0), f64::NEG_INFINITY).replace_where(x.lt(0.0), f64::NAN)
+}
+
+/// `factor * x + addend`, with the bits of `factor` that do not fit an `f32` added first.
+fn add_product<'b>(factor: f64, x: Val<'b>, addend: Val<'b>) -> Val<'b> {
+    let (high, low) = split(factor);
+    x.fma(high, if low == 0.0 { addend } else { x.fma(low, addend) })
+}
+
+/// `factor * ln(x)`.
+pub fn log(x: Val, factor: f64) -> Val {
+    let (n, f) = reduce(x);
+    let of_mantissa = add_product(factor, f, polynomial(f, LOG) * (f * f) * factor);
+    with_special_cases(x, add_product(factor * LN_2, n, of_mantissa))
+}
+
+pub fn log1p(x: Val) -> Val {
+    let sum = x + 1.0;
+    let (n, f) = reduce(sum);
+    let lost_in_sum = (x - (sum - 1.0)) / sum;
+    let result = add_product(LN_2, n, f + polynomial(f, LOG).fma(f * f, lost_in_sum));
+    x.eq(0.0).select(x, with_special_cases(sum, result))
+}
+
+/// `log2` of an `f32`, as an `f64`.
+pub(super) fn log2_in_f64(x: Val) -> Val {
+    let (n, f) = reduce(x);
+    let f = f.to(DType::F64);
+    let s = f / (f + 2.0);
+    polynomial(s * s, LOG2_WIDE).fma(s, with_special_cases(x, n).to(DType::F64))
+}

@@ -1,0 +1,111 @@
+//! The error of the CPU's vector math across the `f32` range, against the bounds that `docs/codegen.md` states.
+
+use primfuse_codegen::{Format, emit};
+use primfuse_dialects::{DType, Entry, OpKind, Scalar, ScalarOp, Target};
+
+use crate::harness::{Buffer, cpus, elementwise, run};
+
+const LANES: usize = 16;
+
+/// One in this many of all bit patterns is tried. `PRIMFUSE_MATH_STRIDE` sets a denser sweep.
+fn stride() -> usize {
+    std::env::var("PRIMFUSE_MATH_STRIDE").map_or(8191, |stride| stride.parse().unwrap())
+}
+
+/// Floats of every exponent, with the neighbours of the points where a formula changes or a result is special.
+fn sweep() -> Vec<f32> {
+    let thresholds = [0.0, f32::MIN_POSITIVE, 1e-8, 0.5, 0.625, 1.0, 18.0, 87.33655, 88.72284, 103.97208, 126.0, 128.0];
+    let quarter_turns = (1..2000)
+        .flat_map(|turns| [turns, 331 * turns])
+        .map(|turns| (f64::from(turns) * std::f64::consts::FRAC_PI_2) as f32);
+    let points = thresholds.into_iter().chain([149.5, 150.0, 1048576.0, f32::INFINITY]).chain(quarter_turns);
+    let neighbours = points.flat_map(|x| [x.next_down(), x, x.next_up()]).flat_map(|x| [x, -x]);
+    neighbours.chain((0..=u32::MAX).step_by(stride()).map(f32::from_bits)).collect()
+}
+
+fn kernel(target: &Target, op: ScalarOp, approx: bool) -> Entry {
+    elementwise(target, &vec![DType::F32; op.arity()], LANES, |x| {
+        vec![x[0].builder.op(OpKind::Scalar { op, approx }, x, x[0].ty())]
+    })
+}
+
+/// Checks that no result is further from the exact one than `allowed(x, exact)`, and that special results are equal.
+#[track_caller]
+fn check(op: ScalarOp, approx: bool, inputs: &[Vec<f32>], allowed: impl Fn(f64, f64) -> f64) {
+    let (target, length) = (cpus().next().unwrap(), inputs[0].len() / LANES * LANES);
+    let mut buffers: Vec<_> =
+        inputs.iter().map(|input| Buffer::new(DType::F32, input.iter().map(|&x| f64::from(x)))).collect();
+    buffers.push(Buffer::zeros(DType::F32, length));
+    run(&kernel(&target, op, approx), &target, &mut buffers, &[], length / LANES);
+    let outcomes = (0..length).map(|at| {
+        let operands = [0, inputs.len() - 1].map(|input| buffers[input].get(at));
+        let (exact, actual) = (op.evaluate(&operands, DType::F64, DType::F64), buffers[inputs.len()].get(at));
+        let error = match (exact.as_f64(), actual.as_f64()) {
+            _ if actual == exact.cast(DType::F32) => 0.0,
+            (exact, actual) if exact.is_sign_negative() != actual.is_sign_negative() || exact == 0.0 => f64::INFINITY,
+            (exact, actual) => (actual - exact).abs() / allowed(operands[0].as_f64(), exact),
+        };
+        (if error.is_nan() { f64::INFINITY } else { error }, operands, exact, actual)
+    });
+    let (error, operands, exact, actual) = outcomes.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
+    println!("{op}: {error:.3} of the bound, at {operands:?}");
+    assert!(error <= 1.0, "{op}{operands:?} is {exact}, and {actual} is {error} times the bound away");
+}
+
+fn ulp(x: f64) -> f64 {
+    (x.abs().log2().floor().max(-126.0) - 23.0).exp2()
+}
+
+#[test]
+fn each_function_stays_within_its_ulps() {
+    use ScalarOp::*;
+    let inputs = [sweep()];
+    let exponentials = [(Exp, 1.0), (Exp2, 1.0), (Expm1, 2.0), (Tanh, 2.0), (Erf, 2.0)];
+    let others = [(Log, 1.0), (Log2, 1.5), (Log10, 1.5), (Log1p, 1.5), (Sin, 2.0), (Cos, 2.0)];
+    for (op, ulps) in exponentials.into_iter().chain(others) {
+        check(op, false, &inputs, |_, exact| ulps * ulp(exact));
+    }
+}
+
+#[test]
+fn pow_stays_within_its_ulps() {
+    let bases = sweep();
+    // Exponents that spread the results over the whole range, and whole ones for the negative bases.
+    let spread = bases.iter().zip((-155..135).cycle()).map(|(x, power)| (power as f32 + 0.3) / x.abs().log2());
+    let exponents: Vec<f32> = spread.zip(&bases).map(|(y, &x)| if x < 0.0 { y.round() } else { y }).collect();
+    check(ScalarOp::Pow, false, &[bases, exponents], |_, exact| 0.51 * ulp(exact));
+}
+
+#[test]
+fn approximations_stay_within_a_relative_error() {
+    let inputs = [sweep()];
+    for op in [ScalarOp::Exp, ScalarOp::Exp2, ScalarOp::Tanh, ScalarOp::Erf] {
+        // `exp` rounds `x log2(e)`, as CUDA's `__expf` does, and that error grows with `x`.
+        let growth = |x: f64| if op == ScalarOp::Exp { (x.abs() / 8.0).max(1.0) } else { 1.0 };
+        let flushed = 1.001 * f64::from(f32::MIN_POSITIVE);
+        check(op, true, &inputs, |x, exact| (exact.abs() * growth(x) / f64::from(1 << 20)).max(flushed));
+    }
+}
+
+#[test]
+fn logarithms_of_exact_powers_are_exact() {
+    let target = cpus().next().unwrap();
+    for (op, base, powers) in [(ScalarOp::Log2, 2f64, -149..128), (ScalarOp::Log10, 10.0, -37..39)] {
+        let powers: Vec<i32> = powers.cycle().take(20 * LANES).collect();
+        let inputs = Buffer::new(DType::F32, powers.iter().map(|&power| base.powi(power)));
+        let mut buffers = [inputs, Buffer::zeros(DType::F32, powers.len())];
+        run(&kernel(&target, op, false), &target, &mut buffers, &[], 20);
+        for (at, &power) in powers.iter().enumerate() {
+            assert_eq!(buffers[1].get(at), Scalar::Float(power.into()), "{op}");
+        }
+    }
+}
+
+#[test]
+fn the_common_functions_call_no_library() {
+    use ScalarOp::*;
+    let target = cpus().next().unwrap();
+    for op in [Exp, Exp2, Expm1, Pow, Log, Log2, Log10, Log1p, Tanh, Erf] {
+        assert!(!emit(&kernel(&target, op, false), &target, Format::Mlir).unwrap().contains("libm"), "{op}");
+    }
+}
