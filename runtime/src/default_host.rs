@@ -1,6 +1,7 @@
 //! The host that needs no framework: plain tensors, rayon's threads and the default CUDA stream.
 
 use std::any::Any;
+use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -26,7 +27,17 @@ impl Argument {
     pub fn tensor(&self) -> Result<&Tensor> {
         match self {
             Self::Tensor(tensor) => Ok(tensor),
-            other => Err(Error::invalid(format!("expected a tensor, found {other:?}"))),
+            other => Err(Error::invalid(format!("expected a tensor, found {other}"))),
+        }
+    }
+}
+
+impl fmt::Display for Argument {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Tensor(tensor) => tensor.geometry().fmt(f),
+            Self::Size(size) => size.fmt(f),
+            Self::Object(_) => f.write_str("an object"),
         }
     }
 }

@@ -3,14 +3,20 @@
 //! An [`Executable`] is a [`Plan`](primfuse_dialects::Plan) with a loaded [`Kernel`] for each of its entries. One
 //! call of [`Executable::run`] walks the whole plan. The [`Host`] owns the tensors and runs the opaque ops:
 //! [`DefaultHost`] does so with this crate's own [`Tensor`], and PyTorch is another host.
+//!
+//! Two interpreters serve the tests, and never stand in for generated code: [`interpret`] is the reference for prims,
+//! and [`Executable::simulated`] runs scheduled kernels with every access checked.
 
+mod bits;
 mod cpu;
 pub mod cuda;
 mod default_host;
 mod error;
 mod execute;
 mod host;
+mod interpret;
 mod kernel;
+mod simulate;
 mod tensor;
 
 pub use cpu::NativeCode;
@@ -18,5 +24,6 @@ pub use default_host::{Argument, DefaultHost, OpaqueOps, refuse_opaque};
 pub use error::{Error, Refusal, Result};
 pub use execute::{Executable, Outcome};
 pub use host::{Dims, Geometry, Host, TensorInfo};
+pub use interpret::interpret;
 pub use kernel::Kernel;
 pub use tensor::{Element, Tensor};

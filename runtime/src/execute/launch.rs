@@ -1,5 +1,7 @@
 //! Marshalling a launch's arguments as [`Entry`](primfuse_dialects::Entry) lays them out.
 
+use std::sync::Arc;
+
 use primfuse_dialects::plan::{Launch, Task};
 use primfuse_dialects::{Fault, TableLayout};
 use smallvec::SmallVec;
@@ -8,7 +10,7 @@ use super::{Frame, malformed};
 use crate::cpu::{Job, run_jobs};
 use crate::cuda::{CudaKernel, Stream};
 use crate::kernel::Code;
-use crate::{Error, Host, Result};
+use crate::{Error, Host, Kernel, Result};
 
 /// The most blocks in a grid. It is also the first block of a table's unused rows, which no block reaches.
 const MAX_BLOCKS: i64 = i32::MAX as i64;
@@ -16,9 +18,10 @@ const MAX_BLOCKS: i64 = i32::MAX as i64;
 impl<H: Host> Frame<'_, H> {
     pub(super) fn launch(&mut self, launch: &Launch) -> Result<(), H::Error> {
         let entry = launch.tasks.first().ok_or_else(malformed)?.entry;
-        let launched = match &self.executable.kernels[entry].0 {
-            Code::Native(_) => self.launch_native(launch),
-            Code::Cuda(kernel) => {
+        let launched = match self.executable.kernels.as_deref().map(|kernels| (&kernels[entry].0, kernels)) {
+            None => self.launch_simulated(launch),
+            Some((Code::Native(_), kernels)) => self.launch_native(launch, kernels),
+            Some((Code::Cuda(kernel), _)) => {
                 let stream = self.stream(kernel.ordinal)?;
                 self.launch_cuda(launch, kernel, self.plan.entries[entry].entry.table, stream)
             }
@@ -26,11 +29,11 @@ impl<H: Host> Frame<'_, H> {
         Ok(launched.map_err(|error| error.at(&launch.location))?)
     }
 
-    fn launch_native(&mut self, launch: &Launch) -> Result<()> {
+    fn launch_native(&mut self, launch: &Launch, kernels: &[Arc<Kernel>]) -> Result<()> {
         let mut jobs = SmallVec::<[Job; 2]>::with_capacity(launch.tasks.len());
         self.words.clear();
         for task in &launch.tasks {
-            let Code::Native(code) = &self.executable.kernels[task.entry].0 else { return Err(malformed()) };
+            let Code::Native(code) = &kernels[task.entry].0 else { return Err(malformed()) };
             let (first_word, first_block) = (self.words.len(), jobs.last().map_or(0, |job| job.blocks.end));
             let blocks = first_block..first_block + self.sizes[task.blocks];
             if !blocks.is_empty() {
@@ -68,7 +71,7 @@ impl<H: Host> Frame<'_, H> {
     }
 
     /// Takes as many tasks as one GPU launch serves, leaves its arguments in `words`, and returns its blocks.
-    fn next_grid(&mut self, remaining: &mut &[Task], table: Option<TableLayout>) -> Result<Option<u32>> {
+    pub(super) fn next_grid(&mut self, remaining: &mut &[Task], table: Option<TableLayout>) -> Result<Option<u32>> {
         let (mut rows, mut total) = (0, 0);
         self.words.clear();
         while let Some((task, later)) = remaining.split_first() {

@@ -2,24 +2,27 @@
 
 mod check;
 mod launch;
+mod simulated;
 mod sizes;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use primfuse_dialects::Plan;
 use primfuse_dialects::plan::{Buffer, Pointer, SizeId, Slot, SlotId, Step};
+use primfuse_dialects::{Device, Plan};
 use smallvec::SmallVec;
 
 use self::sizes::{Formulas, Sizes};
 use crate::cuda::Stream;
+use crate::simulate::Simulation;
 use crate::{Argument, DefaultHost, Error, Geometry, Host, Kernel, Refusal, Result};
 
 /// A plan with its code. Any number of threads may run it at once.
 pub struct Executable {
     plan: Plan,
     formulas: Formulas,
-    kernels: Vec<Arc<Kernel>>,
+    /// One for each entry, or `None` to run in the simulator.
+    kernels: Option<Vec<Arc<Kernel>>>,
 }
 
 /// How a call ended, short of an error.
@@ -51,7 +54,18 @@ impl Executable {
                 kernels.len()
             )));
         }
-        Ok(Self { formulas: Formulas::new(&plan)?, plan, kernels })
+        Ok(Self { formulas: Formulas::new(&plan)?, plan, kernels: Some(kernels) })
+    }
+
+    /// Runs the plan's kernels in the simulator, whichever machine they were scheduled for, on host tensors.
+    ///
+    /// An access that is out of bounds, misaligned, of unwritten memory or part of a race is an [`Error::Hazard`], and
+    /// so is a barrier or exchange that only some of its threads reach.
+    pub fn simulated(plan: Plan) -> Result<Self> {
+        if let Some(placed) = plan.entries.iter().find(|placed| placed.device != Device::Cpu) {
+            return Err(Error::invalid(format!("the simulator needs tensors on the CPU, not on {}", placed.device)));
+        }
+        Ok(Self { formulas: Formulas::new(&plan)?, plan, kernels: None })
     }
 
     /// The plan.
@@ -70,6 +84,9 @@ impl Executable {
         frame.objects.resize(self.plan.slots.len(), None);
         for step in &self.plan.steps {
             frame.step(step)?;
+            if self.kernels.is_none() {
+                frame.observe(step)?;
+            }
         }
         let outputs = self.plan.outputs.iter().map(|&slot| object(&frame.objects, slot).cloned());
         Ok(Outcome::Done { outputs: outputs.collect::<Result<_>>()?, launches: frame.launches })
@@ -96,6 +113,7 @@ struct Frame<'a, H: Host> {
     addresses: Vec<u64>,
     streams: SmallVec<[(u8, Stream); 1]>,
     launches: usize,
+    simulation: Simulation,
     /// Scratch space for a launch's arguments.
     words: Vec<u64>,
     /// Scratch space for an opaque op's results.
@@ -113,6 +131,7 @@ impl<'a, H: Host> Frame<'a, H> {
             addresses: vec![0; executable.plan.slots.len()],
             streams: SmallVec::new(),
             launches: 0,
+            simulation: Simulation::default(),
             words: Vec::new(),
             results: Vec::new(),
         }

@@ -1,0 +1,141 @@
+//! The simulator: runs the kernel dialect on host memory, and reports what hardware would leave undefined.
+//!
+//! The threads of a cluster run in lockstep, each op for all active threads before the next. Races do not depend on
+//! that order: two accesses race unless they are one thread's, or a barrier that both threads passed lies between.
+
+mod access;
+mod cluster;
+mod memory;
+mod races;
+
+use std::ops::Range;
+
+use primfuse_dialects::plan::SlotId;
+use primfuse_dialects::{Block, DType, Fault, Function, FunctionKind, KernelOp, Location, Op, OpKind, Target};
+use rustc_hash::FxHashMap;
+
+use self::cluster::Cluster;
+use self::memory::Memory;
+use crate::{Error, Result};
+
+/// The limit on a block's statically declared shared memory.
+const MAX_SHARED_BYTES: usize = 48 * 1024;
+
+const WARP: usize = 32;
+
+/// What the simulator knows during one call of a program.
+#[derive(Default)]
+pub(crate) struct Simulation {
+    tensors: FxHashMap<SlotId, Memory>,
+    /// The blocks that the current launch has run so far.
+    blocks_run: u32,
+    /// The first fault of the current launch on a CPU, where a kernel carries on after one.
+    fault: Option<Fault>,
+}
+
+/// One member of a launch.
+pub(crate) struct Grid<'a> {
+    pub kernel: &'a Function,
+    pub target: &'a Target,
+    pub blocks: i64,
+    /// The kernel's arguments.
+    pub words: &'a [u64],
+    /// The slot that each pointer among them points into.
+    pub slots: &'a [SlotId],
+}
+
+impl Simulation {
+    /// Makes the memory of the tensor in `slot` known, unless it is already. A `fresh` one counts as unwritten.
+    ///
+    /// # Safety
+    ///
+    /// `addresses` must be valid host memory, which no other thread writes, until [`Simulation::forget`].
+    pub(crate) unsafe fn track(
+        &mut self,
+        slot: SlotId,
+        addresses: Range<u64>,
+        dtype: DType,
+        fresh: bool,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        let memory = self.tensors.entry(slot).or_insert_with(|| unsafe { Memory::global(addresses, dtype.size()) });
+        // An element that no kernel writes then shows as NaN or -1, and not as a plausible zero.
+        if fresh { memory.poison(if dtype == DType::Bool { 1 } else { 0xff }) } else { Ok(()) }
+    }
+
+    /// Forgets a tensor, because it is freed or because the host may write to it.
+    pub(crate) fn forget(&mut self, slot: SlotId) {
+        self.tensors.remove(&slot);
+    }
+
+    /// Looks for races in every tensor that `kernel` writes. Call this for all members before running any.
+    pub(crate) fn watch(&mut self, kernel: &Function, slots: &[SlotId]) -> Result<()> {
+        let mut written = vec![false; kernel.types.len()];
+        kernel.body.walk(&mut |op| {
+            if let OpKind::Kernel(KernelOp::Store { .. } | KernelOp::Atomic { .. }) = op.kind {
+                written[op.operands[0].index()] = true;
+            }
+        });
+        let mut targets = kernel.body.params.iter().zip(slots).filter(|(param, _)| written[param.index()]);
+        targets.try_for_each(|(_, slot)| self.tensors.get_mut(slot).map_or(Ok(()), Memory::watch))
+    }
+
+    /// Runs every block of one member.
+    pub(crate) fn run(&mut self, grid: &Grid) -> Result<()> {
+        let FunctionKind::Kernel { threads, cluster, .. } = grid.kernel.kind else {
+            return Err(Error::invalid(format!("@{} is not a kernel", grid.kernel.name)));
+        };
+        check_grid(grid, threads, cluster).map_err(|problem| hazard(grid.kernel, &grid.kernel.location, problem))?;
+        let mut machine = Cluster::new(self, grid, threads, cluster)?;
+        (0..grid.blocks).step_by(cluster).try_for_each(|first_block| machine.run(first_block))
+    }
+
+    /// Ends a launch: everything in it now happens before whatever follows.
+    pub(crate) fn end_launch(&mut self, slots: impl Iterator<Item = SlotId>) -> Result<()> {
+        for slot in slots {
+            self.tensors.entry(slot).and_modify(Memory::end_launch);
+        }
+        self.blocks_run = 0;
+        self.fault.take().map_or(Ok(()), |fault| Err(Error::Fault(Location::default(), fault)))
+    }
+}
+
+fn check_grid(grid: &Grid, threads: usize, cluster: usize) -> Result<(), String> {
+    let Target::Gpu(gpu) = grid.target else { return Ok(()) };
+    let bytes = |op: &Op| match op.kind {
+        OpKind::Kernel(KernelOp::Shared { elements }) => {
+            elements.saturating_mul(grid.kernel.ty(op.results[0]).dtype().map_or(0, DType::size))
+        }
+        _ => 0,
+    };
+    let shared = grid.kernel.body.ops.iter().map(bytes).fold(0, usize::saturating_add);
+    if shared > MAX_SHARED_BYTES {
+        Err(format!("a block needs {shared} bytes of shared memory, but has {MAX_SHARED_BYTES}"))
+    } else if !threads.is_multiple_of(WARP) {
+        Err(format!("{threads} threads are not whole warps"))
+    } else if grid.blocks % cluster as i64 != 0 {
+        Err(format!("{} blocks are not whole clusters of {cluster}", grid.blocks))
+    } else if cluster > 1 && gpu.sm < 90 {
+        Err(format!("sm_{} has no clusters", gpu.sm))
+    } else {
+        Ok(())
+    }
+}
+
+fn hazard(kernel: &Function, location: &Location, problem: String) -> Error {
+    Error::Hazard(location.clone(), format!("in @{}: {problem}", kernel.name))
+}
+
+/// Marks each value of `block` that may depend on something loaded from memory.
+fn mark_data_dependent(block: &Block, dependent: &mut [bool]) {
+    for op in &block.ops {
+        let is_load = matches!(op.kind, OpKind::Kernel(KernelOp::Load { .. } | KernelOp::LoadPeer));
+        let mut depends = is_load || op.operands.iter().any(|operand| dependent[operand.index()]);
+        for region in &op.regions {
+            region.params.iter().for_each(|param| dependent[param.index()] = depends);
+            mark_data_dependent(region, dependent);
+            depends |= region.results.iter().any(|result| dependent[result.index()]);
+        }
+        op.results.iter().for_each(|result| dependent[result.index()] = depends);
+    }
+}
