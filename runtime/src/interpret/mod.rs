@@ -74,7 +74,13 @@ impl<'a> Interpreter<'a> {
             if !self.symbols.has_shape(ty, input) || self.misplaced(ty, input).is_some() {
                 let name = self.program.param_names.get(position).filter(|name| !name.is_empty());
                 let name = name.cloned().unwrap_or_else(|| position.to_string());
-                return Err(Refusal::Input { position, name, expected: ty.to_string(), found: input.to_string() });
+                return Err(Refusal::Input {
+                    position,
+                    name,
+                    expected: ty.to_string(),
+                    found: input.to_string(),
+                    restrided: None,
+                });
             }
             self.held[params[position].index()] = Some(Held::Argument(input.clone()));
         }
