@@ -55,6 +55,7 @@ impl Context {
         // SAFETY: the context is new, and is dropped before `errors`.
         unsafe {
             let raw = Owned(LLVMContextCreate(), LLVMContextDispose);
+            LLVMContextSetDiscardValueNames(raw.0, 1);
             LLVMContextSetDiagnosticHandler(raw.0, Some(collect), Rc::as_ptr(&errors).cast_mut().cast());
             Self { raw, errors }
         }
@@ -190,8 +191,8 @@ impl<'c> Module<'c> {
 }
 
 fn target_machine(machine: &Machine) -> Result<Owned<LLVMOpaqueTargetMachine>> {
-    static REGISTER: Once = Once::new();
-    REGISTER.call_once(register_targets);
+    static INITIALIZE: Once = Once::new();
+    INITIALIZE.call_once(initialize);
     let [triple, cpu, features] = [machine.triple, &machine.cpu, &machine.features].map(c_string);
     let (mut target, mut message) = (null_mut(), null_mut());
     // SAFETY: the strings outlive the calls, and LLVM sets either the target or the message.
@@ -212,9 +213,12 @@ fn target_machine(machine: &Machine) -> Result<Owned<LLVMOpaqueTargetMachine>> {
     }
 }
 
-fn register_targets() {
-    // SAFETY: these only fill LLVM's registry, and run once.
+fn initialize() {
+    // Eager's kernels were built with precise square roots, which libdevice asks about inside `asin` and `hypot`.
+    let options = [c"primfuse".as_ptr(), c"-nvvm-reflect-add=__CUDA_PREC_SQRT=1".as_ptr()];
+    // SAFETY: these only fill LLVM's options and registry, and run once.
     unsafe {
+        llvm_sys::support::LLVMParseCommandLineOptions(options.len() as i32, options.as_ptr(), c"".as_ptr());
         LLVMInitializeNVPTXTargetInfo();
         LLVMInitializeNVPTXTarget();
         LLVMInitializeNVPTXTargetMC();

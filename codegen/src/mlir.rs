@@ -19,6 +19,8 @@ const SOURCE_BYTES_PER_CONTEXT: usize = 8 << 20;
 static IDLE: Mutex<Vec<Session>> = Mutex::new(Vec::new());
 
 struct Session {
+    /// Refers to `context`, so it is declared, and dropped, first.
+    passes: PassManager<'static>,
     context: Context,
     errors: Arc<Mutex<Vec<String>>>,
     source_bytes: usize,
@@ -58,16 +60,16 @@ impl Session {
             }
             true
         });
-        Self { context, errors, source_bytes: 0 }
+        let passes = PassManager::new(&context);
+        passes.enable_verifier(false);
+        passes.add_pass(conversion::create_scf_to_control_flow());
+        passes.add_pass(conversion::create_to_llvm());
+        Self { passes, context, errors, source_bytes: 0 }
     }
 
     fn translate<'c>(&self, source: &str, into: &'c llvm::Context) -> Option<llvm::Module<'c>> {
         let mut module = Module::parse(&self.context, source)?;
-        let passes = PassManager::new(&self.context);
-        passes.enable_verifier(false);
-        passes.add_pass(conversion::create_scf_to_control_flow());
-        passes.add_pass(conversion::create_to_llvm());
-        passes.run(&mut module).ok()?;
+        self.passes.run(&mut module).ok()?;
         let device_module = module.body().first_operation().filter(|op| {
             let name = op.name();
             name.as_string_ref().as_str() == Ok("gpu.module")

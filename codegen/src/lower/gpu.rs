@@ -123,13 +123,13 @@ fn write_dispatcher(writer: &Writer, entry: &Entry, TableLayout { capacity, row_
 
 impl Gpu<'_> {
     /// Rounds `f32` lanes to a 16-bit float, two with each instruction.
+    ///
+    /// LLVM's own op for this gives a vector, which it then takes apart and joins again at three times the cost.
     fn narrow(&self, x: Reg, dtype: DType) -> Reg {
         let (writer, lanes) = (self.writer, x.ty.lanes);
-        let half = if dtype == DType::BF16 { "bf16" } else { "f16" };
         let pair = |pair: &[Reg]| {
-            let operands = format!("({}, {}) : (f32, f32) -> vector<2x{half}>", pair[pair.len() - 1], pair[0]);
-            let halves = writer.op(Ty::I32, format_args!("llvm.call_intrinsic \"llvm.nvvm.ff2{half}x2.rn\"{operands}"));
-            writer.op(Ty::I32, format_args!("llvm.bitcast {halves} : vector<2x{half}> to i32"))
+            let ptx = format!("\"cvt.rn.{dtype}x2.f32 $0, $1, $2;\", \"=r,f,f\"");
+            writer.op(Ty::I32, format_args!("llvm.inline_asm {ptx} {}, {} : (f32, f32) -> i32", pair[pair.len() - 1], pair[0]))
         };
         let words: Vec<Reg> = writer.split(x).chunks(2).map(pair).collect();
         writer.unpack(writer.join(&words), Ty::int(16, lanes))
