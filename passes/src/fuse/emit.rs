@@ -1,0 +1,156 @@
+//! Writes the fused program: allocations, launches and opaque ops in order, and one function for each body.
+
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+use primfuse_dialects::{
+    Builder, Error, Expr, Function, HostOp, Layout, Member, Module, Result, Sizes, Type, Val, Value,
+};
+use primfuse_dialects::{Op, OpKind, Prim, ScalarOp};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::graph::{Graph, Home, Origin, Work};
+use super::outline::{Body, Outlined};
+use super::pack::Action;
+use crate::group::{BufferId, Group, Kind, Reducer};
+
+pub(super) fn emit(graph: &Graph, actions: Vec<Action>) -> Result<Module> {
+    let function = graph.function;
+    let builder = Builder::new(&Function {
+        sizes: graph.sizes.clone(),
+        location: function.location.clone(),
+        ..Function::new(&function.name, function.kind.clone())
+    });
+    let mut emitter = Emitter {
+        graph,
+        builder: &builder,
+        definitions: function.definitions(),
+        values: FxHashMap::default(),
+        buffers: FxHashMap::default(),
+        bodies: FxHashMap::default(),
+        names: [function.name.clone()].into_iter().collect(),
+        groups: Vec::new(),
+    };
+    for (position, &param) in function.body.params.iter().enumerate() {
+        let name = function.param_names.get(position).map_or("", String::as_str);
+        emitter.values.insert(param, builder.param(name, function.ty(param).clone()));
+    }
+    for action in actions {
+        let (Action::Single(step) | Action::Launch(_, step)) = action;
+        builder.set_location(&graph.steps[step].location);
+        match (action, &graph.steps[step].work) {
+            (Action::Launch(members, _), _) => emitter.launch(members)?,
+            (_, Work::Opaque(op)) => emitter.opaque(op)?,
+            (_, Work::Capture(home, symbol)) => {
+                let tensor = emitter.view(home, &[])?;
+                builder.op(HostOp::Capture, &[tensor], Type::Size(symbol.clone().into()));
+            }
+            _ => {}
+        }
+    }
+    let results = function.body.results.iter().map(|&result| emitter.value(result)).collect::<Result<Vec<_>>>()?;
+    Ok(Module { functions: [builder.finish(&results)?].into_iter().chain(emitter.groups).collect() })
+}
+
+struct Emitter<'b, 'f> {
+    graph: &'b Graph<'f>,
+    builder: &'b Builder,
+    definitions: Vec<Option<&'f Op>>,
+    values: FxHashMap<Value, Val<'b>>,
+    buffers: FxHashMap<BufferId, Val<'b>>,
+    bodies: FxHashMap<Body, Arc<str>>,
+    names: FxHashSet<Arc<str>>,
+    groups: Vec<Function>,
+}
+
+impl<'b> Emitter<'b, '_> {
+    /// The tensor that starts where `buffer` does, allocated at its first use.
+    fn buffer(&mut self, buffer: BufferId) -> Result<Val<'b>> {
+        if let Some(&val) = self.buffers.get(&buffer) {
+            return Ok(val);
+        }
+        let ty = &self.graph.buffers[buffer].ty;
+        let val = match &self.graph.buffers[buffer].origin {
+            Origin::Given(value) => self.value(*value)?,
+            Origin::Fresh => self.builder.op(HostOp::Alloc, &[], ty.clone()),
+            Origin::Part { whole, offset } => {
+                let strides = ty.layout.iter().flat_map(|layout| layout.strides.clone()).collect();
+                self.view(&Home { buffer: *whole, strides, offset: offset.clone() }, &ty.shape)?
+            }
+        };
+        self.buffers.insert(buffer, val);
+        Ok(val)
+    }
+
+    fn view(&mut self, home: &Home, shape: &[Expr]) -> Result<Val<'b>> {
+        let base = self.buffer(home.buffer)?;
+        let start = base.tensor().layout.as_ref().map_or(Expr::ZERO, |layout| layout.offset.clone());
+        Ok(base.as_strided(shape, Layout { strides: home.strides.clone(), offset: start + &home.offset }))
+    }
+
+    fn value(&mut self, value: Value) -> Result<Val<'b>> {
+        if let Some(&val) = self.values.get(&value) {
+            return Ok(val);
+        }
+        let kind = self.definitions[value.index()].map(|op| &op.kind);
+        match (self.graph.function.ty(value), &self.graph.homes[value.index()], kind) {
+            (Type::Tensor(ty), Some(home), Some(OpKind::Prim(_))) => self.view(home, &ty.shape),
+            (ty @ Type::Size(size), ..) => Ok(self.builder.op(Prim::Size { value: size.clone() }, &[], ty.clone())),
+            (ty, ..) => Err(Error::invalid(format!("{ty} is used before it is computed"))),
+        }
+    }
+
+    fn opaque(&mut self, op: &Op) -> Result<()> {
+        let operands = op.operands.iter().map(|&operand| self.value(operand)).collect::<Result<Vec<_>>>()?;
+        let types = op.results.iter().map(|&result| self.graph.function.ty(result).clone()).collect();
+        let results = self.builder.op_with(op.kind.clone(), &operands, types, Vec::new());
+        self.values.extend(op.results.iter().copied().zip(results));
+        Ok(())
+    }
+
+    fn launch(&mut self, outlined: Vec<Outlined>) -> Result<()> {
+        let (mut members, mut operands) = (Vec::new(), Vec::new());
+        for Outlined { body, buffers, sizes } in outlined {
+            for buffer in buffers {
+                operands.push(self.buffer(buffer)?);
+            }
+            members.push(Member { function: self.function_of(body, &sizes)?, sizes });
+        }
+        self.builder.effect(HostOp::Launch { members }, &operands);
+        Ok(())
+    }
+
+    fn function_of(&mut self, body: Body, sizes: &[Expr]) -> Result<Arc<str>> {
+        if let Some(name) = self.bodies.get(&body) {
+            return Ok(name.clone());
+        }
+        let group = body.group();
+        let stem = describe(&group);
+        let mut name: Arc<str> = stem.as_str().into();
+        if self.names.contains(&name) {
+            name = format!("{stem}_{}", self.groups.len()).into();
+        }
+        self.names.insert(name.clone());
+        let symbols = body.symbols.iter().cloned().zip(sizes.iter().map(|size| self.graph.sizes.hint(size))).collect();
+        self.groups.push(group.to_function(&name, Sizes { symbols, guards: Vec::new() })?);
+        self.bodies.insert(body, name.clone());
+        Ok(name)
+    }
+}
+
+/// A name from the group's reductions and its costliest ops, for profilers to show.
+fn describe(group: &Group) -> String {
+    const WORDS: usize = 4;
+    let weighted = group.nodes.iter().filter_map(|node| match node.kind {
+        Kind::Reduce { reducer: Reducer::Plain(kind), .. } => Some((u32::MAX, kind.name())),
+        Kind::Scan(_) => Some((u32::MAX, "scan")),
+        Kind::Map { op: ScalarOp::Convert | ScalarOp::Bitcast, .. } => None,
+        Kind::Map { op, .. } => Some((op.cost(), op.name())),
+        _ => None,
+    });
+    let mut words: Vec<(u32, &str)> = weighted.collect();
+    words.sort_by_key(|(weight, _)| std::cmp::Reverse(*weight));
+    let distinct: IndexSet<&str> = words.into_iter().map(|(_, word)| word).collect();
+    let words: Vec<&str> = distinct.into_iter().take(WORDS).collect();
+    format!("fused_{}", if words.is_empty() { "copy".into() } else { words.join("_") })
+}

@@ -1,0 +1,98 @@
+//! Write-backs: straight into the input where no thread can still need the old value, and by a copy otherwise.
+
+use primfuse_dialects::Expr;
+use rustc_hash::FxHashMap;
+
+use super::graph::{Graph, Home, StepId, WriteBack};
+use crate::group::{BufferId, Copier, Group, Kind, Node, Write};
+
+pub(super) fn resolve_write_backs(graph: &mut Graph) {
+    let write_backs = std::mem::take(&mut graph.write_backs);
+    let mut updates: FxHashMap<BufferId, usize> = FxHashMap::default();
+    write_backs.iter().for_each(|write_back| *updates.entry(write_back.target.buffer).or_default() += 1);
+    let mut copies = Vec::new();
+    for write_back in &write_backs {
+        match first_writer_if_safe(graph, write_back).filter(|_| updates[&write_back.target.buffer] == 1) {
+            Some(writer) => redirect(graph, write_back, writer),
+            None => copies.push(write_back),
+        }
+    }
+    copies.into_iter().for_each(|write_back| add_copy(graph, write_back));
+}
+
+/// The steps that read the input's old contents.
+fn old_readers(graph: &Graph, input: BufferId) -> impl Iterator<Item = StepId> + use<> {
+    graph.resolve_all(&graph.buffers[input].readers).into_iter()
+}
+
+fn first_writer_if_safe(graph: &Graph, WriteBack { source, target, .. }: &WriteBack) -> Option<StepId> {
+    let writer = graph.resolve(*graph.buffers[*source].writers.first()?);
+    let group = graph.group(writer)?;
+    let write = group.writes.iter().find(|write| write.buffer == *source)?;
+    let waits =
+        |reader: StepId| graph.steps[writer].successors.contains(&reader) || graph.has_indirect_path(writer, reader);
+    if old_readers(graph, target.buffer).any(|reader| reader != writer && waits(reader)) {
+        return None;
+    }
+    // Each thread may read only the element that it overwrites. A row's one writer must also be its only reader.
+    let shared_roots = group.writes.iter().filter(|write| !write.per_row).flat_map(Write::inputs);
+    let reductions = group.nodes.iter().filter(|node| matches!(node.kind, Kind::Reduce { .. })).flat_map(Node::inputs);
+    let read_by_whole_row = group.needed_by(shared_roots.chain(reductions), |_| false);
+    let is_safe = |(id, node): (usize, &Node)| match &node.kind {
+        Kind::Read { buffer, index, .. } if *buffer == target.buffer => {
+            *index == &write.index + &target.offset && !(write.per_row && read_by_whole_row[id])
+        }
+        _ => true,
+    };
+    group.nodes.iter().enumerate().all(is_safe).then_some(writer)
+}
+
+/// Makes every use of the write-back's own buffer a use of the input.
+fn redirect(graph: &mut Graph, WriteBack { source, target, .. }: &WriteBack, writer: StepId) {
+    for reader in old_readers(graph, target.buffer).filter(|&reader| reader != writer) {
+        graph.add_edge(reader, writer);
+    }
+    let buffer = &graph.buffers[*source];
+    for step in graph.resolve_all(&[&buffer.writers[..], &buffer.readers].concat()) {
+        if let super::graph::Work::Capture(home, _) = &mut graph.steps[step].work {
+            *home = Home { buffer: target.buffer, offset: &home.offset + &target.offset, ..home.clone() };
+        }
+        let Some(group) = graph.group(step) else { continue };
+        let mut moved = Group::new(group.parallel_axes(), group.reduced_axes());
+        Copier::new(group, &group.positions()).copy_writes(&mut moved, &mut |moved: &mut Group, _, node: &Node| {
+            match &node.kind {
+                Kind::Read { buffer, index, guard } if buffer == source => {
+                    let kind =
+                        Kind::Read { buffer: target.buffer, index: index + &target.offset, guard: guard.clone() };
+                    Some(moved.add(kind, &[], node.dtype))
+                }
+                _ => None,
+            }
+        });
+        for write in moved.writes.iter_mut().filter(|write| write.buffer == *source) {
+            (write.buffer, write.index) = (target.buffer, &write.index + &target.offset);
+        }
+        // What remains of copying a scatter's base is nothing.
+        let nodes = &moved.nodes;
+        moved.writes.retain(|write| {
+            let unchanged = Kind::Read { buffer: write.buffer, index: write.index.clone(), guard: Vec::new() };
+            write.combine.is_some() || nodes[write.value].kind != unchanged
+        });
+        graph.set_group(step, moved.pruned());
+    }
+}
+
+fn add_copy(graph: &mut Graph, WriteBack { source, target, location }: &WriteBack) {
+    let ty = graph.buffers[*source].ty.clone();
+    if ty.numel() == 0 {
+        return;
+    }
+    let mut group = Group::new(&ty.shape, &[]);
+    let index = Expr::dot(&group.positions(), &target.strides);
+    let value = group.read(*source, index.clone(), ty.dtype);
+    group.writes.push(Write::new(target.buffer, index + &target.offset, value, false));
+    let copy = graph.add_group(group.normalized(&|size| graph.sizes.hint(size)), ty.device, location);
+    for reader in old_readers(graph, target.buffer) {
+        graph.add_edge(reader, copy);
+    }
+}

@@ -1,0 +1,306 @@
+//! One element of a tensor as a scalar expression: views become index maps, and stored values become reads.
+
+use indexmap::IndexSet;
+use primfuse_dialects::{DType, Error, Expr, Fault, Layout, Op, OpKind, Prim, Reduction, Result, Scalar, ScalarOp};
+use primfuse_dialects::{TensorType, Value, VarKind};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::graph::{Graph, StepId};
+use super::placement::Placement;
+use crate::group::{Group, Kind, NodeId};
+
+/// An index into a tensor. Where the guard fails it may be out of range, and the element is not used.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Place {
+    index: Vec<Expr>,
+    guard: Vec<Expr>,
+}
+
+type PlaceId = usize;
+
+/// What the program has decided about its values so far.
+pub(super) struct Values<'f> {
+    pub definitions: Vec<Option<&'f Op>>,
+    pub placements: Vec<Placement>,
+    /// The symbol and the step that carry each result of `prims.transfer`.
+    pub captures: FxHashMap<Value, (Expr, StepId)>,
+}
+
+impl Values<'_> {
+    /// Whether users read the value from its home.
+    pub fn is_stored(&self, value: Value) -> bool {
+        self.placements[value.index()] != Placement::Recomputed
+    }
+}
+
+/// Builds the nodes of one group.
+pub(super) struct Lowering<'a, 'f> {
+    graph: &'a Graph<'f>,
+    values: &'a Values<'f>,
+    places: IndexSet<Place, FxBuildHasher>,
+    elements: FxHashMap<(Value, PlaceId), NodeId>,
+    pub group: Group,
+    /// The capture steps that the group needs.
+    pub captures: Vec<StepId>,
+}
+
+impl<'a, 'f> Lowering<'a, 'f> {
+    pub fn new(graph: &'a Graph<'f>, values: &'a Values<'f>, group: Group) -> Self {
+        Self { graph, values, places: Default::default(), elements: Default::default(), group, captures: Vec::new() }
+    }
+
+    /// The element of `value` at `index`, read if it is stored.
+    pub fn element(&mut self, value: Value, index: &[Expr]) -> Result<NodeId> {
+        self.element_where(value, index.to_vec(), Vec::new())
+    }
+
+    /// The element of `value` at `index`, computed even if it is stored.
+    pub fn computed_element(&mut self, value: Value, index: &[Expr]) -> Result<NodeId> {
+        let place = self.places.insert_full(Place { index: index.to_vec(), guard: Vec::new() }).0;
+        self.compute(value, place)
+    }
+
+    /// Turns `indices` into expressions that are safe to use on `shape`, with whether they were all in range.
+    pub fn bounded_indices(&mut self, indices: &[NodeId], shape: &[Expr]) -> (Vec<Expr>, Vec<NodeId>) {
+        let mut checks = Vec::new();
+        let bound = |(&index, extent): (&NodeId, &Expr)| match self.as_expr(index) {
+            Some(index) if index.is_within(extent) => index,
+            Some(index) => {
+                checks.push(self.holds(vec![index.clone(), extent - 1 - &index]));
+                index.minimum(extent - 1).maximum(0)
+            }
+            None => {
+                let (first, last) = (self.group.index(Expr::ZERO), self.group.index(extent - 1));
+                let below = self.group.map(ScalarOp::Min, &[index, last]);
+                let clamped = self.group.map(ScalarOp::Max, &[below, first]);
+                checks.push(self.group.map(ScalarOp::Eq, &[clamped, index]));
+                Expr::var(VarKind::Data, clamped, extent)
+            }
+        };
+        (indices.iter().zip(shape).map(bound).collect(), checks)
+    }
+
+    /// `node`, with a `fault` unless all `checks` hold or the guard fails.
+    pub fn checked(&mut self, node: NodeId, checks: &[NodeId], guard: &[Expr], fault: Fault) -> NodeId {
+        let Some(mut ok) = checks.iter().copied().reduce(|all, next| self.group.map(ScalarOp::And, &[all, next]))
+        else {
+            return node;
+        };
+        if !guard.is_empty() {
+            let used = self.holds(guard.to_vec());
+            let unused = self.group.map(ScalarOp::Not, &[used]);
+            ok = self.group.map(ScalarOp::Or, &[ok, unused]);
+        }
+        self.group.add(Kind::Check(fault), &[node, ok], self.group.nodes[node].dtype)
+    }
+
+    pub fn tensor(&self, value: Value) -> Result<&'f TensorType> {
+        let ty = self.graph.function.ty(value);
+        ty.as_tensor().map(|tensor| &**tensor).ok_or_else(|| Error::invalid(format!("expected a tensor, found {ty}")))
+    }
+
+    fn element_where(&mut self, value: Value, index: Vec<Expr>, mut guard: Vec<Expr>) -> Result<NodeId> {
+        guard.retain(|condition| !condition.is_non_negative());
+        let place = self.places.insert_full(Place { index, guard }).0;
+        self.element_at(value, place)
+    }
+
+    fn element_at(&mut self, value: Value, place: PlaceId) -> Result<NodeId> {
+        if let Some(&node) = self.elements.get(&(value, place)) {
+            return Ok(node);
+        }
+        let ty = self.tensor(value)?;
+        let node = if ty.shape.contains(&Expr::ZERO) {
+            self.group.constant(0, ty.dtype)
+        } else if self.values.is_stored(value) {
+            let Some(home) = &self.graph.homes[value.index()] else {
+                return Err(Error::invalid(format!("{ty} has no layout, so it cannot be read")));
+            };
+            let Place { index, guard } = &self.places[place];
+            let always_valid = guard.is_empty() || index.iter().zip(&ty.shape).all(|(at, extent)| at.is_within(extent));
+            let guard = if always_valid { Vec::new() } else { guard.clone() };
+            self.group.add(Kind::Read { buffer: home.buffer, index: home.address(index), guard }, &[], ty.dtype)
+        } else {
+            self.compute(value, place)?
+        };
+        self.elements.insert((value, place), node);
+        Ok(node)
+    }
+
+    fn operands_at(&mut self, operands: &[Value], place: PlaceId) -> Result<Vec<NodeId>> {
+        operands.iter().map(|&operand| self.element_at(operand, place)).collect()
+    }
+
+    fn compute(&mut self, value: Value, place: PlaceId) -> Result<NodeId> {
+        let ty = self.tensor(value)?;
+        let op =
+            self.values.definitions[value.index()].ok_or_else(|| Error::invalid("a parameter cannot be computed"))?;
+        let prim = match &op.kind {
+            &OpKind::Scalar { op: scalar, approx } => {
+                let operands = self.operands_at(&op.operands, place)?;
+                return Ok(self
+                    .index_arithmetic(scalar, &operands, ty.dtype)
+                    .unwrap_or_else(|| self.group.add(Kind::Map { op: scalar, approx }, &operands, ty.dtype)));
+            }
+            OpKind::Prim(prim) => prim,
+            other => return Err(Error::invalid(format!("`{}` cannot be fused", other.name())).at(&op.location)),
+        };
+        let Place { index, guard } = self.places[place].clone();
+        let source = op.operands.first().copied().unwrap_or(value);
+        let source_shape = &self.tensor(source)?.shape;
+        let source_index: Vec<Expr> = match prim {
+            Prim::Constant { value } => return Ok(self.group.constant(*value, ty.dtype)),
+            Prim::Size { value } => return Ok(self.group.index(value.clone())),
+            Prim::Iota { dim } => return Ok(self.group.index(index[*dim].clone())),
+            Prim::Transfer => {
+                let (symbol, step) = self.values.captures[&value].clone();
+                self.captures.push(step);
+                return Ok(self.group.decode(symbol, ty.dtype));
+            }
+            Prim::Check { fault } => {
+                let operands = self.operands_at(&op.operands, place)?;
+                return Ok(self.checked(operands[0], &operands[1..], &guard, *fault));
+            }
+            Prim::Gather { clamp } => {
+                let indices = self.operands_at(&op.operands[1..], place)?;
+                let (indices, checks) = self.bounded_indices(&indices, source_shape);
+                let not_empty = guard.iter().cloned().chain([Expr::product(source_shape) - 1]).collect();
+                let node = self.element_where(source, indices, not_empty)?;
+                return Ok(if *clamp { node } else { self.checked(node, &checks, &guard, Fault::Index) });
+            }
+            Prim::Cat { dim } => return self.cat(&op.operands, *dim, &Place { index, guard }, ty.dtype),
+            Prim::Reduce { kind, dims } => {
+                return self.unrolled_reduction(source, *kind, dims, &Place { index, guard });
+            }
+            Prim::Broadcast { dims } => {
+                let along =
+                    |(&dim, extent): (&usize, &Expr)| if *extent == 1 { Expr::ZERO } else { index[dim].clone() };
+                dims.iter().zip(source_shape).map(along).collect()
+            }
+            Prim::Permute { dims } => {
+                let mut source_index = index.clone();
+                dims.iter().zip(index).for_each(|(&dim, at)| source_index[dim] = at);
+                source_index
+            }
+            Prim::Reshape => reshaped_index(&index, &ty.shape, source_shape),
+            Prim::Slice { starts, steps } => {
+                index.iter().zip(starts).zip(steps).map(|((at, start), step)| at * step + start).collect()
+            }
+            _ => return Err(Error::invalid(format!("`{}` cannot be recomputed", op.kind.name())).at(&op.location)),
+        };
+        self.element_where(source, source_index, guard)
+    }
+
+    fn cat(&mut self, parts: &[Value], dim: usize, place: &Place, dtype: DType) -> Result<NodeId> {
+        let (mut start, mut chosen) = (Expr::ZERO, None);
+        for (position, &part) in parts.iter().enumerate() {
+            let extent = &self.tensor(part)?.shape[dim];
+            let mut index = place.index.clone();
+            index[dim] = &index[dim] - &start;
+            start = start + extent;
+            let (reached, not_passed) = (index[dim].clone(), extent - 1 - &index[dim]);
+            if *extent == 0 || reached.is_negative() || not_passed.is_negative() {
+                continue;
+            }
+            // The place's own guard already keeps the index inside the two ends.
+            let edges = [(position > 0).then(|| reached.clone()), (position + 1 < parts.len()).then_some(not_passed)];
+            let guard = place.guard.iter().cloned().chain(edges.into_iter().flatten()).collect();
+            let node = self.element_where(part, index, guard)?;
+            chosen = Some(chosen.map_or(node, |earlier| {
+                let reached = self.holds(vec![reached]);
+                self.group.map(ScalarOp::Select, &[reached, node, earlier])
+            }));
+        }
+        Ok(chosen.unwrap_or_else(|| self.group.constant(0, dtype)))
+    }
+
+    fn unrolled_reduction(&mut self, source: Value, kind: Reduction, dims: &[usize], place: &Place) -> Result<NodeId> {
+        let ty = self.tensor(source)?;
+        let extents: Vec<Expr> = dims.iter().map(|&dim| ty.shape[dim].clone()).collect();
+        let mut total = self.group.constant(kind.combine().identity(ty.dtype), ty.dtype);
+        let mut best = self.group.index(Expr::ZERO);
+        for position in 0..Expr::product(&extents).as_const().unwrap_or(0) {
+            let index = interleave(&place.index, dims, &Expr::from(position).unflatten(&extents));
+            let element = self.element_where(source, index, place.guard.clone())?;
+            let previous = total;
+            // A sum starts from +0, which turns a sum of negative zeros positive, as in eager.
+            let starts = position == 0 && kind != Reduction::Sum;
+            total = if starts { element } else { self.group.map(kind.combine().op(), &[total, element]) };
+            if kind.is_positional() && position > 0 {
+                let unchanged = self.group.map(ScalarOp::Eq, &[total, previous]);
+                let was_nan = self.group.map(ScalarOp::Ne, &[previous, previous]);
+                let keeps = self.group.map(ScalarOp::Or, &[unchanged, was_nan]);
+                let here = self.group.index(position.into());
+                best = self.group.map(ScalarOp::Select, &[keeps, best, here]);
+            }
+        }
+        Ok(if kind.is_positional() { best } else { total })
+    }
+
+    fn holds(&mut self, guard: Vec<Expr>) -> NodeId {
+        self.group.add(Kind::Holds(guard), &[], DType::Bool)
+    }
+
+    fn as_expr(&self, node: NodeId) -> Option<Expr> {
+        match &self.group.nodes[node].kind {
+            Kind::Index(expr) => Some(expr.clone()),
+            &Kind::Constant(Scalar::Int(value)) if self.group.nodes[node].dtype == DType::I64 => Some(value.into()),
+            _ => None,
+        }
+    }
+
+    /// Integer arithmetic on positions stays symbolic, so that gathers by it simplify like any other view.
+    fn index_arithmetic(&mut self, op: ScalarOp, operands: &[NodeId], dtype: DType) -> Option<NodeId> {
+        const MAX_COEFFICIENT: u64 = 1 << 30;
+        let is_modest = |expr: &Expr| {
+            let mut atoms = 0;
+            expr.visit(&mut |_| atoms += 1);
+            atoms <= 48 && expr.summands().all(|term| term.coefficient.unsigned_abs() <= MAX_COEFFICIENT)
+        };
+        let exprs: Vec<Expr> =
+            operands.iter().map(|&node| self.as_expr(node).filter(is_modest)).collect::<Option<_>>()?;
+        let divides = |a: &Expr, b: &Expr| a.is_non_negative() && !b.has_vars() && (b - 1).is_non_negative();
+        let value = match (op, &exprs[..]) {
+            (ScalarOp::Lt, [a, b]) => return Some(self.holds(vec![b - a - 1])),
+            (ScalarOp::Le, [a, b]) => return Some(self.holds(vec![b - a])),
+            _ if dtype != DType::I64 => return None,
+            (ScalarOp::Neg, [a]) => a * -1,
+            (ScalarOp::Abs, [a]) => a.maximum(a * -1),
+            (ScalarOp::Add, [a, b]) => a + b,
+            (ScalarOp::Sub, [a, b]) => a - b,
+            (ScalarOp::Mul, [a, b]) if !a.has_vars() || !b.has_vars() => a * b,
+            (ScalarOp::Div, [a, b]) if divides(a, b) => a.floor_div(b),
+            (ScalarOp::Rem, [a, b]) if divides(a, b) => a.modulo(b),
+            (ScalarOp::Min, [a, b]) => a.minimum(b),
+            (ScalarOp::Max, [a, b]) => a.maximum(b),
+            _ => return None,
+        };
+        is_modest(&value).then(|| self.group.index(value))
+    }
+}
+
+/// `kept`, with each of `inserted` placed at its dimension in the rising `dims`.
+pub(super) fn interleave(kept: &[Expr], dims: &[usize], inserted: &[Expr]) -> Vec<Expr> {
+    let mut index = kept.to_vec();
+    dims.iter().zip(inserted).for_each(|(&dim, at)| index.insert(dim, at.clone()));
+    index
+}
+
+/// The index in `source` of the same element. Dimensions that the reshape leaves alone keep their own indices,
+/// whose ranges may be known only through a guard.
+fn reshaped_index(index: &[Expr], shape: &[Expr], source: &[Expr]) -> Vec<Expr> {
+    let mut result = Vec::new();
+    let (mut from, mut end) = (0, 0);
+    while end < shape.len() {
+        end += 1;
+        let (elements, rest) = (Expr::product(&shape[from..end]), &source[result.len()..]);
+        let matching = (0..=rest.len()).find(|&count| Expr::product(&rest[..count]) == elements);
+        if let Some(count) = if end == shape.len() { Some(rest.len()) } else { matching } {
+            let flat = Expr::dot(&index[from..end], &Layout::contiguous(&shape[from..end]).strides);
+            result.extend(flat.unflatten(&rest[..count]));
+            from = end;
+        }
+    }
+    result.resize(source.len(), Expr::ZERO);
+    result
+}

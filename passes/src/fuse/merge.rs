@@ -1,0 +1,248 @@
+//! Joining two groups into one, where they touch the same elements at the same points.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use primfuse_dialects::{Expr, Layout};
+
+use super::Refusal;
+use super::graph::{Graph, StepId, Work};
+use crate::group::{Access, BufferId, Copier, Group, Kind, Node};
+
+/// Larger groups cost more in compile time and registers than they save in traffic.
+const MAX_NODES: usize = 640;
+const MAX_BUFFERS: usize = 64;
+const MAX_PASSES: usize = 4;
+/// How many of the latest readers of a buffer are tried as siblings.
+const MAX_SIBLINGS: usize = 8;
+/// Siblings further apart than this many opaque ops would keep a result alive too long.
+const MAX_SIBLING_DISTANCE: usize = 4;
+
+type Reason = &'static str;
+
+/// Merges the newest step with its producers, and with groups that read what it reads, most bytes saved first.
+pub(super) fn merge_with_neighbours(graph: &mut Graph, step: StepId) {
+    let mut pending = candidates(graph, step);
+    let mut refused = Vec::new();
+    while let Some(other) = pending.pop() {
+        match try_merge(graph, other, step) {
+            Ok(merged) => {
+                graph.absorb(other, step);
+                graph.set_group(step, merged);
+                // A step that stood between two groups may now be a part of one.
+                pending.extend(refused.drain(..).rev().map(|(other, _)| other));
+            }
+            Err(reason) => refused.push((other, reason)),
+        }
+    }
+    for (other, reason) in refused {
+        if graph.steps[step].predecessors.contains(&other) {
+            graph.refusals.push(Refusal { location: graph.steps[step].location.clone(), reason: reason.into() });
+        }
+    }
+}
+
+/// The groups worth trying, the best last.
+fn candidates(graph: &Graph, step: StepId) -> Vec<StepId> {
+    let Some(group) = graph.group(step) else { return Vec::new() };
+    let accesses = group.accesses(&|size| graph.sizes.hint(size));
+    let largest = accesses.iter().map(|access| access.bytes).max().unwrap_or(0);
+    let mut savings: BTreeMap<StepId, i64> = BTreeMap::new();
+    for read in accesses.iter().filter(|access| !access.is_write) {
+        let buffer = &graph.buffers[read.buffer];
+        let is_near = |other: &StepId| graph.steps[step].segment - graph.steps[*other].segment <= MAX_SIBLING_DISTANCE;
+        let readers = buffer.readers.iter().rev().take(MAX_SIBLINGS).map(|&reader| graph.resolve(reader));
+        let siblings = readers.filter(is_near).filter(|_| read.bytes >= largest / 8);
+        for other in graph.resolve_all(&buffer.writers).into_iter().chain(siblings) {
+            if other != step && graph.group(other).is_some() {
+                let saved = savings.entry(other).or_default();
+                *saved = saved.saturating_add(read.bytes);
+            }
+        }
+    }
+    let mut candidates: Vec<StepId> = savings.keys().copied().collect();
+    candidates.sort_by_key(|other| savings[other]);
+    candidates
+}
+
+fn try_merge(graph: &Graph, other: StepId, step: StepId) -> Result<Group, Reason> {
+    // After earlier merges, either one may be the producer.
+    let (first, second) = if graph.steps[step].successors.contains(&other) { (step, other) } else { (other, step) };
+    let (Work::Group(producer, device), Work::Group(consumer, consumer_device)) =
+        (&graph.steps[first].work, &graph.steps[second].work)
+    else {
+        return Err("one of them is not a group");
+    };
+    if device != consumer_device {
+        return Err("they run on different devices");
+    }
+    if producer.has_scan() || consumer.has_scan() {
+        return Err("a scan runs in a kernel of its own");
+    }
+    if is_scatter(graph, first) || is_scatter(graph, second) {
+        return Err("a scatter must finish before its result is read");
+    }
+    if producer.nodes.len() + consumer.nodes.len() > MAX_NODES {
+        return Err("the kernel would be too large");
+    }
+    let written: BTreeSet<BufferId> = producer.writes.iter().map(|write| graph.whole(write.buffer)).collect();
+    let is_piecemeal =
+        |buffer| producer.writes.iter().all(|write| write.buffer != buffer) || graph.buffers[buffer].writers.len() > 1;
+    if consumer.read_buffers().any(|buffer| written.contains(&buffer) && is_piecemeal(buffer)) {
+        return Err("its input is written in several parts");
+    }
+    if graph.has_indirect_path(first, second) || graph.has_indirect_path(second, first) {
+        return Err("another step has to run between them");
+    }
+
+    let hint = |size: &Expr| graph.sizes.hint(size);
+    let (own, theirs) = (producer.accesses(&hint), consumer.accesses(&hint));
+    let mut shared: Vec<(&Access, &Access)> =
+        own.iter().flat_map(|a| theirs.iter().filter(|b| b.buffer == a.buffer).map(move |b| (a, b))).collect();
+    shared.sort_by_key(|(a, b)| std::cmp::Reverse((a.bytes.min(b.bytes), a.is_write)));
+    let mut reason = "their shapes do not correspond";
+    for (a, b) in shared.into_iter().take(4) {
+        let Some(domain) = Domain::shared((producer, a), (consumer, b)) else { continue };
+        match join(producer, consumer, &domain, &written)
+            .and_then(|merged| check_worth(merged, producer, consumer, &hint))
+        {
+            Ok(merged) => return Ok(merged),
+            Err(refusal) => reason = refusal,
+        }
+    }
+    Err(reason)
+}
+
+/// Whether a step updates a buffer that an earlier one filled.
+fn is_scatter(graph: &Graph, step: StepId) -> bool {
+    let overwrites =
+        |buffer: BufferId| graph.buffers[buffer].writers.first().is_some_and(|&first| graph.resolve(first) != step);
+    graph.group(step).is_some_and(|group| group.writes.iter().any(|write| overwrites(write.buffer)))
+}
+
+/// Axes that refine those of two groups.
+struct Domain {
+    empty: Group,
+    /// For the producer and the consumer: each of its axes over the new ones.
+    positions: [Vec<Expr>; 2],
+    /// For each: whether it is pointwise over the rows of the other.
+    per_row: [bool; 2],
+}
+
+impl Domain {
+    /// Pairs up axes in the order in which each group's access walks their common buffer.
+    fn shared(producer: (&Group, &Access), consumer: (&Group, &Access)) -> Option<Self> {
+        let sides = [producer, consumer];
+        let host = usize::from(!producer.0.is_reduction() && consumer.0.is_reduction());
+        let (host_group, guest_group) = (sides[host].0, sides[1 - host].0);
+        let over_rows =
+            host_group.is_reduction() && !guest_group.is_reduction() && guest_group.rows() == host_group.rows();
+        let walk = |(group, access): (&Group, &Access), axes: usize| {
+            let mut order: Vec<usize> = (0..axes.min(group.axes.len())).collect();
+            order.sort_by_key(|&axis| std::cmp::Reverse(access.strides[axis]));
+            order
+        };
+        let host_order = walk(sides[host], if over_rows { host_group.parallel } else { usize::MAX });
+        let mut pieces = refine((host_group, &host_order), (guest_group, &walk(sides[1 - host], usize::MAX)))?;
+        let is_reduced = |piece: &Piece| piece.host >= host_group.parallel;
+        let agrees =
+            |piece: &Piece| piece.guest.is_none_or(|guest| (guest >= guest_group.parallel) == is_reduced(piece));
+        if guest_group.is_reduction() && !pieces.iter().all(agrees) {
+            return None;
+        }
+        let unpaired = host_order.len()..host_group.axes.len();
+        pieces.extend(unpaired.map(|axis| Piece { extent: host_group.axes[axis].clone(), host: axis, guest: None }));
+
+        let mut by_host: Vec<usize> = (0..pieces.len()).collect();
+        by_host.sort_by_key(|&piece| pieces[piece].host);
+        let axes: Vec<Expr> = by_host.iter().map(|&piece| pieces[piece].extent.clone()).collect();
+        let (parallel, reduced) = axes.split_at(pieces.iter().filter(|piece| !is_reduced(piece)).count());
+        let mut along = vec![Expr::ZERO; pieces.len()];
+        by_host.iter().enumerate().for_each(|(axis, &piece)| along[piece] = Expr::axis(axis, &axes[axis]));
+        let positions = |side: usize| {
+            let position = |axis: usize| {
+                let own = |piece: &(&Piece, &Expr)| {
+                    if side == host { piece.0.host == axis } else { piece.0.guest == Some(axis) }
+                };
+                let (extents, indices): (Vec<Expr>, Vec<Expr>) =
+                    pieces.iter().zip(&along).filter(own).map(|(piece, at)| (piece.extent.clone(), at.clone())).unzip();
+                Expr::dot(&indices, &Layout::contiguous(&extents).strides)
+            };
+            (0..sides[side].0.axes.len()).map(position).collect()
+        };
+        let per_row = [0, 1].map(|side| over_rows && side != host);
+        Some(Self { empty: Group::new(parallel, reduced), positions: [0, 1].map(positions), per_row })
+    }
+}
+
+/// A factor of one axis of each group.
+struct Piece {
+    extent: Expr,
+    host: usize,
+    guest: Option<usize>,
+}
+
+/// Cuts two lists of axes with one product into common factors, outermost first.
+fn refine(host: (&Group, &[usize]), guest: (&Group, &[usize])) -> Option<Vec<Piece>> {
+    let stack = |(group, order): (&Group, &[usize])| {
+        order.iter().map(|&axis| (axis, group.axes[axis].clone())).collect::<Vec<_>>()
+    };
+    let (mut hosts, mut guests) = (stack(host), stack(guest));
+    let mut pieces = Vec::new();
+    while let Some((host, host_extent)) = hosts.pop() {
+        let (guest, guest_extent) = guests.pop()?;
+        let extent = if host_extent == guest_extent {
+            host_extent
+        } else if let Some(rest) = host_extent.exact_div(&guest_extent) {
+            hosts.push((host, rest));
+            guest_extent
+        } else {
+            guests.push((guest, guest_extent.exact_div(&host_extent)?));
+            host_extent
+        };
+        pieces.push(Piece { extent, host, guest: Some(guest) });
+    }
+    pieces.reverse();
+    guests.is_empty().then_some(pieces)
+}
+
+/// Both groups over `domain`, with the consumer taking the producer's values instead of reading them back.
+fn join(producer: &Group, consumer: &Group, domain: &Domain, written: &BTreeSet<BufferId>) -> Result<Group, Reason> {
+    let mut merged = producer.remapped(domain.empty.clone(), &domain.positions[0]);
+    let (produced, producer_nodes) = (merged.writes.len(), merged.nodes.len());
+    let (mut mismatched, mut shares) = (false, false);
+    Copier::new(consumer, &domain.positions[1]).copy_writes(&mut merged, &mut |merged: &mut Group, _, node: &Node| {
+        let Kind::Read { buffer, index, .. } = &node.kind else { return None };
+        let source = merged.writes[..produced].iter().find(|write| write.buffer == *buffer && write.index == *index);
+        mismatched |= source.is_none() && written.contains(buffer);
+        shares |= source.is_some() || merged.nodes.get_index_of(node).is_some_and(|id| id < producer_nodes);
+        source.map(|write| write.value)
+    });
+    for (position, write) in merged.writes.iter_mut().enumerate() {
+        write.per_row |= domain.per_row[usize::from(position >= produced)];
+    }
+    if mismatched || !shares { Err("it needs elements that other threads produce") } else { Ok(merged) }
+}
+
+fn check_worth(
+    merged: Group,
+    producer: &Group,
+    consumer: &Group,
+    hint: &dyn Fn(&Expr) -> i64,
+) -> Result<Group, Reason> {
+    let buffers: BTreeSet<BufferId> = merged.read_buffers().collect();
+    if buffers.len() > MAX_BUFFERS || merged.timings().iter().any(|timing| timing.level > MAX_PASSES) {
+        return Err("the kernel would be too large");
+    }
+    // A pointwise kernel can serve two directions in memory by a tile, and a reduction only one.
+    let directions =
+        |group: &Group| group.main_accesses(hint).iter().filter_map(Access::inner_axis).collect::<BTreeSet<_>>().len();
+    let served = if merged.is_reduction() { 1 } else { 2 };
+    let needed = directions(&merged);
+    let is_reduction_too = |group: &&Group| group.is_reduction() == merged.is_reduction();
+    if needed > served
+        && [producer, consumer].into_iter().filter(is_reduction_too).all(|part| directions(part) < needed)
+    {
+        return Err("they walk memory in different orders");
+    }
+    Ok(merged)
+}

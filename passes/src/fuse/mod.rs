@@ -1,0 +1,46 @@
+//! Fusion: from prims to launches of groups.
+//!
+//! 1. `placement` chooses the values that are worth a place in memory. The rest are recomputed by their users.
+//! 2. `lower` turns each of those into a group of its own, with views composed into the indices of its reads.
+//! 3. `merge` joins groups that touch the same elements at the same points, which removes most of that memory again.
+//! 4. `in_place` lets a write-back go straight to its input where no one still needs the old value.
+//! 5. `pack` orders the steps and lets independent groups share a launch, and `emit` writes the program.
+
+mod emit;
+mod graph;
+mod in_place;
+mod lower;
+mod merge;
+mod outline;
+mod pack;
+mod placement;
+mod roots;
+
+use primfuse_dialects::{Function, Location, Module, Result};
+
+/// A program whose prims have become launches.
+#[derive(Clone, Debug)]
+pub struct Fused {
+    /// The program and its groups.
+    pub module: Module,
+    /// Why the remaining groups stayed apart.
+    pub refusals: Vec<Refusal>,
+}
+
+/// A value that goes through memory from one group to the next.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    /// The op that could not join its producer.
+    pub location: Location,
+    /// Why not.
+    pub reason: String,
+}
+
+/// Fuses a program of prims and opaque ops.
+pub fn fuse(function: &Function) -> Result<Fused> {
+    let mut graph = roots::build_graph(function)?;
+    graph.remove_dead_writes();
+    in_place::resolve_write_backs(&mut graph);
+    let launches = pack::order_and_pack(&graph);
+    Ok(Fused { module: emit::emit(&graph, launches)?, refusals: graph.refusals })
+}

@@ -1,0 +1,85 @@
+//! The order of the steps, and horizontal fusion: groups that are ready together share a launch.
+//!
+//! Groups that differ only in their outer extent and their constants also share one body.
+
+use std::collections::BTreeSet;
+
+use indexmap::{IndexMap, IndexSet};
+use primfuse_dialects::Device;
+
+use super::graph::{Graph, StepId, Work};
+use super::outline::{Body, Outlined, Variable, outline, variables};
+use crate::group::Group;
+
+/// Each further body lengthens the kernel's compilation, and may raise the register count of all.
+const MAX_BODIES: usize = 12;
+
+pub(super) enum Action {
+    Single(StepId),
+    /// The members, and the step that the first of them came from.
+    Launch(Vec<Outlined>, StepId),
+}
+
+struct Candidate {
+    group: Group,
+    device: Device,
+    /// Equal for groups that can share a body.
+    family: usize,
+}
+
+pub(super) fn order_and_pack(graph: &Graph) -> Vec<Action> {
+    let mut families: IndexSet<Body> = IndexSet::new();
+    let mut candidate = |work: &Work| match work {
+        Work::Group(group, device) if !group.writes.is_empty() => {
+            let group = group.normalized(&|size| graph.sizes.hint(size)).coalesced();
+            let family = families.insert_full(outline(&group, &variables(&group)).body).0;
+            Some(Candidate { group, device: *device, family })
+        }
+        _ => None,
+    };
+    let candidates: Vec<Option<Candidate>> = graph.steps.iter().map(|step| candidate(&step.work)).collect();
+
+    let mut waiting: Vec<usize> = graph.steps.iter().map(|step| step.predecessors.len()).collect();
+    let mut ready: BTreeSet<StepId> = (0..waiting.len()).filter(|&step| waiting[step] == 0).collect();
+    let mut actions = Vec::new();
+    while let Some(&first) = ready.first() {
+        let mut done = vec![first];
+        if let Some(leader) = &candidates[first] {
+            // Taking groups from beyond the next opaque op would keep their results alive for longer.
+            let nearby = ready.iter().take_while(|&&step| graph.steps[step].segment <= graph.steps[first].segment);
+            let mut members: IndexMap<usize, Vec<&Group>> = IndexMap::new();
+            done.clear();
+            for (step, other) in nearby.filter_map(|&step| Some((step, candidates[step].as_ref()?))) {
+                let both_pointwise = !leader.group.is_reduction() && !other.group.is_reduction();
+                let has_room = members.contains_key(&other.family) || members.len() < MAX_BODIES;
+                if other.device == leader.device && (other.family == leader.family || both_pointwise && has_room) {
+                    members.entry(other.family).or_default().push(&other.group);
+                    done.push(step);
+                }
+            }
+            actions.push(Action::Launch(members.values().flat_map(|family| share_a_body(family)).collect(), first));
+        } else if matches!(graph.steps[first].work, Work::Opaque(_) | Work::Capture(..)) {
+            actions.push(Action::Single(first));
+        }
+        for step in done {
+            ready.remove(&step);
+            for &next in &graph.steps[step].successors {
+                waiting[next] -= 1;
+                if waiting[next] == 0 {
+                    ready.insert(next);
+                }
+            }
+        }
+    }
+    actions
+}
+
+/// Outlines a family with only what differs among its groups as arguments.
+fn share_a_body(family: &[&Group]) -> Vec<Outlined> {
+    let all: Vec<Vec<Variable>> = family.iter().map(|group| variables(group)).collect();
+    let differs: Vec<bool> = (0..all[0].len()).map(|at| all.iter().any(|own| own.get(at) != all[0].get(at))).collect();
+    let lifted = |own: &[Variable]| {
+        own.iter().zip(&differs).filter(|(_, differs)| **differs).map(|(own, _)| own.clone()).collect::<Vec<_>>()
+    };
+    family.iter().zip(&all).map(|(group, own)| outline(group, &lifted(own))).collect()
+}

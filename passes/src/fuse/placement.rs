@@ -1,0 +1,193 @@
+//! Store or recompute: which values get a place in memory, judged by the bytes and instructions that they cost.
+//!
+//! Storing is only a proposal. If all the users then merge with the producer, the value stays in registers.
+
+use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, ScalarOp, TensorType, Value};
+
+/// Reductions up to this many elements, such as a 3 by 3 window, become plain expressions.
+const MAX_UNROLLED_REDUCTION: i64 = 9;
+/// Beyond this, a `cat` has each part written to its place instead of choosing among them at every element.
+const MAX_INLINE_PARTS: usize = 4;
+/// These bound the size of a group before merging, and the recursion that builds it.
+const MAX_INLINE_OPS: usize = 96;
+const MAX_INLINE_READS: usize = 24;
+/// Instructions an element that are worth a trip through memory to avoid repeating.
+const WORTH_SHARING: f64 = 50.0;
+/// The same, for a value that a broadcast would recompute many times over a large tensor.
+const WORTH_HOISTING: f64 = 20.0;
+const LARGE_TENSOR: f64 = (1 << 18) as f64;
+
+/// Weights by the value that they stem from, so that a shared subexpression counts once.
+#[derive(Clone, Default)]
+struct Tally(Vec<(Value, f64)>);
+
+impl Tally {
+    fn total(&self) -> f64 {
+        self.0.iter().map(|(_, weight)| weight).sum()
+    }
+
+    fn include(&mut self, other: &Self) {
+        self.0.extend_from_slice(&other.0);
+        self.0.sort_by_key(|(value, _)| *value);
+        self.0.dedup_by_key(|(value, _)| *value);
+    }
+
+    /// The whole tally under one name: what lies behind a view is not shared with other views of it.
+    fn collapse(&mut self, value: Value, scale: f64) {
+        self.0 = vec![(value, self.total() * scale)];
+    }
+}
+
+/// What recomputing a value takes.
+#[derive(Clone, Default)]
+struct Recipe {
+    instructions: Tally,
+    ops: Tally,
+    reads: Tally,
+    bytes: Tally,
+}
+
+/// The number of elements that a reduction combines, if it is to be unrolled. A result that `spreads` back over a
+/// larger tensor does better as a row.
+fn unrolled_length(operand: &TensorType, dims: &[usize], spreads: bool) -> Option<i64> {
+    let length = Expr::product(dims.iter().map(|&dim| &operand.shape[dim])).as_const();
+    length.filter(|&length| length <= if spreads { 1 } else { MAX_UNROLLED_REDUCTION })
+}
+
+/// Whether a `cat` is written part by part.
+pub(super) fn is_written_in_parts(op: &Op) -> bool {
+    matches!(op.kind, OpKind::Prim(Prim::Cat { .. })) && op.operands.len() > MAX_INLINE_PARTS
+}
+
+/// How a value reaches its users.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Placement {
+    /// They compute it themselves.
+    Recomputed,
+    /// They could, but read it from memory.
+    Stored,
+    /// It is in memory, or comes from an op that needs a group of its own.
+    Required,
+}
+
+/// The placement of each value.
+pub(super) fn place_values(function: &Function) -> Vec<Placement> {
+    let numel = |value: Value| function.ty(value).as_tensor().map_or(1.0, |ty| function.sizes.hint(&ty.numel()) as f64);
+    let bytes = |value: Value| numel(value) * function.ty(value).dtype().map_or(0, |dtype| dtype.size()) as f64;
+    let Demand { uses, repeated, spreads, written } = demand(function, &numel);
+    let mut placements = vec![Placement::Required; function.types.len()];
+    let mut recipes: Vec<Option<Recipe>> = vec![None; function.types.len()];
+    for op in &function.body.ops {
+        let &[result] = &op.results[..] else { continue };
+        let Some(work) = own_work(function, op, spreads[result.index()]) else { continue };
+        let mut recipe = Recipe::default();
+        for &operand in &op.operands {
+            match &recipes[operand.index()] {
+                Some(inlined) => {
+                    recipe.instructions.include(&inlined.instructions);
+                    recipe.ops.include(&inlined.ops);
+                    recipe.reads.include(&inlined.reads);
+                    recipe.bytes.include(&inlined.bytes);
+                }
+                None => {
+                    recipe.reads.include(&Tally(vec![(operand, 1.0)]));
+                    recipe.bytes.include(&Tally(vec![(operand, bytes(operand))]));
+                }
+            }
+        }
+        if let (OpKind::Prim(prim), Some(&source)) = (&op.kind, op.operands.first()) {
+            let ratio = numel(result) / numel(source).max(1.0);
+            let copies = if matches!(prim, Prim::Reduce { .. }) { 1.0 / ratio.max(0.1) } else { 1.0 };
+            for tally in [&mut recipe.instructions, &mut recipe.ops, &mut recipe.reads] {
+                tally.collapse(result, copies);
+            }
+            recipe.bytes.collapse(result, if copies > 1.0 { 1.0 } else { ratio.min(1.0) });
+        }
+        for (tally, weight) in [(&mut recipe.instructions, work), (&mut recipe.ops, 1.0)] {
+            match tally.0.last_mut() {
+                Some((value, total)) if *value == result => *total += weight,
+                _ => tally.0.push((result, weight)),
+            }
+        }
+
+        let (instructions, read, own) = (recipe.instructions.total(), recipe.bytes.total(), bytes(result));
+        let too_large = recipe.ops.total() > MAX_INLINE_OPS as f64 || recipe.reads.total() > MAX_INLINE_READS as f64;
+        let worth_storing = uses[result.index()] > 1.01 && (read >= 2.0 * own || instructions > WORTH_SHARING)
+            || repeated[result.index()] && instructions >= WORTH_HOISTING
+            || written[result.index()] && read >= own;
+        let stored = too_large || worth_storing && !is_transparent(function, op) && !op.operands.is_empty();
+        placements[result.index()] = if stored { Placement::Stored } else { Placement::Recomputed };
+        recipes[result.index()] = (!stored).then_some(recipe);
+    }
+    placements
+}
+
+/// The instructions an element that an op adds to its users; `None` if it cannot be recomputed inside them.
+fn own_work(function: &Function, op: &Op, spreads: bool) -> Option<f64> {
+    match &op.kind {
+        OpKind::Scalar { op, approx } => Some(f64::from(op.cost()) * if *approx { 0.4 } else { 1.0 }),
+        OpKind::Prim(Prim::Scan { .. } | Prim::Scatter { .. } | Prim::Materialize | Prim::AsStrided) => None,
+        OpKind::Prim(Prim::Reduce { dims, .. }) => {
+            unrolled_length(function.ty(op.operands[0]).as_tensor()?, dims, spreads).map(|length| length as f64)
+        }
+        OpKind::Prim(_) => (!is_written_in_parts(op)).then_some(0.0),
+        _ => None,
+    }
+}
+
+/// Views and widening conversions: their operand is always the better thing to store.
+fn is_transparent(function: &Function, op: &Op) -> bool {
+    let size = |value: Value| function.ty(value).dtype().map(|dtype| dtype.size());
+    match &op.kind {
+        OpKind::Prim(prim) => {
+            matches!(prim, Prim::Broadcast { .. } | Prim::Permute { .. } | Prim::Reshape | Prim::Slice { .. })
+        }
+        OpKind::Scalar { op: ScalarOp::Convert, .. } => size(op.results[0]) > size(op.operands[0]),
+        _ => false,
+    }
+}
+
+struct Demand {
+    /// How many times each value would be computed in full.
+    uses: Vec<f64>,
+    /// Whether each of its elements would be recomputed many times over a large tensor.
+    repeated: Vec<bool>,
+    /// Whether it reaches a broadcast by way of elementwise ops and views.
+    spreads: Vec<bool>,
+    /// Whether it has to be written to memory in any case.
+    written: Vec<bool>,
+}
+
+fn demand(function: &Function, numel: &impl Fn(Value) -> f64) -> Demand {
+    let count = function.types.len();
+    let mut demand = Demand {
+        uses: vec![0.0; count],
+        repeated: vec![false; count],
+        spreads: vec![false; count],
+        written: vec![false; count],
+    };
+    for op in function.body.ops.iter().rev() {
+        if let (OpKind::Prim(Prim::Materialize | Prim::WriteBack), Some(source)) = (&op.kind, op.operands.last()) {
+            demand.written[source.index()] = true;
+        }
+        let transparent = is_transparent(function, op);
+        for (position, &operand) in op.operands.iter().enumerate() {
+            let ratio = op.results.first().map_or(1.0, |&result| numel(result) / numel(operand).max(1.0));
+            if matches!(op.kind, OpKind::Prim(Prim::Broadcast { .. } | Prim::Gather { .. })) {
+                demand.repeated[operand.index()] |= ratio >= 8.0 && numel(op.results[0]) >= LARGE_TENSOR;
+            }
+            if transparent || matches!(op.kind, OpKind::Scalar { .. }) {
+                demand.spreads[operand.index()] |= ratio > 1.0 || demand.spreads[op.results[0].index()];
+            }
+            if transparent {
+                let result = op.results[0].index();
+                demand.uses[operand.index()] += demand.uses[result] * ratio.min(1.0);
+                demand.repeated[operand.index()] |= demand.repeated[result];
+                demand.written[operand.index()] |= demand.written[result] && op.kind == Prim::Reshape.into();
+            } else if op.operands[..position].last() != Some(&operand) {
+                demand.uses[operand.index()] += 1.0;
+            }
+        }
+    }
+    demand
+}

@@ -1,0 +1,319 @@
+//! Walks the program, giving each stored value a home and a group that fills it.
+
+use primfuse_dialects::Value;
+use primfuse_dialects::{Error, Expr, Fault, Function, Layout, Op, OpKind, Prim, Result, Symbol, TensorType};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::graph::{Graph, Home, Origin, StepId, Work, WriteBack};
+use super::lower::{Lowering, Values, interleave};
+use super::merge::merge_with_neighbours;
+use super::placement::{Placement, is_written_in_parts, place_values};
+use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Write};
+
+pub(super) fn build_graph(function: &Function) -> Result<Graph<'_>> {
+    let values = Values {
+        definitions: function.definitions(),
+        placements: place_values(function),
+        captures: FxHashMap::default(),
+    };
+    let mut roots =
+        Roots { graph: Graph::new(function), values, destinations: FxHashMap::default(), filled: FxHashSet::default() };
+    function.body.params.iter().for_each(|&param| _ = roots.adopt(param));
+    for op in &function.body.ops {
+        roots.reserve_destination(op).map_err(|error| error.at(&op.location))?;
+    }
+    for op in &function.body.ops {
+        roots.visit(op).map_err(|error| error.at(&op.location))?;
+    }
+    roots.escape(&function.body.results).map_err(|error| error.at(&function.location))?;
+    Ok(roots.graph)
+}
+
+struct Roots<'f> {
+    graph: Graph<'f>,
+    values: Values<'f>,
+    /// The home that each `materialize` or `write_back` fills, by the op's address.
+    destinations: FxHashMap<*const Op, Home>,
+    /// The destinations that are the home of a stored value, and so need no copy.
+    filled: FxHashSet<BufferId>,
+}
+
+impl<'f> Roots<'f> {
+    fn tensor(&self, value: Value) -> Result<&'f TensorType> {
+        Lowering::new(&self.graph, &self.values, Group::default()).tensor(value)
+    }
+
+    fn home(&self, value: Value) -> Result<Home> {
+        self.graph.homes[value.index()].clone().ok_or_else(|| {
+            let ty = self.graph.function.ty(value);
+            Error::invalid(format!("{ty} must be in memory here: pass it through `prims.materialize`"))
+        })
+    }
+
+    /// Gives a parameter or an opaque op's result a buffer.
+    fn adopt(&mut self, value: Value) -> Option<BufferId> {
+        let ty = self.graph.function.ty(value).as_tensor().filter(|ty| ty.layout.is_some())?;
+        let home = self.graph.add_buffer((**ty).clone(), Origin::Given(value));
+        Some(self.graph.homes[value.index()].insert(home).buffer)
+    }
+
+    /// The buffers behind `values`, which the caller or an opaque op will see.
+    fn escape(&mut self, values: &[Value]) -> Result<Vec<BufferId>> {
+        let mut buffers = Vec::new();
+        for &value in values {
+            let is_opaque = self.values.definitions[value.index()].is_some_and(|op| matches!(op.kind, OpKind::Aten(_)));
+            match self.graph.function.ty(value).as_tensor() {
+                Some(ty) if ty.layout.is_some() => buffers.push(self.home(value)?.buffer),
+                Some(ty) if !is_opaque => {
+                    return Err(Error::invalid(format!(
+                        "{ty} must be in memory here: pass it through `prims.materialize`"
+                    )));
+                }
+                _ => {}
+            }
+        }
+        buffers.iter().for_each(|&buffer| self.graph.buffers[buffer].escapes = true);
+        Ok(buffers)
+    }
+
+    /// Creates the buffer of a `materialize` or `write_back` ahead of time, so that a stored value can live there.
+    fn reserve_destination(&mut self, op: &'f Op) -> Result<()> {
+        let ty = match op.kind {
+            OpKind::Prim(Prim::Materialize) => self.tensor(op.results[0])?,
+            OpKind::Prim(Prim::WriteBack) => self.tensor(op.operands[0])?,
+            _ => return Ok(()),
+        };
+        let strides = ty.layout.as_ref().map(|layout| layout.strides.clone()).unwrap_or_default();
+        let own =
+            if op.results.is_empty() { ty.with_layout(Layout { strides, offset: Expr::ZERO }) } else { ty.clone() };
+        let mut home = self.graph.add_buffer(own, Origin::Fresh);
+        self.destinations.insert(op, home.clone());
+
+        let mut value = op.operands[op.operands.len() - 1];
+        while let Some(definition) = self.values.definitions[value.index()] {
+            let ty = self.tensor(value)?;
+            if self.values.is_stored(value) {
+                if ty.layout.is_none() && self.graph.homes[value.index()].is_none() {
+                    self.filled.insert(home.buffer);
+                    self.graph.homes[value.index()] = Some(home);
+                }
+                break;
+            }
+            match &definition.kind {
+                OpKind::Prim(Prim::Permute { dims }) => {
+                    dims.iter().zip(home.strides.clone()).for_each(|(&dim, stride)| home.strides[dim] = stride);
+                }
+                OpKind::Prim(Prim::Reshape) => {
+                    match reshaped_strides(&ty.shape, &home.strides, &self.tensor(definition.operands[0])?.shape) {
+                        Some(strides) => home.strides = strides,
+                        None => break,
+                    }
+                }
+                _ => break,
+            }
+            value = definition.operands[0];
+        }
+        Ok(())
+    }
+
+    fn visit(&mut self, op: &'f Op) -> Result<()> {
+        match &op.kind {
+            OpKind::Aten(_) => {
+                let reads = self.escape(&op.operands)?;
+                let writes: Vec<BufferId> = op.results.iter().filter_map(|&result| self.adopt(result)).collect();
+                self.graph.add_step(Work::Opaque(op), &reads, &writes, &op.location);
+                Ok(())
+            }
+            OpKind::Prim(Prim::AsStrided) => {
+                let (mut home, own) = (self.home(op.operands[0])?, self.tensor(op.results[0])?);
+                if let (Some(base), Some(view)) = (&self.tensor(op.operands[0])?.layout, &own.layout) {
+                    (home.strides, home.offset) = (view.strides.clone(), home.offset + &view.offset - &base.offset);
+                }
+                self.graph.homes[op.results[0].index()] = Some(home);
+                Ok(())
+            }
+            OpKind::Prim(Prim::Materialize | Prim::WriteBack) => {
+                let home = self.destinations[&std::ptr::from_ref(op)].clone();
+                if !self.filled.contains(&home.buffer) {
+                    self.copy(op.operands[op.operands.len() - 1], &home, op)?;
+                }
+                if let Some(result) = op.results.first() {
+                    self.graph.homes[result.index()] = Some(home);
+                } else {
+                    let (target, location) = (self.home(op.operands[0])?, op.location.clone());
+                    self.graph.write_backs.push(WriteBack { source: home.buffer, target, location });
+                }
+                Ok(())
+            }
+            OpKind::Prim(_) | OpKind::Scalar { .. } => {
+                if op.kind == Prim::Transfer.into() {
+                    self.capture(op)?;
+                }
+                if self.values.is_stored(op.results[0]) { self.store(op) } else { Ok(()) }
+            }
+            other => Err(Error::invalid(format!("`{}` belongs to a program that is fused already", other.name()))),
+        }
+    }
+
+    fn capture(&mut self, op: &'f Op) -> Result<()> {
+        let source = op.operands[0];
+        let home = match &self.graph.homes[source.index()] {
+            Some(home) => home.clone(),
+            None => {
+                let home = self.graph.add_buffer(self.tensor(source)?.contiguous(), Origin::Fresh);
+                self.copy(source, &home, op)?;
+                home
+            }
+        };
+        let symbol = Symbol::new(&format!("captured{}", self.values.captures.len()), None);
+        self.graph.sizes.symbols.push((symbol.clone(), 0));
+        let reads = [home.buffer];
+        let step = self.graph.add_step(Work::Capture(home, symbol.clone()), &reads, &[], &op.location);
+        self.values.captures.insert(op.results[0], (symbol.into(), step));
+        Ok(())
+    }
+
+    /// Adds the groups that compute a stored value.
+    fn store(&mut self, op: &'f Op) -> Result<()> {
+        let (value, source) = (op.results[0], op.operands.first().copied().unwrap_or(op.results[0]));
+        let (ty, source_ty) = (self.tensor(value)?, self.tensor(source)?);
+        if is_written_in_parts(op) || matches!(op.kind, OpKind::Prim(Prim::Scatter { .. })) {
+            let home = self.home_in_order(value, &Vec::from_iter(0..ty.rank()))?;
+            return match op.kind {
+                OpKind::Prim(Prim::Cat { dim }) => self.write_parts(op, dim, &home),
+                _ => self.copy(source, &home, op).and_then(|()| self.scatter(op, &home)),
+            };
+        }
+        let reduced_dims: &[usize] = match &op.kind {
+            OpKind::Prim(Prim::Reduce { dims, .. }) if self.values.placements[value.index()] == Placement::Required => {
+                dims
+            }
+            OpKind::Prim(Prim::Scan { dim, .. }) => std::slice::from_ref(dim),
+            _ => &[],
+        };
+        let domain = if reduced_dims.is_empty() { &ty.shape } else { &source_ty.shape };
+        let kept_dims: Vec<usize> = (0..domain.len()).filter(|dim| !reduced_dims.contains(dim)).collect();
+        let extents = |dims: &[usize]| dims.iter().map(|&dim| domain[dim].clone()).collect::<Vec<_>>();
+        let group = Group::new(&extents(&kept_dims), &extents(reduced_dims));
+        let positions = group.positions();
+        let (row, along) = positions.split_at(group.parallel);
+        let point = interleave(row, reduced_dims, along);
+
+        let mut lowering = Lowering::new(&self.graph, &self.values, group);
+        let node = match op.kind {
+            OpKind::Prim(Prim::Scan { combine, dim }) => {
+                let element = lowering.element(source, &point)?;
+                if domain[dim] == 1 { element } else { lowering.group.add(Kind::Scan(combine), &[element], ty.dtype) }
+            }
+            OpKind::Prim(Prim::Reduce { kind, .. }) if !reduced_dims.is_empty() => {
+                let mut operands = vec![lowering.element(source, &point)?];
+                if kind.is_positional() {
+                    operands.push(
+                        lowering.group.index(Expr::dot(along, &Layout::contiguous(&extents(reduced_dims)).strides)),
+                    );
+                }
+                let reducer = Reducer::Plain(kind);
+                lowering.group.add(Kind::Reduce { reducer, part: reducer.parts() - 1 }, &operands, ty.dtype)
+            }
+            _ => lowering.computed_element(value, &point)?,
+        };
+        let Lowering { mut group, captures, .. } = lowering;
+
+        let per_row = ty.rank() < domain.len();
+        let order = match op.kind {
+            OpKind::Prim(Prim::Scan { .. }) => (0..ty.rank()).collect(),
+            _ => group.memory_order(&|size| self.graph.sizes.hint(size))[..ty.rank()].to_vec(),
+        };
+        let home = self.home_in_order(value, &order)?;
+        group.writes.push(Write::new(home.buffer, home.address(if per_row { row } else { &point }), node, per_row));
+        self.add_group(&group, &captures, ty, op);
+        Ok(())
+    }
+
+    /// The value's home: a new buffer with its dimensions in `order`, unless it has one.
+    fn home_in_order(&mut self, value: Value, order: &[usize]) -> Result<Home> {
+        if self.graph.homes[value.index()].is_none() {
+            let ty = self.tensor(value)?;
+            let home = self.graph.add_buffer(ty.with_layout(Layout::in_order(&ty.shape, order)), Origin::Fresh);
+            self.graph.homes[value.index()] = Some(home);
+        }
+        self.home(value)
+    }
+
+    fn copy(&mut self, value: Value, home: &Home, op: &Op) -> Result<()> {
+        let ty = self.tensor(value)?;
+        // Along a stride of zero every element would go to one place.
+        let extent = |(extent, stride): (&Expr, &Expr)| if *stride == 0 { extent.minimum(1) } else { extent.clone() };
+        let shape: Vec<Expr> = ty.shape.iter().zip(&home.strides).map(extent).collect();
+        let mut lowering = Lowering::new(&self.graph, &self.values, Group::new(&shape, &[]));
+        let point = lowering.group.positions();
+        let node = lowering.element(value, &point)?;
+        let Lowering { mut group, captures, .. } = lowering;
+        group.writes.push(Write::new(home.buffer, home.address(&point), node, false));
+        self.add_group(&group, &captures, ty, op);
+        Ok(())
+    }
+
+    fn write_parts(&mut self, op: &Op, dim: usize, home: &Home) -> Result<()> {
+        let mut offset = home.offset.clone();
+        for &part in &op.operands {
+            let ty = self.tensor(part)?;
+            // With the offset in the pointer, parts that are computed alike share their code.
+            let layout = Layout { strides: home.strides.clone(), offset: Expr::ZERO };
+            let place = self
+                .graph
+                .add_buffer(ty.with_layout(layout), Origin::Part { whole: home.buffer, offset: offset.clone() });
+            self.copy(part, &place, op)?;
+            offset = offset + &ty.shape[dim] * &home.strides[dim];
+        }
+        Ok(())
+    }
+
+    fn scatter(&mut self, op: &Op, home: &Home) -> Result<()> {
+        let OpKind::Prim(Prim::Scatter { combine }) = op.kind else { return Ok(()) };
+        let (base, updates) = (self.tensor(op.operands[0])?, self.tensor(op.operands[1])?);
+        if base.numel() == 0 {
+            primfuse_dialects::ensure!(
+                self.graph.sizes.hint(&updates.numel()) == 0,
+                "cannot scatter into an empty tensor"
+            );
+        }
+        let mut lowering = Lowering::new(&self.graph, &self.values, Group::new(&updates.shape, &[]));
+        let point = lowering.group.positions();
+        let nodes: Vec<NodeId> =
+            op.operands[1..].iter().map(|&value| lowering.element(value, &point)).collect::<Result<_>>()?;
+        let (index, checks) = lowering.bounded_indices(&nodes[1..], &base.shape);
+        let value = lowering.checked(nodes[0], &checks, &[], Fault::Index);
+        let Lowering { mut group, captures, .. } = lowering;
+        group.writes.push(Write { buffer: home.buffer, index: home.address(&index), value, combine, per_row: false });
+        self.add_group(&group, &captures, updates, op);
+        Ok(())
+    }
+
+    /// Adds a group whose result has the type `ty`, and merges it where it can.
+    fn add_group(&mut self, group: &Group, captures: &[StepId], ty: &TensorType, op: &Op) {
+        if ty.numel() == 0 {
+            return;
+        }
+        let group = group.normalized(&|size| self.graph.sizes.hint(size));
+        let step = self.graph.add_group(group, ty.device, &op.location);
+        captures.iter().for_each(|&capture| self.graph.add_edge(capture, step));
+        merge_with_neighbours(&mut self.graph, step);
+    }
+}
+
+/// The strides with which `new_shape` covers the same memory in the same row-major order, in the simple cases.
+fn reshaped_strides(shape: &[Expr], strides: &[Expr], new_shape: &[Expr]) -> Option<Vec<Expr>> {
+    let moving = |shape: &[Expr], strides: &[Expr]| -> (Vec<Expr>, Vec<Expr>) {
+        shape.iter().cloned().zip(strides.iter().cloned()).filter(|(extent, _)| *extent != 1).unzip()
+    };
+    let (extents, steps) = moving(shape, strides);
+    if steps == Layout::contiguous(&extents).strides {
+        return Some(Layout::contiguous(new_shape).strides);
+    }
+    let mut steps = steps.into_iter();
+    let only_ones_differ = new_shape.iter().filter(|extent| **extent != 1).eq(&extents);
+    only_ones_differ.then(|| {
+        new_shape.iter().map(|extent| if *extent == 1 { Expr::ONE } else { steps.next().unwrap_or_default() }).collect()
+    })
+}

@@ -1,0 +1,195 @@
+//! The order and number of a group's axes, chosen so that its accesses are affine and follow memory.
+
+use primfuse_dialects::{Atom, Binary, DType, Expr, VarKind};
+
+use super::{BufferId, Group, Kind};
+
+/// The value that a size is expected to have.
+pub(crate) type Hint<'a> = &'a dyn Fn(&Expr) -> i64;
+
+/// A read or write, measured under the hints.
+#[derive(Clone, Debug)]
+pub(crate) struct Access {
+    pub buffer: BufferId,
+    pub index: Expr,
+    pub dtype: DType,
+    pub is_write: bool,
+    /// How far one step along each axis moves it, in elements.
+    pub strides: Vec<i64>,
+    /// The distinct bytes that it touches.
+    pub bytes: i64,
+}
+
+impl Access {
+    /// The axis along which it moves least.
+    pub fn inner_axis(&self) -> Option<usize> {
+        (0..self.strides.len()).rev().filter(|&axis| self.strides[axis] != 0).min_by_key(|&axis| self.strides[axis])
+    }
+}
+
+impl Group {
+    pub fn accesses(&self, hint: Hint) -> Vec<Access> {
+        let moves_with = &self.axes_of_nodes();
+        let measure = |buffer: BufferId, index: &Expr, dtype: DType, is_write: bool| {
+            let stride = |axis: usize| {
+                let leaf = |step: i64| {
+                    move |atom: &Atom| match atom {
+                        Atom::Var(var) if var.kind == VarKind::Axis => Some(if var.id == axis { step } else { 0 }),
+                        // Data that changes along the axis is assumed to jump far.
+                        Atom::Var(var) => Some(if moves_with[var.id] >> axis & 1 == 1 { step << 12 } else { 0 }),
+                        _ => Some(hint(&atom.clone().into())),
+                    }
+                };
+                let at = |step: i64| index.evaluate(&leaf(step)).unwrap_or(0);
+                let (first, last) = (at(0), hint(&self.axes[axis]).max(2) - 1);
+                // A division or a clamp may hide the first step.
+                let moved = [1, last].map(|step| at(step).abs_diff(first).div_ceil(step as u64) as i64);
+                if moved[0] != 0 { moved[0] } else { moved[1] }
+            };
+            let strides: Vec<i64> = (0..self.axes.len()).map(stride).collect();
+            let extents = self.axes.iter().zip(&strides).filter(|(_, stride)| **stride != 0);
+            let bytes = extents.fold(dtype.size() as i64, |bytes, (extent, _)| bytes.saturating_mul(hint(extent)));
+            Access { buffer, index: index.clone(), dtype, is_write, strides, bytes }
+        };
+        let writes =
+            self.writes.iter().map(|write| measure(write.buffer, &write.index, self.nodes[write.value].dtype, true));
+        let reads = self.nodes.iter().filter_map(|node| match &node.kind {
+            Kind::Read { buffer, index, .. } => Some(measure(*buffer, index, node.dtype, false)),
+            _ => None,
+        });
+        writes.chain(reads).collect()
+    }
+
+    /// The accesses that carry a real share of the traffic, largest first.
+    pub fn main_accesses(&self, hint: Hint) -> Vec<Access> {
+        let mut accesses = self.accesses(hint);
+        accesses.sort_by_key(|access| std::cmp::Reverse(access.bytes));
+        let largest = accesses.first().map_or(0, |access| access.bytes);
+        accesses.retain(|access| access.bytes >= largest / 8);
+        accesses
+    }
+
+    /// The axes from outermost to innermost in memory, by a vote of the accesses. Reduced axes stay last.
+    pub fn memory_order(&self, hint: Hint) -> Vec<usize> {
+        let accesses = self.accesses(hint);
+        let belongs_outside = |axis: usize, other: usize| {
+            let moving = accesses.iter().filter(|access| access.strides[axis] != 0 && access.strides[other] != 0);
+            // Scattered writes cost more than scattered reads.
+            let votes = moving.map(|access| {
+                let weight = access.bytes as f64 * if access.is_write { 1.5 } else { 1.0 };
+                weight * (access.strides[axis] - access.strides[other]).signum() as f64
+            });
+            votes.sum::<f64>()
+        };
+        let mut order: Vec<usize> = Vec::new();
+        for axis in 0..self.axes.len() {
+            let floor = if axis < self.parallel {
+                0
+            } else if self.has_scan() {
+                axis
+            } else {
+                self.parallel
+            };
+            let candidates = (floor..order.len()).rev().map(|place| (place, belongs_outside(axis, order[place])));
+            let place = candidates.take_while(|(_, vote)| *vote >= 0.0).filter(|(_, vote)| *vote > 0.0).last();
+            order.insert(place.map_or(order.len(), |(place, _)| place), axis);
+        }
+        order
+    }
+
+    /// With axes split where that removes a division, sorted into memory order, and none of extent 1.
+    pub fn normalized(&self, hint: Hint) -> Self {
+        let mut group = self.pruned();
+        while let Some((axis, inner)) = group.helpful_split() {
+            group = group.split_axis(axis, &inner);
+        }
+        let mut order = group.memory_order(hint);
+        order.retain(|&axis| group.axes[axis] != 1);
+        if order.iter().copied().eq(0..group.axes.len()) {
+            return group;
+        }
+        let extents: Vec<Expr> = order.iter().map(|&axis| group.axes[axis].clone()).collect();
+        let (parallel, reduced) = extents.split_at(order.iter().filter(|&&axis| axis < group.parallel).count());
+        let mut positions = vec![Expr::ZERO; group.axes.len()];
+        order.iter().enumerate().for_each(|(place, &axis)| positions[axis] = Expr::axis(place, &extents[place]));
+        group.remapped(Self::new(parallel, reduced), &positions)
+    }
+
+    /// With neighbouring axes joined wherever no expression tells them apart.
+    pub fn coalesced(mut self) -> Self {
+        for inner in (1..self.axes.len()).rev() {
+            if inner == self.parallel {
+                continue;
+            }
+            let mut joined = Self { axes: self.axes.clone(), parallel: self.parallel, ..Self::default() };
+            joined.axes[inner - 1] = &self.axes[inner - 1] * joined.axes.remove(inner);
+            joined.parallel -= usize::from(inner < self.parallel);
+            let mut positions = joined.positions();
+            let parts = positions[inner - 1].unflatten(&self.axes[inner - 1..=inner]);
+            positions.splice(inner - 1..inner, parts);
+            let copier = super::Copier::new(&self, &positions);
+            if self.exprs().all(|expr| divisions(&copier.expr(expr)) <= divisions(expr)) {
+                self = self.remapped(joined, &positions);
+            }
+        }
+        self
+    }
+
+    /// With `axis` as two, the second of extent `inner`, which divides its own.
+    pub fn split_axis(&self, axis: usize, inner: &Expr) -> Self {
+        let mut split = Self { axes: self.axes.clone(), parallel: self.parallel, ..Self::default() };
+        split.axes.splice(axis..=axis, [self.axes[axis].floor_div(inner), inner.clone()]);
+        split.parallel += usize::from(axis < self.parallel);
+        let mut positions = split.positions();
+        positions[axis] = &positions[axis] * inner + positions.remove(axis + 1);
+        self.remapped(split, &positions)
+    }
+
+    fn helpful_split(&self) -> Option<(usize, Expr)> {
+        const MAX_AXES: usize = 16;
+        let mut found = None;
+        for expr in self.exprs().filter(|_| self.axes.len() < MAX_AXES) {
+            expr.visit(&mut |atom| {
+                let Atom::Binary(Binary::Div | Binary::Mod, dividend, divisor) = atom else { return };
+                let splits = dividend.terms().iter().filter_map(|term| {
+                    let axis = term.factors.iter().find_map(|atom| match atom {
+                        Atom::Var(var) if var.kind == VarKind::Axis => Some(var),
+                        _ => None,
+                    })?;
+                    let scale = Expr::from(term.clone()).exact_div(&Expr::axis(axis.id, &axis.extent))?;
+                    let inner =
+                        divisor.exact_div(&scale).filter(|inner| !inner.has_vars() && inner.is_non_negative())?;
+                    let proper = inner != 1 && inner != axis.extent && axis.extent.is_multiple_of(&inner);
+                    proper.then_some((axis.id, inner))
+                });
+                found = found.take().or({ splits }.next());
+            });
+        }
+        found
+    }
+
+    /// For each node, one bit for each axis along which it may change.
+    fn axes_of_nodes(&self) -> Vec<u128> {
+        let mut masks: Vec<u128> = Vec::with_capacity(self.nodes.len());
+        for node in &self.nodes {
+            let mut mask = node.inputs().iter().fold(0, |mask, &input| mask | masks[input]);
+            for expr in node.exprs() {
+                expr.visit(&mut |atom| match atom {
+                    Atom::Var(var) if var.kind == VarKind::Axis => mask |= 1 << var.id,
+                    _ => {}
+                });
+            }
+            masks.push(if matches!(node.kind, Kind::Reduce { .. }) { mask & ((1 << self.parallel) - 1) } else { mask });
+        }
+        masks
+    }
+}
+
+fn divisions(expr: &Expr) -> usize {
+    let mut count = 0;
+    expr.visit(&mut |atom| {
+        count +=
+            usize::from(matches!(atom, Atom::Binary(Binary::Div | Binary::Mod, dividend, _) if dividend.has_vars()));
+    });
+    count
+}

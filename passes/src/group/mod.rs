@@ -1,0 +1,359 @@
+//! Fusion groups: scalar expressions over a domain of parallel and reduced axes.
+//!
+//! `fuse` builds and merges groups, and `schedule` maps them onto a machine. Between the two they are IR functions.
+
+mod axes;
+mod function;
+
+use indexmap::IndexSet;
+use primfuse_dialects::{Atom, Combine, DType, Expr, Fault, Reduction, Scalar, ScalarOp, VarKind};
+use rustc_hash::FxBuildHasher;
+use smallvec::SmallVec;
+
+pub(crate) use axes::Access;
+
+/// A position in [`Group::nodes`]. It is also the id of a [`VarKind::Data`] variable that holds the node's value.
+pub(crate) type NodeId = usize;
+
+/// A buffer, numbered by whoever owns the group.
+pub(crate) type BufferId = usize;
+
+/// A reduction whose state may have several parts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Reducer {
+    /// The value; or the value and then its position.
+    Plain(Reduction),
+    /// A finite shift near the maximum, and the sum of `exp(x - shift)`.
+    SumExp,
+    /// The count, the mean, and the sum of squared deviations from the mean.
+    Moments,
+}
+
+impl Reducer {
+    pub fn parts(self) -> usize {
+        match self {
+            Self::Plain(kind) => 1 + usize::from(kind.is_positional()),
+            Self::SumExp => 2,
+            Self::Moments => 3,
+        }
+    }
+}
+
+/// The kinds of [`GroupOp`](primfuse_dialects::GroupOp), with data variables named by node rather than by operand.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    Constant(Scalar),
+    /// A symbol whose 64 bits are data rather than a size.
+    Bits(Expr),
+    Index(Expr),
+    Holds(Vec<Expr>),
+    Read {
+        buffer: BufferId,
+        index: Expr,
+        guard: Vec<Expr>,
+    },
+    Map {
+        op: ScalarOp,
+        approx: bool,
+    },
+    /// One part of a reducer's final state. The operands are an element, or all the parts of a partial state.
+    Reduce {
+        reducer: Reducer,
+        part: usize,
+    },
+    Scan(Combine),
+    Check(Fault),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Node {
+    pub kind: Kind,
+    pub operands: SmallVec<[NodeId; 3]>,
+    pub dtype: DType,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Write {
+    pub buffer: BufferId,
+    pub index: Expr,
+    pub value: NodeId,
+    pub combine: Option<Combine>,
+    pub per_row: bool,
+}
+
+/// Nodes are unique and come after their inputs. A *row* is one point of the parallel axes.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Group {
+    /// The extents, outermost first: the parallel axes, then the reduced ones.
+    pub axes: Vec<Expr>,
+    /// How many of the axes are parallel.
+    pub parallel: usize,
+    pub nodes: IndexSet<Node, FxBuildHasher>,
+    pub writes: Vec<Write>,
+}
+
+/// When a node can be computed.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Timing {
+    /// Whether its value changes within a row.
+    pub varies: bool,
+    /// The number of passes over the row that must end first.
+    pub level: usize,
+}
+
+fn data_inputs(expr: &Expr, inputs: &mut SmallVec<[NodeId; 3]>) {
+    expr.visit(&mut |atom| match atom {
+        Atom::Var(var) if var.kind == VarKind::Data && !inputs.contains(&var.id) => inputs.push(var.id),
+        _ => {}
+    });
+}
+
+impl Node {
+    pub fn exprs(&self) -> impl Iterator<Item = &Expr> {
+        let (first, rest): (Option<&Expr>, &[Expr]) = match &self.kind {
+            Kind::Bits(expr) | Kind::Index(expr) => (Some(expr), &[]),
+            Kind::Holds(guard) => (None, guard),
+            Kind::Read { index, guard, .. } => (Some(index), guard),
+            _ => (None, &[]),
+        };
+        first.into_iter().chain(rest)
+    }
+
+    /// The operands, and the nodes that its expressions name.
+    pub fn inputs(&self) -> SmallVec<[NodeId; 3]> {
+        let mut inputs = self.operands.clone();
+        self.exprs().for_each(|expr| data_inputs(expr, &mut inputs));
+        inputs
+    }
+
+    pub fn is_map(&self, wanted: ScalarOp) -> bool {
+        matches!(self.kind, Kind::Map { op, .. } if op == wanted)
+    }
+}
+
+impl Write {
+    pub fn new(buffer: BufferId, index: Expr, value: NodeId, per_row: bool) -> Self {
+        Self { buffer, index, value, combine: None, per_row }
+    }
+
+    /// The value, and the nodes that the index names.
+    pub fn inputs(&self) -> SmallVec<[NodeId; 3]> {
+        let mut inputs = SmallVec::new();
+        data_inputs(&self.index, &mut inputs);
+        inputs.insert(0, self.value);
+        inputs
+    }
+}
+
+impl Group {
+    pub fn new(parallel: &[Expr], reduced: &[Expr]) -> Self {
+        Self { axes: [parallel, reduced].concat(), parallel: parallel.len(), ..Self::default() }
+    }
+
+    pub fn parallel_axes(&self) -> &[Expr] {
+        &self.axes[..self.parallel]
+    }
+
+    pub fn reduced_axes(&self) -> &[Expr] {
+        &self.axes[self.parallel..]
+    }
+
+    pub fn is_reduction(&self) -> bool {
+        self.parallel < self.axes.len()
+    }
+
+    pub fn has_scan(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.kind, Kind::Scan(_)))
+    }
+
+    pub fn rows(&self) -> Expr {
+        Expr::product(self.parallel_axes())
+    }
+
+    pub fn row_length(&self) -> Expr {
+        Expr::product(self.reduced_axes())
+    }
+
+    /// The position along each axis.
+    pub fn positions(&self) -> Vec<Expr> {
+        self.axes.iter().enumerate().map(|(id, extent)| Expr::axis(id, extent)).collect()
+    }
+
+    pub fn add(&mut self, kind: Kind, operands: &[NodeId], dtype: DType) -> NodeId {
+        self.nodes.insert_full(Node { kind, operands: operands.into(), dtype }).0
+    }
+
+    pub fn constant(&mut self, value: impl Into<Scalar>, dtype: DType) -> NodeId {
+        self.add(Kind::Constant(value.into().cast(dtype)), &[], dtype)
+    }
+
+    pub fn index(&mut self, value: Expr) -> NodeId {
+        match value.as_const() {
+            Some(value) => self.constant(value, DType::I64),
+            None => self.add(Kind::Index(value), &[], DType::I64),
+        }
+    }
+
+    pub fn read(&mut self, buffer: BufferId, index: Expr, dtype: DType) -> NodeId {
+        self.add(Kind::Read { buffer, index, guard: Vec::new() }, &[], dtype)
+    }
+
+    /// An exact elementwise op, other than a conversion.
+    pub fn map(&mut self, op: ScalarOp, operands: &[NodeId]) -> NodeId {
+        let dtypes: Vec<DType> = operands.iter().map(|&operand| self.nodes[operand].dtype).collect();
+        let dtype = op.result_dtype(&dtypes, dtypes[0]).unwrap_or(dtypes[0]);
+        self.add(Kind::Map { op, approx: false }, operands, dtype)
+    }
+
+    /// The value of `dtype` whose bits the symbol `bits` holds.
+    pub fn decode(&mut self, bits: Expr, dtype: DType) -> NodeId {
+        let mut node = self.add(Kind::Bits(bits), &[], DType::I64);
+        let integer = match dtype {
+            DType::F16 | DType::BF16 => DType::I16,
+            DType::F32 => DType::I32,
+            DType::F64 => DType::I64,
+            _ => dtype,
+        };
+        for (op, dtype) in [(ScalarOp::Convert, integer), (ScalarOp::Bitcast, dtype)] {
+            if self.nodes[node].dtype != dtype {
+                node = self.add(Kind::Map { op, approx: false }, &[node], dtype);
+            }
+        }
+        node
+    }
+
+    /// The buffers that it reads, with repeats.
+    pub fn read_buffers(&self) -> impl Iterator<Item = BufferId> {
+        self.nodes.iter().filter_map(|node| if let Kind::Read { buffer, .. } = node.kind { Some(buffer) } else { None })
+    }
+
+    /// Every expression in its nodes and writes.
+    pub fn exprs(&self) -> impl Iterator<Item = &Expr> {
+        self.nodes.iter().flat_map(Node::exprs).chain(self.writes.iter().map(|write| &write.index))
+    }
+
+    /// Marks the nodes that `roots` need, looking no further than those for which `known` holds.
+    pub fn needed_by(&self, roots: impl IntoIterator<Item = NodeId>, known: impl Fn(NodeId) -> bool) -> Vec<bool> {
+        let mut needed = vec![false; self.nodes.len()];
+        roots.into_iter().for_each(|root| needed[root] = true);
+        for id in (0..self.nodes.len()).rev() {
+            if needed[id] && !known(id) {
+                self.nodes[id].inputs().into_iter().for_each(|input| needed[input] = true);
+            }
+        }
+        needed
+    }
+
+    pub fn timings(&self) -> Vec<Timing> {
+        let is_reduced =
+            |atom: &Atom| matches!(atom, Atom::Var(var) if var.kind == VarKind::Axis && var.id >= self.parallel);
+        let mut timings: Vec<Timing> = Vec::with_capacity(self.nodes.len());
+        for node in &self.nodes {
+            let inputs = node.inputs();
+            let level = inputs.iter().map(|&input| timings[input].level).max().unwrap_or(0);
+            timings.push(match node.kind {
+                Kind::Reduce { .. } => Timing { varies: false, level: level + 1 },
+                Kind::Scan(_) => Timing { varies: true, level },
+                _ => {
+                    let own = node.exprs().any(|expr| expr.contains(is_reduced));
+                    Timing { varies: own || inputs.iter().any(|&input| timings[input].varies), level }
+                }
+            });
+        }
+        timings
+    }
+
+    /// The number of passes over the row that end before `write` happens.
+    pub fn write_level(&self, write: &Write, timings: &[Timing]) -> usize {
+        // A write in place waits for the last pass, since earlier ones may read the old value again.
+        let in_place = self.read_buffers().any(|buffer| buffer == write.buffer);
+        let inputs = if in_place { (0..timings.len()).collect() } else { write.inputs() };
+        inputs.iter().map(|&input| timings[input].level).max().unwrap_or(0)
+    }
+
+    /// The group without the nodes that no write needs.
+    pub fn pruned(&self) -> Self {
+        self.remapped(Self::new(self.parallel_axes(), self.reduced_axes()), &self.positions())
+    }
+
+    /// This group's writes added to `target`, with each axis replaced by an expression over the axes of `target`.
+    pub fn remapped(&self, mut target: Self, positions: &[Expr]) -> Self {
+        Copier::new(self, positions).copy_writes(&mut target, &mut |_, _, _| None);
+        target
+    }
+}
+
+/// May replace a node as it is copied. It receives the target, the node's old id, and the node in the target's terms.
+pub(crate) type Replace<'a> = dyn FnMut(&mut Group, NodeId, &Node) -> Option<NodeId> + 'a;
+
+/// Copies nodes from one group to another, changing axes and symbols on the way.
+pub(crate) struct Copier<'g> {
+    source: &'g Group,
+    positions: &'g [Expr],
+    symbols: &'g [(Expr, Expr)],
+    /// The copy of each node. Setting one beforehand stands in for the node and all it needs.
+    pub copies: Vec<Option<NodeId>>,
+}
+
+impl<'g> Copier<'g> {
+    pub fn new(source: &'g Group, positions: &'g [Expr]) -> Self {
+        Self { source, positions, symbols: &[], copies: vec![None; source.nodes.len()] }
+    }
+
+    /// Also replaces the first of each pair, a symbol, by the second.
+    pub fn with_symbols(self, symbols: &'g [(Expr, Expr)]) -> Self {
+        Self { symbols, ..self }
+    }
+
+    pub fn expr(&self, expr: &Expr) -> Expr {
+        let replace = &mut |atom: &Atom| match atom {
+            Atom::Var(var) if var.kind == VarKind::Axis => Some(self.positions[var.id].clone()),
+            Atom::Var(var) => Some(Expr::var(var.kind, self.copies[var.id]?, self.expr(&var.extent))),
+            Atom::Symbol(_) => {
+                self.symbols.iter().find(|(old, _)| old.as_atom() == Some(atom)).map(|(_, new)| new.clone())
+            }
+            Atom::Binary(..) => None,
+        };
+        expr.substitute(replace).recombined()
+    }
+
+    /// Copies `roots` and what they need, and returns their copies.
+    pub fn copy(&mut self, target: &mut Group, roots: &[NodeId], replace: &mut Replace) -> Vec<NodeId> {
+        let needed = self.source.needed_by(roots.iter().copied(), |id| self.copies[id].is_some());
+        for (id, node) in self.source.nodes.iter().enumerate() {
+            if !needed[id] || self.copies[id].is_some() {
+                continue;
+            }
+            let guard = |guard: &[Expr]| {
+                guard.iter().map(|expr| self.expr(expr)).filter(|expr| !expr.is_non_negative()).collect()
+            };
+            let kind = match &node.kind {
+                Kind::Bits(expr) => Kind::Bits(self.expr(expr)),
+                Kind::Index(expr) => Kind::Index(self.expr(expr)),
+                Kind::Holds(conditions) => Kind::Holds(guard(conditions)),
+                Kind::Read { buffer, index, guard: conditions } => {
+                    Kind::Read { buffer: *buffer, index: self.expr(index), guard: guard(conditions) }
+                }
+                other => other.clone(),
+            };
+            let operands = node.operands.iter().filter_map(|&operand| self.copies[operand]).collect();
+            let node = Node { kind, operands, dtype: node.dtype };
+            self.copies[id] = Some(replace(target, id, &node).unwrap_or_else(|| target.nodes.insert_full(node).0));
+        }
+        roots.iter().filter_map(|&root| self.copies[root]).collect()
+    }
+
+    pub fn copy_write(&mut self, target: &mut Group, write: &Write, replace: &mut Replace) -> Write {
+        let value = self.copy(target, &write.inputs(), replace)[0];
+        Write { index: self.expr(&write.index), value, ..write.clone() }
+    }
+
+    pub fn copy_writes(&mut self, target: &mut Group, replace: &mut Replace) {
+        let roots: Vec<NodeId> = self.source.writes.iter().flat_map(Write::inputs).collect();
+        self.copy(target, &roots, replace);
+        for write in &self.source.writes {
+            let write = self.copy_write(target, write, replace);
+            target.writes.push(write);
+        }
+    }
+}

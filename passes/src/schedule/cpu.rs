@@ -1,0 +1,187 @@
+//! The CPU's schedulers. A block is a piece of work for one thread, large enough to be worth handing out.
+
+use primfuse_dialects::{CpuTarget, DType, Expr};
+
+use super::facts::Facts;
+use super::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
+use super::online::with_online_reductions;
+use super::split::{Scratch, split};
+use super::task::Task;
+
+/// The elements of one block. Less work than this stays on the calling thread.
+const BLOCK_ELEMENTS: i64 = 1 << 15;
+/// The vectors of one trip of a reduction's loop, which hide the latency of its additions.
+const UNROLL: i64 = 4;
+/// Rows of up to this many vectors stay in registers.
+const MAX_HELD_VECTORS: i64 = 4;
+/// Rows of up to this many elements stay in the cache between passes.
+const MAX_CACHED_LENGTH: i64 = 1 << 17;
+/// With this many rows, there is no need to split them to keep the threads busy.
+const MANY_ROWS: i64 = 32;
+/// Short enough that a running sum down a column stays accurate.
+const COLUMN_CHUNK: i64 = 256;
+const TILE_SIDE: i64 = 128;
+
+/// The kernels that a group runs as.
+pub(super) fn stages(task: Task, facts: &Facts, scratch: &mut Scratch) -> Vec<Task> {
+    let group = &task.group;
+    if !group.is_reduction() || group.has_scan() {
+        return vec![task];
+    }
+    let (length, columnwise) = (group.row_length(), task.is_columnwise(facts));
+    let is_long = if columnwise {
+        !facts.at_most(&length, 2 * COLUMN_CHUNK)
+    } else {
+        !facts.at_most(
+            &length,
+            if facts.at_most(&group.rows(), MANY_ROWS) { 2 * BLOCK_ELEMENTS } else { 8 * MAX_CACHED_LENGTH },
+        )
+    };
+    if !is_long {
+        return vec![task];
+    }
+    split(
+        &Task::new(with_online_reductions(group)),
+        if columnwise { COLUMN_CHUNK } else { BLOCK_ELEMENTS },
+        columnwise,
+        scratch,
+    )
+}
+
+pub(super) fn map(task: &Task, facts: &Facts, cpu: &CpuTarget) -> Mapping {
+    let lanes = (cpu.vector_bytes / if task.computes_in(DType::F64) { 8 } else { 4 }) as i64;
+    if task.group.is_reduction() {
+        if task.is_columnwise(facts) { columns(task, facts, lanes) } else { rows(task, facts, lanes) }
+    } else {
+        task.transposed_axis(facts)
+            .and_then(|across| tiles(task, facts, lanes, across))
+            .unwrap_or_else(|| lines(task, facts, lanes))
+    }
+}
+
+/// Rows dealt out to blocks: the blocks, the trips of each one's loop over rows, and the row's number.
+fn deal_rows(rows: &Expr, each: Option<i64>) -> (Expr, Expr, Expr) {
+    let Some(each) = each else { return (rows.minimum(1), rows.clone(), Counter::Row.below(rows)) };
+    let each = rows.as_const().map_or(each, |rows| each.min(rows)).max(1);
+    let blocks = rows.ceil_div(each);
+    let first = Counter::Block.below(&blocks) * each;
+    (blocks, (rows - &first).minimum(each), first + Counter::Row.below(each))
+}
+
+/// Sweeps over `0..length`, which is at most `limit`: whole trips of `unroll` vectors, whole vectors, then a masked one.
+fn line_sweeps(
+    length: &Expr,
+    limit: &Expr,
+    lanes: i64,
+    unroll: i64,
+    at: impl Fn(&Expr, Option<Expr>) -> Point,
+) -> Vec<Sweep> {
+    let vector = |number: Expr| number * lanes + Counter::Lane.below(lanes);
+    let vectors = length.floor_div(lanes);
+    let trips = vectors.floor_div(unroll);
+    let first = Counter::Step.below(limit.floor_div(lanes * unroll).maximum(1)) * unroll;
+    let body = (0..unroll).map(|step| at(&vector(&first + step), None)).collect();
+    let rest = at(&vector(&trips * unroll + Counter::Step.below(unroll)), None);
+    let tail = vector(vectors.clone());
+    vec![
+        Sweep::repeated(trips, body),
+        Sweep::repeated(vectors.modulo(unroll), vec![rest]),
+        Sweep::when(length.modulo(lanes) - 1, vec![at(&tail, Some(below(&tail, length)))]),
+    ]
+}
+
+/// Pointwise work, along the innermost axis.
+fn lines(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
+    let axes = &task.group.axes;
+    // Axes too short to fill a vector are walked together with the next ones out.
+    let is_long_enough = |first: &usize| facts.hint(&Expr::product(&axes[*first..])) >= lanes / 2;
+    let (outer, inner) = axes.split_at((0..axes.len()).rev().find(is_long_enough).unwrap_or(0));
+    let length = Expr::product(inner);
+    let lanes = length.as_const().map_or(lanes, |length| lanes.min((length.max(1) as u64).next_power_of_two() as i64));
+    let serial = task.accumulates_in_memory();
+    let is_cut = !serial && !facts.at_most(&length, BLOCK_ELEMENTS);
+    let pieces = if is_cut { length.ceil_div(BLOCK_ELEMENTS) } else { Expr::ONE };
+    let each = (!serial).then(|| BLOCK_ELEMENTS / facts.bound(&length.minimum(BLOCK_ELEMENTS)).max(1));
+    let (blocks, row_trips, number) = deal_rows(&(Expr::product(outer) * &pieces), each);
+
+    let (line, start) = (number.floor_div(&pieces).unflatten(outer), number.modulo(&pieces) * BLOCK_ELEMENTS);
+    let (own, limit) = if is_cut {
+        ((&length - &start).minimum(BLOCK_ELEMENTS), BLOCK_ELEMENTS.into())
+    } else {
+        (length.clone(), length.clone())
+    };
+    let mut sweeps = line_sweeps(&own, &limit, lanes, 1, |position, mask| {
+        Point::new([line.clone(), (&start + position).unflatten(inner)].concat(), Lanes::line(lanes), mask)
+    });
+    sweeps.truncate(if length.alignment(lanes) == lanes { 1 } else { 3 });
+    Mapping { row_trips: Some(row_trips), ..Mapping::new(blocks, 1, sweeps) }
+}
+
+/// Pointwise work with a transposed access: blocks that fit the cache, of tiles that are transposed in registers.
+fn tiles(task: &Task, facts: &Facts, lanes: i64, across: usize) -> Option<Mapping> {
+    const MAX_NARROW_SIDE: i64 = 4;
+    let axes = &task.group.axes;
+    let along = axes.len() - 1;
+    let side = |axis: usize, widest: i64| {
+        axes[axis].as_const().filter(|&extent| extent <= MAX_NARROW_SIDE).unwrap_or(axes[axis].alignment(widest))
+    };
+    let inner = side(along, lanes);
+    let lanes = Lanes { outer: side(across, if inner <= MAX_NARROW_SIDE { lanes } else { MAX_NARROW_SIDE }), inner };
+    if task.accumulates_in_memory() || lanes.count() < 8 {
+        return None;
+    }
+    let (cells_along, cells_across) = (axes[along].floor_div(lanes.inner), axes[across].floor_div(lanes.outer));
+    let height = facts.hint(&cells_across).clamp(1, TILE_SIDE / lanes.outer);
+    let width = facts.hint(&cells_along).clamp(1, TILE_SIDE * TILE_SIDE / (height * lanes.count() as i64));
+    let mut grid = axes.clone();
+    (grid[along], grid[across]) = (cells_along.ceil_div(width), cells_across.ceil_div(height));
+    let blocks = Expr::product(&grid);
+    let mut position = Counter::Block.below(&blocks).unflatten(&grid);
+    let (left, top) = (&position[along] * width, &position[across] * height);
+    position[along] = (&left + Counter::Step.below(width)) * lanes.inner + Counter::Lane.below(lanes.inner);
+    position[across] = (&top + Counter::Row.below(height)) * lanes.outer + Counter::OuterLane.below(lanes.outer);
+    let sweep = Sweep::repeated((cells_along - left).minimum(width), vec![Point::new(position, lanes, [])]);
+    Some(Mapping { row_trips: Some((cells_across - top).minimum(height)), ..Mapping::new(blocks, 1, vec![sweep]) })
+}
+
+fn row_length(task: &Task, row: &Point) -> Expr {
+    task.remaining
+        .as_ref()
+        .map_or(task.group.row_length(), |remaining| row.locate(remaining).minimum(task.group.row_length()))
+}
+
+/// Reductions along memory.
+fn rows(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
+    let group = &task.group;
+    let lanes = if group.has_scan() { 1 } else { lanes };
+    let limit = group.row_length();
+    let (blocks, row_trips, number) = deal_rows(&group.rows(), Some(BLOCK_ELEMENTS / facts.bound(&limit).max(1)));
+    let row = Point::new(number.unflatten(group.parallel_axes()), Lanes::line(1), []);
+    let length = row_length(task, &row);
+    let at = |position: &Expr, mask: Option<Expr>| Point::in_row(group, &row, position, Lanes::line(lanes), mask);
+    let sweeps = match length.as_const().filter(|&length| length <= MAX_HELD_VECTORS * lanes) {
+        Some(known) => {
+            let positions = (0..known).step_by(lanes as usize).map(|first| Counter::Lane.below(lanes) + first);
+            vec![Sweep::once(positions.map(|position| at(&position, Some(below(&position, &length)))).collect())]
+        }
+        None => line_sweeps(&length, &limit, lanes, UNROLL, at),
+    };
+    let row_cache = Some(facts.bound(&limit)).filter(|&length| length <= MAX_CACHED_LENGTH);
+    Mapping { row_trips: Some(row_trips), row_cache, row, ..Mapping::new(blocks, 1, sweeps) }
+}
+
+/// Reductions across memory: each lane has a row of its own.
+fn columns(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
+    let group = &task.group;
+    let Some((across, outer)) = group.parallel_axes().split_last() else { return rows(task, facts, lanes) };
+    let lanes = (UNROLL * lanes).min((facts.hint(across).max(1) as u64).next_power_of_two() as i64);
+    let vectors = across.ceil_div(lanes);
+    let each = BLOCK_ELEMENTS / (lanes * facts.bound(&group.row_length())).max(1);
+    let (blocks, row_trips, number) = deal_rows(&(Expr::product(outer) * &vectors), Some(each));
+    let column = number.modulo(&vectors) * lanes + Counter::Lane.below(lanes);
+    let axes = [number.floor_div(&vectors).unflatten(outer), vec![column.clone()]].concat();
+    let row = Point::new(axes, Lanes::line(lanes), [below(&column, across)]);
+    let point = Point::in_row(group, &row, &Counter::Step.below(group.row_length()), row.lanes, []);
+    let sweep = Sweep::repeated(row_length(task, &row), vec![point]);
+    Mapping { row_trips: Some(row_trips), row, ..Mapping::new(blocks, 1, vec![sweep]) }
+}

@@ -1,0 +1,228 @@
+//! Reads and writes as the widest accesses that their addresses allow.
+
+use indexmap::IndexMap;
+use primfuse_dialects::{DType, Expr, KernelOp, Space, Type, Val};
+use rustc_hash::FxHashMap;
+
+use super::{Emitter, Frame};
+use crate::group::{BufferId, Kind, NodeId, Write};
+use crate::schedule::footprint::{Element, Footprint, MAX_ACCESS_BYTES, Run, uniform_condition};
+use crate::schedule::mapping::{Counter, is_lane};
+
+#[derive(Clone)]
+pub(super) struct Pointer<'b> {
+    pub val: Val<'b>,
+    /// In bytes, if vector accesses need alignment.
+    pub alignment: Option<i64>,
+    /// The index in the buffer of the element that it points to.
+    pub origin: Expr,
+}
+
+/// An index and the conditions for using it, over the counters.
+pub(super) struct Address {
+    pub index: Expr,
+    pub guard: Vec<Expr>,
+}
+
+impl<'a, 'b> Emitter<'a, 'b> {
+    pub(super) fn shared(&self, dtype: DType, elements: i64) -> Pointer<'b> {
+        let val =
+            self.builder.op(KernelOp::Shared { elements: elements as usize }, &[], Type::Pointer(dtype, Space::Shared));
+        Pointer { val, alignment: self.is_gpu.then_some(MAX_ACCESS_BYTES), origin: Expr::ZERO }
+    }
+
+    fn address(&self, pointer: &Pointer, index: &Expr, guard: &[Expr], frame: &Frame) -> Address {
+        let guard = guard.iter().map(|condition| frame.point.locate(condition)).chain(self.mask(frame)).collect();
+        Address { index: frame.point.locate(index) - &pointer.origin, guard }
+    }
+
+    /// Evaluates read nodes in every frame. Reads of one buffer share their loads.
+    pub(super) fn read(&self, nodes: &[NodeId], frames: &mut [Frame<'a, 'b>]) {
+        let mut by_buffer: IndexMap<BufferId, Vec<(NodeId, usize, Address)>> = IndexMap::new();
+        for &id in nodes {
+            let Kind::Read { buffer, index, guard } = &self.group.nodes[id].kind else { continue };
+            for (position, frame) in frames.iter().enumerate() {
+                by_buffer.entry(*buffer).or_default().push((
+                    id,
+                    position,
+                    self.address(&self.pointers[buffer], index, guard, frame),
+                ));
+            }
+        }
+        for (buffer, reads) in by_buffer {
+            // Data variables have a value for each frame, so equal addresses in two frames need not be the same.
+            let uses_data = reads.iter().any(|(id, ..)| !self.group.nodes[*id].inputs().is_empty());
+            for batch in reads.chunks(if uses_data || !self.is_gpu && frames.len() > 1 { 1 } else { reads.len() }) {
+                let requests: Vec<(&Address, &Frame)> =
+                    batch.iter().map(|(_, position, address)| (address, &frames[*position])).collect();
+                let values = self.load(&self.pointers[&buffer], &requests);
+                batch
+                    .iter()
+                    .zip(values)
+                    .for_each(|((id, position, _), value)| frames[*position].values[*id] = Some(value));
+            }
+        }
+    }
+
+    /// Loads a vector for each address.
+    pub(super) fn load(&self, pointer: &Pointer<'b>, requests: &[(&Address, &Frame<'_, 'b>)]) -> Vec<Val<'b>> {
+        let dtype = pointer.val.dtype();
+        let footprint_of = |requests: &[&(&Address, &Frame)]| {
+            let mut footprint = Footprint::default();
+            let elements: Vec<_> = requests
+                .iter()
+                .map(|(address, frame)| footprint.add(&address.index, &address.guard, frame.point.lanes))
+                .collect();
+            (footprint, elements)
+        };
+        let mut by_runs: Vec<_> =
+            requests.iter().filter(|(address, frame)| !self.needs_lane_addresses(address, frame)).collect();
+        let (mut footprint, mut elements) = footprint_of(&by_runs);
+        if self.is_too_scattered(&footprint, dtype) {
+            by_runs.clear();
+            (footprint, elements) = footprint_of(&by_runs);
+        }
+
+        let mut loaded: FxHashMap<Element, (Val, usize)> = FxHashMap::default();
+        for run in footprint.runs(dtype, pointer.alignment) {
+            let (kind, operands) = (
+                KernelOp::Load { align: self.alignment(pointer, &run) },
+                self.run_operands(pointer, &footprint, &run, by_runs[0].1),
+            );
+            let vector = self.builder.op(kind, &operands, Type::Vector(dtype, run.length as usize));
+            loaded.extend((0..run.length).map(|lane| ((run.first.0, run.first.1 + lane), (vector, lane as usize))));
+        }
+        let mut elements = by_runs.iter().zip(elements).peekable();
+        let assemble =
+            |request: &(&Address, &Frame<'_, 'b>)| match elements.next_if(|(own, _)| std::ptr::eq(**own, request)) {
+                Some((_, lanes)) => {
+                    let zero = || (self.builder.constant(0, Type::scalar(dtype)), 0);
+                    self.assemble(
+                        &lanes
+                            .iter()
+                            .map(|element| element.map_or_else(zero, |element| loaded[&element]))
+                            .collect::<Vec<_>>(),
+                    )
+                }
+                None => {
+                    let (address, frame) = *request;
+                    let ty = Type::Vector(dtype, frame.point.lanes.count());
+                    self.builder.op(
+                        KernelOp::Load { align: dtype.size() },
+                        &self.lane_operands(pointer, address, frame),
+                        ty,
+                    )
+                }
+            };
+        requests.iter().map(assemble).collect()
+    }
+
+    pub(super) fn write(&self, write: &Write, frame: &Frame<'_, 'b>) {
+        let pointer = &self.pointers[&write.buffer];
+        let (address, value) = (self.address(pointer, &write.index, &[], frame), frame.value(write.value));
+        let Some(combine) = write.combine else { return self.store(pointer, &address, value, frame) };
+        let lanes = frame.point.lanes.count();
+        let (index, mask) = (self.index(&address.index, frame), self.holds(&address.guard, frame));
+        for lane in 0..lanes {
+            let of_lane = |val: Val<'b>| val.pick([lane.min(val.lanes() - 1)]);
+            let operands: Vec<Val> =
+                [pointer.val].into_iter().chain([index, value].into_iter().chain(mask).map(of_lane)).collect();
+            self.builder.effect(KernelOp::Atomic { combine }, &operands);
+        }
+    }
+
+    pub(super) fn store(&self, pointer: &Pointer<'b>, address: &Address, value: Val<'b>, frame: &Frame<'_, 'b>) {
+        let dtype = value.dtype();
+        let mut footprint = Footprint::default();
+        let elements = (!self.needs_lane_addresses(address, frame))
+            .then(|| footprint.add(&address.index, &address.guard, frame.point.lanes));
+        let Some(elements) = elements.filter(|_| !self.is_too_scattered(&footprint, dtype)) else {
+            let mut operands = self.lane_operands(pointer, address, frame);
+            operands.insert(2, value.splat(frame.point.lanes.count()));
+            return self.builder.effect(KernelOp::Store { align: dtype.size() }, &operands);
+        };
+        let lane_of: FxHashMap<Element, usize> = elements
+            .iter()
+            .enumerate()
+            .filter_map(|(lane, element)| Some(((*element)?, lane.min(value.lanes() - 1))))
+            .collect();
+        for run in footprint.runs(dtype, pointer.alignment) {
+            let mut operands = self.run_operands(pointer, &footprint, &run, frame);
+            operands.insert(2, value.pick((0..run.length).map(|lane| lane_of[&(run.first.0, run.first.1 + lane)])));
+            self.builder.effect(KernelOp::Store { align: self.alignment(pointer, &run) }, &operands);
+        }
+    }
+
+    /// Whether an access needs a vector of indices or of mask bits. A CPU has masked accesses; a GPU thread does
+    /// better with one predicated access for each lane.
+    fn needs_lane_addresses(&self, address: &Address, frame: &Frame) -> bool {
+        let by_data = address.guard.iter().chain([&address.index]).any(|expr| self.varies_by_data(expr, frame));
+        by_data
+            || !self.is_gpu
+                && address
+                    .guard
+                    .iter()
+                    .any(|condition| uniform_condition(condition, frame.point.lanes).contains(is_lane))
+    }
+
+    /// Whether a CPU's gather or scatter beats the many short accesses of a footprint.
+    fn is_too_scattered(&self, footprint: &Footprint, dtype: DType) -> bool {
+        let runs = footprint.runs(dtype, None).len() as i64;
+        !self.is_gpu && runs > 4 && footprint.elements() < 2 * runs
+    }
+
+    /// The pointer, index and mask of an access to all of a frame's lanes at once.
+    fn lane_operands(&self, pointer: &Pointer<'b>, address: &Address, frame: &Frame<'_, 'b>) -> Vec<Val<'b>> {
+        let lanes = frame.point.lanes;
+        let first = &address.index - Counter::Lane.below(lanes.inner);
+        let is_consecutive =
+            !self.is_gpu && lanes.outer == 1 && !first.contains(is_lane) && !self.varies_by_data(&first, frame);
+        let index = if is_consecutive {
+            self.index(&first, frame)
+        } else {
+            self.index(&address.index, frame).splat(lanes.count())
+        };
+        [pointer.val, index].into_iter().chain(self.holds(&address.guard, frame)).collect()
+    }
+
+    fn run_operands(
+        &self,
+        pointer: &Pointer<'b>,
+        footprint: &Footprint,
+        run: &Run,
+        frame: &Frame<'_, 'b>,
+    ) -> Vec<Val<'b>> {
+        let anchor = footprint.anchor(run);
+        [pointer.val, self.index(&(&anchor.base + run.first.1), frame)]
+            .into_iter()
+            .chain(self.holds(&anchor.guard, frame))
+            .collect()
+    }
+
+    fn alignment(&self, pointer: &Pointer, run: &Run) -> usize {
+        pointer.val.dtype().size() * if pointer.alignment.is_some() { run.length as usize } else { 1 }
+    }
+
+    /// A vector from single lanes of others; a scalar if they are all one.
+    fn assemble(&self, lanes: &[(Val<'b>, usize)]) -> Val<'b> {
+        let (first, first_lane) = lanes[0];
+        if lanes.iter().all(|(vector, lane)| vector.value == first.value && *lane == first_lane) {
+            return first.pick([first_lane]);
+        }
+        let mut parts: IndexMap<_, (Val, usize)> = IndexMap::new();
+        let mut end = 0;
+        let mut position = |&(vector, lane): &(Val<'b>, usize)| {
+            let next = || {
+                end += vector.lanes();
+                (vector, end - vector.lanes())
+            };
+            parts.entry(vector.value).or_insert_with(next).1 + lane
+        };
+        let picked: Vec<usize> = lanes.iter().map(&mut position).collect();
+        if parts.len() == 1 {
+            return first.pick(picked);
+        }
+        let parts: Vec<Val> = parts.into_values().map(|(vector, _)| vector).collect();
+        self.builder.op(KernelOp::Pick { lanes: picked }, &parts, Type::Vector(first.dtype(), lanes.len()))
+    }
+}

@@ -1,0 +1,299 @@
+//! The one emitter: the kernel for any task under any mapping, on either machine.
+
+mod index;
+mod memory;
+mod reducers;
+mod staging;
+mod team;
+
+use std::cell::RefCell;
+
+use indexmap::IndexMap;
+use primfuse_dialects::{
+    Block, Builder, Combine, DType, Expr, Function, KernelOp, Op, OpKind, Prim, Result, Space, Type, Val,
+};
+
+use super::facts::Facts;
+use super::mapping::{Counter, Mapping, Point, Sweep};
+use super::task::{Pass, Task};
+use crate::group::{BufferId, Group, Kind, NodeId, Timing, Write};
+use memory::Pointer;
+use reducers::State;
+
+/// The kernel, and the buffer that each of its parameters takes.
+pub(super) fn emit(
+    header: &Function,
+    task: &Task,
+    mapping: &Mapping,
+    facts: &Facts,
+) -> Result<(Function, Vec<BufferId>)> {
+    let builder = Builder::new(header);
+    let is_gpu = mapping.threads > 1;
+    let index_dtype = if is_gpu { facts.index_dtype(task) } else { DType::I64 };
+    let mut pointers = IndexMap::new();
+    for access in task.group.accesses(&|_| 1) {
+        pointers.entry(access.buffer).or_insert_with(|| {
+            let val = builder.param("", Type::Pointer(access.dtype, Space::Global));
+            Pointer { val, alignment: facts.alignment(access.buffer), origin: Expr::ZERO }
+        });
+    }
+    let buffers = pointers.keys().copied().collect();
+    let mut counters = [None; 4];
+    counters[Counter::Block as usize] = Some(builder.op(KernelOp::BlockId, &[], Type::scalar(index_dtype)));
+    counters[Counter::Thread as usize] = Some(builder.op(KernelOp::ThreadId, &[], Type::scalar(index_dtype)));
+    let mut emitter = Emitter {
+        builder: &builder,
+        task,
+        group: &task.group,
+        timings: task.group.timings(),
+        mapping,
+        is_gpu,
+        index_dtype,
+        pointers,
+        counters: RefCell::new(counters),
+        team_buffers: RefCell::default(),
+        row_caches: IndexMap::new(),
+    };
+    emitter.row_caches = emitter.allocate_row_caches();
+    emitter.through_spans(Emitter::all_rows);
+    let mut kernel = builder.finish(&[])?;
+    let mut shared = Vec::new();
+    take_shared_ops(&mut kernel.body, &mut shared);
+    kernel.body.ops.splice(..0, shared);
+    Ok((kernel, buffers))
+}
+
+fn take_shared_ops(block: &mut Block, shared: &mut Vec<Op>) {
+    shared.extend(block.ops.extract_if(.., |op| matches!(op.kind, OpKind::Kernel(KernelOp::Shared { .. }))));
+    block.ops.iter_mut().flat_map(|op| &mut op.regions).for_each(|region| take_shared_ops(region, shared));
+}
+
+struct Emitter<'a, 'b> {
+    builder: &'b Builder,
+    task: &'a Task,
+    group: &'a Group,
+    timings: Vec<Timing>,
+    mapping: &'a Mapping,
+    is_gpu: bool,
+    index_dtype: DType,
+    pointers: IndexMap<BufferId, Pointer<'b>>,
+    /// The value of each [`Counter`] but the lanes.
+    counters: RefCell<[Option<Val<'b>>; 4]>,
+    team_buffers: RefCell<Vec<Pointer<'b>>>,
+    /// For each value that looped passes share: the pass that computes it, and where it is kept.
+    row_caches: IndexMap<NodeId, (usize, Pointer<'b>)>,
+}
+
+/// The values of the nodes at one point. Each has one lane if it is the same in all.
+#[derive(Clone)]
+struct Frame<'a, 'b> {
+    point: &'a Point,
+    values: Vec<Option<Val<'b>>>,
+}
+
+impl<'b> Frame<'_, 'b> {
+    fn value(&self, node: NodeId) -> Val<'b> {
+        self.values[node].expect("a node is evaluated before its users")
+    }
+}
+
+/// What a pass carries from one point to the next.
+struct Progress<'b> {
+    accumulators: Vec<State<'b>>,
+    scans: Vec<(NodeId, Combine, Val<'b>)>,
+}
+
+impl<'b> Progress<'b> {
+    fn values(&mut self) -> impl Iterator<Item = &mut Val<'b>> {
+        self.accumulators.iter_mut().flatten().chain(self.scans.iter_mut().map(|(_, _, carry)| carry))
+    }
+}
+
+impl<'a, 'b> Emitter<'a, 'b> {
+    fn frame(&self, point: &'a Point) -> Frame<'a, 'b> {
+        Frame { point, values: vec![None; self.group.nodes.len()] }
+    }
+
+    /// Emits a loop counted by `counter`, and returns what its last trip yields.
+    fn repeat(
+        &self,
+        counter: Counter,
+        trips: &Expr,
+        initial: Vec<Val<'b>>,
+        body: impl FnOnce(&[Val<'b>]) -> Vec<Val<'b>>,
+    ) -> Vec<Val<'b>> {
+        if (trips - 1).is_negative() {
+            return initial;
+        }
+        let operands = [vec![self.scalar_index(trips)], initial].concat();
+        let types: Vec<Type> = operands.iter().map(|operand| operand.ty()).collect();
+        let region = self.builder.region(types.clone(), |params| {
+            self.counters.borrow_mut()[counter as usize] = Some(params[0]);
+            body(&params[1..])
+        });
+        self.builder.op_with(KernelOp::For, &operands, types[1..].to_vec(), vec![region])
+    }
+
+    fn only_if(&self, conditions: &[Expr], body: impl FnOnce()) {
+        let Some(condition) = self.holds(conditions, &self.frame(&self.mapping.row)) else { return body() };
+        let then = self.builder.region(Vec::new(), |_| {
+            body();
+            Vec::new()
+        });
+        self.builder.op_with(KernelOp::If, &[condition], Vec::new(), vec![then, Block::default()]);
+    }
+
+    fn all_rows(&self) {
+        match &self.mapping.row_trips {
+            Some(trips) => {
+                self.repeat(Counter::Row, trips, Vec::new(), |_| {
+                    self.one_row();
+                    Vec::new()
+                });
+            }
+            None => self.one_row(),
+        }
+        if self.mapping.team.cluster > 1 {
+            // A block's shared memory must outlive its peers' reads of it.
+            self.builder.effect(KernelOp::Barrier { cluster: true }, &[]);
+        }
+    }
+
+    fn one_row(&self) {
+        let mut row = self.frame(&self.mapping.row);
+        let new_frames = |sweep: &'a Sweep| sweep.points.iter().map(|point| self.frame(point)).collect::<Vec<_>>();
+        let mut held: Vec<Vec<Frame>> = self.mapping.sweeps.iter().map(new_frames).collect();
+        for (level, pass) in self.task.passes().iter().enumerate() {
+            let roots = pass.roots();
+            if roots.is_empty() {
+                continue;
+            }
+            let needed = self.group.needed_by(roots, |id| self.is_row_value(id));
+            let row_values: Vec<NodeId> = (0..needed.len()).filter(|&id| needed[id] && self.is_row_value(id)).collect();
+            self.evaluate(std::slice::from_mut(&mut row), &row_values);
+            let mut progress = self.initial_progress(pass, &needed);
+            for (sweep, frames) in self.mapping.sweeps.iter().zip(&mut held) {
+                for frame in frames.iter_mut() {
+                    row_values.iter().for_each(|&id| frame.values[id] = row.values[id]);
+                }
+                let Some(trips) = &sweep.trips else {
+                    self.advance(pass, frames, &mut progress);
+                    continue;
+                };
+                let initial = progress.values().map(|value| *value).collect();
+                let last = self.repeat(Counter::Step, trips, initial, |carried| {
+                    progress.values().zip(carried).for_each(|(value, carried)| *value = *carried);
+                    let mut frames = frames.clone();
+                    self.with_row_caches(level, &mut frames, |frames| self.advance(pass, frames, &mut progress));
+                    progress.values().map(|value| *value).collect()
+                });
+                progress.values().zip(last).for_each(|(value, last)| *value = last);
+            }
+            for (accumulator, state) in pass.accumulators.iter().zip(progress.accumulators) {
+                let total = self.join_team(accumulator.reducer, self.join_lanes(accumulator.reducer, state));
+                accumulator
+                    .parts
+                    .iter()
+                    .for_each(|&(part, id)| row.values[id] = Some(total[part].to(self.group.nodes[id].dtype)));
+            }
+        }
+        let row_writes: Vec<&Write> = self.group.writes.iter().filter(|write| write.per_row).collect();
+        if !row_writes.is_empty() {
+            self.only_if(&self.is_leader(), || {
+                let roots: Vec<NodeId> = row_writes.iter().flat_map(|write| write.inputs()).collect();
+                self.evaluate(std::slice::from_mut(&mut row), &roots);
+                row_writes.iter().for_each(|write| self.write(write, &row));
+            });
+        }
+    }
+
+    fn is_row_value(&self, node: NodeId) -> bool {
+        self.group.is_reduction() && !self.timings[node].varies
+    }
+
+    fn initial_progress(&self, pass: &Pass, needed: &[bool]) -> Progress<'b> {
+        let scans = self.group.nodes.iter().enumerate().filter_map(|(id, node)| match node.kind {
+            Kind::Scan(combine) if needed[id] => Some((
+                id,
+                combine,
+                self.builder
+                    .constant(combine.identity(node.dtype), Type::Vector(node.dtype, self.mapping.row.lanes.count())),
+            )),
+            _ => None,
+        });
+        Progress {
+            accumulators: pass.accumulators.iter().map(|accumulator| self.initial_state(accumulator)).collect(),
+            scans: scans.collect(),
+        }
+    }
+
+    /// Does a pass's work at some points. All their loads come before any store.
+    fn advance(&self, pass: &Pass, frames: &mut [Frame<'a, 'b>], progress: &mut Progress<'b>) {
+        for (id, combine, carry) in &mut progress.scans {
+            let operand = self.group.nodes[*id].operands[0];
+            self.evaluate(frames, &[operand]);
+            frames
+                .iter_mut()
+                .for_each(|frame| frame.values[*id] = Some(self.scan_step(*combine, frame, operand, carry)));
+        }
+        self.evaluate(frames, &pass.roots());
+        for (accumulator, state) in pass.accumulators.iter().zip(&mut progress.accumulators) {
+            self.absorb(accumulator, frames, state);
+        }
+        for frame in frames {
+            pass.writes.iter().for_each(|write| self.write(write, frame));
+        }
+    }
+
+    /// Gives `roots` their values in each frame, with the loads first so that they overlap.
+    fn evaluate(&self, frames: &mut [Frame<'a, 'b>], roots: &[NodeId]) {
+        let Some(first) = frames.first() else { return };
+        let needed = self.group.needed_by(roots.iter().copied(), |id| first.values[id].is_some());
+        let missing: Vec<NodeId> = (0..needed.len()).filter(|&id| needed[id] && first.values[id].is_none()).collect();
+        let is_direct_read = |&id: &NodeId| {
+            matches!(self.group.nodes[id].kind, Kind::Read { .. })
+                && self.group.nodes[id].inputs().iter().all(|&input| first.values[input].is_some())
+        };
+        let (reads, rest): (Vec<NodeId>, Vec<NodeId>) = missing.into_iter().partition(is_direct_read);
+        self.read(&reads, frames);
+        for frame in frames {
+            for &id in &rest {
+                self.evaluate_node(id, frame);
+            }
+        }
+    }
+
+    fn evaluate_node(&self, id: NodeId, frame: &mut Frame<'a, 'b>) {
+        let node = &self.group.nodes[id];
+        let (builder, scalar) = (self.builder, Type::scalar(node.dtype));
+        let operands: Vec<Val> = node.operands.iter().map(|&operand| frame.value(operand)).collect();
+        frame.values[id] = Some(match &node.kind {
+            Kind::Constant(value) => builder.constant(*value, scalar),
+            Kind::Bits(symbol) => builder.op(Prim::Size { value: symbol.clone() }, &[], scalar),
+            Kind::Index(value) => self.index(&frame.point.locate(value), frame).to(DType::I64),
+            Kind::Holds(guard) => {
+                let guard: Vec<Expr> = guard.iter().map(|condition| frame.point.locate(condition)).collect();
+                self.holds(&guard, frame).unwrap_or_else(|| builder.constant(true, scalar))
+            }
+            Kind::Read { .. } => return self.read(&[id], std::slice::from_mut(frame)),
+            &Kind::Map { op, approx } => {
+                let operands = builder.broadcast_together(&operands);
+                builder.op(OpKind::Scalar { op, approx }, &operands, Type::Vector(node.dtype, operands[0].lanes()))
+            }
+            &Kind::Check(fault) => {
+                let exists = self.holds(&self.mask(frame), frame);
+                builder
+                    .effect(KernelOp::Assert { fault }, &[exists.map_or(operands[1], |exists| operands[1] | !exists)]);
+                operands[0]
+            }
+            Kind::Reduce { .. } | Kind::Scan(_) => unreachable!("passes give reductions and scans their values"),
+        });
+    }
+
+    /// The conditions under which a frame's point exists.
+    fn mask(&self, frame: &Frame) -> Vec<Expr> {
+        let mut mask = self.mapping.row.mask.clone();
+        mask.extend(frame.point.mask.iter().filter(|condition| !self.mapping.row.mask.contains(condition)).cloned());
+        mask
+    }
+}

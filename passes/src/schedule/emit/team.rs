@@ -1,0 +1,135 @@
+//! What the threads of a row do together: through shuffles in a warp, shared memory in a block, and peers' shared
+//! memory in a cluster. The order of every join is fixed, so results repeat to the bit.
+
+use primfuse_dialects::{Combine, DType, Expr, KernelOp, Type, Val};
+
+use super::memory::{Address, Pointer};
+use super::reducers::{State, combine, or_identity};
+use super::{Emitter, Frame};
+use crate::group::{NodeId, Reducer};
+use crate::schedule::mapping::{Counter, below};
+
+const WARP: i64 = 32;
+/// Past this, joins reuse their shared memory, at the price of a barrier.
+const MAX_FRESH_SHARED_BYTES: i64 = 16 << 10;
+
+impl<'b> Emitter<'_, 'b> {
+    fn thread(&self) -> Expr {
+        Counter::Thread.below(self.mapping.threads as i64)
+    }
+
+    fn barrier(&self, cluster: bool) {
+        self.builder.effect(KernelOp::Barrier { cluster }, &[]);
+    }
+
+    /// The conditions that single out one thread of each team.
+    pub(super) fn is_leader(&self) -> Vec<Expr> {
+        let team = self.mapping.team;
+        let rank = Counter::Block.below(&self.mapping.blocks).modulo(team.cluster as i64);
+        vec![-self.thread().floor_div(team.stride).modulo(team.size), -rank]
+    }
+
+    /// The join of the states of all the team's threads, in each of them.
+    pub(super) fn join_team(&self, reducer: Reducer, state: State<'b>) -> State<'b> {
+        let team = self.mapping.team;
+        let mut state = self.join_in_warp(reducer, state, team.stride, (team.stride * team.size).min(WARP));
+        if team.stride * team.size > WARP {
+            state = self.join_warps(reducer, &state, team.stride * team.size / WARP);
+        }
+        if team.cluster > 1 { self.join_blocks(reducer, &state) } else { state }
+    }
+
+    /// Joins threads whose numbers differ in the bits from `low` up to, but not including, `high`.
+    fn join_in_warp(&self, reducer: Reducer, mut state: State<'b>, low: i64, high: i64) -> State<'b> {
+        for bit in low.ilog2()..high.ilog2() {
+            let other: State = state.iter().map(|&part| self.exchange(part, 1 << bit)).collect();
+            state = self.join(reducer, &state, &other);
+        }
+        state
+    }
+
+    fn exchange(&self, value: Val<'b>, xor: usize) -> Val<'b> {
+        self.builder.op(KernelOp::Exchange { xor }, &[value], value.ty())
+    }
+
+    fn join_warps(&self, reducer: Reducer, state: &[Val<'b>], warps: i64) -> State<'b> {
+        let (row, thread) = (self.frame(&self.mapping.row), self.thread());
+        let (stride, lanes) = (self.mapping.team.stride, row.point.lanes.count() as i64);
+        let buffers = self.team_buffers(state, self.mapping.threads as i64 / WARP * stride * lanes);
+        let slot = |warp: Expr, guard: Vec<Expr>| Address {
+            index: (warp * stride + thread.modulo(stride)) * lanes + Counter::Lane.below(lanes),
+            guard,
+        };
+        let own = slot(thread.floor_div(WARP), vec![below(&thread.modulo(WARP), &stride.into())]);
+        buffers.iter().zip(state).for_each(|(buffer, &part)| self.store(buffer, &own, part, &row));
+        self.barrier(false);
+
+        // A warp's threads of one row each read a share of the warps' states, and then join those.
+        let readers = (WARP / stride).min(warps);
+        let first = thread.floor_div(WARP * warps) * warps + thread.floor_div(stride).modulo(readers);
+        let read = |turn: i64| -> State<'b> {
+            let address = slot(&first + turn * readers, Vec::new());
+            buffers.iter().map(|buffer| self.load(buffer, &[(&address, &row)])[0]).collect()
+        };
+        let share = (1..warps / readers).fold(read(0), |share, turn| self.join(reducer, &share, &read(turn)));
+        self.join_in_warp(reducer, share, stride, stride * readers)
+    }
+
+    /// Shared memory for each part of a state, free to be written.
+    fn team_buffers(&self, state: &[Val<'b>], elements: i64) -> Vec<Pointer<'b>> {
+        let mut pool = self.team_buffers.borrow_mut();
+        let used: i64 = pool.iter().map(|buffer| elements * buffer.val.dtype().size() as i64).sum();
+        let mut reusable = if used >= MAX_FRESH_SHARED_BYTES { pool.clone() } else { Vec::new() };
+        if !reusable.is_empty() || self.mapping.row_trips.is_some() {
+            self.barrier(false);
+        }
+        let take = |part: &Val| match reusable.iter().position(|buffer| buffer.val.dtype() == part.dtype()) {
+            Some(position) => reusable.remove(position),
+            None => {
+                pool.push(self.shared(part.dtype(), elements));
+                pool[pool.len() - 1].clone()
+            }
+        };
+        state.iter().map(take).collect()
+    }
+
+    fn join_blocks(&self, reducer: Reducer, state: &[Val<'b>]) -> State<'b> {
+        let (row, thread, blocks) = (self.frame(&self.mapping.row), self.thread(), self.mapping.team.cluster as i64);
+        let buffers: Vec<Pointer> = state.iter().map(|part| self.shared(part.dtype(), 1)).collect();
+        let own = Address { index: Expr::ZERO, guard: vec![-thread.clone()] };
+        buffers.iter().zip(state).for_each(|(buffer, &part)| self.store(buffer, &own, part, &row));
+        self.barrier(true);
+
+        let readers = (blocks as u64).next_power_of_two() as i64;
+        let peer = thread.modulo(readers);
+        let (first, rank) =
+            (self.scalar_index(&Expr::ZERO), self.scalar_index(&peer.minimum(blocks - 1)).to(DType::I32));
+        let read = |buffer: &Pointer<'b>| {
+            self.builder.op(KernelOp::LoadPeer, &[buffer.val, first, rank], Type::scalar(buffer.val.dtype()))
+        };
+        let share =
+            or_identity(reducer, buffers.iter().map(read).collect(), self.holds(&[below(&peer, &blocks.into())], &row));
+        self.join_in_warp(reducer, share, 1, readers)
+    }
+
+    /// A scan's value at a frame, where the team lies within a warp. `carry` is the total of all earlier points.
+    pub(super) fn scan_step(
+        &self,
+        how: Combine,
+        frame: &Frame<'_, 'b>,
+        operand: NodeId,
+        carry: &mut Val<'b>,
+    ) -> Val<'b> {
+        let element = vec![frame.value(operand).splat(carry.lanes())];
+        let mut total = or_identity(Reducer::Plain(how.into()), element, self.holds(&frame.point.mask, frame))[0];
+        let mut prefix = total;
+        for bit in 0..self.mapping.team.size.ilog2() {
+            let other = self.exchange(total, 1 << bit);
+            let comes_later = (self.scalar_index(&self.thread()) & (1_i64 << bit)).ne(0);
+            (prefix, total) = (comes_later.select(combine(how, other, prefix), prefix), combine(how, total, other));
+        }
+        let value = combine(how, *carry, prefix);
+        *carry = combine(how, *carry, total);
+        value
+    }
+}

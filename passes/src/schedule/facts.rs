@@ -1,0 +1,148 @@
+//! What a scheduler may assume about a group's sizes and pointers: true of every member of the launch, and guarded.
+
+use primfuse_dialects::{Atom, Binary, Builder, DType, Expr, Function, Sizes};
+
+use super::STORAGE_ALIGNMENT;
+use super::task::Task;
+use crate::group::BufferId;
+
+/// Leaves room for the positions that masked-off threads compute past the end.
+const MAX_NARROW_INDEX: i64 = (1 << 31) - (1 << 24);
+
+/// `expr`, which is over the symbols of `function`, with `sizes` in their place.
+pub(super) fn bind(expr: &Expr, function: &Function, sizes: &[Expr]) -> Expr {
+    expr.substitute(&mut |atom| {
+        let Atom::Symbol(symbol) = atom else { return None };
+        function.sizes.symbols.iter().position(|(own, _)| own == symbol).map(|position| sizes[position].clone())
+    })
+}
+
+pub(super) struct Facts<'a> {
+    function: &'a Function,
+    members: &'a [Vec<Expr>],
+    program: &'a Builder,
+    largest: Sizes,
+    /// In bytes, for each buffer. `None` on a machine whose vector accesses need no alignment.
+    alignments: Option<Vec<i64>>,
+}
+
+impl<'a> Facts<'a> {
+    pub fn new(
+        function: &'a Function,
+        members: &'a [Vec<Expr>],
+        program: &'a Builder,
+        alignments: Option<Vec<i64>>,
+    ) -> Self {
+        let mut largest = function.sizes.clone();
+        for (position, (_, hint)) in largest.symbols.iter_mut().enumerate() {
+            *hint = members.iter().map(|sizes| program.sizes().hint(&sizes[position])).max().unwrap_or(0);
+        }
+        Self { function, members, program, largest, alignments }
+    }
+
+    /// The expected value of `size` in the largest member. Only speed may depend on it.
+    pub fn hint(&self, size: &Expr) -> i64 {
+        self.largest.hint(size)
+    }
+
+    /// The expected sum of `size` over the members. Only speed may depend on it.
+    pub fn total(&self, size: &Expr) -> i64 {
+        self.values(size).iter().map(|value| self.program.sizes().hint(value)).sum()
+    }
+
+    /// Whether `size <= limit` in every member. Sizes on the other side of the limit get a schedule of their own.
+    pub fn at_most(&self, size: &Expr, limit: i64) -> bool {
+        let values = self.values(size);
+        let mut sizes = self.program.sizes();
+        match values.iter().find(|value| sizes.hint(value) > limit) {
+            Some(over) => sizes.at_most(over, &limit.into()),
+            None => values.iter().all(|value| sizes.at_most(value, &limit.into())),
+        }
+    }
+
+    /// A bound on `size`: itself if it is constant, and otherwise the power of two that ends its size class.
+    pub fn bound(&self, size: &Expr) -> i64 {
+        const SMALLEST_CLASS: i64 = 64;
+        size.as_const().unwrap_or_else(|| {
+            let hint = self.values(size).iter().map(|value| self.program.sizes().hint(value)).max().unwrap_or(0);
+            let class = (hint.max(SMALLEST_CLASS) as u64).next_power_of_two() as i64;
+            if class > SMALLEST_CLASS {
+                self.at_most(size, class / 2);
+            }
+            self.at_most(size, class);
+            class
+        })
+    }
+
+    /// Whether `factor` divides `size` in every member. Only a yes is guarded, since code for a no serves any size.
+    pub fn divides(&self, factor: i64, size: &Expr) -> bool {
+        let remainders: Vec<Expr> = self.values(size).iter().map(|value| value.modulo(factor)).collect();
+        let mut sizes = self.program.sizes();
+        remainders.iter().all(|rest| sizes.hint(rest) == 0)
+            && remainders.iter().all(|rest| sizes.at_most(rest, &Expr::ZERO))
+    }
+
+    /// Whether `factor` divides `size` with no guard needed.
+    pub fn always_divides(&self, factor: i64, size: &Expr) -> bool {
+        self.values(size).iter().all(|value| value.modulo(factor) == 0)
+    }
+
+    /// The alignment of a buffer's first element in bytes, if the machine's vector accesses need one.
+    pub fn alignment(&self, buffer: BufferId) -> Option<i64> {
+        self.alignments.as_ref().map(|alignments| alignments.get(buffer).copied().unwrap_or(STORAGE_ALIGNMENT))
+    }
+
+    pub fn symbols(&self) -> impl Iterator<Item = Expr> {
+        self.function
+            .sizes
+            .symbols
+            .iter()
+            .filter(|(symbol, _)| symbol.min.is_some())
+            .map(|(symbol, _)| symbol.clone().into())
+    }
+
+    /// `i32` if every index of the task fits in it.
+    pub fn index_dtype(&self, task: &Task) -> DType {
+        let mut magnitudes = vec![Expr::product(&task.group.axes)];
+        for expr in task
+            .group
+            .nodes
+            .iter()
+            .filter(|node| !matches!(node.kind, crate::group::Kind::Bits(_)))
+            .flat_map(|node| node.exprs())
+            .chain(task.group.writes.iter().map(|write| &write.index))
+        {
+            magnitudes.push(magnitude(expr));
+            expr.visit(&mut |atom| {
+                if let Atom::Binary(_, left, right) = atom {
+                    magnitudes.extend([magnitude(left), magnitude(right)]);
+                }
+            });
+        }
+        magnitudes.sort();
+        magnitudes.dedup();
+        if magnitudes.iter().all(|bound| self.at_most(bound, MAX_NARROW_INDEX)) { DType::I32 } else { DType::I64 }
+    }
+
+    fn values(&self, size: &Expr) -> Vec<Expr> {
+        self.members.iter().map(|sizes| bind(size, self.function, sizes)).collect()
+    }
+}
+
+/// A bound on the absolute value of `expr`, over sizes alone.
+fn magnitude(expr: &Expr) -> Expr {
+    let of_atom = |atom: &Atom| match atom {
+        Atom::Symbol(symbol) => {
+            let value = Expr::from(symbol.clone());
+            value.maximum(&value * -1)
+        }
+        Atom::Var(var) => &var.extent - 1,
+        Atom::Binary(Binary::Div, dividend, divisor) if !divisor.has_vars() => magnitude(dividend).ceil_div(divisor),
+        Atom::Binary(Binary::Mod, _, divisor) => magnitude(divisor),
+        Atom::Binary(_, left, right) => magnitude(left).maximum(magnitude(right)),
+    };
+    let of_term = |term: primfuse_dialects::Term| {
+        term.factors.iter().fold(Expr::from(term.coefficient.saturating_abs()), |product, atom| product * of_atom(atom))
+    };
+    expr.summands().map(of_term).sum()
+}

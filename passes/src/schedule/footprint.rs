@@ -1,0 +1,120 @@
+//! The elements that a vector's lanes touch in one buffer, and the fewest accesses that cover them.
+//!
+//! Broadcasts, reversals, strided pairs and transposed tiles need no cases of their own: each is just a set of offsets.
+
+use std::collections::BTreeSet;
+
+use indexmap::IndexMap;
+use primfuse_dialects::{DType, Expr};
+
+use super::facts::Facts;
+use super::mapping::{Counter, Lanes, Point, is_lane};
+use crate::group::Access;
+
+/// The widest access of a GPU thread.
+pub(super) const MAX_ACCESS_BYTES: i64 = 16;
+
+/// What the elements of one run have in common.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Anchor {
+    pub base: Expr,
+    pub guard: Vec<Expr>,
+}
+
+/// An anchor's position in its footprint, and an offset from it.
+pub(super) type Element = (usize, i64);
+
+/// Consecutive elements that one instruction moves.
+pub(super) struct Run {
+    pub first: Element,
+    pub length: i64,
+}
+
+#[derive(Default)]
+pub(super) struct Footprint(IndexMap<Anchor, BTreeSet<i64>>);
+
+/// An equivalent of `condition >= 0` that is the same for all lanes, if there is one.
+pub(super) fn uniform_condition(condition: &Expr, lanes: Lanes) -> Expr {
+    if !condition.contains(is_lane) {
+        return condition.clone();
+    }
+    let mut coarser = [lanes.inner, lanes.outer].into_iter().map(|width| condition.floor_div(width));
+    coarser.find(|coarse| !coarse.contains(is_lane)).unwrap_or_else(|| condition.clone())
+}
+
+fn at_lane(expr: &Expr, lanes: Lanes, lane: i64) -> Expr {
+    expr.substitute(&mut |atom| {
+        is_lane(atom).then(|| if Counter::Lane.is(atom) { lane % lanes.inner } else { lane / lanes.inner }.into())
+    })
+}
+
+impl Footprint {
+    /// Adds an access, and returns each lane's element. Lanes that the guard always excludes have none.
+    pub fn add(&mut self, index: &Expr, guard: &[Expr], lanes: Lanes) -> Vec<Option<Element>> {
+        let (varying, uniform): (Vec<_>, Vec<_>) =
+            index.summands().partition(|term| Expr::from(term.clone()).contains(is_lane));
+        let (varying, uniform) = (Expr::from_terms(varying), Expr::from_terms(uniform));
+        let conditions = guard.iter().map(|condition| uniform_condition(condition, lanes));
+        let (by_lane, for_all): (Vec<Expr>, Vec<Expr>) =
+            conditions.filter(|e| !e.is_non_negative()).partition(|e| e.contains(is_lane));
+        let never = for_all.iter().any(Expr::is_negative);
+        let element = |lane: i64| {
+            let mut guard: Vec<Expr> = by_lane.iter().map(|condition| at_lane(condition, lanes, lane)).collect();
+            if never || guard.iter().any(Expr::is_negative) {
+                return None;
+            }
+            guard.retain(|condition| !condition.is_non_negative());
+            guard.extend_from_slice(&for_all);
+            let address = &uniform + at_lane(&varying, lanes, lane);
+            let entry = self.0.entry(Anchor { base: &address - address.constant(), guard });
+            let anchor = entry.index();
+            entry.or_default().insert(address.constant());
+            Some((anchor, address.constant()))
+        };
+        (0..lanes.count() as i64).map(element).collect()
+    }
+
+    pub fn anchor(&self, run: &Run) -> &Anchor {
+        self.0.get_index(run.first.0).expect("a run belongs to its footprint").0
+    }
+
+    pub fn elements(&self) -> i64 {
+        self.0.values().map(|offsets| offsets.len() as i64).sum()
+    }
+
+    /// The longest runs. With an `alignment`, that of the pointer in bytes, each is a naturally aligned power of two.
+    pub fn runs(&self, dtype: DType, alignment: Option<i64>) -> Vec<Run> {
+        let mut runs = Vec::new();
+        for (position, (anchor, offsets)) in self.0.iter().enumerate() {
+            let offsets: Vec<i64> = offsets.iter().copied().collect();
+            let mut rest = &offsets[..];
+            while let Some(&start) = rest.first() {
+                let mut length =
+                    rest.iter().zip(start..).take_while(|(offset, expected)| *offset == expected).count() as i64;
+                if let Some(bytes) = alignment {
+                    let widest = (bytes.min(MAX_ACCESS_BYTES) / dtype.size() as i64).max(1);
+                    length = (&anchor.base + start).alignment(widest).min(1 << length.ilog2());
+                }
+                runs.push(Run { first: (position, start), length });
+                rest = &rest[length as usize..];
+            }
+        }
+        runs
+    }
+}
+
+/// The share of the accesses' bytes that move in full vectors at `point`.
+pub(super) fn vectorized_share(accesses: &[Access], point: &Point, facts: &Facts) -> f64 {
+    let is_wide = |access: &&Access| {
+        let mut footprint = Footprint::default();
+        for sibling in
+            accesses.iter().filter(|other| other.buffer == access.buffer && other.is_write == access.is_write)
+        {
+            footprint.add(&point.locate(&sibling.index), &[], point.lanes);
+        }
+        let widest = point.lanes.inner.min(MAX_ACCESS_BYTES / access.dtype.size() as i64);
+        footprint.runs(access.dtype, facts.alignment(access.buffer)).len() as i64 * widest <= footprint.elements()
+    };
+    let bytes = |access: &Access| access.bytes as f64;
+    accesses.iter().filter(is_wide).map(bytes).sum::<f64>() / accesses.iter().map(bytes).sum::<f64>().max(1.0)
+}

@@ -1,0 +1,90 @@
+//! Groups with no reduction: a flat walk in memory order, or tiles where two accesses run across each other.
+
+use primfuse_dialects::{Expr, GpuTarget};
+
+use super::{BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, WARP, next_power_of_two, useful_lanes, widest_lanes};
+use crate::schedule::facts::Facts;
+use crate::schedule::footprint::MAX_ACCESS_BYTES;
+use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
+use crate::schedule::task::Task;
+
+/// An axis this short goes whole into the lanes of a tile.
+const MAX_NARROW_SIDE: i64 = 4;
+
+pub(super) fn map(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
+    match task.transposed_axis(facts).filter(|_| !task.accumulates_in_memory()) {
+        Some(across) => tiles(task, facts, across),
+        None => flat(task, facts, gpu),
+    }
+}
+
+fn flat(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
+    let (axes, total, accesses) = (&task.group.axes, task.group.rows(), task.main_accesses(facts));
+    let at = |vector: &Expr, lanes: i64, mask: Option<Expr>| {
+        Point::new((vector * lanes + Counter::Lane.below(lanes)).unflatten(axes), Lanes::line(lanes), mask)
+    };
+    // Atomics go one element at a time, and do best when a warp's are neighbours.
+    let limit =
+        if task.accumulates_in_memory() { 1 } else { total.as_const().unwrap_or(MAX_LANES).clamp(1, MAX_LANES) };
+    let lanes = useful_lanes(&accesses, facts, limit, |lanes| {
+        at(&Counter::Thread.below(total.ceil_div(lanes) + 1), lanes, None)
+    });
+
+    let read_bytes: i64 =
+        accesses.iter().filter(|access| !access.is_write).map(|access| access.dtype.size() as i64).sum();
+    let wanted = (2 * MAX_ACCESS_BYTES / (read_bytes.max(1) * lanes)).clamp(1, LOADS_IN_FLIGHT);
+    let fills_the_gpu = total
+        .as_const()
+        .is_none_or(|total| total >= BLOCK * lanes * wanted * BLOCKS_TO_FILL * gpu.multiprocessors as i64);
+    let steps = if fills_the_gpu { wanted } else { 1 };
+
+    let (vectors, blocks) = (total.floor_div(lanes), total.ceil_div(BLOCK * steps * lanes));
+    let (block, thread) = (Counter::Block.below(&blocks), Counter::Thread.below(BLOCK));
+    let step = |step: i64| {
+        let vector = (&block * steps + step) * BLOCK + &thread;
+        at(&vector, lanes, Some(below(&vector, &vectors)))
+    };
+    let mut sweeps = vec![Sweep::once((0..steps).map(step).collect())];
+    if total.alignment(lanes) < lanes {
+        let element = &vectors * lanes + &thread;
+        sweeps.push(Sweep::when(-block, vec![at(&element, 1, Some(below(&element, &total)))]));
+    }
+    Mapping::new(blocks, BLOCK, sweeps)
+}
+
+/// Each thread transposes a small tile in its registers, so both sides move in vectors with no shared memory.
+fn tiles(task: &Task, facts: &Facts, across: usize) -> Mapping {
+    let (axes, accesses) = (&task.group.axes, task.main_accesses(facts));
+    let along = axes.len() - 1;
+    let side = |axis: usize| match axes[axis].as_const() {
+        Some(extent) if extent <= MAX_NARROW_SIDE => extent,
+        _ => {
+            let own: Vec<_> = accesses.iter().filter(|access| access.inner_axis() == Some(axis)).cloned().collect();
+            axes[axis].alignment(widest_lanes(&own))
+        }
+    };
+    let lanes = Lanes { outer: side(across), inner: side(along) };
+    let (cells_along, cells_across) = (axes[along].floor_div(lanes.inner), axes[across].floor_div(lanes.outer));
+
+    // A warp covers 8 by 4 cells, which fills whole sectors in both directions.
+    let room = |cells: &Expr| cells.as_const().map_or(BLOCK, next_power_of_two);
+    let threads_across = (BLOCK / (WARP / 4).min(room(&cells_along))).min(room(&cells_across));
+    let threads_along = BLOCK / threads_across;
+    // Single elements need several loads in flight, and a longer stretch of the crosswise access for the cache to join.
+    let steps =
+        if lanes.count() < 8 { (8 / lanes.count() as i64).min(room(&cells_along) / threads_along).max(1) } else { 1 };
+
+    let mut grid = axes.clone();
+    (grid[along], grid[across]) = (cells_along.ceil_div(threads_along * steps), cells_across.ceil_div(threads_across));
+    let blocks = Expr::product(&grid);
+    let (tile, thread) = (Counter::Block.below(&blocks).unflatten(&grid), Counter::Thread.below(BLOCK));
+    let step = |step: i64| {
+        let cell_along = (&tile[along] * steps + step) * threads_along + thread.modulo(threads_along);
+        let cell_across = &tile[across] * threads_across + thread.floor_div(threads_along);
+        let mut position = tile.clone();
+        position[along] = &cell_along * lanes.inner + Counter::Lane.below(lanes.inner);
+        position[across] = &cell_across * lanes.outer + Counter::OuterLane.below(lanes.outer);
+        Point::new(position, lanes, [below(&cell_along, &cells_along), below(&cell_across, &cells_across)])
+    };
+    Mapping::new(blocks, BLOCK, vec![Sweep::once((0..steps).map(step).collect())])
+}

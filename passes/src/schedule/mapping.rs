@@ -1,0 +1,162 @@
+//! How a task's domain is laid onto blocks, threads, loops and vector lanes. This is all that a scheduler decides.
+
+use primfuse_dialects::{Atom, Expr, VarKind};
+
+use crate::group::{BufferId, Group};
+
+/// The variables that a mapping's expressions are over. They reuse axis ids, as a task's own axes never meet them.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Counter {
+    Block,
+    Thread,
+    Row,
+    Step,
+    OuterLane,
+    Lane,
+}
+
+impl Counter {
+    pub fn below(self, extent: impl Into<Expr>) -> Expr {
+        Expr::axis(self as usize, extent)
+    }
+
+    pub fn is(self, atom: &Atom) -> bool {
+        matches!(atom, Atom::Var(var) if var.kind == VarKind::Axis && var.id == self as usize)
+    }
+}
+
+pub(super) fn is_lane(atom: &Atom) -> bool {
+    Counter::Lane.is(atom) || Counter::OuterLane.is(atom)
+}
+
+/// The extents of [`Counter::OuterLane`] and [`Counter::Lane`]: a vector is a small tile.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Lanes {
+    pub outer: i64,
+    pub inner: i64,
+}
+
+impl Lanes {
+    pub fn line(inner: i64) -> Self {
+        Self { outer: 1, inner }
+    }
+
+    pub fn count(self) -> usize {
+        (self.outer * self.inner) as usize
+    }
+}
+
+/// The points of the domain that one vector holds.
+#[derive(Clone)]
+pub(super) struct Point {
+    /// The position along each axis of the task.
+    pub axes: Vec<Expr>,
+    pub lanes: Lanes,
+    /// The point exists where none of these is negative.
+    pub mask: Vec<Expr>,
+}
+
+impl Point {
+    pub fn new(axes: Vec<Expr>, lanes: Lanes, mask: impl IntoIterator<Item = Expr>) -> Self {
+        Self { axes, lanes, mask: mask.into_iter().filter(|condition| !condition.is_non_negative()).collect() }
+    }
+
+    /// The point at `position` in the row of `row`.
+    pub fn in_row(
+        group: &Group,
+        row: &Self,
+        position: &Expr,
+        lanes: Lanes,
+        mask: impl IntoIterator<Item = Expr>,
+    ) -> Self {
+        Self::new([row.axes.clone(), position.unflatten(group.reduced_axes())].concat(), lanes, mask)
+    }
+
+    /// An expression over the task's axes, at this point.
+    pub fn locate(&self, expr: &Expr) -> Expr {
+        let place = &mut |atom: &Atom| match atom {
+            Atom::Var(var) if var.kind == VarKind::Axis => Some(self.axes.get(var.id).cloned().unwrap_or_default()),
+            _ => None,
+        };
+        expr.substitute(place).recombined()
+    }
+}
+
+/// The condition that `position < end`.
+pub(super) fn below(position: &Expr, end: &Expr) -> Expr {
+    end - position - 1
+}
+
+/// Points that a thread handles together, so that their loads overlap.
+pub(super) struct Sweep {
+    /// How often they repeat, counted by [`Counter::Step`]. Without a loop, values stay in registers between passes.
+    pub trips: Option<Expr>,
+    pub points: Vec<Point>,
+}
+
+impl Sweep {
+    pub fn once(points: Vec<Point>) -> Self {
+        Self { trips: None, points }
+    }
+
+    pub fn repeated(trips: Expr, points: Vec<Point>) -> Self {
+        Self { trips: Some(trips), points }
+    }
+
+    /// Runs once if `condition` is not negative.
+    pub fn when(condition: Expr, points: Vec<Point>) -> Self {
+        Self::repeated((condition + 1).minimum(1), points)
+    }
+}
+
+/// The threads that share a row: `size` of them, `stride` apart, in each of `cluster` blocks. Powers of two, but for
+/// `cluster`.
+#[derive(Clone, Copy)]
+pub(super) struct Team {
+    pub size: i64,
+    pub stride: i64,
+    pub cluster: usize,
+}
+
+impl Team {
+    pub const ALONE: Self = Self { size: 1, stride: 1, cluster: 1 };
+}
+
+/// A contiguous part of a buffer that the block moves through shared memory with wide accesses.
+pub(super) struct Span {
+    pub buffer: BufferId,
+    pub start: Expr,
+    pub capacity: i64,
+    /// The elements from `start` to the end of the data.
+    pub remaining: Expr,
+}
+
+pub(super) struct Mapping {
+    pub blocks: Expr,
+    pub threads: usize,
+    pub team: Team,
+    /// How many rows a thread handles in turn, counted by [`Counter::Row`].
+    pub row_trips: Option<Expr>,
+    /// The thread's row: its axes are the parallel ones. Its mask holds for the sweeps too.
+    pub row: Point,
+    pub sweeps: Vec<Sweep>,
+    pub spans: Vec<Span>,
+    /// The row length up to which values that several looped passes need may be kept in the block's own memory.
+    pub row_cache: Option<i64>,
+}
+
+impl Mapping {
+    pub fn new(blocks: Expr, threads: i64, sweeps: Vec<Sweep>) -> Self {
+        let row = Point::new(Vec::new(), Lanes::line(1), []);
+        Self {
+            blocks,
+            threads: threads as usize,
+            team: Team::ALONE,
+            row_trips: None,
+            row,
+            sweeps,
+            spans: Vec::new(),
+            row_cache: None,
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Splits rows into chunks that blocks reduce independently. Each pass becomes a kernel over the chunks and a small
+//! one that joins their states in a fixed order.
+
+use primfuse_dialects::{DType, Expr, Layout};
+use rustc_hash::FxHashMap;
+
+use super::task::{Accumulator, Pass, Task};
+use crate::group::{BufferId, Copier, Group, Kind, Node, NodeId, Reducer, Write};
+
+/// The buffers that a split group needs beside its own.
+pub(super) struct Scratch {
+    first: BufferId,
+    pub buffers: Vec<(DType, Expr)>,
+}
+
+impl Scratch {
+    pub fn after(own_buffers: usize) -> Self {
+        Self { first: own_buffers, buffers: Vec::new() }
+    }
+
+    fn add(&mut self, dtype: DType, elements: Expr) -> BufferId {
+        self.buffers.push((dtype, elements));
+        self.first + self.buffers.len() - 1
+    }
+}
+
+/// The tasks that do the work of `task` with its rows cut into chunks of `chunk` elements.
+pub(super) fn split(task: &Task, chunk: i64, columnwise: bool, scratch: &mut Scratch) -> Vec<Task> {
+    let group = &task.group;
+    let mut splitter = Splitter {
+        group,
+        chunk,
+        chunks: group.row_length().ceil_div(chunk),
+        columnwise,
+        scratch,
+        saved: FxHashMap::default(),
+    };
+    let timings = group.timings();
+    let passes = task.passes();
+    let mut tasks = Vec::new();
+    for (level, pass) in passes.iter().enumerate() {
+        if pass.accumulators.is_empty() {
+            tasks.extend((!pass.writes.is_empty()).then(|| splitter.pointwise(pass)));
+            continue;
+        }
+        let (partial, states) = splitter.partial(pass);
+        // Later kernels read the values of a row rather than work them out again at every element.
+        let later = passes[level + 1..].iter().flat_map(Pass::roots);
+        let needed = group.needed_by(later, |id| !timings[id].varies);
+        let is_last = level + 2 == passes.len();
+        let is_reduce = |id: NodeId| matches!(group.nodes[id].kind, Kind::Reduce { .. });
+        let worth_saving = |&id: &NodeId| {
+            !timings[id].varies && timings[id].level == level + 1 && (needed[id] || is_reduce(id) && !is_last)
+        };
+        let saved: Vec<NodeId> = (0..timings.len()).filter(worth_saving).collect();
+        tasks.extend([partial, splitter.finish(pass, &states, &saved, is_last)]);
+    }
+    tasks
+}
+
+struct Splitter<'a> {
+    group: &'a Group,
+    chunk: i64,
+    chunks: Expr,
+    columnwise: bool,
+    scratch: &'a mut Scratch,
+    /// The buffer of each row value that an earlier kernel has left.
+    saved: FxHashMap<NodeId, BufferId>,
+}
+
+impl Splitter<'_> {
+    fn row_number(&self, positions: &[Expr]) -> Expr {
+        Expr::dot(&positions[..self.group.parallel], &Layout::contiguous(self.group.parallel_axes()).strides)
+    }
+
+    /// Where a chunk's state lies, so that it is written and read along the same direction as the data.
+    fn state_index(&self, positions: &[Expr], chunk: &Expr) -> Expr {
+        let row = self.row_number(positions);
+        if self.columnwise { chunk * self.group.rows() + row } else { row * &self.chunks + chunk }
+    }
+
+    /// Copies nodes into `target` at `positions`, reading the row values that are saved.
+    fn copier<'p>(&'p self, positions: &'p [Expr], target: &mut Group) -> Copier<'p> {
+        let mut copier = Copier::new(self.group, positions);
+        let mut saved: Vec<_> = self.saved.iter().collect();
+        saved.sort();
+        for (&id, &buffer) in saved {
+            copier.copies[id] = Some(target.read(buffer, self.row_number(positions), self.group.nodes[id].dtype));
+        }
+        copier
+    }
+
+    fn pointwise(&self, pass: &Pass) -> Task {
+        let mut target = Group::new(&self.group.axes, &[]);
+        let positions = target.positions();
+        let mut copier = self.copier(&positions, &mut target);
+        for write in &pass.writes {
+            let write = copier.copy_write(&mut target, write, &mut keep);
+            target.writes.push(write);
+        }
+        Task::new(target.pruned())
+    }
+
+    /// The kernel over the chunks, and the buffer of each part of each accumulator's state.
+    fn partial(&mut self, pass: &Pass) -> (Task, Vec<Vec<BufferId>>) {
+        let chunk_axis = if self.columnwise { 0 } else { self.group.parallel };
+        let mut parallel = self.group.parallel_axes().to_vec();
+        parallel.insert(chunk_axis, self.chunks.clone());
+        let mut target = Group::new(&parallel, &[self.chunk.into()]);
+        let mut positions = target.positions();
+        let (chunk, within) = (positions.remove(chunk_axis), positions.pop().unwrap_or_default());
+        positions.extend((&chunk * self.chunk + within).unflatten(self.group.reduced_axes()));
+
+        let elements = self.group.rows() * &self.chunks;
+        let dtypes: Vec<Vec<DType>> =
+            pass.accumulators.iter().map(|accumulator| self.state_dtypes(accumulator)).collect();
+        let states: Vec<Vec<BufferId>> = dtypes
+            .iter()
+            .map(|parts| parts.iter().map(|&dtype| self.scratch.add(dtype, elements.clone())).collect())
+            .collect();
+        let mut copier = self.copier(&positions, &mut target);
+        for ((accumulator, buffers), dtypes) in pass.accumulators.iter().zip(&states).zip(dtypes) {
+            let operands = copier.copy(&mut target, &accumulator.operands, &mut keep);
+            for (part, (&buffer, dtype)) in buffers.iter().zip(dtypes).enumerate() {
+                let value = target.add(Kind::Reduce { reducer: accumulator.reducer, part }, &operands, dtype);
+                target.writes.push(Write::new(buffer, self.state_index(&positions, &chunk), value, true));
+            }
+        }
+        for write in &pass.writes {
+            let write = copier.copy_write(&mut target, write, &mut keep);
+            target.writes.push(write);
+        }
+        let is_ragged = !self.group.row_length().is_multiple_of(&self.chunk.into());
+        (
+            Task { group: target.pruned(), remaining: is_ragged.then(|| self.group.row_length() - chunk * self.chunk) },
+            states,
+        )
+    }
+
+    /// The kernel that joins the chunks' states, saves `values`, and ends with the row's own writes if `is_last`.
+    fn finish(&mut self, pass: &Pass, states: &[Vec<BufferId>], values: &[NodeId], is_last: bool) -> Task {
+        let group = self.group;
+        let mut target = Group::new(group.parallel_axes(), std::slice::from_ref(&self.chunks));
+        let mut positions = target.positions();
+        let state_index = self.state_index(&positions, &positions[group.parallel]);
+        positions.resize(group.axes.len(), Expr::ZERO);
+        let buffers: Vec<BufferId> =
+            values.iter().map(|&id| self.scratch.add(group.nodes[id].dtype, group.rows())).collect();
+
+        let mut copier = self.copier(&positions, &mut target);
+        for (accumulator, state) in pass.accumulators.iter().zip(states) {
+            let parts = state.iter().zip(self.state_dtypes(accumulator));
+            let operands: Vec<NodeId> =
+                parts.map(|(&buffer, dtype)| target.read(buffer, state_index.clone(), dtype)).collect();
+            for &(part, id) in &accumulator.parts {
+                copier.copies[id] = Some(target.add(
+                    Kind::Reduce { reducer: accumulator.reducer, part },
+                    &operands,
+                    group.nodes[id].dtype,
+                ));
+            }
+        }
+        for (value, &buffer) in copier.copy(&mut target, values, &mut keep).into_iter().zip(&buffers) {
+            target.writes.push(Write::new(buffer, self.row_number(&positions), value, true));
+        }
+        for write in group.writes.iter().filter(|write| write.per_row && is_last) {
+            let write = copier.copy_write(&mut target, write, &mut keep);
+            target.writes.push(write);
+        }
+        self.saved.extend(values.iter().copied().zip(buffers));
+        Task::new(target.pruned())
+    }
+
+    fn state_dtypes(&self, accumulator: &Accumulator) -> Vec<DType> {
+        let dtype = |operand: usize| self.group.nodes[accumulator.operands[operand]].dtype;
+        (0..accumulator.reducer.parts())
+            .map(|part| dtype(if matches!(accumulator.reducer, Reducer::Plain(_)) { part } else { 0 }))
+            .collect()
+    }
+}
+
+fn keep(_: &mut Group, _: NodeId, _: &Node) -> Option<NodeId> {
+    None
+}

@@ -1,0 +1,144 @@
+//! The work of one kernel, and the passes over each row that it takes.
+
+use primfuse_dialects::{Atom, DType, Expr};
+use smallvec::SmallVec;
+
+use super::facts::Facts;
+use crate::group::{Access, Copier, Group, Kind, NodeId, Reducer, Write};
+
+pub(super) struct Task {
+    pub group: Group,
+    /// For a chunk of a split row: how much of the row is left from the chunk's start, over the parallel axes.
+    pub remaining: Option<Expr>,
+}
+
+/// One reducer over one input, with the nodes that hold the parts of its result.
+pub(super) struct Accumulator {
+    pub reducer: Reducer,
+    pub operands: SmallVec<[NodeId; 3]>,
+    pub parts: Vec<(usize, NodeId)>,
+}
+
+/// What happens at each element in one pass over a row.
+#[derive(Default)]
+pub(super) struct Pass<'t> {
+    pub accumulators: Vec<Accumulator>,
+    pub writes: Vec<&'t Write>,
+}
+
+impl Pass<'_> {
+    pub fn roots(&self) -> Vec<NodeId> {
+        let absorbed = self.accumulators.iter().flat_map(|accumulator| accumulator.operands.clone());
+        absorbed.chain(self.writes.iter().flat_map(|write| write.inputs())).collect()
+    }
+}
+
+impl Task {
+    pub fn new(group: Group) -> Self {
+        Self { group, remaining: None }
+    }
+
+    /// The passes, by level. Some may be empty.
+    pub fn passes(&self) -> Vec<Pass<'_>> {
+        let timings = self.group.timings();
+        let levels = timings.iter().map(|timing| timing.level).max().unwrap_or(0);
+        let mut passes: Vec<Pass> = (0..=levels).map(|_| Pass::default()).collect();
+        for (id, node) in self.group.nodes.iter().enumerate() {
+            let Kind::Reduce { reducer, part } = node.kind else { continue };
+            let accumulators = &mut passes[timings[id].level - 1].accumulators;
+            match accumulators.iter_mut().find(|other| other.reducer == reducer && other.operands == node.operands) {
+                Some(accumulator) => accumulator.parts.push((part, id)),
+                None => {
+                    accumulators.push(Accumulator { reducer, operands: node.operands.clone(), parts: vec![(part, id)] })
+                }
+            }
+        }
+        for write in self.group.writes.iter().filter(|write| !write.per_row) {
+            passes[self.group.write_level(write, &timings)].writes.push(write);
+        }
+        passes
+    }
+
+    /// For each pass, the nodes that it evaluates at each element.
+    pub fn nodes_by_pass(&self) -> Vec<Vec<NodeId>> {
+        let timings = self.group.timings();
+        let evaluated = |pass: &Pass| {
+            let needed = self.group.needed_by(pass.roots(), |id| !timings[id].varies);
+            (0..needed.len()).filter(|&id| needed[id] && timings[id].varies).collect()
+        };
+        self.passes().iter().map(evaluated).collect()
+    }
+
+    /// Whether more than one pass needs the same large input, which should then stay on chip.
+    pub fn rereads(&self, facts: &Facts) -> bool {
+        let (accesses, by_pass) = (self.main_accesses(facts), self.nodes_by_pass());
+        self.group.nodes.iter().enumerate().any(|(id, node)| {
+            let is_main =
+                matches!(node.kind, Kind::Read { buffer, .. } if accesses.iter().any(|access| access.buffer == buffer));
+            is_main && by_pass.iter().filter(|nodes| nodes.contains(&id)).count() > 1
+        })
+    }
+
+    pub fn main_accesses(&self, facts: &Facts) -> Vec<Access> {
+        self.group.main_accesses(&|size| facts.hint(size))
+    }
+
+    /// Whether memory runs along a parallel axis of a reduction, so that neighbouring rows should go together.
+    pub fn is_columnwise(&self, facts: &Facts) -> bool {
+        let vote = |access: &Access| match access.inner_axis() {
+            Some(axis) if axis < self.group.parallel => access.bytes as f64,
+            _ => -access.bytes as f64,
+        };
+        let along_row = |access: &&Access| access.strides[self.group.parallel..].iter().any(|&stride| stride != 0);
+        self.main_accesses(facts).iter().filter(along_row).map(vote).sum::<f64>() > 0.0
+    }
+
+    /// The innermost axis of a large access, where that is not the innermost axis of the group.
+    pub fn transposed_axis(&self, facts: &Facts) -> Option<usize> {
+        let last = self.group.axes.len().checked_sub(1)?;
+        let across =
+            |access: &Access| access.inner_axis().filter(|&axis| access.strides[axis] == 1 && access.strides[last] > 1);
+        self.main_accesses(facts).iter().find_map(across)
+    }
+
+    /// Whether some write joins with what is in memory, so that threads may meet there.
+    pub fn accumulates_in_memory(&self) -> bool {
+        self.group.writes.iter().any(|write| write.combine.is_some())
+    }
+
+    pub fn computes_in(&self, dtype: DType) -> bool {
+        self.group
+            .nodes
+            .iter()
+            .any(|node| node.dtype == dtype && matches!(node.kind, Kind::Map { .. } | Kind::Read { .. }))
+    }
+
+    /// With each symbol that decides the alignment of an access written as a multiple of `lanes`, where it is one.
+    pub fn with_aligned_symbols(self, facts: &Facts, lanes: i64) -> Self {
+        let accesses = self.main_accesses(facts);
+        let decides = |symbol: &Expr| {
+            let terms = accesses.iter().flat_map(|access| access.index.terms());
+            let mut unaligned = terms.filter(|term| term.coefficient % lanes != 0).flat_map(|term| &term.factors);
+            unaligned.any(|atom| matches!(atom, Atom::Symbol(_)) && Some(atom) == symbol.as_atom())
+        };
+        let is_multiple =
+            |symbol: &Expr| facts.always_divides(lanes, symbol) || decides(symbol) && facts.divides(lanes, symbol);
+        let multiples: Vec<(Expr, Expr)> = facts
+            .symbols()
+            .filter(is_multiple)
+            .map(|symbol| (symbol.clone(), symbol.floor_div(lanes) * lanes))
+            .collect();
+        if multiples.is_empty() {
+            return self;
+        }
+        let rewrite = Copier::new(&self.group, &[]).with_symbols(&multiples);
+        let mut group = Group {
+            axes: self.group.axes.iter().map(|extent| rewrite.expr(extent)).collect(),
+            parallel: self.group.parallel,
+            ..Group::default()
+        };
+        let positions = group.positions();
+        Copier::new(&self.group, &positions).with_symbols(&multiples).copy_writes(&mut group, &mut |_, _, _| None);
+        Self::new(group)
+    }
+}

@@ -1,0 +1,215 @@
+//! Every scheduler, at sizes on both sides of its thresholds, with every access checked by the simulator.
+
+mod harness;
+
+use harness::{allocations, check, launches};
+use primfuse_dialects::{Combine, DType, Expr, Module, Prim, Reduction, Val};
+
+/// The reduction over `dims`, broadcast back to the shape of `x`.
+fn spread<'b>(x: Val<'b>, kind: Reduction, dims: &[usize]) -> Val<'b> {
+    let kept: Vec<usize> = (0..x.rank()).filter(|dim| !dims.contains(dim)).collect();
+    x.reduce(kind, dims).broadcast(&x.shape(), &kept)
+}
+
+fn softmax(x: Val, dim: usize) -> Val {
+    let weights = (x - spread(x, Reduction::Max, &[dim])).exp();
+    weights / spread(weights, Reduction::Sum, &[dim])
+}
+
+fn normalize<'b>(x: Val<'b>, dims: &[usize]) -> Val<'b> {
+    let count = Expr::product(&dims.iter().map(|&dim| x.extent(dim)).collect::<Vec<_>>());
+    let centred = x - spread(x, Reduction::Sum, dims) / &count;
+    centred * (spread(centred * centred, Reduction::Sum, dims) / &count + 1e-5).rsqrt()
+}
+
+#[track_caller]
+fn assert_only_wide_loads(module: &Module) {
+    let text = module.to_string();
+    let loads: Vec<&str> = text.lines().filter(|line| line.contains("kernel.load(")).collect();
+    assert!(!loads.is_empty() && loads.iter().all(|load| load.contains("align = 16")), "{text}");
+}
+
+#[test]
+fn pointwise_with_broadcasts() {
+    for (rows, width) in [(1, 1), (3, 5), (7, 49), (40, 64), (2, 40001), (300, 520)] {
+        let module =
+            check(|i| vec![((i.halves(&[rows, width]) + i.halves(&[width])) * i.floats(&[rows, 1])).to(DType::BF16)]);
+        assert_eq!(launches(&module), 1);
+    }
+}
+
+#[test]
+fn slices_cats_and_flips_stay_wide() {
+    assert_only_wide_loads(&check(|i| {
+        let x = i.halves(&[3, 6, 4, 32]).permute(&[0, 2, 1, 3]);
+        let half = x.extent(3).floor_div(2);
+        let rotated = i.builder.cat(&[-x.slice(3, &half, x.extent(3) - &half, 1), x.slice(3, 0, &half, 1)], 3);
+        vec![(rotated * i.halves(&[6, 32]) + x.slice(3, x.extent(3) - 1, x.extent(3), -1)).to(DType::BF16)]
+    }));
+}
+
+#[test]
+fn strided_pairs_share_their_loads() {
+    assert_only_wide_loads(&check(|i| {
+        let x = i.halves(&[5, 64]);
+        let half = x.extent(1).floor_div(2);
+        vec![(x.slice(1, 0, &half, 2) * x.slice(1, 1, &half, 2)).to(DType::BF16)]
+    }));
+}
+
+#[test]
+fn padding_at_odd_edges() {
+    check(|i| {
+        let x = i.floats(&[9, 21]);
+        let edge = x.slice(1, 0, 1, 1).constant(-1.0);
+        let wide = i.builder.cat(&[edge, x.exp(), edge], 1);
+        vec![i.builder.cat(&[wide.slice(0, 0, 2, 1).constant(2.0), wide], 0)]
+    });
+}
+
+#[test]
+fn transposes() {
+    for (rows, width) in [(3, 64), (64, 3), (37, 45), (72, 264)] {
+        let module =
+            check(|i| vec![(i.halves(&[rows, width]) + i.halves(&[width, rows]).permute(&[1, 0])).to(DType::BF16)]);
+        assert_eq!(launches(&module), 1);
+        if width == 264 {
+            assert_only_wide_loads(&module);
+        }
+    }
+    check(|i| vec![i.of(DType::U8, &[2, 6, 8, 3]).permute(&[0, 3, 1, 2]).to(DType::F32) / i.floats(&[3, 1, 1])]);
+}
+
+#[test]
+fn rows_are_one_kernel() {
+    for (rows, width) in
+        [(5, 4), (70, 10), (131, 49), (9, 64), (11, 197), (6, 768), (5, 1001), (3, 8200), (2, 20000), (3, 17001)]
+    {
+        let module = check(|i| vec![softmax(i.halves(&[rows, width]), 1).to(DType::BF16)]);
+        assert_eq!(launches(&module), 1, "{rows} x {width}");
+        let module = check(|i| vec![normalize(i.halves(&[rows, width]) + i.floats(&[width]), &[1])]);
+        assert_eq!(launches(&module), 1, "{rows} x {width}");
+    }
+}
+
+#[test]
+fn long_rows_are_split() {
+    check(|i| vec![softmax(i.halves(&[2, 140001]), 1)]);
+    check(|i| vec![normalize(i.floats(&[139264]), &[0])]);
+    assert_eq!(launches(&check(|i| vec![i.halves(&[300, 301]).reduce(Reduction::Sum, &[0, 1])])), 2);
+}
+
+#[test]
+fn columns() {
+    for (length, width) in [(10, 7), (33, 64), (700, 40), (5000, 3), (4500, 256)] {
+        check(|i| vec![i.halves(&[length, width]).reduce(Reduction::Sum, &[0])]);
+    }
+    for (length, width) in [(20, 24), (100, 9), (4200, 40)] {
+        check(|i| vec![normalize(i.halves(&[length, width]), &[0]), softmax(i.floats(&[2, length, width]), 1)]);
+    }
+}
+
+#[test]
+fn several_reduced_axes() {
+    assert_eq!(launches(&check(|i| vec![normalize(i.halves(&[6, 5, 4, 8]), &[0, 2, 3]).max(0.0)])), 1);
+    assert_eq!(launches(&check(|i| vec![normalize(i.halves(&[6, 5, 7, 9]), &[0, 2, 3])])), 1);
+}
+
+#[test]
+fn a_reduction_fuses_through_reshapes() {
+    let module = check(|i| {
+        let x = i.halves(&[3, 8, 5, 16]);
+        let (shape, rest) = (x.shape(), x.extent(2) * x.extent(3));
+        let groups = x.reshape(&[shape[0].clone(), 2.into(), shape[1].floor_div(2), rest]);
+        vec![normalize(groups, &[2, 3]).reshape(&shape) * i.halves(&[8, 1, 1])]
+    });
+    assert_eq!((launches(&module), allocations(&module)), (1, 1));
+}
+
+#[test]
+fn positions_of_the_first_extreme() {
+    for shape in [[4, 3], [5, 100], [300, 33], [2, 70001]] {
+        for dims in [&[0][..], &[1], &[0, 1]] {
+            check(|i| {
+                let x = i.of(DType::I32, &shape);
+                vec![x.reduce(Reduction::ArgMax, dims), (x.to(DType::F32) - 1.0).sqrt().reduce(Reduction::ArgMin, dims)]
+            });
+        }
+    }
+}
+
+#[test]
+fn scans() {
+    for shape in [[1, 5], [7, 300], [150, 9]] {
+        check(|i| vec![i.floats(&shape).scan(Combine::Sum, 1), i.of(DType::I64, &shape).scan(Combine::Max, 0)]);
+    }
+}
+
+#[test]
+fn gathers_fuse_with_their_neighbours() {
+    let module = check(|i| {
+        let (table, ids) = (i.halves(&[5, 64]), i.of(DType::I64, &[13, 1]));
+        let shape = [ids.extent(0), table.extent(1)];
+        vec![normalize(table.gather(&[ids, i.builder.iota(&shape, 1, table.device())], false), &[1])]
+    });
+    assert_eq!(launches(&module), 1);
+    let module = check(|i| {
+        let (logits, targets) = (i.halves(&[12, 301]), i.of(DType::I64, &[12]));
+        vec![softmax(logits, 1).gather(&[i.builder.iota(&targets.shape(), 0, logits.device()), targets], false)]
+    });
+    assert_eq!((launches(&module), allocations(&module)), (1, 1));
+    check(|i| vec![i.floats(&[5]).gather(&[i.of(DType::I64, &[99])], false)]);
+}
+
+#[test]
+fn scatters() {
+    check(|i| {
+        let updates = i.floats(&[30, 19]);
+        let column = i.builder.iota(&updates.shape(), 1, updates.device());
+        vec![i.floats(&[5, 19]).scatter(updates, &[i.of(DType::I64, &[30, 1]), column], Some(Combine::Sum)) + 1.0]
+    });
+}
+
+#[test]
+fn lists_update_in_place_in_one_launch() {
+    let module = check(|i| {
+        for (position, shape) in [&[7, 9][..], &[1], &[3000], &[0], &[64, 40]].into_iter().enumerate() {
+            let (parameter, gradient, mean) = (i.floats(shape), i.floats(shape), i.floats(shape));
+            let new_mean = mean * 0.9 + gradient;
+            i.builder.effect(Prim::WriteBack, &[mean, new_mean]);
+            i.builder.effect(Prim::WriteBack, &[parameter, parameter - new_mean * (position as f64 + 0.5)]);
+        }
+        Vec::new()
+    });
+    assert_eq!((launches(&module), allocations(&module), module.functions.len()), (1, 0, 3));
+}
+
+#[test]
+fn a_write_back_waits_for_readers_of_the_old_value() {
+    let module = check(|i| {
+        let x = i.floats(&[30, 70]);
+        i.builder.effect(Prim::WriteBack, &[x, x + x.slice(1, x.extent(1) - 1, x.extent(1), -1)]);
+        Vec::new()
+    });
+    assert_eq!(launches(&module), 2);
+    check(|i| {
+        let (x, y, mean) = (i.floats(&[30, 70]), i.floats(&[30, 70]), i.floats(&[30]));
+        i.builder.effect(Prim::WriteBack, &[x, y]);
+        i.builder.effect(Prim::WriteBack, &[y, softmax(x, 1)]);
+        i.builder.effect(Prim::WriteBack, &[mean, mean + x.reduce(Reduction::Sum, &[1])]);
+        vec![x.reduce(Reduction::Max, &[0])]
+    });
+}
+
+#[test]
+fn a_list_of_norms_takes_three_launches() {
+    let module = check(|i| {
+        let norm = |length: i64| {
+            let x = i.floats(&[length]);
+            (x * x).reduce(Reduction::Sum, &[0]).sqrt().reshape(&[Expr::ONE])
+        };
+        let norms: Vec<Val> = [77, 40000, 768, 33, 1000, 20, 21, 22, 23, 24].map(norm).into();
+        vec![i.builder.cat(&norms, 0).reduce(Reduction::Sum, &[0])]
+    });
+    assert_eq!(launches(&module), 3);
+}
