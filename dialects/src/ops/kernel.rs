@@ -56,7 +56,10 @@ ops! {
         Read "read" { index: Expr, guard: Vec<Expr> },
         /// `(pointer, x, data...)`: writes `x` at `index`, or joins it to what is there by `combine`. It happens at
         /// every point of the domain, or once for each point of the parallel axes if `per_row`.
-        Write "write" { index: Expr, combine: Option<Combine>, per_row: bool },
+        ///
+        /// With `slots`, the buffer holds that many rows, which start from zero. `index` is the place in one, and each
+        /// row of the domain is added into a slot of the scheduler's choice.
+        Write "write" { index: Expr, combine: Option<Combine>, per_row: bool, slots: Option<usize> },
         /// `(x)`, or `(x, position)` for a positional `kind`: reduces over all the reduced axes.
         Reduce "reduce" { kind: Reduction },
         /// `(x)`: the running `combine` along the reduced axes.

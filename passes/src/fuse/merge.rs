@@ -67,12 +67,18 @@ fn candidates(graph: &Graph, step: StepId) -> Vec<StepId> {
 fn try_merge(graph: &Graph, other: StepId, step: StepId) -> Result<Group, Reason> {
     // After earlier merges, either one may be the producer.
     let (first, second) = if graph.steps[step].successors.contains(&other) { (step, other) } else { (other, step) };
-    let (Work::Group(producer, device), Work::Group(consumer, consumer_device)) =
-        (&graph.steps[first].work, &graph.steps[second].work)
-    else {
-        return Err("one of them is not a group");
-    };
-    if device != consumer_device {
+    let (producer, consumer) = graph.group(first).zip(graph.group(second)).ok_or("one of them is not a group")?;
+    join_groups(graph, (first, producer), (second, consumer))
+}
+
+/// One group that does the work of two steps, of which only the second may need the other's results.
+pub(super) fn join_groups(
+    graph: &Graph,
+    (first, producer): (StepId, &Group),
+    (second, consumer): (StepId, &Group),
+) -> Result<Group, Reason> {
+    let device = |step: StepId| if let Work::Group(_, device) = graph.steps[step].work { Some(device) } else { None };
+    if device(first) != device(second) {
         return Err("they run on different devices");
     }
     if producer.has_scan() || consumer.has_scan() {

@@ -3,9 +3,11 @@
 //! 1. `placement` chooses the values that are worth a place in memory. The rest are recomputed by their users.
 //! 2. `lower` turns each of those into a group of its own, with views composed into the indices of its reads.
 //! 3. `merge` joins groups that touch the same elements at the same points, which removes most of that memory again.
+//!    `column_sums` then moves sums across rows into the kernels that hold those rows.
 //! 4. `in_place` lets a write-back go straight to its input where no one still needs the old value.
 //! 5. `pack` orders the steps and lets independent groups share a launch, and `emit` writes the program.
 
+mod column_sums;
 mod emit;
 mod graph;
 mod in_place;
@@ -39,6 +41,7 @@ pub struct Refusal {
 /// Fuses a program of prims and opaque ops.
 pub fn fuse(function: &Function) -> Result<Fused> {
     let mut graph = roots::build_graph(function)?;
+    column_sums::fold_column_sums(&mut graph);
     graph.remove_dead_writes();
     in_place::resolve_write_backs(&mut graph);
     let launches = pack::order_and_pack(&graph);

@@ -285,7 +285,7 @@ impl<'f> Roots<'f> {
         let (index, checks) = lowering.bounded_indices(&nodes[1..], &base.shape);
         let value = lowering.checked(nodes[0], &checks, &[], Fault::Index);
         let Lowering { mut group, captures, .. } = lowering;
-        group.writes.push(Write { buffer: home.buffer, index: home.address(&index), value, combine, per_row: false });
+        group.writes.push(Write { combine, ..Write::new(home.buffer, home.address(&index), value, false) });
         self.add_group(&group, &captures, updates, op);
         Ok(())
     }

@@ -57,7 +57,10 @@ impl Group {
             let index = rename_data(&write.index, &|id| inputs[1..].iter().position(|&input| input == id).unwrap_or(0));
             let operands: Vec<Val> =
                 [pointers[write.buffer]].into_iter().chain(inputs.iter().map(|&id| vals[id])).collect();
-            builder.effect(GroupOp::Write { index, combine: write.combine, per_row: write.per_row }, &operands);
+            builder.effect(
+                GroupOp::Write { index, combine: write.combine, per_row: write.per_row, slots: write.slots },
+                &operands,
+            );
         }
         builder.finish(&[])
     }
@@ -91,13 +94,14 @@ impl Group {
                 }
                 &OpKind::Group(GroupOp::Scan { combine }) => (Kind::Scan(combine), &inputs),
                 &OpKind::Group(GroupOp::Check { fault }) => (Kind::Check(fault), &inputs),
-                &OpKind::Group(GroupOp::Write { ref index, combine, per_row }) => {
+                &OpKind::Group(GroupOp::Write { ref index, combine, per_row, slots }) => {
                     group.writes.push(Write {
                         buffer: inputs[0],
                         index: global(index, 2),
                         value: inputs[1],
                         combine,
                         per_row,
+                        slots,
                     });
                     continue;
                 }

@@ -79,6 +79,7 @@ pub(crate) struct Write {
     pub value: NodeId,
     pub combine: Option<Combine>,
     pub per_row: bool,
+    pub slots: Option<usize>,
 }
 
 /// Nodes are unique and come after their inputs. A *row* is one point of the parallel axes.
@@ -133,7 +134,7 @@ impl Node {
 
 impl Write {
     pub fn new(buffer: BufferId, index: Expr, value: NodeId, per_row: bool) -> Self {
-        Self { buffer, index, value, combine: None, per_row }
+        Self { buffer, index, value, combine: None, per_row, slots: None }
     }
 
     /// The value, and the nodes that the index names.

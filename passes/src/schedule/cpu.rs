@@ -25,7 +25,7 @@ const TILE_SIDE: i64 = 128;
 /// The kernels that a group runs as.
 pub(super) fn stages(task: Task, facts: &Facts, scratch: &mut Scratch) -> Vec<Task> {
     let group = &task.group;
-    if !group.is_reduction() || group.has_scan() {
+    if !group.is_reduction() || group.has_scan() || task.slots().is_some() {
         return vec![task];
     }
     let (length, columnwise) = (group.row_length(), task.is_columnwise(facts));
@@ -155,7 +155,14 @@ fn rows(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
     let group = &task.group;
     let lanes = if group.has_scan() { 1 } else { lanes };
     let limit = group.row_length();
-    let (blocks, row_trips, number) = deal_rows(&group.rows(), Some(BLOCK_ELEMENTS / facts.bound(&limit).max(1)));
+    let (blocks, row_trips, number) = match task.slots() {
+        Some(slots) => {
+            let each = group.rows().ceil_div(slots);
+            let first = Counter::Block.below(slots) * &each;
+            (slots.into(), (group.rows() - &first).minimum(&each).maximum(0), first + Counter::Row.below(each))
+        }
+        None => deal_rows(&group.rows(), Some(BLOCK_ELEMENTS / facts.bound(&limit).max(1))),
+    };
     let row = Point::new(number.unflatten(group.parallel_axes()), Lanes::line(1), []);
     let length = row_length(task, &row);
     let at = |position: &Expr, mask: Option<Expr>| Point::in_row(group, &row, position, Lanes::line(lanes), mask);
@@ -167,7 +174,13 @@ fn rows(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
         None => line_sweeps(&length, &limit, lanes, UNROLL, at),
     };
     let row_cache = Some(facts.bound(&limit)).filter(|&length| length <= MAX_CACHED_LENGTH);
-    Mapping { row_trips: Some(row_trips), row_cache, row, ..Mapping::new(blocks, 1, sweeps) }
+    Mapping {
+        row_trips: Some(row_trips),
+        row_cache,
+        row,
+        slot: Counter::Block.below(&blocks),
+        ..Mapping::new(blocks, 1, sweeps)
+    }
 }
 
 /// Reductions across memory: each lane has a row of its own.

@@ -141,6 +141,8 @@ pub(super) struct Mapping {
     pub row: Point,
     pub sweeps: Vec<Sweep>,
     pub spans: Vec<Span>,
+    /// The slot that the thread's rows are added into, by writes that have slots.
+    pub slot: Expr,
     /// The row length up to which values that several looped passes need may be kept in the block's own memory.
     pub row_cache: Option<i64>,
 }
@@ -156,6 +158,7 @@ impl Mapping {
             row,
             sweeps,
             spans: Vec::new(),
+            slot: Expr::ZERO,
             row_cache: None,
         }
     }

@@ -90,7 +90,7 @@ impl Task {
             _ => -access.bytes as f64,
         };
         let along_row = |access: &&Access| access.strides[self.group.parallel..].iter().any(|&stride| stride != 0);
-        self.main_accesses(facts).iter().filter(along_row).map(vote).sum::<f64>() > 0.0
+        self.slots().is_none() && self.main_accesses(facts).iter().filter(along_row).map(vote).sum::<f64>() > 0.0
     }
 
     /// The innermost axis of a large access, where that is not the innermost axis of the group.
@@ -104,6 +104,10 @@ impl Task {
     /// Whether some write joins with what is in memory, so that threads may meet there.
     pub fn accumulates_in_memory(&self) -> bool {
         self.group.writes.iter().any(|write| write.combine.is_some())
+    }
+
+    pub fn slots(&self) -> Option<i64> {
+        self.group.writes.iter().find_map(|write| write.slots).map(|slots| slots as i64)
     }
 
     pub fn computes_in(&self, dtype: DType) -> bool {

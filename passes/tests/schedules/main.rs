@@ -110,6 +110,21 @@ fn columns() {
 }
 
 #[test]
+fn column_sums_ride_along_with_rows() {
+    for (rows, width) in [(200, 64), (197, 301), (256, 1024)] {
+        let module = check(|i| {
+            let (x, gradient) = (i.halves(&[rows, width]), i.halves(&[rows, width]));
+            let across_rows =
+                [gradient * normalize(x, &[1]), gradient].map(|summand| summand.reduce(Reduction::Sum, &[0]));
+            [&[gradient - spread(gradient * x, Reduction::Sum, &[1])][..], &across_rows].concat()
+        });
+        let main = module.main().unwrap();
+        let uses_gradient = |op: &&primfuse_dialects::Op| op.operands.contains(&main.body.params[1]);
+        assert_eq!((main.body.ops.iter().filter(uses_gradient).count(), launches(&module)), (1, 2), "{main}");
+    }
+}
+
+#[test]
 fn several_reduced_axes() {
     assert_eq!(launches(&check(|i| vec![normalize(i.halves(&[6, 5, 4, 8]), &[0, 2, 3]).max(0.0)])), 1);
     assert_eq!(launches(&check(|i| vec![normalize(i.halves(&[6, 5, 7, 9]), &[0, 2, 3])])), 1);

@@ -118,6 +118,9 @@ impl<'a, 'b> Emitter<'a, 'b> {
     }
 
     pub(super) fn write(&self, write: &Write, frame: &Frame<'_, 'b>) {
+        if write.slots.is_some() {
+            return self.add_to_slot(write, frame);
+        }
         let pointer = &self.pointers[&write.buffer];
         let (address, value) = (self.address(pointer, &write.index, &[], frame), frame.value(write.value));
         let Some(combine) = write.combine else { return self.store(pointer, &address, value, frame) };

@@ -3,6 +3,7 @@
 mod index;
 mod memory;
 mod reducers;
+mod slots;
 mod staging;
 mod team;
 
@@ -52,6 +53,7 @@ pub(super) fn emit(
         pointers,
         counters: RefCell::new(counters),
         team_buffers: RefCell::default(),
+        held_sums: RefCell::default(),
         row_caches: IndexMap::new(),
     };
     emitter.row_caches = emitter.allocate_row_caches();
@@ -80,6 +82,7 @@ struct Emitter<'a, 'b> {
     /// The value of each [`Counter`] but the lanes.
     counters: RefCell<[Option<Val<'b>>; 4]>,
     team_buffers: RefCell<Vec<Pointer<'b>>>,
+    held_sums: RefCell<Vec<slots::HeldSum<'a, 'b>>>,
     /// For each value that looped passes share: the pass that computes it, and where it is kept.
     row_caches: IndexMap<NodeId, (usize, Pointer<'b>)>,
 }
@@ -144,15 +147,20 @@ impl<'a, 'b> Emitter<'a, 'b> {
     }
 
     fn all_rows(&self) {
+        self.clear_slots();
+        let sums = || self.held_sums.borrow().iter().map(|sum| sum.total).collect();
+        let set_sums = |totals: &[Val<'b>]| {
+            self.held_sums.borrow_mut().iter_mut().zip(totals).for_each(|(sum, total)| sum.total = *total)
+        };
         match &self.mapping.row_trips {
-            Some(trips) => {
-                self.repeat(Counter::Row, trips, Vec::new(), |_| {
-                    self.one_row();
-                    Vec::new()
-                });
-            }
+            Some(trips) => set_sums(&self.repeat(Counter::Row, trips, sums(), |carried| {
+                set_sums(carried);
+                self.one_row();
+                sums()
+            })),
             None => self.one_row(),
         }
+        self.store_held_sums();
         if self.mapping.team.cluster > 1 {
             // A block's shared memory must outlive its peers' reads of it.
             self.builder.effect(KernelOp::Barrier { cluster: true }, &[]);

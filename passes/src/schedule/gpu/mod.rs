@@ -26,7 +26,7 @@ const BLOCKS_TO_FILL: i64 = 16;
 pub(super) fn stages(task: Task, facts: &Facts, gpu: &GpuTarget, scratch: &mut Scratch) -> Vec<Task> {
     let lanes = widest_lanes(&task.main_accesses(facts));
     let task = task.with_aligned_symbols(facts, lanes);
-    if !task.group.is_reduction() || task.group.has_scan() {
+    if !task.group.is_reduction() || task.group.has_scan() || task.slots().is_some() {
         return vec![task];
     }
     let columnwise = task.is_columnwise(facts);

@@ -67,8 +67,10 @@ impl Cut {
         let is_long = facts.hint(&group.row_length()) >= MIN_PEELED_LENGTH;
         let aligned = lanes_for(None, if is_long { MAX_LANES } else { row_alignment(task, MAX_LANES) });
         let is_contiguous = |access: &&Access| group.reduced_axes().len() == 1 && access.strides[group.parallel] == 1;
-        let Some(leader) =
-            accesses.iter().find(is_contiguous).filter(|_| is_long && aligned.lanes < widest_lanes(accesses))
+        let Some(leader) = accesses
+            .iter()
+            .find(is_contiguous)
+            .filter(|_| is_long && task.slots().is_none() && aligned.lanes < widest_lanes(accesses))
         else {
             return aligned;
         };
@@ -131,14 +133,18 @@ pub(super) fn map(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
 
     let threads = team.size.max(SMALL_BLOCK);
     let (teams, width) = (threads / team.size, team.size * team.cluster as i64);
-    let blocks = group.rows().ceil_div(teams) * team.cluster as i64;
+    let blocks = task.slots().map_or(group.rows(), Expr::from).ceil_div(teams) * team.cluster as i64;
     let (block, thread) = (Counter::Block.below(&blocks), Counter::Thread.below(threads));
     let first_row = block.floor_div(team.cluster as i64) * teams;
-    let row_number = &first_row + thread.floor_div(team.size);
+    let slot = &first_row + thread.floor_div(team.size);
+    let row_trips = task.slots().map(|slots| (group.rows() - &first_row).ceil_div(slots));
+    let row_number =
+        &slot + task.slots().map_or(Expr::ZERO, |slots| Counter::Row.below(group.rows().ceil_div(slots)) * slots);
+    let surplus = task.slots().map(|slots| below(&slot, &slots.into()));
     let row = Point::new(
         row_number.unflatten(group.parallel_axes()),
         Lanes::line(1),
-        (teams > 1).then(|| below(&row_number, &group.rows())),
+        (teams > 1).then(|| below(&row_number, &group.rows())).into_iter().chain(surplus),
     );
     let member = block.modulo(team.cluster as i64) * team.size + thread.modulo(team.size);
 
@@ -168,7 +174,14 @@ pub(super) fn map(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
         capacity: teams * length,
         remaining: (group.rows() - &first_row) * length,
     };
-    Mapping { team, spans: staged.into_iter().map(span).collect(), row, ..Mapping::new(blocks, threads, sweeps) }
+    Mapping {
+        team,
+        row_trips,
+        slot,
+        spans: staged.into_iter().map(span).collect(),
+        row,
+        ..Mapping::new(blocks, threads, sweeps)
+    }
 }
 
 fn choose_team(
@@ -191,6 +204,8 @@ fn choose_team(
     let full_load = if staged { HELD_ELEMENTS } else { (HELD_ELEMENTS / cut.lanes).min(2 * LOADS_IN_FLIGHT) };
     // With few rows, latency counts for more than the cost of joining more threads.
     let load = if !staged && facts.at_most(&task.group.rows(), 2 * multiprocessors) { 1 } else { full_load };
+    // The sums across rows need registers too.
+    let load = if task.slots().is_some() { HELD_ELEMENTS / 2 / cut.lanes } else { load };
     let sector = if staged { 1 } else { next_power_of_two(vectors).min(LOADS_IN_FLIGHT) };
     let smallest = if cut.ragged { 2 * cut.lanes } else { sector };
     let size = next_power_of_two(ceil_div(vectors, load)).clamp(smallest, MAX_HOLDING_THREADS);
@@ -208,7 +223,7 @@ fn spannable(task: &Task, facts: &Facts, accesses: &[Access]) -> Vec<usize> {
     let Some(length) = group.row_length().as_const().filter(|&length| length < MIN_PEELED_LENGTH) else {
         return Vec::new();
     };
-    if group.has_scan() || task.remaining.is_some() {
+    if group.has_scan() || task.remaining.is_some() || task.slots().is_some() {
         return Vec::new();
     }
     let dense = Expr::dot(&group.positions(), &Layout::contiguous(&group.axes).strides);

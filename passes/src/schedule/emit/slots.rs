@@ -1,0 +1,73 @@
+//! Writes that add up the rows that one team handles: in registers where the row is held there, and else in place.
+
+use primfuse_dialects::{Type, Val};
+
+use super::memory::Address;
+use super::{Emitter, Frame};
+use crate::group::Write;
+use crate::schedule::mapping::{Counter, Point, below};
+
+/// The running sum of one write at one point of the row.
+pub(super) struct HeldSum<'a, 'b> {
+    write: &'a Write,
+    point: &'a Point,
+    pub total: Val<'b>,
+}
+
+impl<'a, 'b> Emitter<'a, 'b> {
+    fn slot_address(&self, write: &Write, point: &Point) -> Address {
+        let slots = (write.slots.unwrap_or(1) as i64).into();
+        let guard = point.mask.iter().cloned().chain([below(&self.mapping.slot, &slots)]).collect();
+        Address { index: &self.mapping.slot * self.group.row_length() + point.locate(&write.index), guard }
+    }
+
+    /// Sets every sum to zero.
+    pub(super) fn clear_slots(&self) {
+        for write in self.group.writes.iter().filter(|write| write.slots.is_some()) {
+            let zero = |point: &Point| {
+                self.builder.constant(0, Type::Vector(self.group.nodes[write.value].dtype, point.lanes.count()))
+            };
+            for sweep in &self.mapping.sweeps {
+                let Some(trips) = &sweep.trips else {
+                    self.held_sums.borrow_mut().extend(sweep.points.iter().map(|point| HeldSum {
+                        write,
+                        point,
+                        total: zero(point),
+                    }));
+                    continue;
+                };
+                self.repeat(Counter::Step, trips, Vec::new(), |_| {
+                    sweep.points.iter().for_each(|point| self.store_slot(write, point, zero(point)));
+                    Vec::new()
+                });
+            }
+        }
+    }
+
+    pub(super) fn add_to_slot(&self, write: &Write, frame: &Frame<'_, 'b>) {
+        let value = frame.value(write.value);
+        let value = self.holds(&self.mapping.row.mask, frame).map_or(value, |exists| exists.select(value, 0));
+        let mut held = self.held_sums.borrow_mut();
+        match held.iter_mut().find(|sum| std::ptr::eq(sum.write, write) && std::ptr::eq(sum.point, frame.point)) {
+            Some(sum) => sum.total = sum.total + value,
+            None => {
+                let total =
+                    self.load(&self.pointers[&write.buffer], &[(&self.slot_address(write, frame.point), frame)])[0];
+                self.store_slot(write, frame.point, total + value);
+            }
+        }
+    }
+
+    pub(super) fn store_held_sums(&self) {
+        self.held_sums.borrow().iter().for_each(|sum| self.store_slot(sum.write, sum.point, sum.total));
+    }
+
+    fn store_slot(&self, write: &Write, point: &Point, total: Val<'b>) {
+        self.store(
+            &self.pointers[&write.buffer],
+            &self.slot_address(write, point),
+            total,
+            &Frame { point, values: Vec::new() },
+        );
+    }
+}
