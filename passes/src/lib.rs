@@ -1,10 +1,14 @@
 //! The passes that take a program from aten ops to scheduled kernels. None of them does I/O.
 
+mod decompose;
 mod fuse;
 mod group;
 mod plan;
+mod refs;
 mod schedule;
 
+pub use decompose::{Argument, Lowerings, decompose, has_ref};
 pub use fuse::{Fused, Refusal, fuse};
 pub use plan::plan;
+pub use refs::ref_names;
 pub use schedule::schedule;

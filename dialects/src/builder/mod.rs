@@ -57,6 +57,11 @@ impl Builder {
         Val { builder: self, value }
     }
 
+    /// The location that new ops are given.
+    pub fn location(&self) -> Location {
+        self.location.borrow().clone()
+    }
+
     /// Sets the location of the ops that follow.
     pub fn set_location(&self, location: &Location) {
         self.location.replace(location.clone());

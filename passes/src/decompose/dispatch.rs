@@ -1,0 +1,193 @@
+//! Finding the ref of a call. In-place, `_copy` and `_foreach_` ops are derived from the plain ones.
+
+use primfuse_dialects::{Attr, Call, Error, Layout, Result, Type, ensure};
+
+use super::{Context, Tensor, layout};
+use crate::refs::{self, Arguments, Output, Strides};
+
+/// A call whose tensors are handles ([`Tensor::as_argument`]).
+#[derive(Clone)]
+pub(super) struct Invocation<'c> {
+    namespace: &'c str,
+    name: &'c str,
+    overload: Option<&'c str>,
+    args: Vec<Attr>,
+    keywords: Vec<(&'c str, Attr)>,
+}
+
+/// The namespace, name and overload.
+fn split_name(name: &str) -> (&str, &str, Option<&str>) {
+    let mut parts = name.splitn(3, '.');
+    (parts.next().unwrap_or_default(), parts.next().unwrap_or_default(), parts.next())
+}
+
+/// The name of the op that computes what the in-place op `name` stores.
+fn functional_name(name: &str) -> Option<&str> {
+    name.strip_suffix('_').filter(|rest| !rest.ends_with('_'))
+}
+
+/// The arguments that a call overwrites, going by PyTorch's naming conventions.
+pub(super) fn mutated_arguments(call: &Call) -> impl Iterator<Item = &Attr> {
+    let in_place = call.args.first().filter(|_| functional_name(split_name(&call.name).1).is_some());
+    in_place.into_iter().chain(call.keywords.iter().filter(|(name, _)| name == "out").map(|(_, arg)| arg))
+}
+
+pub(super) fn collect_operands(arg: &Attr, operands: &mut Vec<usize>) {
+    match arg {
+        Attr::Operand(operand) => operands.push(*operand),
+        Attr::List(items) => items.iter().for_each(|item| collect_operands(item, operands)),
+        _ => {}
+    }
+}
+
+/// How an op without a ref of its own follows from another.
+enum Derivation<'c> {
+    Foreach(&'c str),
+    InPlace(&'c str),
+    ViewCopy(&'c str),
+}
+
+impl<'c> Derivation<'c> {
+    fn of(name: &'c str) -> Option<Self> {
+        (name.strip_prefix("_foreach_").map(Self::Foreach))
+            .or(functional_name(name).map(Self::InPlace))
+            .or(name.strip_suffix("_copy").map(Self::ViewCopy))
+    }
+}
+
+/// Whether the op has a ref, its own or a derived one. `name` is `namespace.name`, with or without an overload.
+pub fn has_ref(name: &str) -> bool {
+    let name = name.replace("::", ".");
+    let (namespace, mut name, _) = split_name(&name);
+    while refs::rows(namespace, name).is_empty() {
+        match Derivation::of(name) {
+            Some(Derivation::Foreach(base) | Derivation::InPlace(base) | Derivation::ViewCopy(base)) => name = base,
+            None => return false,
+        }
+    }
+    true
+}
+
+impl<'c> Invocation<'c> {
+    pub fn new(name: &'c str, args: Vec<Attr>, keywords: Vec<(&'c str, Attr)>) -> Self {
+        let (namespace, name, overload) = split_name(name);
+        Self { namespace, name, overload, args, keywords }
+    }
+
+    pub fn run<'b>(&self, context: &'b Context) -> Result<Vec<Output<'b>>> {
+        let rows = refs::rows(self.namespace, self.name);
+        let mut bindings = rows.iter().filter_map(|row| {
+            // Without an overload, the call comes from TorchScript, which passes every argument by position.
+            Some((row, row.signature.bind(&self.args, &self.keywords, self.overload.is_none())?))
+        });
+        if let Some(lowering) = context.lowerings.find(self.namespace, self.name, self.overload) {
+            let as_given = || self.args.iter().chain(self.keywords.iter().map(|(_, arg)| arg)).cloned().collect();
+            let args: Vec<Attr> = bindings.next().map_or_else(as_given, |(_, args)| args);
+            let outputs = lowering.apply(context, &args)?.into_iter().map(Output::Fresh).collect();
+            return Ok(lay_out(context, outputs, Strides::Elementwise, &args, None));
+        }
+        let mut refusal = Error::unsupported("no ref takes these arguments");
+        for (row, args) in bindings {
+            match (row.build)(&mut Arguments::new(context, &args)) {
+                Err(error @ Error::Unsupported(..)) => refusal = error,
+                outputs => {
+                    context.builder.take_error()?;
+                    let format = row.signature.position("memory_format").map(|position| &args[position]);
+                    return Ok(lay_out(context, outputs?, row.strides, &args, format));
+                }
+            }
+        }
+        match Derivation::of(self.name) {
+            _ if !rows.is_empty() => Err(refusal),
+            Some(Derivation::Foreach(member)) => self.foreach(context, member),
+            Some(Derivation::InPlace(name)) => Self { name, ..self.clone() }.in_place(context),
+            Some(Derivation::ViewCopy(name)) => {
+                let copy = |output: Output<'b>| output.tensor().map_or(output, |view| Output::Fresh(view.read()));
+                Ok(Self { name, ..self.clone() }.run(context)?.into_iter().map(copy).collect())
+            }
+            None => Err(Error::unsupported("it has no ref")),
+        }
+    }
+
+    /// The type of the one result of an op that has no ref, if a rule gives it.
+    pub fn opaque_type(self, context: &Context) -> Result<Option<Type>> {
+        if self.namespace != "aten" || refs::rows(refs::OPAQUE, self.name).is_empty() {
+            return Ok(None);
+        }
+        let outputs = Self { namespace: refs::OPAQUE, ..self }.run(context)?;
+        Ok(outputs.first().and_then(|output| output.tensor()).map(|tensor| Type::Tensor(tensor.ty())))
+    }
+
+    /// Runs this functional op, and stores its result in its first argument.
+    fn in_place<'b>(&self, context: &'b Context) -> Result<Vec<Output<'b>>> {
+        let (Some(&Attr::Operand(target)), &[output]) = (self.args.first(), &self.run(context)?[..]) else {
+            return Err(Error::unsupported("it does not update one tensor"));
+        };
+        let target = context.tensor(target);
+        match output {
+            Output::New(result) => {
+                let (result, dtype) = (result.read(), target.ty().dtype);
+                let produced = result.dtype();
+                ensure!(produced.category() <= dtype.category(), "a result of {produced} cannot be stored as {dtype}");
+                target.write(result.to(dtype))?;
+            }
+            Output::Alias(view) => target.rebind(view),
+            _ => {}
+        }
+        Ok(vec![Output::Alias(target)])
+    }
+
+    /// Runs the op `member` on each position of the lists, in order.
+    fn foreach<'b>(&self, context: &'b Context, member: &'c str) -> Result<Vec<Output<'b>>> {
+        let lengths =
+            self.args.iter().filter_map(|arg| if let Attr::List(list) = arg { Some(list.len()) } else { None });
+        let count = lengths.clone().next().ok_or_else(|| Error::unsupported("it is given no list"))?;
+        ensure!(lengths.into_iter().all(|length| length == count), "the lists differ in length");
+        let mut outputs = Vec::with_capacity(count);
+        for position in 0..count {
+            let pick = |arg: &Attr| match arg {
+                Attr::List(list) => Ok(list[position].clone()),
+                // A tensor beside lists holds one number for all the members, or one for each.
+                Attr::Operand(tensor) => {
+                    let numbers = context.tensor(*tensor);
+                    let count = numbers.ty().numel();
+                    let at = if count == 1 { 0 } else { position as i64 };
+                    Ok(numbers.reshape(&[count])?.slice(0, at, 1, 1).reshape(&[])?.as_argument())
+                }
+                constant => Ok(constant.clone()),
+            };
+            let args = self.args.iter().map(pick).collect::<Result<_>>()?;
+            let keywords = self.keywords.clone();
+            outputs
+                .extend(Self { namespace: self.namespace, name: member, overload: None, args, keywords }.run(context)?);
+        }
+        Ok(outputs)
+    }
+}
+
+/// Gives each computed result a storage of its own, with the strides that eager would choose.
+fn lay_out<'b>(
+    context: &'b Context,
+    outputs: Vec<Output<'b>>,
+    rule: Strides,
+    args: &[Attr],
+    format: Option<&Attr>,
+) -> Vec<Output<'b>> {
+    let mut operands = Vec::new();
+    args.iter().for_each(|arg| collect_operands(arg, &mut operands));
+    let operands: Vec<_> = operands.into_iter().map(|operand| Tensor::ty(context.tensor(operand))).collect();
+    let format = format.and_then(layout::MemoryFormat::from_attr).unwrap_or_default();
+    let place = |output| match output {
+        Output::Fresh(val) if val.ty().as_tensor().is_some() => {
+            let shape = val.shape();
+            let order = format.order(shape.len()).unwrap_or_else(|| match rule {
+                Strides::Contiguous => (0..shape.len()).collect(),
+                Strides::Elementwise => layout::elementwise_order(&context.builder, &shape, &operands),
+                Strides::Channels => layout::channel_order(&context.builder, shape.len(), &operands),
+            });
+            Output::New(context.fresh(val, Layout::in_order(&shape, &order)))
+        }
+        other => other,
+    };
+    outputs.into_iter().map(place).collect()
+}

@@ -1,0 +1,299 @@
+//! Eager's picture of memory, kept beside the functional prims: storages, the views of each, and updates in place.
+//!
+//! A storage holds the current value of the tensor that owns it. A view is a path of steps from that owner, so it
+//! is read by applying the steps, and written by undoing them. Nothing reaches real memory until it is returned
+//! or given to an opaque op.
+
+use std::sync::Arc;
+
+use primfuse_dialects::{Attr, Builder, Expr, Layout, Location,  Prim, Result, TensorType, Val, Value, ensure};
+use rustc_hash::FxHashMap;
+
+use super::view::Step;
+use super::{Context, layout};
+
+#[derive(Default)]
+pub(super) struct Memory {
+    storages: Vec<Storage>,
+    tensors: Vec<Entry>,
+    /// The values that are another with a part replaced, so that a write-back can be limited to that part.
+    patches: FxHashMap<Value, Patch>,
+    
+    /// The handles that an op such as `t_` has pointed at another view.
+    rebound: FxHashMap<usize, usize>,
+}
+
+struct Storage {
+    owner: usize,
+    contents: Value,
+    /// The contents in memory, if they are there.
+    stored: Option<Value>,
+    /// The parameter, if this is an input's storage.
+    input: Option<Value>,
+    /// Where it was made or last written.
+    location: Location,
+}
+
+#[derive(Clone)]
+struct Entry {
+    storage: usize,
+    ty: Arc<TensorType>,
+    parent: Option<(usize, Step)>,
+    /// The storage's contents when this view was last read, and what was read.
+    cached: Option<(Value, Value)>,
+}
+
+#[derive(Clone)]
+struct Patch {
+    base: Value,
+    step: Step,
+    update: Value,
+}
+
+/// A tensor as eager sees it: a view of a storage that may be updated.
+#[derive(Clone, Copy)]
+pub(crate) struct Tensor<'b> {
+    pub context: &'b Context,
+    id: usize,
+}
+
+impl Context {
+    /// The tensor that an argument made by [`Tensor::as_argument`] stands for.
+    pub fn tensor(&self, id: usize) -> Tensor<'_> {
+        Tensor { context: self, id }
+    }
+
+    /// A tensor in a storage of its own, which holds `contents`.
+    pub fn fresh(&self, contents: Val, layout: Layout) -> Tensor<'_> {
+        self.new_storage(contents, contents.tensor().with_layout(layout), None, None)
+    }
+
+    /// A tensor whose storage is that of `val`, which is in memory.
+    pub fn stored(&self, val: Val) -> Tensor<'_> {
+        
+        self.new_storage(val, (*val.tensor()).clone(), Some(val.value), None)
+    }
+
+    pub(super) fn input(&self, param: Val) -> Tensor<'_> {
+        self.new_storage(param, (*param.tensor()).clone(), Some(param.value), Some(param.value))
+    }
+
+    /// Makes the updates of inputs visible to the caller, writing no more than the parts that changed.
+    pub(super) fn write_back_inputs(&self) {
+        let inputs = |storage: &Storage| Some((storage.owner, storage.input?, storage.contents));
+        let mut pending: Vec<_> = self.memory.borrow().storages.iter().rev().filter_map(inputs).collect();
+        while let Some((id, old, new)) = pending.pop() {
+            let target = self.tensor(id);
+            let Some(patches) = self.patches_between(old, new) else {
+                self.builder.set_location(&target.with_storage(|storage| storage.location.clone()));
+                self.builder.effect(Prim::WriteBack, &[target.returned(), self.builder.val(new)]);
+                continue;
+            };
+            let parts = patches.iter().map(|patch| {
+                let shape = self.builder.val(patch.update).shape();
+                let old = patch.step.read(self.builder.val(patch.base), &shape);
+                (target.view(patch.step.clone(), shape), old.value, patch.update)
+            });
+            let parts: Vec<_> = parts.collect();
+            if parts.iter().all(|(part, ..)| part.shares_storage(target)) {
+                pending.extend(parts.into_iter().map(|(part, old, new)| (part.id, old, new)));
+            } else {
+                self.builder.effect(Prim::WriteBack, &[target.returned(), self.builder.val(new)]);
+            }
+        }
+    }
+
+    /// The patches that turn `old` into `new`, last first.
+    fn patches_between(&self, old: Value, mut new: Value) -> Option<Vec<Patch>> {
+        let (memory, mut patches) = (self.memory.borrow(), Vec::new());
+        while new != old {
+            let patch = memory.patches.get(&new)?;
+            patches.push(patch.clone());
+            new = patch.base;
+        }
+        Some(patches)
+    }
+
+    fn new_storage(&self, contents: Val, ty: TensorType, stored: Option<Value>, input: Option<Value>) -> Tensor<'_> {
+        let mut memory = self.memory.borrow_mut();
+        let (storage, owner) = (memory.storages.len(), memory.tensors.len());
+        let location = self.builder.location();
+        memory.storages.push(Storage { owner, contents: contents.value, stored, input, location });
+        memory.tensors.push(Entry { storage, ty: ty.into(), parent: None, cached: None });
+        self.tensor(owner)
+    }
+}
+
+impl<'b> Tensor<'b> {
+    pub fn builder(self) -> &'b Builder {
+        &self.context.builder
+    }
+
+    /// The type, with eager's layout.
+    pub fn ty(self) -> Arc<TensorType> {
+        self.context.memory.borrow().tensors[self.id].ty.clone()
+    }
+
+    pub fn shape(self) -> Vec<Expr> {
+        self.ty().shape.clone()
+    }
+
+    pub fn rank(self) -> usize {
+        self.ty().rank()
+    }
+
+    pub fn layout(self) -> Layout {
+        let ty = self.ty();
+        ty.layout.clone().unwrap_or_else(|| Layout::contiguous(&ty.shape))
+    }
+
+    /// The tensor that owns the storage.
+    pub fn owner(self) -> Self {
+        Self { id: self.with_storage(|storage| storage.owner), ..self }
+    }
+
+    /// The current value.
+    pub fn read(self) -> Val<'b> {
+        let contents = self.with_storage(|storage| storage.contents);
+        let (tensors, mut path, mut id) = (&mut self.context.memory.borrow_mut().tensors, Vec::new(), self.id);
+        let mut val = self.builder().val(loop {
+            match (&tensors[id].parent, tensors[id].cached) {
+                (None, _) => break contents,
+                (_, Some((source, value))) if source == contents => break value,
+                (Some((parent, step)), _) => path.push((std::mem::replace(&mut id, *parent), step.clone())),
+            }
+        });
+        for (id, step) in path.into_iter().rev() {
+            val = step.read(val, &tensors[id].ty.shape);
+            tensors[id].cached = Some((contents, val.value));
+        }
+        val
+    }
+
+    /// Replaces the elements with `value`, broadcast, for this tensor and all that share its storage.
+    pub fn write(self, value: Val<'b>) -> Result<()> {
+        let ty = self.ty();
+        ensure!(value.dtype() == ty.dtype, "a tensor of {} cannot be updated with {}", ty.dtype, value.dtype());
+        ensure!(value.rank() <= ty.rank(), "a tensor of shape {:?} cannot hold {:?}", ty.shape, value.shape());
+        let (mut target, mut update) = (self, value.transfer(ty.device).expand(&ty.shape));
+        while let Some((id, step)) = target.entry().parent {
+            target = Self { id, ..self };
+            let base = target.read();
+            let patched = step.write(base, update)?;
+            if patched.value > base.value.max(update.value) {
+                let patch = Patch { base: base.value, step, update: update.value };
+                self.context.memory.borrow_mut().patches.insert(patched.value, patch);
+            }
+            update = patched;
+        }
+        self.builder().take_error()?;
+        let location = self.builder().location();
+        self.with_storage(|storage| {
+            (storage.contents, storage.stored, storage.location) = (update.value, None, location)
+        });
+        Ok(())
+    }
+
+    /// A copy in a storage of its own, with the dimensions nested as they are here.
+    pub fn cloned(self) -> Self {
+        let order = layout::storage_order(self.builder(), &self.ty());
+        self.context.fresh(self.read(), Layout::in_order(&self.shape(), &order))
+    }
+
+    /// The current value in memory, with eager's strides.
+    pub fn in_memory(self) -> Val<'b> {
+        let (builder, owner) = (self.builder(), self.owner());
+        let stored = self.with_storage(|storage| storage.stored).unwrap_or_else(|| {
+            let here = builder.location();
+            builder.set_location(&self.with_storage(|storage| storage.location.clone()));
+            let stored = owner.read().materialize(&owner.layout().strides).value;
+            builder.set_location(&here);
+            self.with_storage(|storage| *storage.stored.insert(stored))
+        });
+        self.within(builder.val(stored))
+    }
+
+    /// What the caller receives: a view of an input stays one, even if the input is updated.
+    pub(super) fn returned(self) -> Val<'b> {
+        match self.with_storage(|storage| storage.input) {
+            Some(param) => self.within(self.builder().val(param)),
+            None => self.in_memory(),
+        }
+    }
+
+    /// The argument that stands for this tensor in a call.
+    pub(super) fn as_argument(self) -> Attr {
+        Attr::Operand(self.id)
+    }
+
+    /// Makes this handle stand for `view` from now on.
+    pub(super) fn rebind(self, view: Self) {
+        if view.id > self.id {
+            self.context.memory.borrow_mut().rebound.insert(self.id, view.id);
+        }
+    }
+
+    /// The view that this handle now stands for.
+    pub(super) fn current(mut self) -> Self {
+        while let Some(&id) = self.context.memory.borrow().rebound.get(&self.id) {
+            self.id = id;
+        }
+        self
+    }
+
+    /// This new tensor with `strides`, unless they would make its elements overlap.
+    pub(super) fn laid_out(self, strides: &[Expr]) -> Self {
+        let ty = self.ty();
+        let overlaps = strides.iter().zip(&ty.shape).any(|(stride, extent)| *stride == 0 && *extent != 1);
+        if layout::strides(&ty) == strides || (overlaps && ty.numel() != 0) {
+            return self;
+        }
+        let layout = Layout { strides: strides.to_vec(), offset: Expr::ZERO };
+        self.context.new_storage(self.read(), ty.with_layout(layout), None, None)
+    }
+
+    /// This view, with `strides` wherever they cannot change which elements it holds.
+    pub(super) fn with_idle_strides(self, strides: &[Expr]) -> Self {
+        let (ty, mut layout) = (self.ty(), self.layout());
+        for (dim, stride) in strides.iter().enumerate().filter(|(dim, _)| ty.shape[*dim] == 1 || ty.numel() == 0) {
+            layout.strides[dim] = stride.clone();
+        }
+        if ty.layout.as_ref() == Some(&layout) { self } else { self.child(Step::Reshape, ty.with_layout(layout)) }
+    }
+
+    pub(super) fn view(self, step: Step, shape: Vec<Expr>) -> Self {
+        let ty = self.ty();
+        match step.layout(self.builder(), &ty, &shape) {
+            Some(layout) => self.child(step, TensorType::new(ty.dtype, shape, ty.device).with_layout(layout)),
+            None => self.context.fresh(step.read(self.read(), &shape), Layout::contiguous(&shape)),
+        }
+    }
+
+    fn child(self, step: Step, ty: TensorType) -> Self {
+        let tensors = &mut self.context.memory.borrow_mut().tensors;
+        let storage = tensors[self.id].storage;
+        tensors.push(Entry { storage, ty: ty.into(), parent: Some((self.id, step)), cached: None });
+        Self { id: tensors.len() - 1, ..self }
+    }
+
+    /// This view of `memory`, which is laid out as the storage's owner.
+    fn within(self, memory: Val<'b>) -> Val<'b> {
+        let Layout { strides, offset } = self.layout();
+        let first = memory.tensor().layout.as_ref().map_or(Expr::ZERO, |layout| layout.offset.clone());
+        memory.as_strided(&self.shape(), Layout { strides, offset: offset - self.owner().layout().offset + first })
+    }
+
+    fn shares_storage(self, other: Self) -> bool {
+        self.owner().id == other.owner().id
+    }
+
+    fn entry(self) -> Entry {
+        self.context.memory.borrow().tensors[self.id].clone()
+    }
+
+    fn with_storage<T>(self, access: impl FnOnce(&mut Storage) -> T) -> T {
+        let mut memory = self.context.memory.borrow_mut();
+        let storage = memory.tensors[self.id].storage;
+        access(&mut memory.storages[storage])
+    }
+}

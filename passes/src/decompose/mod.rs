@@ -1,0 +1,251 @@
+//! From aten to prims: promotion, broadcasting, aliasing and mutation become explicit.
+
+mod dispatch;
+pub(crate) mod layout;
+mod lowerings;
+mod memory;
+mod sizes;
+mod view;
+
+use std::cell::{Cell, RefCell};
+
+pub use dispatch::has_ref;
+pub use lowerings::{Argument, Lowerings};
+pub(crate) use memory::Tensor;
+use primfuse_dialects::{
+    Attr, Builder, Call, Device, Error, Function, Layout, Op, OpKind, Prim, Result, Type, Val, Value,
+};
+use rustc_hash::FxHashMap;
+pub(crate) use sizes::SizeQueries;
+
+use self::dispatch::Invocation;
+use self::memory::Memory;
+use crate::refs::Output;
+
+/// Replaces every aten op that has a ref or a custom lowering by prims. The others stay, opaque.
+///
+/// In the result, each tensor that is returned or given to an opaque op is in memory, with eager's layout and
+/// aliasing; inputs are mutated by `prims.write_back` at the end; and no type is `?`.
+pub fn decompose(function: &Function, lowerings: &Lowerings) -> Result<Function> {
+    let context = Context {
+        builder: Builder::new(function),
+        lowerings: lowerings.clone(),
+        memory: RefCell::default(),
+        seeds: RefCell::default(),
+        random_streams: Cell::default(),
+    };
+    let mut used = vec![false; function.types.len()];
+    let uses = function.body.ops.iter().flat_map(|op| &op.operands).chain(&function.body.results);
+    uses.for_each(|value| used[value.index()] = true);
+    Decomposer { context: &context, function, used, slots: vec![None; function.types.len()] }.run()
+}
+
+/// What the refs of one function share.
+pub(crate) struct Context {
+    pub builder: Builder,
+    pub lowerings: Lowerings,
+    memory: RefCell<Memory>,
+    /// Each device's key for random numbers, drawn when it is first needed.
+    pub seeds: RefCell<FxHashMap<Device, Value>>,
+    /// How many random ops there have been. Each has a stream of its own.
+    pub random_streams: Cell<u32>,
+}
+
+/// What a value of the aten function has become.
+#[derive(Clone, Copy)]
+enum Slot<'b> {
+    Tensor(Tensor<'b>),
+    /// A size or an object.
+    Host(Val<'b>),
+}
+
+struct Decomposer<'b> {
+    context: &'b Context,
+    function: &'b Function,
+    used: Vec<bool>,
+    slots: Vec<Option<Slot<'b>>>,
+}
+
+impl<'b> Decomposer<'b> {
+    fn run(mut self) -> Result<Function> {
+        let (function, builder) = (self.function, &self.context.builder);
+        for (position, &param) in function.body.params.iter().enumerate() {
+            let name = function.param_names.get(position).map_or("", String::as_str);
+            let val = builder.param(name, function.ty(param).clone());
+            let is_tensor = val.ty().as_tensor().is_some();
+            self.slots[param.index()] =
+                Some(if is_tensor { Slot::Tensor(self.context.input(val)) } else { Slot::Host(val) });
+        }
+        for op in &function.body.ops {
+            builder.set_location(&op.location);
+            let done = match &op.kind {
+                OpKind::Aten(call) => self.call(op, call),
+                _ => self.copy_prim(op),
+            };
+            done.and_then(|()| builder.take_error()).map_err(|error| error.at(&op.location))?;
+        }
+        let results = function.body.results.iter().map(|&result| {
+            Ok(match self.slot(result)? {
+                Slot::Tensor(tensor) => tensor.returned(),
+                Slot::Host(val) => val,
+            })
+        });
+        let results = results.collect::<Result<Vec<_>>>()?;
+        self.context.write_back_inputs();
+        builder.finish(&results)
+    }
+
+    fn slot(&self, value: Value) -> Result<Slot<'b>> {
+        match self.slots[value.index()] {
+            Some(Slot::Tensor(tensor)) => Ok(Slot::Tensor(tensor.current())),
+            slot => slot.ok_or_else(|| Error::invalid("a value is used where it is not defined")),
+        }
+    }
+
+    fn call(&mut self, op: &Op, call: &Call) -> Result<()> {
+        let builder = &self.context.builder;
+        let outputs = self.invocation(op, call).and_then(|invocation| invocation.run(self.context));
+        builder.set_approximate(false);
+        match builder.take_error().and(outputs).and_then(|outputs| self.define_results(op, outputs)) {
+            Err(Error::Unsupported(_, reason)) => self.keep_opaque(op, call, &reason),
+            Err(error) => Err(Error::invalid(format!("in `{}`: {}", call.name, error.message()))),
+            Ok(()) => Ok(()),
+        }
+    }
+
+    /// The call, with tensors named by their handles and sizes by their values.
+    fn invocation<'c>(&self, op: &Op, call: &'c Call) -> Result<Invocation<'c>> {
+        let args = call.args.iter().map(|arg| self.resolve(op, arg)).collect::<Result<_>>()?;
+        let keywords = call.keywords.iter().map(|(name, arg)| Ok((name.as_str(), self.resolve(op, arg)?)));
+        Ok(Invocation::new(&call.name, args, keywords.collect::<Result<_>>()?))
+    }
+
+    fn resolve(&self, op: &Op, arg: &Attr) -> Result<Attr> {
+        Ok(match arg {
+            Attr::List(items) => Attr::List(items.iter().map(|item| self.resolve(op, item)).collect::<Result<_>>()?),
+            Attr::Operand(position) => {
+                let operand = op.operands.get(*position).ok_or_else(|| Error::invalid("an operand is missing"))?;
+                match self.slot(*operand)? {
+                    Slot::Tensor(tensor) => tensor.as_argument(),
+                    Slot::Host(val) => match val.ty() {
+                        Type::Size(size) => Attr::Int(size),
+                        _ => return Err(Error::unsupported("an operand is an object that only PyTorch understands")),
+                    },
+                }
+            }
+            constant => constant.clone(),
+        })
+    }
+
+    fn define_results(&mut self, op: &Op, mut outputs: Vec<Output<'b>>) -> Result<()> {
+        if op.results.is_empty() {
+            return Ok(());
+        }
+        if outputs.len() != op.results.len() {
+            outputs.retain(|output| !matches!(output, Output::Absent));
+        }
+        if outputs.len() != op.results.len() {
+            return Err(Error::invalid(format!("there are {} results, not {}", outputs.len(), op.results.len())));
+        }
+        for (&result, output) in op.results.iter().zip(outputs) {
+            if self.used[result.index()] {
+                self.slots[result.index()] = Some(self.annotated(output, self.function.ty(result))?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks a ref's result against the type that the program declares, which also gives eager's strides.
+    fn annotated(&self, output: Output<'b>, declared: &Type) -> Result<Slot<'b>> {
+        let tensor = match output {
+            Output::Fresh(val) if val.ty().as_tensor().is_none() => return Ok(Slot::Host(val)),
+            Output::Fresh(val) => self.context.fresh(val, Layout::contiguous(&val.shape())),
+            Output::New(tensor) | Output::Alias(tensor) => tensor,
+            Output::Absent => return Err(Error::unsupported("a result that it does not compute is used")),
+        };
+        let inferred = tensor.ty();
+        let hints = |shape: &[_]| self.context.builder.hints(shape);
+        match declared {
+            Type::Unknown => Ok(Slot::Tensor(tensor)),
+            Type::Tensor(declared)
+                if (declared.dtype, declared.device) == (inferred.dtype, inferred.device)
+                    && hints(&declared.shape) == hints(&inferred.shape) =>
+            {
+                Ok(Slot::Tensor(match (&declared.layout, output) {
+                    (None, _) => tensor,
+                    (Some(layout), Output::Alias(_)) => tensor.with_idle_strides(&layout.strides),
+                    (Some(layout), _) => tensor.laid_out(&layout.strides),
+                }))
+            }
+            _ => Err(Error::unsupported(format!("its ref gives {inferred}, not {declared}"))),
+        }
+    }
+
+    fn keep_opaque(&mut self, op: &Op, call: &Call, reason: &str) -> Result<()> {
+        let refuse =
+            |problem: &str| Error::unsupported(format!("cannot compile `{}`: {reason}, and {problem}", call.name));
+        let slots = op.operands.iter().map(|&operand| self.slot(operand)).collect::<Result<Vec<_>>>()?;
+        let mut mutated = Vec::new();
+        dispatch::mutated_arguments(call).for_each(|arg| dispatch::collect_operands(arg, &mut mutated));
+        mutated.retain(|&position| matches!(slots.get(position), Some(Slot::Tensor(_))));
+        if mutated.len() > op.results.len() {
+            return Err(refuse("it updates tensors that it does not return"));
+        }
+        // An update goes to a copy, because ops that read the old contents may be scheduled later.
+        let operands = slots.iter().enumerate().map(|(position, slot)| match *slot {
+            Slot::Tensor(tensor) if mutated.contains(&position) => tensor.cloned().in_memory(),
+            Slot::Tensor(tensor) => tensor.in_memory(),
+            Slot::Host(val) => val,
+        });
+        let operands: Vec<Val> = operands.collect();
+        let types = op.results.iter().enumerate().map(|(position, &result)| {
+            match (self.function.ty(result), mutated.get(position)) {
+                (_, Some(&updated)) => Ok(operands[updated].ty()),
+                (Type::Unknown, _) => {
+                    let inferred = self.invocation(op, call)?.opaque_type(self.context)?;
+                    inferred.ok_or_else(|| refuse("the types of its results are not known"))
+                }
+                (Type::Tensor(tensor), _) if tensor.layout.is_none() => Ok(tensor.contiguous().into()),
+                (ty, _) => Ok(ty.clone()),
+            }
+        });
+        let types = types.collect::<Result<_>>()?;
+        let results = self.context.builder.op_with(op.kind.clone(), &operands, types, Vec::new());
+        for (position, (&result, val)) in op.results.iter().zip(results).enumerate() {
+            self.slots[result.index()] = Some(match mutated.get(position).map(|&updated| slots[updated]) {
+                Some(Slot::Tensor(target)) => target.write(val).map(|()| Slot::Tensor(target))?,
+                _ => self.adopt(val),
+            });
+        }
+        Ok(())
+    }
+
+    /// Carries over a prim that the program already holds.
+    fn copy_prim(&mut self, op: &Op) -> Result<()> {
+        let addresses_memory = matches!(op.kind, OpKind::Prim(Prim::AsStrided | Prim::WriteBack));
+        let operands = op.operands.iter().enumerate().map(|(position, &operand)| {
+            Ok(match self.slot(operand)? {
+                Slot::Tensor(tensor) if matches!(op.kind, OpKind::Host(_)) => tensor.in_memory(),
+                Slot::Tensor(tensor) if addresses_memory && position == 0 => tensor.in_memory(),
+                Slot::Tensor(tensor) => tensor.read(),
+                Slot::Host(val) => val,
+            })
+        });
+        let operands = operands.collect::<Result<Vec<_>>>()?;
+        let types = op.results.iter().map(|&result| self.function.ty(result).clone()).collect();
+        let results = self.context.builder.op_with(op.kind.clone(), &operands, types, Vec::new());
+        for (&result, val) in op.results.iter().zip(results) {
+            self.slots[result.index()] = Some(self.adopt(val));
+        }
+        Ok(())
+    }
+
+    /// The slot of a result that no ref made.
+    fn adopt(&self, val: Val<'b>) -> Slot<'b> {
+        match val.ty().as_tensor() {
+            Some(tensor) if tensor.layout.is_some() => Slot::Tensor(self.context.stored(val)),
+            Some(tensor) => Slot::Tensor(self.context.fresh(val, Layout::contiguous(&tensor.shape))),
+            None => Slot::Host(val),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The refs: what each of PyTorch's ops means, in prims.
+//!
+//! A ref is a plain function. Its parameter types say how it reads its arguments, and its return type says whether
+//! its results are computed ([`Val`](primfuse_dialects::Val)) or views ([`Tensor`](crate::decompose::Tensor)). One
+//! row of its family's table gives its names and signature. Overloads are told apart by their arguments: the first
+//! row that takes them wins. A ref that meets a case it cannot express returns `Error::Unsupported`, and the op
+//! stays opaque.
+
+#![allow(clippy::too_many_arguments, reason = "a ref has the parameters of its op's schema")]
+
+#[macro_use]
+mod table;
+
+mod activation;
+mod arguments;
+mod arithmetic;
+mod bessel;
+mod factory;
+mod interpolation;
+mod library;
+mod pooling;
+mod search;
+mod series;
+mod special;
+mod torch_prims;
+mod indexing;
+mod loss;
+mod movement;
+mod normalization;
+mod promotion;
+mod random;
+mod reduction;
+mod unary;
+mod view;
+
+use std::sync::LazyLock;
+
+pub(crate) use arguments::{Arguments, Output};
+pub(crate) use table::Strides;
+use table::{Row, Table};
+
+static TABLE: LazyLock<Table> = LazyLock::new(|| {
+    let mut table = Table::default();
+    activation::register(&mut table);
+    arithmetic::register(&mut table);
+    bessel::register(&mut table);
+factory::register(&mut table);
+    indexing::register(&mut table);
+    interpolation::register(&mut table);
+library::register(&mut table);
+loss::register(&mut table);
+    movement::register(&mut table);
+    normalization::register(&mut table);
+    pooling::register(&mut table);
+random::register(&mut table);
+    reduction::register(&mut table);
+    search::register(&mut table);
+special::register(&mut table);
+unary::register(&mut table);
+    view::register(&mut table);
+// Last, because it borrows rows from the others.
+torch_prims::register(&mut table);
+    table
+});
+
+/// The namespace of the rows that give only the result types of aten ops that stay opaque.
+pub(crate) const OPAQUE: &str = "opaque";
+
+/// The rows of an op, in the order in which to try them.
+pub(crate) fn rows<'n>(namespace: &'n str, name: &'n str) -> &'n [Row] {
+    TABLE.rows(namespace, name)
+}
+
+/// The ops that have a ref of their own, as sorted `namespace.name`s. Their in-place, `_copy` and `_foreach_` forms
+/// are derived, and not listed.
+pub fn ref_names() -> Vec<String> {
+    let mut names: Vec<String> = TABLE.names().filter(|name| !name.starts_with(OPAQUE)).collect();
+    names.sort();
+    names
+}
+
+/// What every family of refs uses.
+mod prelude {
+    pub(super) use primfuse_dialects::{
+        Combine, DType, Device, Error, Expr, Fault, IntoVal, Layout, Reduction, Result, Scalar, ScalarOp, TensorType,
+        Val, ensure,
+    };
+
+    pub(super) use super::arguments::{Ignored, Options, Output};
+    pub(super) use super::promotion::{Operand, axis, compared, float_type, promoted, result_type, widened};
+    pub(super) use super::table::Table;
+    pub(super) use crate::decompose::layout::MemoryFormat;
+    pub(super) use crate::decompose::{Context, SizeQueries, Tensor};
+}

@@ -1,0 +1,198 @@
+//! Copies that rearrange elements by position: joining, padding, flipping, rolling and repeating.
+
+use super::indexing::{add_along, positions, take_along};
+use super::prelude::*;
+use super::view;
+
+pub(super) fn register(table: &mut Table) {
+    rows! { table, aten, Channels:
+        cat | concat | concatenate(tensors, dim = 0) => cat;
+        constant_pad_nd(self, pad, value = 0) => constant_pad;
+        pad(self, pad, mode = "constant", value = None) => pad;
+        reflection_pad1d | reflection_pad2d | reflection_pad3d(self, padding) => |x, widths| remapped(x, widths, reflect);
+        replication_pad1d | replication_pad2d | replication_pad3d(self, padding) => |x, widths| {
+            remapped(x, widths, replicate)
+        };
+        reflection_pad1d_backward | reflection_pad2d_backward | reflection_pad3d_backward(
+            context, grad_output, self, padding
+        ) => |cx, grad, x, widths| remapped_backward(cx, grad, x, widths, reflect);
+        replication_pad1d_backward | replication_pad2d_backward | replication_pad3d_backward(
+            context, grad_output, self, padding
+        ) => |cx, grad, x, widths| remapped_backward(cx, grad, x, widths, replicate);
+        _pad_circular(self, pad) => |x, widths| remapped(x, widths, wrap);
+        pixel_shuffle(self, upscale_factor) => pixel_shuffle;
+        pixel_unshuffle(self, downscale_factor) => pixel_unshuffle;
+    }
+    rows! { table, aten, Elementwise:
+        flip(self, dims) => flip;
+    }
+    rows! { table, aten, Contiguous:
+        stack(tensors, dim = 0) => stack;
+        roll(self, shifts, dims = None) => roll;
+        repeat(self, repeats) => repeat;
+        tril(self, diagonal = 0) => |x, diagonal| triangle(x, diagonal, Val::le);
+        triu(self, diagonal = 0) => |x, diagonal| triangle(x, diagonal, Val::ge);
+    }
+}
+
+fn cat(parts: Vec<Val>, dim: i64) -> Result<Val> {
+    let dtype = parts.iter().map(|part| part.dtype()).reduce(DType::promote);
+    let dtype = dtype.ok_or_else(|| Error::invalid("there are no tensors to join"))?;
+    // A tensor of shape [0] may be joined to anything.
+    let first = parts.iter().copied().find(|part| part.shape() != [Expr::ZERO]).unwrap_or(parts[0]);
+    let dim = axis(dim, first.rank())?;
+    let mut joined = Vec::new();
+    for part in parts.into_iter().filter(|part| part.shape() != [Expr::ZERO]) {
+        let fits = |other| other == dim || part.builder.equal(&part.extent(other), &first.extent(other));
+        let fits = part.rank() == first.rank() && part.rank() > 0 && (0..part.rank()).all(fits);
+        ensure!(fits, "the shapes {:?} and {:?} cannot be joined along {dim}", first.shape(), part.shape());
+        if part.extent(dim) != 0 {
+            joined.push(part.to(dtype));
+        }
+    }
+    Ok(if joined.is_empty() { first.to(dtype) } else { first.builder.cat(&joined, dim) })
+}
+
+fn stack(parts: Vec<Tensor>, dim: i64) -> Result<Val> {
+    cat(parts.into_iter().map(|part| Ok(view::unsqueeze(part, dim)?.read())).collect::<Result<_>>()?, dim)
+}
+
+/// Each padded dimension with the widths before and after it. PyTorch lists the last dimension first.
+fn padded_dims(x: Val, widths: &[Expr]) -> Result<Vec<(usize, Expr, Expr)>> {
+    ensure!(widths.len().is_multiple_of(2) && widths.len() <= 2 * x.rank(), "{widths:?} cannot pad {:?}", x.shape());
+    Ok((0..x.rank()).rev().zip(widths.chunks(2)).map(|(dim, pair)| (dim, pair[0].clone(), pair[1].clone())).collect())
+}
+
+/// `x` with `value` before and after it along `dim`. A negative width removes elements.
+fn pad_along<'b>(x: Val<'b>, dim: usize, before: &Expr, after: &Expr, value: Scalar) -> Val<'b> {
+    let split = |width: &Expr| {
+        let adds = x.builder.at_most(&Expr::ZERO, width);
+        if adds { (width.clone(), Expr::ZERO) } else { (Expr::ZERO, -width.clone()) }
+    };
+    let ((before, skipped), (after, dropped)) = (split(before), split(after));
+    let border = |width: Expr| {
+        let mut shape = x.shape();
+        shape[dim] = width;
+        x.builder.constant(value, TensorType::new(x.dtype(), shape, x.device()))
+    };
+    let kept = x.slice(dim, &skipped, x.extent(dim) - &skipped - dropped, 1);
+    let parts: Vec<Val> =
+        [border(before), kept, border(after)].into_iter().filter(|part| part.extent(dim) != 0).collect();
+    if parts.is_empty() { kept } else { x.builder.cat(&parts, dim) }
+}
+
+fn constant_pad(x: Val, widths: Vec<Expr>, value: Scalar) -> Result<Val> {
+    Ok(padded_dims(x, &widths)?.iter().fold(x, |x, (dim, before, after)| pad_along(x, *dim, before, after, value)))
+}
+
+fn pad(x: Val, widths: Vec<Expr>, mode: String, value: Option<Scalar>) -> Result<Val> {
+    match mode.as_str() {
+        "constant" => constant_pad(x, widths, value.unwrap_or(Scalar::Int(0))),
+        "reflect" => remapped(x, widths, reflect),
+        "replicate" => remapped(x, widths, replicate),
+        "circular" => remapped(x, widths, wrap),
+        _ => Err(Error::invalid(format!("there is no padding mode \"{mode}\""))),
+    }
+}
+
+/// Brings a position beyond either end of an extent inside it.
+type Remap<'b> = fn(Val<'b>, &Expr) -> Val<'b>;
+
+/// Padding that finds each of its elements in `x`.
+fn remapped<'b>(x: Val<'b>, widths: Vec<Expr>, source: Remap<'b>) -> Result<Val<'b>> {
+    Ok(padded_dims(x, &widths)?.into_iter().fold(x, |x, (dim, before, after)| {
+        let padded = positions(x, x.extent(dim) + &before + after);
+        take_along(x, dim, source(padded - &before, &x.extent(dim)), true)
+    }))
+}
+
+fn remapped_backward<'b>(context: &Context, grad: Val<'b>, x: Val<'b>, widths: Vec<Expr>, source: Remap<'b>) -> Result<Val<'b>> {
+    let mut sum = widened(grad);
+    for (dim, before, _) in padded_dims(x, &widths)? {
+        let mut shape = sum.shape();
+        let padded = positions(x, std::mem::replace(&mut shape[dim], x.extent(dim)));
+        let zeros = x.builder.constant(0, TensorType::new(sum.dtype(), shape, x.device()));
+        sum = add_along(context, zeros, dim, source(padded - &before, &x.extent(dim)), sum)?;
+    }
+    Ok(sum.to(grad.dtype()))
+}
+
+fn reflect<'b>(position: Val<'b>, extent: &Expr) -> Val<'b> {
+    let mirrored = position.max(position * -1);
+    mirrored.min((extent * 2 - 2).beside(position) - mirrored)
+}
+
+fn replicate<'b>(position: Val<'b>, extent: &Expr) -> Val<'b> {
+    position.max(0).min(&(extent - 1))
+}
+
+fn wrap<'b>(position: Val<'b>, extent: &Expr) -> Val<'b> {
+    (position + extent) % extent
+}
+
+fn flip(x: Val, dims: Vec<i64>) -> Result<Val> {
+    dims.iter().try_fold(x, |x, &dim| {
+        let dim = axis(dim, x.rank())?;
+        Ok(if x.extent(dim) == 0 || x.extent(dim) == 1 {
+            x
+        } else {
+            x.slice(dim, x.extent(dim) - 1, x.extent(dim), -1)
+        })
+    })
+}
+
+fn roll(x: Val, shifts: Vec<Expr>, dims: Vec<i64>) -> Result<Val> {
+    if x.tensor().numel() == 0 || x.rank() == 0 {
+        return Ok(x);
+    }
+    if dims.is_empty() {
+        return Ok(roll(x.reshape(&[x.tensor().numel()]), shifts, vec![0])?.reshape(&x.shape()));
+    }
+    ensure!(shifts.len() == dims.len(), "each rolled dimension needs one shift");
+    dims.iter().zip(shifts).try_fold(x, |x, (&dim, shift)| {
+        let dim = axis(dim, x.rank())?;
+        let extent = x.extent(dim);
+        Ok(take_along(x, dim, (positions(x, extent.clone()) + &(-shift).modulo(&extent)) % &extent, true))
+    })
+}
+
+fn repeat(x: Val, counts: Vec<Expr>) -> Result<Val> {
+    ensure!(counts.len() >= x.rank(), "each dimension needs a number of repeats");
+    let extents = [vec![Expr::ONE; counts.len() - x.rank()], x.shape()].concat();
+    let pairs = || counts.iter().zip(&extents);
+    let copies: Vec<Expr> = pairs().flat_map(|(count, extent)| [count.clone(), extent.clone()]).collect();
+    let dims: Vec<usize> = (counts.len() - x.rank()..counts.len()).map(|dim| 2 * dim + 1).collect();
+    Ok(x.broadcast(&copies, &dims).reshape(&pairs().map(|(count, extent)| count * extent).collect::<Vec<_>>()))
+}
+
+fn triangle<'b>(x: Val<'b>, diagonal: Expr, keeps: fn(Val<'b>, Val<'b>) -> Val<'b>) -> Result<Val<'b>> {
+    ensure!(x.rank() >= 2, "a triangle needs two dimensions");
+    let [row, column] = [2, 1].map(|back| x.builder.iota(&x.shape(), x.rank() - back, x.device()));
+    Ok(keeps(column - row, diagonal.beside(row)).select(x, 0))
+}
+
+/// `x` with its last three dimensions split into `split`, reordered by `order`, and merged into `merged`.
+fn regrouped<'b>(x: Val<'b>, split: [Expr; 5], order: [usize; 5], merged: [Expr; 3]) -> Val<'b> {
+    let batch = &x.shape()[..x.rank() - 3];
+    let order: Vec<usize> = (0..batch.len()).chain(order.map(|dim| batch.len() + dim)).collect();
+    x.reshape(&[batch, &split].concat()).permute(&order).reshape(&[batch, &merged].concat())
+}
+
+fn image_extents(x: Val, factor: i64) -> Result<[Expr; 3]> {
+    ensure!(x.rank() >= 3 && factor > 0, "shuffling pixels needs three dimensions and a positive factor");
+    Ok([3, 2, 1].map(|back| x.extent(x.rank() - back)))
+}
+
+fn pixel_shuffle(x: Val, factor: i64) -> Result<Val> {
+    let [channels, height, width] = image_extents(x, factor)?;
+    let channels = channels.floor_div(&(Expr::from(factor) * factor));
+    let merged = [channels.clone(), &height * factor, &width * factor];
+    Ok(regrouped(x, [channels, factor.into(), factor.into(), height, width], [0, 3, 1, 4, 2], merged))
+}
+
+fn pixel_unshuffle(x: Val, factor: i64) -> Result<Val> {
+    let [channels, height, width] = image_extents(x, factor)?;
+    let [height, width] = [height, width].map(|extent| extent.floor_div(&factor.into()));
+    let merged = [&channels * factor * factor, height.clone(), width.clone()];
+    Ok(regrouped(x, [channels, height, factor.into(), width, factor.into()], [0, 2, 4, 1, 3], merged))
+}
