@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use primfuse_dialects::{Attr, Builder, Expr, Layout, Location,  Prim, Result, TensorType, Val, Value, ensure};
+use primfuse_dialects::{Attr, Builder, Expr, Layout, Location, Prim, Result, TensorType, Val, Value, ensure};
 use rustc_hash::FxHashMap;
 
 use super::view::Step;
@@ -18,7 +18,7 @@ pub(super) struct Memory {
     tensors: Vec<Entry>,
     /// The values that are another with a part replaced, so that a write-back can be limited to that part.
     patches: FxHashMap<Value, Patch>,
-    
+
     /// The handles that an op such as `t_` has pointed at another view.
     rebound: FxHashMap<usize, usize>,
 }
@@ -70,7 +70,6 @@ impl Context {
 
     /// A tensor whose storage is that of `val`, which is in memory.
     pub fn stored(&self, val: Val) -> Tensor<'_> {
-        
         self.new_storage(val, (*val.tensor()).clone(), Some(val.value), None)
     }
 

@@ -49,7 +49,8 @@ fn scaled_i(order: i32, x: Val) -> Val {
     const FAR: f64 = 8.0;
     let size = x.abs();
     // The factor evens out the magnitude over the interval.
-    let near = fitted(size, [0.0, FAR], |x| exact_i(order, x) * ((1.0 + x) / x).powi(order)) * raised(x / (size + 1.0), order);
+    let near =
+        fitted(size, [0.0, FAR], |x| exact_i(order, x) * ((1.0 + x) / x).powi(order)) * raised(x / (size + 1.0), order);
     let far = fitted(1.0 / size, [0.0, 1.0 / FAR], |u| exact_i(order, 1.0 / u) / u.sqrt()) / size.sqrt();
     size.le(FAR).select(near, if order == 0 { far } else { far.copysign(x) })
 }
@@ -89,7 +90,9 @@ fn j_series(order: i32, x: Val) -> Val {
 }
 
 fn j(order: i32, x: Val) -> Val {
-    x.abs().le(WAVE_START).select(j_series(order, x), waves(order, x.abs())[0] * raised(x.constant(1.0).copysign(x), order))
+    x.abs()
+        .le(WAVE_START)
+        .select(j_series(order, x), waves(order, x.abs())[0] * raised(x.constant(1.0).copysign(x), order))
 }
 
 fn y(order: i32, x: Val) -> Val {

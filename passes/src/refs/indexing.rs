@@ -79,7 +79,13 @@ pub(super) fn take_along<'b>(x: Val<'b>, dim: usize, index: Val<'b>, clamp: bool
 }
 
 /// The transpose of [`take_along`]: `base`, with the slices of `updates` added at `index` along `dim`.
-pub(super) fn add_along<'b>(context: &Context, base: Val<'b>, dim: usize, index: Val<'b>, updates: Val<'b>) -> Result<Val<'b>> {
+pub(super) fn add_along<'b>(
+    context: &Context,
+    base: Val<'b>,
+    dim: usize,
+    index: Val<'b>,
+    updates: Val<'b>,
+) -> Result<Val<'b>> {
     scattered(context, base, updates, &placed(base, &[dim], &[index], dim), Some(Combine::Sum))
 }
 

@@ -32,9 +32,15 @@ pub(super) fn register(table: &mut Table) {
 #[derive(Clone, Copy)]
 enum Method {
     /// The input that holds the point `offset` into each output.
-    Nearest { offset: f64 },
-    Linear { align_corners: bool },
-    Cubic { align_corners: bool },
+    Nearest {
+        offset: f64,
+    },
+    Linear {
+        align_corners: bool,
+    },
+    Cubic {
+        align_corners: bool,
+    },
 }
 
 /// One dimension's change of size.
@@ -60,7 +66,8 @@ impl Stretch {
     fn taps<'b>(&self, beside: Val<'b>, method: Method) -> Vec<Tap<'b>> {
         let output = positions(beside, self.outputs.clone());
         let at = output.to(if beside.dtype() == DType::F64 { DType::F64 } else { DType::F32 });
-        let ratio = self.factor.map_or_else(|| self.inputs.beside(at) / &self.outputs, |factor| at.constant(1.0 / factor));
+        let ratio =
+            self.factor.map_or_else(|| self.inputs.beside(at) / &self.outputs, |factor| at.constant(1.0 / factor));
         let source = |align_corners| match align_corners {
             true => at * ((&self.inputs - 1).beside(at) / &(&self.outputs - 1).maximum(1)),
             false => (at + 0.5).fma(ratio, -0.5),
@@ -124,7 +131,10 @@ fn resize(x: Val, mut outputs: Vec<Expr>, factors: [Vec<f64>; 3], method: Method
     let mut image = if copies { x } else { x.to(x.dtype().computed_as()) };
     for stretch in stretches(&x.shape(), &outputs, &factors)? {
         let dim = stretch.dim;
-        let terms = stretch.taps(x, method).into_iter().map(|(input, weight)| scaled(take_along(image, dim, input, true), dim, weight));
+        let terms = stretch
+            .taps(x, method)
+            .into_iter()
+            .map(|(input, weight)| scaled(take_along(image, dim, input, true), dim, weight));
         image = terms.reduce(|sum, term| sum + term).unwrap_or(image);
     }
     Ok(image.to(x.dtype()))

@@ -16,20 +16,20 @@ mod arguments;
 mod arithmetic;
 mod bessel;
 mod factory;
+mod indexing;
 mod interpolation;
 mod library;
+mod loss;
+mod movement;
+mod normalization;
 mod pooling;
+mod promotion;
+mod random;
+mod reduction;
 mod search;
 mod series;
 mod special;
 mod torch_prims;
-mod indexing;
-mod loss;
-mod movement;
-mod normalization;
-mod promotion;
-mod random;
-mod reduction;
 mod unary;
 mod view;
 
@@ -44,22 +44,22 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
     activation::register(&mut table);
     arithmetic::register(&mut table);
     bessel::register(&mut table);
-factory::register(&mut table);
+    factory::register(&mut table);
     indexing::register(&mut table);
     interpolation::register(&mut table);
-library::register(&mut table);
-loss::register(&mut table);
+    library::register(&mut table);
+    loss::register(&mut table);
     movement::register(&mut table);
     normalization::register(&mut table);
     pooling::register(&mut table);
-random::register(&mut table);
+    random::register(&mut table);
     reduction::register(&mut table);
     search::register(&mut table);
-special::register(&mut table);
-unary::register(&mut table);
+    special::register(&mut table);
+    unary::register(&mut table);
     view::register(&mut table);
-// Last, because it borrows rows from the others.
-torch_prims::register(&mut table);
+    // Last, because it borrows rows from the others.
+    torch_prims::register(&mut table);
     table
 });
 

@@ -106,7 +106,13 @@ fn remapped<'b>(x: Val<'b>, widths: Vec<Expr>, source: Remap<'b>) -> Result<Val<
     }))
 }
 
-fn remapped_backward<'b>(context: &Context, grad: Val<'b>, x: Val<'b>, widths: Vec<Expr>, source: Remap<'b>) -> Result<Val<'b>> {
+fn remapped_backward<'b>(
+    context: &Context,
+    grad: Val<'b>,
+    x: Val<'b>,
+    widths: Vec<Expr>,
+    source: Remap<'b>,
+) -> Result<Val<'b>> {
     let mut sum = widened(grad);
     for (dim, before, _) in padded_dims(x, &widths)? {
         let mut shape = sum.shape();

@@ -116,7 +116,9 @@ impl Windows {
                 let start = output * &sliding.stride - sliding.padding;
                 [start, start + &self.reach(sliding)]
             }
-            None => [output * &self.inputs, (output + 1) * &self.inputs + &(&self.outputs - 1)].map(|x| x / &self.outputs),
+            None => {
+                [output * &self.inputs, (output + 1) * &self.inputs + &(&self.outputs - 1)].map(|x| x / &self.outputs)
+            }
         }
     }
 
@@ -137,7 +139,8 @@ impl Windows {
             1 if self.sliding.is_some() => position.max(0).min(&(&self.inputs - 1)),
             1 => position.min(end - 1),
             _ => {
-                let (first, last) = (((start * -1).max(0) + (step - 1)) / step, (start * -1 + &(&self.inputs - 1)) / step);
+                let (first, last) =
+                    (((start * -1).max(0) + (step - 1)) / step, (start * -1 + &(&self.inputs - 1)) / step);
                 start + tap.max(first).min(last) * step
             }
         };
@@ -191,7 +194,8 @@ impl Pool {
     /// `settings` are the sizes, strides, paddings and dilations: one for all dimensions, or one for each.
     fn sliding(x: Val, rank: usize, settings: [Vec<i64>; 4], rounds_up: bool) -> Result<Self> {
         Self::new(x, rank, |dim, inputs| {
-            let [size, stride, padding, dilation] = settings.each_ref().map(|list| list.get(dim).or(list.first()).copied());
+            let [size, stride, padding, dilation] =
+                settings.each_ref().map(|list| list.get(dim).or(list.first()).copied());
             let (size, stride) = (size.unwrap_or(0), stride.or(size).unwrap_or(0));
             let (padding, dilation) = (padding.unwrap_or(0), dilation.unwrap_or(1));
             ensure!(size.min(stride).min(dilation) > 0 && padding >= 0, "a window needs a positive size and stride");
@@ -215,7 +219,8 @@ impl Pool {
                 return Err(Error::unsupported("it has no windows"));
             }
             let even = inputs.modulo(&outputs) == 0;
-            let taps = if even { inputs.floor_div(&outputs) } else { (ceil_div(&inputs, &outputs) + 1).minimum(&inputs) };
+            let taps =
+                if even { inputs.floor_div(&outputs) } else { (ceil_div(&inputs, &outputs) + 1).minimum(&inputs) };
             let sliding = even.then(|| Sliding { stride: taps.clone(), padding: 0, dilation: 1 });
             Ok(Windows { inputs, outputs, taps, sliding })
         })
@@ -238,7 +243,11 @@ impl Pool {
 
     /// The row-major place of `positions` in one channel of the input.
     fn flat<'b>(&self, positions: &[Val<'b>]) -> Val<'b> {
-        self.dims.iter().zip(positions).skip(1).fold(positions[0], |flat, (dim, &position)| flat * &dim.inputs + position)
+        self.dims
+            .iter()
+            .zip(positions)
+            .skip(1)
+            .fold(positions[0], |flat, (dim, &position)| flat * &dim.inputs + position)
     }
 
     /// Each window's maximum, and the place of its last NaN or else of its first maximum.
@@ -248,7 +257,8 @@ impl Pool {
         let (_, nearest) = domain.locate(self, Windows::source);
         let values = widened(domain.gather(x, &nearest));
         let largest = domain.axes.reduce(values, Reduction::Max);
-        let fits = x.builder.at_most(&Expr::product(self.dims.iter().map(|dim| &dim.inputs)), &i64::from(i32::MAX).into());
+        let fits =
+            x.builder.at_most(&Expr::product(self.dims.iter().map(|dim| &dim.inputs)), &i64::from(i32::MAX).into());
         let place = self.flat(&nearest).to(if fits { DType::I32 } else { DType::I64 });
         let rank = values.eq(domain.axes.spread(largest)).select(!place, Scalar::lowest(place.dtype()));
         let best = domain.axes.reduce(values.is_nan().select(place, rank), Reduction::Max);
@@ -267,8 +277,8 @@ impl Pool {
 
     /// `sums`, which has one element for each window, over each window's divisor.
     fn divide<'b>(&self, sums: Val<'b>, divisor: Divisor) -> Val<'b> {
-        let counts = self.dims.iter().zip(&coordinates(sums, &sums.shape())[self.batch.len()..]);
-        let counts = counts.map(|(dim, &output)| dim.count(output, matches!(divisor, Divisor::WithPadding)));
+        let counts = self.dims.iter().zip(coordinates(sums, &sums.shape()).split_off(self.batch.len()));
+        let counts = counts.map(|(dim, output)| dim.count(output, matches!(divisor, Divisor::WithPadding)));
         match divisor {
             Divisor::Fixed(divisor) => sums / divisor,
             _ => sums / counts.reduce(|product, count| product * count).unwrap_or(sums).to(sums.dtype()),
@@ -284,7 +294,9 @@ impl Pool {
     }
 
     fn max_backward<'b>(&self, grad: Val<'b>, places: Val<'b>) -> Val<'b> {
-        let was_chosen = |domain: &Domain<'b>, outputs: &[Val<'b>]| Some(domain.gather(places, outputs).eq(self.flat(&domain.outer)));
+        let was_chosen = |domain: &Domain<'b>, outputs: &[Val<'b>]| {
+            Some(domain.gather(places, outputs).eq(self.flat(&domain.outer)))
+        };
         self.collect(widened(grad), was_chosen).to(grad.dtype())
     }
 
@@ -303,8 +315,15 @@ struct Domain<'b> {
 
 impl<'b> Domain<'b> {
     /// The two answers of `find` for the outer and inner coordinate of each pooled dimension.
-    fn locate(&self, pool: &Pool, find: fn(&Windows, Val<'b>, Val<'b>) -> [Val<'b>; 2]) -> (Vec<Val<'b>>, Vec<Val<'b>>) {
-        (0..pool.dims.len()).map(|dim| find(&pool.dims[dim], self.outer[dim], self.inner[dim])).map(<(_, _)>::from).unzip()
+    fn locate(
+        &self,
+        pool: &Pool,
+        find: fn(&Windows, Val<'b>, Val<'b>) -> [Val<'b>; 2],
+    ) -> (Vec<Val<'b>>, Vec<Val<'b>>) {
+        (0..pool.dims.len())
+            .map(|dim| find(&pool.dims[dim], self.outer[dim], self.inner[dim]))
+            .map(<(_, _)>::from)
+            .unzip()
     }
 
     fn gather(&self, x: Val<'b>, positions: &[Val<'b>]) -> Val<'b> {
@@ -315,7 +334,8 @@ impl<'b> Domain<'b> {
 fn unpool<'b>(context: &Context, x: Val<'b>, places: Val<'b>, outputs: Vec<Expr>) -> Result<Val<'b>> {
     ensure!(x.rank() > outputs.len(), "unpooling over {} dimensions needs channels too", outputs.len());
     let batch = &x.shape()[..x.rank() - outputs.len()];
-    let zeros = x.builder.constant(0, TensorType::new(x.dtype(), [batch, &[Expr::product(&outputs)]].concat(), x.device()));
+    let zeros =
+        x.builder.constant(0, TensorType::new(x.dtype(), [batch, &[Expr::product(&outputs)]].concat(), x.device()));
     let indices = [&coordinates(x, &x.shape())[..batch.len()], &[places]].concat();
     Ok(scattered(context, zeros, x, &indices, None)?.reshape(&[batch, &outputs].concat()))
 }

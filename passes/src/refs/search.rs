@@ -50,7 +50,8 @@ fn masked_scatter<'b>(x: Val<'b>, mask: Val<'b>, source: Val<'b>) -> Val<'b> {
 fn put<'b>(context: &Context, x: Val<'b>, index: Val<'b>, source: Val<'b>, accumulate: bool) -> Result<Val<'b>> {
     let (count, source) = (x.tensor().numel(), source.reshape(&index.shape()));
     let index = index.replace_where(index.lt(0), index + &count);
-    Ok(scattered(context, x.reshape(&[count]), source, &[index], accumulate.then_some(Combine::Sum))?.reshape(&x.shape()))
+    Ok(scattered(context, x.reshape(&[count]), source, &[index], accumulate.then_some(Combine::Sum))?
+        .reshape(&x.shape()))
 }
 
 fn one_hot(x: Val, classes: Expr) -> Result<Val> {

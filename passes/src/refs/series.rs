@@ -14,9 +14,11 @@ pub(super) fn polynomial<'b>(x: Val<'b>, coefficients: &[f64]) -> Val<'b> {
 pub(super) fn fitted<'b>(x: Val<'b>, ends: [f64; 2], function: impl Fn(f64) -> f64) -> Val<'b> {
     const NODES: usize = 40;
     let (middle, radius) = ((ends[0] + ends[1]) / 2.0, (ends[1] - ends[0]) / 2.0);
-    let cosine = |degree: usize, node: usize| (PI * (degree * (2 * node + 1) % (4 * NODES)) as f64 / (2 * NODES) as f64).cos();
+    let cosine =
+        |degree: usize, node: usize| (PI * (degree * (2 * node + 1) % (4 * NODES)) as f64 / (2 * NODES) as f64).cos();
     let samples: Vec<f64> = (0..NODES).map(|node| function(middle + radius * cosine(1, node))).collect();
-    let coefficient = |degree| (0..NODES).map(|node| samples[node] * cosine(degree, node)).sum::<f64>() * 2.0 / NODES as f64;
+    let coefficient =
+        |degree| (0..NODES).map(|node| samples[node] * cosine(degree, node)).sum::<f64>() * 2.0 / NODES as f64;
     let chebyshev: Vec<f64> = (0..NODES).map(coefficient).collect();
 
     let scale = samples.iter().fold(0.0, |largest: f64, sample| largest.max(sample.abs()));

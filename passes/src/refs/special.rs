@@ -89,7 +89,10 @@ fn polygamma(order: i64, x: Val) -> Result<Val> {
     let factor = libm::tgamma(order as f64 + 1.0) * if order % 2 == 0 { -1.0 } else { 1.0 };
     Ok(floating(|x| match order {
         0 => digamma(x),
-        _ => hurwitz_anywhere(x.constant(order as f64 + 1.0), x, |x| arithmetic::whole_power(1.0 / x, order as u64 + 1)) * factor,
+        _ => {
+            hurwitz_anywhere(x.constant(order as f64 + 1.0), x, |x| arithmetic::whole_power(1.0 / x, order as u64 + 1))
+                * factor
+        }
     })(x))
 }
 
@@ -136,7 +139,8 @@ fn log_ndtr(x: Val) -> Val {
 fn frexp(x: Val) -> [Val; 2] {
     const LIFT: i64 = 64;
     let wide = widened(x);
-    let (integer, fraction_bits, bias) = if x.dtype() == DType::F64 { (DType::I64, 52, 1022) } else { (DType::I32, 23, 126) };
+    let (integer, fraction_bits, bias) =
+        if x.dtype() == DType::F64 { (DType::I64, 52, 1022) } else { (DType::I32, 23, 126) };
     // Scaling small numbers up makes subnormal ones normal.
     let is_small = wide.abs().lt(1.0);
     let bits = is_small.select(wide * 2f64.powi(LIFT as i32), wide).bitcast(integer);

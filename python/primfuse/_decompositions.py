@@ -1,0 +1,59 @@
+"""Which of PyTorch's own decompositions AOTAutograd applies before primfuse sees a graph.
+
+Tracing a decomposition costs milliseconds, so the table holds only the long tail: ops that have no ref in Rust, and
+whose decomposition consists of ops that do.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+
+_aten = torch.ops.aten
+_MEAN = 1
+
+_LONG_TAIL = """
+    _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _chunk_cat _fused_dropout
+    _prelu_kernel_backward _unsafe_masked_index _unsafe_masked_index_put_accumulate _weight_norm_interface addmv addr
+    affine_grid_generator batch_norm_backward block_diag channel_shuffle col2im cudnn_batch_norm
+    cudnn_batch_norm_backward diag_embed dist dot grid_sampler_2d im2col isin linalg_cross logit_backward
+    multi_margin_loss multilabel_margin_loss_forward mv mvlgamma renorm rot90 rrelu_with_noise_backward
+    soft_margin_loss_backward trace tril_indices triu_indices unfold_backward vdot
+"""
+
+# The split into forward and backward saves whatever a whole op reads or writes. With these ops in pieces, it saves a
+# few numbers a row for a cross-entropy loss, and not the log-probabilities.
+_OPENED_FOR_TRAINING = "_log_softmax _log_softmax_backward_data"
+
+
+@functools.cache
+def table(training: bool) -> dict[Any, Callable[..., Any]]:
+    """The decompositions for a graph that will be differentiated, or for one that will not."""
+    names = _LONG_TAIL.split() + (_OPENED_FOR_TRAINING.split() if training else [])
+    decompositions: dict[Any, Callable[..., Any]] = dict(get_decompositions([getattr(_aten, name) for name in names]))
+    if training:
+        decompositions[_aten.nll_loss_backward.default] = _nll_loss_backward
+        decompositions[_aten.nll_loss2d_backward.default] = _nll_loss_backward
+    return decompositions
+
+
+def _nll_loss_backward(
+    grad: torch.Tensor,
+    scores: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: torch.Tensor,
+) -> torch.Tensor:
+    """Reads only the shape of `scores`, so that they need not be saved, and compares where PyTorch's would scatter."""
+    dim = min(scores.dim() - 1, 1)
+    target = target.reshape(scores.shape[:dim] + scores.shape[dim + 1 :]).long()
+    counted = target != ignore_index
+    each = -(grad / total_weight if reduction == _MEAN else grad)
+    if weight is not None:
+        each = each * weight.index_select(0, target.where(counted, 0).flatten()).view(target.shape)
+    classes = torch.arange(scores.shape[dim], device=scores.device).view(-1, *[1] * (scores.dim() - dim - 1))
+    return each.where(counted, 0).unsqueeze(dim).where(classes == target.unsqueeze(dim), 0)
