@@ -6,9 +6,11 @@ mod group;
 mod plan;
 mod refs;
 mod schedule;
+mod simplify;
 
 pub use decompose::{Argument, Lowerings, decompose, has_ref};
 pub use fuse::{Fused, Refusal, fuse};
 pub use plan::plan;
 pub use refs::ref_names;
 pub use schedule::schedule;
+pub use simplify::simplify;

@@ -1,0 +1,49 @@
+//! Chains of conversions. A step that rounds is kept, because eager rounds there too.
+
+use egg::Id;
+use primfuse_dialects::{DType, ScalarOp};
+
+use super::{Graph, Node, Rule, function};
+use crate::simplify::graph::with_dtype;
+
+pub fn rules() -> Vec<Rule> {
+    vec![
+        function("convert to the same dtype", ["convert", "bitcast"], identity),
+        function("convert twice", ["convert"], |graph, node| skip_step(graph, node, loses_nothing)),
+        function("bitcast twice", ["bitcast"], |graph, node| skip_step(graph, node, |_| true)),
+        function("convert back through a view", ["convert"], undo_through_view),
+        function("drop a rounding", ["convert"], |graph, node| skip_step(graph, node, only_rounds)).fast_math(),
+    ]
+}
+
+fn identity(graph: &mut Graph, node: &Node) -> Option<Id> {
+    (graph.ty(node.operands[0]).dtype == node.ty.dtype).then_some(node.operands[0])
+}
+
+/// Whether the middle dtype keeps every value, or every bit that the last integer keeps.
+fn loses_nothing([first, middle, last]: [DType; 3]) -> bool {
+    first.fits_in(middle) || first.is_int() && middle.is_int() && last.is_int() && last.size() <= middle.size()
+}
+
+fn only_rounds(dtypes: [DType; 3]) -> bool {
+    dtypes.iter().all(|dtype| dtype.is_float())
+}
+
+/// Goes from the first dtype of two such ops straight to the last, where `allowed`.
+fn skip_step(graph: &mut Graph, node: &Node, allowed: fn([DType; 3]) -> bool) -> Option<Id> {
+    let inner = graph.defined_by(node.operands[0], node.name())?;
+    let (source, op) = (inner.operands[0], node.scalar_op()?);
+    let first = graph.ty(source).dtype;
+    let direct = || if first == node.ty.dtype { source } else { graph.add(op, &[source], &node.ty) };
+    allowed([first, inner.ty.dtype, node.ty.dtype]).then(direct)
+}
+
+/// `narrow(view(widen(x)))` is `view(x)`.
+fn undo_through_view(graph: &mut Graph, node: &Node) -> Option<Id> {
+    let (view, source) = graph.alternatives(node.operands[0]).filter(|view| view.is_view()).find_map(|view| {
+        let source = graph.defined_by(view.operands[0], ScalarOp::Convert.name())?.operands[0];
+        let dtype = graph.ty(source).dtype;
+        (dtype == node.ty.dtype && dtype.fits_in(view.ty.dtype)).then(|| (view.clone(), source))
+    })?;
+    Some(graph.add(view.kind()?.clone(), &[source], &with_dtype(&view.ty, node.ty.dtype)))
+}
