@@ -153,7 +153,7 @@ fn row_length(task: &Task, row: &Point) -> Expr {
 /// Reductions along memory.
 fn rows(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
     let group = &task.group;
-    let lanes = if group.has_scan() { 1 } else { lanes };
+
     let limit = group.row_length();
     let (blocks, row_trips, number) = match task.slots() {
         Some(slots) => {

@@ -1,7 +1,7 @@
 //! Splits rows into chunks that blocks reduce independently. Each pass becomes a kernel over the chunks and a small
 //! one that joins their states in a fixed order.
 
-use primfuse_dialects::{DType, Expr, Layout};
+use primfuse_dialects::{DType, Expr, Layout, ScalarOp};
 use rustc_hash::FxHashMap;
 
 use super::task::{Accumulator, Pass, Task};
@@ -27,14 +27,7 @@ impl Scratch {
 /// The tasks that do the work of `task` with its rows cut into chunks of `chunk` elements.
 pub(super) fn split(task: &Task, chunk: i64, columnwise: bool, scratch: &mut Scratch) -> Vec<Task> {
     let group = &task.group;
-    let mut splitter = Splitter {
-        group,
-        chunk,
-        chunks: group.row_length().ceil_div(chunk),
-        columnwise,
-        scratch,
-        saved: FxHashMap::default(),
-    };
+    let mut splitter = Splitter::new(group, chunk, columnwise, scratch);
     let timings = group.timings();
     let passes = task.passes();
     let mut tasks = Vec::new();
@@ -58,6 +51,39 @@ pub(super) fn split(task: &Task, chunk: i64, columnwise: bool, scratch: &mut Scr
     tasks
 }
 
+/// The tasks of a lone scan cut into chunks: the chunks' totals, a scan of those, and each chunk's scan from there.
+pub(super) fn split_scan(task: &Task, chunk: i64, columnwise: bool, scratch: &mut Scratch) -> Option<Vec<Task>> {
+    let group = &task.group;
+    let mut ordered =
+        group.nodes.iter().enumerate().filter(|(_, node)| matches!(node.kind, Kind::Scan(_) | Kind::Reduce { .. }));
+    let (Some((id, scan)), None) = (ordered.next(), ordered.next()) else { return None };
+    let (&Kind::Scan(combine), dtype) = (&scan.kind, scan.dtype) else { return None };
+    let mut splitter = Splitter::new(group, chunk, columnwise, scratch);
+    let totals =
+        Accumulator { reducer: Reducer::Plain(combine.into()), operands: scan.operands.clone(), parts: Vec::new() };
+    let (partial, states) = splitter.partial(&Pass { accumulators: vec![totals], writes: Vec::new() });
+    let prefixes = splitter.scratch.add(dtype, group.rows() * &splitter.chunks);
+
+    let mut across = Group::new(group.parallel_axes(), std::slice::from_ref(&splitter.chunks));
+    let positions = across.positions();
+    let index = splitter.state_index(&positions, &positions[group.parallel]);
+    let total = across.read(states[0][0], index.clone(), dtype);
+    let prefix = across.add(scan.kind.clone(), &[total], dtype);
+    across.writes.push(Write::new(prefixes, index, prefix, false));
+
+    let (mut within, positions, chunk) = splitter.chunked_domain();
+    let (index, guard) = (splitter.state_index(&positions, &(&chunk - 1)), vec![&chunk - 1]);
+    let earlier = within.add(Kind::Read { buffer: prefixes, index, guard: guard.clone() }, &[], dtype);
+    let (has_earlier, nothing) =
+        (within.add(Kind::Holds(guard), &[], DType::Bool), within.constant(combine.identity(dtype), dtype));
+    let start = within.map(ScalarOp::Select, &[has_earlier, earlier, nothing]);
+    Copier::new(group, &positions).copy_writes(&mut within, &mut |within: &mut Group, old, node: &Node| {
+        let own = (old == id).then(|| within.add(node.kind.clone(), &node.operands, dtype))?;
+        Some(within.map(combine.op(), &[start, own]))
+    });
+    Some(vec![partial, Task::new(across), splitter.chunked_task(within, &chunk)])
+}
+
 struct Splitter<'a> {
     group: &'a Group,
     chunk: i64,
@@ -68,7 +94,35 @@ struct Splitter<'a> {
     saved: FxHashMap<NodeId, BufferId>,
 }
 
-impl Splitter<'_> {
+impl<'a> Splitter<'a> {
+    fn new(group: &'a Group, chunk: i64, columnwise: bool, scratch: &'a mut Scratch) -> Self {
+        Self {
+            group,
+            chunk,
+            chunks: group.row_length().ceil_div(chunk),
+            columnwise,
+            scratch,
+            saved: FxHashMap::default(),
+        }
+    }
+
+    /// An empty group with a row for each chunk, the old axes over its own, and the chunk's number.
+    fn chunked_domain(&self) -> (Group, Vec<Expr>, Expr) {
+        let chunk_axis = if self.columnwise { 0 } else { self.group.parallel };
+        let mut parallel = self.group.parallel_axes().to_vec();
+        parallel.insert(chunk_axis, self.chunks.clone());
+        let domain = Group::new(&parallel, &[self.chunk.into()]);
+        let mut positions = domain.positions();
+        let (chunk, within) = (positions.remove(chunk_axis), positions.pop().unwrap_or_default());
+        positions.extend((&chunk * self.chunk + within).unflatten(self.group.reduced_axes()));
+        (domain, positions, chunk)
+    }
+
+    fn chunked_task(&self, group: Group, chunk: &Expr) -> Task {
+        let is_ragged = !self.group.row_length().is_multiple_of(&self.chunk.into());
+        Task { group: group.pruned(), remaining: is_ragged.then(|| self.group.row_length() - chunk * self.chunk) }
+    }
+
     fn row_number(&self, positions: &[Expr]) -> Expr {
         Expr::dot(&positions[..self.group.parallel], &Layout::contiguous(self.group.parallel_axes()).strides)
     }
@@ -103,14 +157,7 @@ impl Splitter<'_> {
 
     /// The kernel over the chunks, and the buffer of each part of each accumulator's state.
     fn partial(&mut self, pass: &Pass) -> (Task, Vec<Vec<BufferId>>) {
-        let chunk_axis = if self.columnwise { 0 } else { self.group.parallel };
-        let mut parallel = self.group.parallel_axes().to_vec();
-        parallel.insert(chunk_axis, self.chunks.clone());
-        let mut target = Group::new(&parallel, &[self.chunk.into()]);
-        let mut positions = target.positions();
-        let (chunk, within) = (positions.remove(chunk_axis), positions.pop().unwrap_or_default());
-        positions.extend((&chunk * self.chunk + within).unflatten(self.group.reduced_axes()));
-
+        let (mut target, positions, chunk) = self.chunked_domain();
         let elements = self.group.rows() * &self.chunks;
         let dtypes: Vec<Vec<DType>> =
             pass.accumulators.iter().map(|accumulator| self.state_dtypes(accumulator)).collect();
@@ -130,11 +177,7 @@ impl Splitter<'_> {
             let write = copier.copy_write(&mut target, write, &mut keep);
             target.writes.push(write);
         }
-        let is_ragged = !self.group.row_length().is_multiple_of(&self.chunk.into());
-        (
-            Task { group: target.pruned(), remaining: is_ragged.then(|| self.group.row_length() - chunk * self.chunk) },
-            states,
-        )
+        (self.chunked_task(target, &chunk), states)
     }
 
     /// The kernel that joins the chunks' states, saves `values`, and ends with the row's own writes if `is_last`.

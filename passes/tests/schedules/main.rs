@@ -155,7 +155,7 @@ fn positions_of_the_first_extreme() {
 
 #[test]
 fn scans() {
-    for shape in [[1, 5], [7, 300], [150, 9]] {
+    for shape in [[1, 5], [7, 300], [150, 9], [1, 20001], [2, 24576], [700, 8]] {
         check(|i| vec![i.floats(&shape).scan(Combine::Sum, 1), i.of(DType::I64, &shape).scan(Combine::Max, 0)]);
     }
 }

@@ -4,7 +4,7 @@
 use primfuse_dialects::{Combine, DType, Expr, KernelOp, Type, Val};
 
 use super::memory::{Address, Pointer};
-use super::reducers::{State, combine, or_identity};
+use super::reducers::{State, combine, identity, or_identity};
 use super::{Emitter, Frame};
 use crate::group::{NodeId, Reducer};
 use crate::schedule::mapping::{Counter, below};
@@ -120,16 +120,28 @@ impl<'b> Emitter<'_, 'b> {
         operand: NodeId,
         carry: &mut Val<'b>,
     ) -> Val<'b> {
-        let element = vec![frame.value(operand).splat(carry.lanes())];
-        let mut total = or_identity(Reducer::Plain(how.into()), element, self.holds(&frame.point.mask, frame))[0];
-        let mut prefix = total;
+        let (reducer, lanes) = (Reducer::Plain(how.into()), frame.point.lanes.count());
+        let mut prefix =
+            or_identity(reducer, vec![frame.value(operand).splat(lanes)], self.holds(&frame.point.mask, frame))[0];
+        let mut total = prefix;
+        if lanes > carry.lanes() {
+            for distance in (0..lanes.ilog2()).map(|bit| 1 << bit) {
+                let pick = KernelOp::Pick { lanes: (lanes - distance..2 * lanes - distance).collect() };
+                prefix = combine(
+                    how,
+                    self.builder.op(pick, &[identity(reducer, &[prefix])[0], prefix], prefix.ty()),
+                    prefix,
+                );
+            }
+            total = prefix.pick([lanes - 1]);
+        }
+        let mut before = *carry;
         for bit in 0..self.mapping.team.size.ilog2() {
             let other = self.exchange(total, 1 << bit);
             let comes_later = (self.scalar_index(&self.thread()) & (1_i64 << bit)).ne(0);
-            (prefix, total) = (comes_later.select(combine(how, other, prefix), prefix), combine(how, total, other));
+            (before, total) = (comes_later.select(combine(how, before, other), before), combine(how, total, other));
         }
-        let value = combine(how, *carry, prefix);
         *carry = combine(how, *carry, total);
-        value
+        combine(how, before, prefix)
     }
 }

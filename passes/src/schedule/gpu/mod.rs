@@ -10,7 +10,7 @@ use super::facts::Facts;
 use super::footprint::{MAX_ACCESS_BYTES, vectorized_share};
 use super::mapping::{Mapping, Point};
 use super::online::with_online_reductions;
-use super::split::{Scratch, split};
+use super::split::{Scratch, split, split_scan};
 use super::task::Task;
 use crate::group::Access;
 
@@ -26,10 +26,15 @@ const BLOCKS_TO_FILL: i64 = 16;
 pub(super) fn stages(task: Task, facts: &Facts, gpu: &GpuTarget, scratch: &mut Scratch) -> Vec<Task> {
     let lanes = widest_lanes(&task.main_accesses(facts));
     let task = task.with_aligned_symbols(facts, lanes);
-    if !task.group.is_reduction() || task.group.has_scan() || task.slots().is_some() {
+    if !task.group.is_reduction() || task.slots().is_some() {
         return vec![task];
     }
     let columnwise = task.is_columnwise(facts);
+    if task.group.has_scan() {
+        return scan_chunk(&task, facts, gpu, columnwise)
+            .and_then(|chunk| split_scan(&task, chunk, columnwise, scratch))
+            .unwrap_or_else(|| vec![task]);
+    }
     let fits_a_block = if columnwise { columns::fits_a_block(&task, facts) } else { rows::fits_a_block(&task, facts) };
     if fits_a_block {
         return vec![task];
@@ -43,6 +48,13 @@ pub(super) fn stages(task: Task, facts: &Facts, gpu: &GpuTarget, scratch: &mut S
         Some(chunk) => split(&online, chunk, columnwise, scratch),
         None => vec![online],
     }
+}
+
+/// The length of the chunks to cut a scan's rows into, if a warp or a thread for each row would be too few.
+fn scan_chunk(task: &Task, facts: &Facts, gpu: &GpuTarget, columnwise: bool) -> Option<i64> {
+    let (chunk, rows_a_warp) = if columnwise { (128, WARP) } else { (4096, 1) };
+    let few_rows = facts.at_most(&task.group.rows(), 8 * rows_a_warp * gpu.multiprocessors as i64);
+    (few_rows && !facts.at_most(&task.group.row_length(), 4 * chunk)).then_some(chunk)
 }
 
 pub(super) fn map(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {

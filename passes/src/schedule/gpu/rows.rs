@@ -61,16 +61,14 @@ impl Cut {
             });
             Self { lanes, ragged: lanes > row_alignment(task, lanes) || peeled.is_some(), peeled }
         };
-        if group.has_scan() {
-            return lanes_for(None, 1);
-        }
+
         let is_long = facts.hint(&group.row_length()) >= MIN_PEELED_LENGTH;
         let aligned = lanes_for(None, if is_long { MAX_LANES } else { row_alignment(task, MAX_LANES) });
         let is_contiguous = |access: &&Access| group.reduced_axes().len() == 1 && access.strides[group.parallel] == 1;
-        let Some(leader) = accesses
-            .iter()
-            .find(is_contiguous)
-            .filter(|_| is_long && task.slots().is_none() && aligned.lanes < widest_lanes(accesses))
+        // A scan needs its elements in order, and a slot needs every row cut alike.
+        let may_peel = is_long && !group.has_scan() && task.slots().is_none();
+        let Some(leader) =
+            accesses.iter().find(is_contiguous).filter(|_| may_peel && aligned.lanes < widest_lanes(accesses))
         else {
             return aligned;
         };
@@ -195,7 +193,7 @@ fn choose_team(
     let multiprocessors = gpu.multiprocessors as i64;
     let Some(vectors) = most_vectors else {
         let size = match task.group.has_scan() {
-            true => next_power_of_two(facts.hint(&task.group.row_length())).min(WARP),
+            true => next_power_of_two(facts.hint(&task.group.row_length()) / cut.lanes / 2).clamp(cut.lanes, WARP),
             false if facts.at_most(&task.group.rows(), 2 * multiprocessors) => 4 * BLOCK,
             false => BLOCK,
         };
