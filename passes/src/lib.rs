@@ -8,7 +8,7 @@ mod refs;
 mod schedule;
 mod simplify;
 
-pub use decompose::{Argument, Lowerings, decompose, has_ref};
+pub use decompose::{Argument, Lowerings, decompose, has_ref, infer};
 pub use fuse::{Fused, Refusal, fuse};
 pub use plan::plan;
 pub use refs::ref_names;

@@ -102,7 +102,8 @@ impl<'c> Invocation<'c> {
             Some(Derivation::Foreach(member)) => self.foreach(context, member),
             Some(Derivation::InPlace(name)) => Self { name, ..self.clone() }.in_place(context),
             Some(Derivation::ViewCopy(name)) => {
-                let copy = |output: Output<'b>| output.tensor().map_or(output, |view| Output::Fresh(view.read()));
+                let copy =
+                    |output: Output<'b>| output.placed(context).map_or(output, |view| Output::Fresh(view.read()));
                 Ok(Self { name, ..self.clone() }.run(context)?.into_iter().map(copy).collect())
             }
             None => Err(Error::unsupported("it has no ref")),
@@ -115,7 +116,7 @@ impl<'c> Invocation<'c> {
             return Ok(None);
         }
         let outputs = Self { namespace: refs::OPAQUE, ..self }.run(context)?;
-        Ok(outputs.first().and_then(|output| output.tensor()).map(|tensor| Type::Tensor(tensor.ty())))
+        Ok(outputs.first().and_then(|output| output.placed(context)).map(|tensor| Type::Tensor(tensor.ty())))
     }
 
     /// Runs this functional op, and stores its result in its first argument.
@@ -178,7 +179,7 @@ fn lay_out<'b>(
     let operands: Vec<_> = operands.into_iter().map(|operand| Tensor::ty(context.tensor(operand))).collect();
     let format = format.and_then(layout::MemoryFormat::from_attr).unwrap_or_default();
     let place = |output| match output {
-        Output::Fresh(val) if val.ty().as_tensor().is_some() => {
+        Output::Fresh(val) => {
             let shape = val.shape();
             let order = format.order(shape.len()).unwrap_or_else(|| match rule {
                 Strides::Contiguous => (0..shape.len()).collect(),

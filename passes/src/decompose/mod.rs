@@ -13,7 +13,8 @@ pub use dispatch::has_ref;
 pub use lowerings::{Argument, Lowerings};
 pub(crate) use memory::Tensor;
 use primfuse_dialects::{
-    Attr, Builder, Call, Device, Error, Function, Layout, Op, OpKind, Prim, Result, Type, Val, Value,
+    Attr, Builder, Call, Device, Error, Function, FunctionKind, Layout, Op, OpKind, Prim, Result, TensorType, Type,
+    Val, Value,
 };
 use rustc_hash::FxHashMap;
 pub(crate) use sizes::SizeQueries;
@@ -27,17 +28,29 @@ use crate::refs::Output;
 /// In the result, each tensor that is returned or given to an opaque op is in memory, with eager's layout and
 /// aliasing; inputs are mutated by `prims.write_back` at the end; and no type is `?`.
 pub fn decompose(function: &Function, lowerings: &Lowerings) -> Result<Function> {
-    let context = Context {
-        builder: Builder::new(function),
-        lowerings: lowerings.clone(),
-        memory: RefCell::default(),
-        seeds: RefCell::default(),
-        random_streams: Cell::default(),
-    };
+    let context = Context::new(function, lowerings);
     let mut used = vec![false; function.types.len()];
     let uses = function.body.ops.iter().flat_map(|op| &op.operands).chain(&function.body.results);
     uses.for_each(|value| used[value.index()] = true);
     Decomposer { context: &context, function, used, slots: vec![None; function.types.len()] }.run()
+}
+
+/// The types, with eager's layouts, of the results of `call` on tensors of constant shapes.
+pub fn infer(call: &Call, operands: &[&TensorType]) -> Result<Vec<Type>> {
+    let context = Context::new(&Function::new("infer", FunctionKind::Program), &Lowerings::default());
+    let param = |ty: &&TensorType| {
+        let ty = if ty.layout.is_some() { (*ty).clone() } else { ty.contiguous() };
+        Slot::Tensor(context.input(context.builder.param("", ty)))
+    };
+    let invocation = invocation(call, &operands.iter().map(param).collect::<Vec<_>>())?;
+    let types = match invocation.clone().opaque_type(&context)? {
+        Some(ty) => vec![ty],
+        None => {
+            let tensors = invocation.run(&context)?.into_iter().filter_map(|output| output.placed(&context));
+            tensors.map(|tensor| Type::Tensor(tensor.ty())).collect()
+        }
+    };
+    context.builder.take_error().map(|()| types)
 }
 
 /// What the refs of one function share.
@@ -49,6 +62,13 @@ pub(crate) struct Context {
     pub seeds: RefCell<FxHashMap<Device, Value>>,
     /// How many random ops there have been. Each has a stream of its own.
     pub random_streams: Cell<u32>,
+}
+
+impl Context {
+    fn new(header: &Function, lowerings: &Lowerings) -> Self {
+        let (memory, seeds, random_streams) = Default::default();
+        Self { builder: Builder::new(header), lowerings: lowerings.clone(), memory, seeds, random_streams }
+    }
 }
 
 /// What a value of the aten function has become.
@@ -104,37 +124,14 @@ impl<'b> Decomposer<'b> {
 
     fn call(&mut self, op: &Op, call: &Call) -> Result<()> {
         let builder = &self.context.builder;
-        let outputs = self.invocation(op, call).and_then(|invocation| invocation.run(self.context));
+        let operands = op.operands.iter().map(|&operand| self.slot(operand)).collect::<Result<Vec<_>>>()?;
+        let outputs = invocation(call, &operands).and_then(|invocation| invocation.run(self.context));
         builder.set_approximate(false);
         match builder.take_error().and(outputs).and_then(|outputs| self.define_results(op, outputs)) {
-            Err(Error::Unsupported(_, reason)) => self.keep_opaque(op, call, &reason),
+            Err(Error::Unsupported(_, reason)) => self.keep_opaque(op, call, &operands, &reason),
             Err(error) => Err(Error::invalid(format!("in `{}`: {}", call.name, error.message()))),
             Ok(()) => Ok(()),
         }
-    }
-
-    /// The call, with tensors named by their handles and sizes by their values.
-    fn invocation<'c>(&self, op: &Op, call: &'c Call) -> Result<Invocation<'c>> {
-        let args = call.args.iter().map(|arg| self.resolve(op, arg)).collect::<Result<_>>()?;
-        let keywords = call.keywords.iter().map(|(name, arg)| Ok((name.as_str(), self.resolve(op, arg)?)));
-        Ok(Invocation::new(&call.name, args, keywords.collect::<Result<_>>()?))
-    }
-
-    fn resolve(&self, op: &Op, arg: &Attr) -> Result<Attr> {
-        Ok(match arg {
-            Attr::List(items) => Attr::List(items.iter().map(|item| self.resolve(op, item)).collect::<Result<_>>()?),
-            Attr::Operand(position) => {
-                let operand = op.operands.get(*position).ok_or_else(|| Error::invalid("an operand is missing"))?;
-                match self.slot(*operand)? {
-                    Slot::Tensor(tensor) => tensor.as_argument(),
-                    Slot::Host(val) => match val.ty() {
-                        Type::Size(size) => Attr::Int(size),
-                        _ => return Err(Error::unsupported("an operand is an object that only PyTorch understands")),
-                    },
-                }
-            }
-            constant => constant.clone(),
-        })
     }
 
     fn define_results(&mut self, op: &Op, mut outputs: Vec<Output<'b>>) -> Result<()> {
@@ -157,12 +154,7 @@ impl<'b> Decomposer<'b> {
 
     /// Checks a ref's result against the type that the program declares, which also gives eager's strides.
     fn annotated(&self, output: Output<'b>, declared: &Type) -> Result<Slot<'b>> {
-        let tensor = match output {
-            Output::Fresh(val) if val.ty().as_tensor().is_none() => return Ok(Slot::Host(val)),
-            Output::Fresh(val) => self.context.fresh(val, Layout::contiguous(&val.shape())),
-            Output::New(tensor) | Output::Alias(tensor) => tensor,
-            Output::Absent => return Err(Error::unsupported("a result that it does not compute is used")),
-        };
+        let tensor = output.placed(self.context).ok_or_else(|| Error::unsupported("a result that it omits is used"))?;
         let inferred = tensor.ty();
         let hints = |shape: &[_]| self.context.builder.hints(shape);
         match declared {
@@ -181,10 +173,10 @@ impl<'b> Decomposer<'b> {
         }
     }
 
-    fn keep_opaque(&mut self, op: &Op, call: &Call, reason: &str) -> Result<()> {
+    fn keep_opaque(&mut self, op: &Op, call: &Call, slots: &[Slot<'b>], reason: &str) -> Result<()> {
         let refuse =
             |problem: &str| Error::unsupported(format!("cannot compile `{}`: {reason}, and {problem}", call.name));
-        let slots = op.operands.iter().map(|&operand| self.slot(operand)).collect::<Result<Vec<_>>>()?;
+
         let mut mutated = Vec::new();
         dispatch::mutated_arguments(call).for_each(|arg| dispatch::collect_operands(arg, &mut mutated));
         mutated.retain(|&position| matches!(slots.get(position), Some(Slot::Tensor(_))));
@@ -202,7 +194,7 @@ impl<'b> Decomposer<'b> {
             match (self.function.ty(result), mutated.get(position)) {
                 (_, Some(&updated)) => Ok(operands[updated].ty()),
                 (Type::Unknown, _) => {
-                    let inferred = self.invocation(op, call)?.opaque_type(self.context)?;
+                    let inferred = invocation(call, slots)?.opaque_type(self.context)?;
                     inferred.ok_or_else(|| refuse("the types of its results are not known"))
                 }
                 (Type::Tensor(tensor), _) if tensor.layout.is_none() => Ok(tensor.contiguous().into()),
@@ -248,4 +240,26 @@ impl<'b> Decomposer<'b> {
             None => Slot::Host(val),
         }
     }
+}
+
+/// The call, with tensors named by their handles and sizes by their values.
+fn invocation<'c>(call: &'c Call, operands: &[Slot]) -> Result<Invocation<'c>> {
+    let args = call.args.iter().map(|arg| resolve(arg, operands)).collect::<Result<_>>()?;
+    let keywords = call.keywords.iter().map(|(name, arg)| Ok((name.as_str(), resolve(arg, operands)?)));
+    Ok(Invocation::new(&call.name, args, keywords.collect::<Result<_>>()?))
+}
+
+fn resolve(arg: &Attr, operands: &[Slot]) -> Result<Attr> {
+    Ok(match arg {
+        Attr::List(items) => Attr::List(items.iter().map(|item| resolve(item, operands)).collect::<Result<_>>()?),
+        Attr::Operand(position) => match operands.get(*position) {
+            Some(Slot::Tensor(tensor)) => tensor.as_argument(),
+            Some(Slot::Host(val)) => match val.ty() {
+                Type::Size(size) => Attr::Int(size),
+                _ => return Err(Error::unsupported("an operand is an object that only PyTorch understands")),
+            },
+            None => return Err(Error::invalid("an operand is missing")),
+        },
+        constant => constant.clone(),
+    })
 }

@@ -191,7 +191,7 @@ fn log_sigmoid_forward(x: Val) -> [Val; 2] {
 }
 
 fn halves(x: Val, dim: usize) -> Result<[Val; 2]> {
-    let half = x.extent(dim).floor_div(&2.into());
+    let half = x.extent(dim).floor_div(2);
     ensure!(x.builder.equal(&(&half * 2), &x.extent(dim)), "dimension {dim} cannot be halved");
     Ok([x.slice(dim, 0, &half, 1), x.slice(dim, &half, &half, 1)])
 }

@@ -1,6 +1,6 @@
 //! How refs receive their arguments and hand back their results.
 
-use primfuse_dialects::{Attr, DType, Device, Error, Expr, Prim, Result, Scalar, Type, Val};
+use primfuse_dialects::{Attr, DType, Device, Error, Expr, Layout, Prim, Result, Scalar, Type, Val};
 
 use super::promotion::Operand;
 use crate::decompose::layout::MemoryFormat;
@@ -156,8 +156,13 @@ pub(crate) enum Output<'b> {
 }
 
 impl<'b> Output<'b> {
-    pub fn tensor(self) -> Option<Tensor<'b>> {
-        if let Self::New(tensor) | Self::Alias(tensor) = self { Some(tensor) } else { None }
+    /// The tensor, in a row-major storage if it has none yet.
+    pub fn placed(self, context: &'b Context) -> Option<Tensor<'b>> {
+        match self {
+            Self::Fresh(val) => Some(context.fresh(val, Layout::contiguous(&val.shape()))),
+            Self::New(tensor) | Self::Alias(tensor) => Some(tensor),
+            Self::Absent => None,
+        }
     }
 }
 

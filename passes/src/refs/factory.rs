@@ -142,7 +142,7 @@ fn spaced<'b>(start: Operand<'b>, end: Operand<'b>, steps: Expr, base: Option<f6
     };
     let (start, end, last) = (bound(start), bound(end), (&steps - 1).maximum(1));
     let step = (end - start) / &last;
-    let from_start = index.lt(&steps.floor_div(&2.into()).maximum(1));
+    let from_start = index.lt(&steps.floor_div(2).maximum(1));
     let value = from_start.select(step.fma(index.to(wide), start), step.fma((index - &last).to(wide), end));
     base.map_or(value, |base| value.constant(base).pow(value)).to(ty.dtype)
 }

@@ -198,7 +198,7 @@ fn pixel_shuffle(x: Val, factor: i64) -> Result<Val> {
 
 fn pixel_unshuffle(x: Val, factor: i64) -> Result<Val> {
     let [channels, height, width] = image_extents(x, factor)?;
-    let [height, width] = [height, width].map(|extent| extent.floor_div(&factor.into()));
+    let [height, width] = [height, width].map(|extent| extent.floor_div(factor));
     let merged = [&channels * factor * factor, height.clone(), width.clone()];
     Ok(regrouped(x, [channels, height, factor.into(), width, factor.into()], [0, 2, 4, 1, 3], merged))
 }

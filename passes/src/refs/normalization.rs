@@ -156,7 +156,7 @@ fn rms_norm_backward<'b>(
 fn grouped_shape(x: Val, groups: i64) -> Result<Vec<Expr>> {
     ensure!(x.rank() >= 2 && groups > 0, "group normalization needs channels and at least one group");
     let mut shape = x.shape();
-    shape.splice(1..2, [groups.into(), x.extent(1).floor_div(&groups.into())]);
+    shape.splice(1..2, [groups.into(), x.extent(1).floor_div(groups)]);
     let divides = x.builder.equal(&(&shape[2] * groups), &x.extent(1));
     ensure!(divides, "{} channels do not form {groups} groups", x.extent(1));
     Ok(shape)

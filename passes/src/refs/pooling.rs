@@ -200,7 +200,7 @@ impl Pool {
             let (padding, dilation) = (padding.unwrap_or(0), dilation.unwrap_or(1));
             ensure!(size.min(stride).min(dilation) > 0 && padding >= 0, "a window needs a positive size and stride");
             let room = &inputs + padding + padding - Expr::from(size - 1) * dilation - 1;
-            let mut outputs = (room + if rounds_up { stride - 1 } else { 0 }).floor_div(&stride.into()) + 1;
+            let mut outputs = (room + if rounds_up { stride - 1 } else { 0 }).floor_div(stride) + 1;
             // A window must not start in the trailing padding.
             if rounds_up && x.builder.at_most(&(&inputs + padding), &((&outputs - 1) * stride)) {
                 outputs = outputs - 1;

@@ -230,7 +230,7 @@ fn split_with_sizes(x: Tensor, lengths: Vec<Expr>, dim: i64) -> Result<Vec<Tenso
 fn chunk(x: Tensor, count: i64, dim: i64) -> Result<Vec<Tensor>> {
     ensure!(count > 0, "the number of chunks must be positive");
     let extent = dimension(x, dim)?.1;
-    if extent == 0 { Ok(vec![x; count as usize]) } else { split(x, (extent + count - 1).floor_div(&count.into()), dim) }
+    if extent == 0 { Ok(vec![x; count as usize]) } else { split(x, (extent + count - 1).floor_div(count), dim) }
 }
 
 /// The factors of an affine index that follows dimension `dim` of `rank`.
@@ -258,7 +258,7 @@ fn unfold(x: Tensor, dim: i64, window: Expr, step: i64) -> Result<Tensor> {
     }
     let ((dim, extent), mut shape) = (dimension(x, dim)?, x.shape());
     ensure!(step > 0 && x.builder().at_most(&window, &extent), "the windows do not fit in {extent} elements");
-    shape[dim] = (extent - &window).floor_div(&step.into()) + 1;
+    shape[dim] = (extent - &window).floor_div(step) + 1;
     shape.push(window);
     let mut map: Vec<_> = (0..x.rank()).map(|dim| (Expr::ZERO, unit(dim, shape.len()))).collect();
     (map[dim].1[dim], map[dim].1[x.rank()]) = (step.into(), Expr::ONE);
