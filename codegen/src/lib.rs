@@ -57,27 +57,33 @@ pub enum Format {
 /// Compiles `entry` to PTX text for a GPU, or to a relocatable ELF object for a CPU. Threads may call this at once.
 pub fn compile(entry: &Entry, target: &Target) -> Result<Vec<u8>> {
     let output = if matches!(target, Target::Gpu(_)) { Output::Assembly } else { Output::Object };
-    generate(entry, target, output)
+    generate(&[entry], target, output)
 }
 
 /// The text of `entry` at one stage of [`compile`].
 pub fn emit(entry: &Entry, target: &Target, format: Format) -> Result<String> {
+    emit_together(&[entry], target, format)
+}
+
+/// As [`emit`], for entries with distinct names, in one file that the stock tools accept.
+pub fn emit_together(entries: &[&Entry], target: &Target, format: Format) -> Result<String> {
     let output = match (format, target) {
-        (Format::Mlir, _) => return lower::lower(entry, target),
+        (Format::Mlir, _) => return entries.iter().map(|entry| lower::lower(entry, target)).collect(),
         (Format::Llvm, _) => Output::Ir,
         (Format::Ptx, Target::Cpu(_)) => {
             return Err(primfuse_dialects::Error::invalid("PTX needs a GPU target, such as sm_90").into());
         }
         (Format::Ptx | Format::Asm, _) => Output::Assembly,
     };
-    Ok(String::from_utf8_lossy(&generate(entry, target, output)?).into_owned())
+    Ok(String::from_utf8_lossy(&generate(entries, target, output)?).into_owned())
 }
 
-fn generate(entry: &Entry, target: &Target, output: Output) -> Result<Vec<u8>> {
+fn generate(entries: &[&Entry], target: &Target, output: Output) -> Result<Vec<u8>> {
     let machine = Machine::new(target)?;
-    let source = lower::lower(entry, target)?;
     let context = llvm::Context::new();
-    let module = mlir::translate(&source, &context)?;
+    let mut modules = entries.iter().map(|entry| mlir::translate(&lower::lower(entry, target)?, &context));
+    let Some(module) = modules.next().transpose()? else { return Ok(Vec::new()) };
+    modules.try_for_each(|other| module.absorb(other?))?;
     if matches!(target, Target::Gpu(_)) && module.imports(libdevice::PREFIX) {
         module.link_needed(&libdevice::bitcode()?)?;
     }

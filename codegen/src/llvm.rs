@@ -117,6 +117,13 @@ impl<'c> Module<'c> {
         Ok(())
     }
 
+    /// Moves everything in `other` into this module.
+    pub fn absorb(&self, other: Self) -> Result<()> {
+        // SAFETY: both modules are alive and of one context, and linking consumes the second.
+        let failed = unsafe { linker::LLVMLinkModules2(self.raw.0, std::mem::ManuallyDrop::new(other).raw.0) };
+        if failed == 0 { Ok(()) } else { Err(Error::Llvm(self.context.take_errors())) }
+    }
+
     /// Optimises the module for `machine`, and generates `output`.
     pub fn compile(self, machine: &Machine, output: Output) -> Result<Vec<u8>> {
         let target = target_machine(machine)?;
