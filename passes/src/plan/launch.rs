@@ -19,6 +19,8 @@ const MAX_ALIGNMENT: usize = 16;
 pub(super) struct Kernels<'m> {
     by_name: FxHashMap<&'m str, Rc<Kernel<'m>>>,
     entries: IndexMap<EntryKey<'m>, PlacedEntry, FxBuildHasher>,
+    /// How many entries have been named after each stem.
+    namesakes: FxHashMap<String, usize>,
 }
 
 type EntryKey<'m> = (Vec<&'m str>, Option<TableLayout>, Device);
@@ -81,7 +83,11 @@ impl<'m> Kernel<'m> {
 impl<'m> Kernels<'m> {
     pub(super) fn new(module: &'m Module) -> Self {
         let kernels = module.functions.iter().filter_map(Kernel::new);
-        Self { by_name: kernels.map(|kernel| (kernel.name(), Rc::new(kernel))).collect(), entries: IndexMap::default() }
+        Self {
+            by_name: kernels.map(|kernel| (kernel.name(), Rc::new(kernel))).collect(),
+            entries: IndexMap::default(),
+            namesakes: FxHashMap::default(),
+        }
     }
 
     pub(super) fn into_entries(self) -> Vec<PlacedEntry> {
@@ -101,7 +107,9 @@ impl<'m> Kernels<'m> {
         }
         place.or_insert_with(|| {
             let stem = names[0].replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
-            let name = format!("primfuse_{stem}{}", if table.is_some() { "_packed" } else { "" });
+            let stem = if table.is_some() { stem + "_packed" } else { stem };
+            let earlier = self.namesakes.entry(stem.clone()).and_modify(|count| *count += 1).or_default();
+            let name = if *earlier == 0 { format!("primfuse_{stem}") } else { format!("primfuse{earlier}_{stem}") };
             let entry = Entry { name: name.into(), bodies: bodies().cloned().collect(), table };
             PlacedEntry { entry, target: target.clone(), device }
         });
