@@ -28,6 +28,6 @@ pub use ops::{Call, Combine, Fault, GroupOp, HostOp, KernelOp, Member, OpKind, P
 pub use plan::Plan;
 pub use scalar::Scalar;
 pub use target::{CpuTarget, Entry, GpuTarget, TableLayout, Target, Targets};
-pub use text::parse;
+pub use text::{Cursor, parse};
 pub use types::{Device, Layout, Space, TensorType, Type};
 pub use verify::verify;

@@ -11,16 +11,24 @@ pub(super) fn is_name_char(c: char) -> bool {
     c.is_alphanumeric() || c == '_' || c == '.'
 }
 
-pub(super) struct Cursor<'t> {
+/// A reader of tokens, for the IR's text and for others like it.
+pub struct Cursor<'t> {
     rest: &'t str,
     location: Location,
     nesting: usize,
+    comments: &'static [&'static str],
 }
 
 impl<'t> Cursor<'t> {
+    /// Starts at the first token. `file` names the text in errors.
     pub fn new(text: &'t str, file: &str) -> Self {
+        Self::with_comments(text, file, &["//"])
+    }
+
+    /// As `new`, where each of `comments` starts a comment that runs to the end of the line.
+    pub fn with_comments(text: &'t str, file: &str, comments: &'static [&'static str]) -> Self {
         let location = Location { file: Some(Arc::from(file)), line: 1, column: 1, node: None };
-        let mut cursor = Self { rest: text.strip_prefix('\u{feff}').unwrap_or(text), location, nesting: 0 };
+        let mut cursor = Self { rest: text.strip_prefix('\u{feff}').unwrap_or(text), location, nesting: 0, comments };
         cursor.advance(0);
         cursor
     }
@@ -39,8 +47,8 @@ impl<'t> Cursor<'t> {
     pub fn advance(&mut self, length: usize) -> &'t str {
         let (token, mut after) = self.rest.split_at(length);
         after = after.trim_start();
-        while after.starts_with("//") {
-            after = after[after.find('\n').unwrap_or(after.len())..].trim_start();
+        while self.comments.iter().any(|comment| after.starts_with(comment)) {
+            after = after[after.find(['\n', '\r']).unwrap_or(after.len())..].trim_start();
         }
         for c in self.rest[..self.rest.len() - after.len()].chars() {
             self.location.column += 1;
@@ -57,6 +65,7 @@ impl<'t> Cursor<'t> {
         &self.rest[..self.rest.find(|c| !is_name_char(c)).unwrap_or(self.rest.len())]
     }
 
+    /// Takes a name. `what` says what it should be the name of.
     pub fn name(&mut self, what: &str) -> Result<&'t str> {
         match self.peek_name() {
             "" => Err(self.expected(what)),
@@ -74,6 +83,7 @@ impl<'t> Cursor<'t> {
         found
     }
 
+    /// Takes `token`, which must be next.
     pub fn expect(&mut self, token: &str) -> Result<()> {
         if self.eat(token) { Ok(()) } else { Err(self.expected(&format!("`{token}`"))) }
     }
@@ -90,10 +100,12 @@ impl<'t> Cursor<'t> {
         }
     }
 
+    /// Digits, perhaps after a minus sign.
     pub fn integer(&mut self) -> Result<i64> {
         if self.eat("-") { Ok(self.digits()?.wrapping_neg()) } else { self.digits() }
     }
 
+    /// Goes one level deeper, within the limit on nesting.
     pub fn enter(&mut self) -> Result<()> {
         self.nesting += 1;
         if self.nesting > MAX_NESTING {
@@ -103,14 +115,17 @@ impl<'t> Cursor<'t> {
         }
     }
 
+    /// Undoes [`Cursor::enter`].
     pub fn leave(&mut self) {
         self.nesting -= 1;
     }
 
+    /// An error at the next token.
     pub fn error(&self, message: impl Into<String>) -> Error {
         Error::Syntax(self.location(), message.into())
     }
 
+    /// The error that the next token is not `what`.
     pub fn expected(&self, what: &str) -> Error {
         let found = match (self.peek_name(), self.rest.chars().next()) {
             (_, None) => "the end of the file".into(),

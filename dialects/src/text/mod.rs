@@ -5,4 +5,5 @@ mod parse;
 mod parse_types;
 mod print;
 
+pub use cursor::Cursor;
 pub use parse::parse;
