@@ -1,0 +1,67 @@
+"""The back end that `torch.compile(fn, backend="primfuse")` finds through the package's entry point."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from . import _decompositions, _primfuse, _torch
+from ._compiled import CompiledGraph
+from ._errors import Error, FallbackWarning, OverlapError
+from ._foreach import separate_aliased_members
+from ._options import Options
+
+# Below this many nodes, tracing again is about as quick as hashing the graph and saving its trace.
+_NODES_WORTH_CACHING = 64
+
+
+def backend(
+    module: fx.GraphModule,
+    examples: Sequence[object],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Callable[..., Any]:
+    """Compiles a graph from Dynamo."""
+    return compile_graph(module, examples, Options.parse(mode, options))
+
+
+def compile_graph(
+    module: fx.GraphModule, examples: Sequence[object], options: Options, made: list[CompiledGraph] | None = None
+) -> Callable[..., Any]:
+    """Compiles a graph from Dynamo. Its forward and backward graphs are appended to `made`, if that is given."""
+
+    settings = options.settings()
+
+    def compiler(aten_module: fx.GraphModule, role: str) -> CompiledGraph:
+        graph = CompiledGraph(aten_module, role, settings, options.cuda_graphs)
+        if made is not None:
+            made.append(graph)
+        return graph
+
+    separate_aliased_members(module)
+    decompositions = _decompositions.table(needs_gradients(examples))
+    cached = made is None and _primfuse.BUILD_ID is not None and len(module.graph.nodes) >= _NODES_WORTH_CACHING
+    tag = f"primfuse {_primfuse.BUILD_ID} {options} {settings} {sorted(map(str, decompositions))}" if cached else None
+    try:
+        compiled = _torch.compile_dynamo_graph(module, examples, compiler, decompositions, tag)
+    except Error as failure:
+        if settings.strict:
+            raise
+        warnings.warn(f"primfuse left a graph to PyTorch: {failure}", FallbackWarning, stacklevel=2)
+        return module.forward
+
+    def run(*args: object) -> Any:
+        try:
+            return compiled(*args)
+        except OverlapError:
+            # The functional graph assumed separate inputs. Only Dynamo's still has the writes in their order.
+            return module(*args)
+
+    return run
+
+
+def needs_gradients(inputs: Sequence[object]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)

@@ -1,0 +1,252 @@
+"""Describes an FX graph of ATen ops as plain data, from which the extension builds a function of the aten dialect.
+
+Nothing is decided here. Every node becomes a call, typed by its fake tensors.
+"""
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import fx
+
+from . import _torch
+from ._errors import UnsupportedError
+from ._sizes import Expr, InexpressibleError, Symbols
+
+# None, a bool, an int, a float, a string, a list of these, or a pair that starts with "value", "size", "word" or
+# "device".
+Attr: TypeAlias = Any
+
+_WORD_OF = {value: word for word, value in _torch.WORDS.items()}
+_SIZE_QUERIES = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH_SOURCES = f"{Path(torch.__file__).parent}/"
+
+
+class TensorType(NamedTuple):
+    """A dense tensor that kernels can address."""
+
+    dtype: str
+    cuda: int | None
+    shape: list[Expr]
+    strides: list[Expr]
+    offset: Expr
+
+
+# A tensor, an integer, or None for what only PyTorch understands.
+Type: TypeAlias = TensorType | Expr | None
+
+
+class Call(NamedTuple):
+    """One node."""
+
+    name: str
+    args: list[Attr]
+    keywords: list[tuple[str, Attr]]
+    results: list[int]
+    node: str
+    source: tuple[str, int] | None
+
+
+@dataclass
+class Graph:
+    """A whole graph. Values are positions in `types`; `constants` are the values of the last parameters."""
+
+    symbols: list[tuple[str, int | None, int]] = field(default_factory=list)
+    types: list[Type] = field(default_factory=list)
+    params: list[tuple[str, int]] = field(default_factory=list)
+    constants: list[object] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    results: list[Attr] = field(default_factory=list)
+
+
+class _Hole(NamedTuple):
+    """Stands for the operand at this position among a `_PythonCall`'s arguments."""
+
+    position: int
+
+
+@dataclass
+class _PythonCall:
+    """A node that the IR cannot spell, as a function of the nodes that it uses."""
+
+    target: Callable[..., object]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, *operands: object) -> object:
+        def fill(item: Any) -> Any:
+            if isinstance(item, _Hole):
+                return operands[item.position]
+            if isinstance(item, list):
+                return [fill(inner) for inner in item]
+            if isinstance(item, tuple) and not isinstance(item, torch.Size):
+                return tuple(map(fill, item))
+            if isinstance(item, slice):
+                return slice(*fill([item.start, item.stop, item.step]))
+            return {key: fill(inner) for key, inner in item.items()} if isinstance(item, dict) else item
+
+        return self.target(*fill(self.args), **fill(self.kwargs))
+
+
+def describe(module: fx.GraphModule) -> Graph:
+    """Describes a graph whose nodes have fake values in their `meta`. Its results are flattened."""
+    return _Importer(module).run()
+
+
+def results(module: fx.GraphModule) -> list[object]:
+    """The nodes and constants that a graph returns, flattened."""
+    return list(_leaves(module.graph.output_node().args[0]))
+
+
+def tensor_type(tensor: torch.Tensor, symbols: Symbols | None = None) -> TensorType | None:
+    """The type of a real or fake tensor, or None if kernels cannot work on it."""
+    if not _torch.is_addressable(tensor):
+        return None
+    expr = (symbols or Symbols()).expr
+    try:
+        layout = [expr(size) for size in tensor.shape], [expr(stride) for stride in tensor.stride()]
+        return TensorType(_WORD_OF[tensor.dtype], _ordinal(tensor.device), *layout, expr(tensor.storage_offset()))
+    except InexpressibleError:
+        return None
+
+
+class _Importer:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.module = module
+        self.graph = Graph()
+        self.symbols = Symbols()
+        self.attrs: dict[fx.Node, Attr] = {}
+
+    def run(self) -> Graph:
+        inputs = self.module.graph.find_nodes(op="placeholder")
+        for node in inputs:
+            self._declare_symbols(node.meta.get("val"))
+        self.graph.symbols = [(name, *facts) for name, facts in self.symbols.declared.items()]
+        for node in inputs:
+            self.attrs[node] = self._param(node.name, node.meta.get("val"))
+        for node in self.module.graph.nodes:
+            if node.op == "get_attr":
+                self.attrs[node] = self._constant(node.name, operator.attrgetter(node.target)(self.module))
+            elif node.op == "call_function":
+                self.attrs[node] = self._call(node)
+            elif node.op == "output":
+                self.graph.results = [self._result(leaf) for leaf in results(self.module)]
+            elif node.op != "placeholder":
+                raise UnsupportedError(f"node {node.name}: error: `{node.op}` is not an ATen op; trace with make_fx")
+        return self.graph
+
+    def _declare_symbols(self, example: object) -> None:
+        if isinstance(example, torch.SymInt):
+            self.symbols.declare(example)
+        elif isinstance(example, torch.Tensor) and _torch.is_addressable(example):
+            sizes = (*example.shape, *example.stride(), example.storage_offset())
+            for size in sizes:
+                self.symbols.declare(size)
+
+    def _size(self, example: object) -> Expr | None:
+        if isinstance(example, bool) or not isinstance(example, int | torch.SymInt):
+            return None
+        try:
+            return self.symbols.expr(example)
+        except InexpressibleError:
+            return None
+
+    def _new_value(self, ty: Type) -> int:
+        self.graph.types.append(ty)
+        return len(self.graph.types) - 1
+
+    def _type(self, example: object) -> TensorType | None:
+        return tensor_type(example, self.symbols) if isinstance(example, torch.Tensor) else None
+
+    def _param(self, name: str, example: object) -> Attr:
+        size = self._size(example) if isinstance(example, torch.SymInt) else None
+        value = self._new_value(self._type(example) if size is None else size)
+        self.graph.params.append((name, value))
+        return ("value", value) if size is None else ("size", size)
+
+    def _constant(self, name: str, constant: object) -> Attr:
+        self.graph.constants.append(constant)
+        return self._param(name, constant)
+
+    def _result(self, leaf: object) -> Attr:
+        attr = self.attrs[leaf] if isinstance(leaf, fx.Node) else leaf
+        return attr if isinstance(attr, tuple) else self._constant("", attr)
+
+    def _call(self, node: fx.Node) -> Attr:
+        """Adds the node's call if it needs one, and returns what stands for its value."""
+        if node.target is operator.getitem:
+            container, index = node.args
+            if isinstance(container, fx.Node) and isinstance(self.attrs[container], list):
+                return self.attrs[container][index]
+        example, name = node.meta.get("val"), _torch.operator_name(node.target)
+        if (name is None or name.startswith(_SIZE_QUERIES)) and (size := self._size(example)) is not None:
+            return ("size", size)
+        try:
+            if name is None:
+                raise InexpressibleError
+            args = [self._attr(arg) for arg in node.args]
+            keywords = [(key, self._attr(arg)) for key, arg in node.kwargs.items()]
+        except InexpressibleError:
+            label = name or re.sub(r"\W", "_", getattr(node.target, "__name__", "call"))
+            name, args, keywords = f"python.{label}", self._python_call(node), []
+        values: list[int] = []
+        attr = None if example is None and not node.users else self._results(example, values)
+        self.graph.calls.append(Call(name, args, keywords, values, node.name, _source(node.meta.get("stack_trace"))))
+        return attr
+
+    def _results(self, example: object, values: list[int]) -> Attr:
+        if isinstance(example, list | tuple):
+            return [self._results(item, values) for item in example]
+        values.append(self._new_value(self._type(example)))
+        return ("value", values[-1])
+
+    def _python_call(self, node: fx.Node) -> list[Attr]:
+        used = node.all_input_nodes
+        holes = {operand: _Hole(position) for position, operand in enumerate(used)}
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), holes.__getitem__)
+        assert callable(node.target)
+        function = self._constant("", _PythonCall(node.target, args, kwargs))
+        return [function, *(self.attrs[operand] for operand in used)]
+
+    def _attr(self, arg: object) -> Attr:
+        if isinstance(arg, fx.Node):
+            return self.attrs[arg]
+        if arg is None or isinstance(arg, float | str) or (isinstance(arg, int) and -(2**63) <= arg < 2**63):
+            return arg
+        if isinstance(arg, list | tuple):
+            return [self._attr(item) for item in arg]
+        if isinstance(arg, torch.SymInt):
+            return ("size", self.symbols.expr(arg))
+        if isinstance(arg, torch.device) and arg.type in ("cpu", "cuda"):
+            return ("device", _ordinal(arg))
+        if isinstance(arg, torch.dtype | torch.layout | torch.memory_format) and arg in _WORD_OF:
+            return ("word", _WORD_OF[arg])
+        raise InexpressibleError
+
+
+def _leaves(tree: object) -> Iterator[object]:
+    if isinstance(tree, list | tuple):
+        for branch in tree:
+            yield from _leaves(branch)
+    else:
+        yield tree
+
+
+def _ordinal(device: torch.device) -> int | None:
+    if device.type == "cpu":
+        return None
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
+@functools.lru_cache(maxsize=4096)
+def _source(stack_trace: str | None) -> tuple[str, int] | None:
+    """The innermost frame that is the user's."""
+    frames = [(file, int(line)) for file, line in _FRAME.findall(stack_trace or "")]
+    own = [frame for frame in frames if not frame[0].startswith(_TORCH_SOURCES)] or frames
+    return own[-1] if own else None

@@ -1,0 +1,64 @@
+"""The settings of a compilation."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+
+import torch
+
+from ._errors import Error
+
+# Inductor's modes, and whether each uses CUDA graphs. primfuse has nothing to autotune.
+_MODES = {
+    "default": False,
+    "lite": False,
+    "reduce-overhead": True,
+    "max-autotune": True,
+    "max-autotune-no-cudagraphs": False,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What `torch.compile` accepts in `options`."""
+
+    fast_math: bool = False
+    """Allows rewrites that change results, such as reassociation and dropped roundings."""
+    cuda_graphs: bool = False
+    """Records each graph as a CUDA graph and replays it."""
+    simulate: bool = False
+    """Runs CPU tensors through the GPU's schedules, in the simulator. Slow: for testing without a GPU."""
+
+    @classmethod
+    def parse(cls, mode: str | None, options: Mapping[str, object] | None) -> "Options":
+        if (mode or "default") not in _MODES:
+            raise Error(f"unknown mode {mode!r}; the modes are {', '.join(_MODES)}")
+        known = [field.name for field in dataclasses.fields(cls)]
+        chosen = {"cuda_graphs": _MODES[mode or "default"]}
+        for name, value in (options or {}).items():
+            if name not in known:
+                raise Error(f"unknown option {name!r}; the options are {', '.join(known)}")
+            if not isinstance(value, bool):
+                raise Error(f"the option {name!r} must be True or False, not {value!r}")
+            chosen[name] = value
+        return cls(**chosen)
+
+    def settings(self) -> "Settings":
+        return Settings(engine="simulator" if self.simulate else "native", fast_math=self.fast_math)
+
+
+def is_strict() -> bool:
+    """Whether a failure of the compiler is an error, where it would otherwise warn and let PyTorch run."""
+    return os.environ.get("PRIMFUSE_STRICT", "") not in ("", "0")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """How the extension is to compile and run one program."""
+
+    engine: str = "native"
+    """Or "simulator", "interpreter" or "pytorch"."""
+    fast_math: bool = False
+    deterministic: bool = dataclasses.field(default_factory=torch.are_deterministic_algorithms_enabled)
+    strict: bool = dataclasses.field(default_factory=is_strict)
+    lowerings: dict[str, Callable[..., object]] = dataclasses.field(default_factory=dict)

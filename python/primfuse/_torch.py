@@ -1,0 +1,308 @@
+"""Every use of PyTorch's private interfaces, so that a new release of PyTorch changes one file.
+
+The extension module reads the names under "Entry points" once, when it first runs a program.
+"""
+
+import contextlib
+import ctypes
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.output_code import OutputCode
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
+
+__all__ = ["BypassAOTAutogradCache", "OutputCode", "TreeSpec", "tree_flatten", "tree_map_only", "tree_unflatten"]
+
+# Compiles one graph of ATen ops, given its role: "inference", "forward" or "backward".
+GraphCompiler = Callable[[fx.GraphModule, str], OutputCode]
+
+DTYPES = {
+    "bool": torch.bool,
+    "u8": torch.uint8,
+    "i8": torch.int8,
+    "i16": torch.int16,
+    "i32": torch.int32,
+    "i64": torch.int64,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f32": torch.float32,
+    "f64": torch.float64,
+}
+WORDS: dict[str, object] = {
+    **DTYPES,
+    "strided": torch.strided,
+    "contiguous_format": torch.contiguous_format,
+    "preserve_format": torch.preserve_format,
+    "channels_last": torch.channels_last,
+    "channels_last_3d": torch.channels_last_3d,
+}
+_DTYPES = frozenset(DTYPES.values())
+
+
+# Entry points
+
+_guards: Any = torch._C._dynamo.guards
+empty_cpu = _guards._empty_strided_cpu
+empty_on_current_gpu = _guards._empty_strided_cuda
+reinterpret = _guards._reinterpret_tensor
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+exchange_gpu = getattr(torch._C, "_cuda_exchangeDevice", None)
+restore_gpu = getattr(torch._C, "_cuda_maybeExchangeDevice", None)
+
+_matches_schema = torch._C._check_schema_allow_fake_script_object  # type: ignore[attr-defined]
+
+# These have generated bindings with the operator's own signature, which skip the boxed dispatcher.
+_BOUND_DIRECTLY = ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm", "aten.convolution")
+
+
+def copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """As `copy_`, but also into an expanded target, which takes the first element along each expanded dimension."""
+    for dim, (extent, stride) in enumerate(zip(target.shape, target.stride(), strict=True)):
+        if stride == 0 and extent > 1:
+            target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
+    target.data.copy_(source.detach())
+
+
+def c_function(name: str) -> int:
+    """The address of a function of PyTorch's stable C interface."""
+    return ctypes.cast(getattr(_libtorch(), name), ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _libtorch() -> ctypes.CDLL:
+    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+
+
+def handle_offset() -> int:
+    """Where, in the Python object of a tensor, the `at::Tensor` lies that the C interface takes a pointer to."""
+    probe, word = torch.empty(0, device="cpu"), ctypes.sizeof(ctypes.c_void_p)
+    offsets = range(object.__basicsize__, torch._C.TensorBase.__basicsize__, word)
+    return next(at for at in offsets if ctypes.c_void_p.from_address(id(probe) + at).value == probe._cdata)
+
+
+def find_operator(name: str) -> Callable[..., object]:
+    """The fastest callable for the operator that the aten dialect names so."""
+    if name.endswith(".default") and name.removesuffix(".default") in _BOUND_DIRECTLY:
+        bound: Callable[..., object] = getattr(torch, name.split(".")[1])
+        return bound
+    found = operator.attrgetter(name.replace("torch_prims.", "prims.", 1))(torch.ops)
+    return _Unresolved(found) if isinstance(found, torch._ops.OpOverloadPacket) else _unwrap(found)
+
+
+def _unwrap(overload: Any) -> Callable[..., object]:
+    function: Callable[..., object] = overload._op if type(overload) is torch._ops.OpOverload else overload
+    return function
+
+
+class _Unresolved:
+    """One call whose overload is not named, as in TorchScript, which passes even keyword-only arguments by position."""
+
+    def __init__(self, packet: Any) -> None:
+        self.packet = packet
+        self.resolved: tuple[Callable[..., object], list[str]] | None = None
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        self.resolved = self.resolved or self._resolve(args, kwargs)
+        function, keywords = self.resolved
+        positional = len(args) - len(keywords)
+        return function(*args[:positional], **dict(zip(keywords, args[positional:], strict=True)), **kwargs)
+
+    def _resolve(self, args: Sequence[object], kwargs: dict[str, object]) -> tuple[Callable[..., object], list[str]]:
+        for overload in (getattr(self.packet, name) for name in self.packet.overloads()):
+            formals = overload._schema.arguments
+            keywords = [formal.name for formal in formals if formal.kwarg_only]
+            if not kwargs and len(formals) == len(args):
+                positional = len(args) - len(keywords)
+                named = dict(zip(keywords, args[positional:], strict=True))
+                with contextlib.suppress(RuntimeError):
+                    if _matches_schema(overload._schema, *args[:positional], **named):
+                        return _unwrap(overload), keywords
+        return self.packet._op, []
+
+
+# Reading graphs
+
+
+def operator_name(target: object) -> str | None:
+    """The aten dialect's name for an operator that is registered with the dispatcher."""
+    if not isinstance(target, torch._ops.OpOverload):
+        return None
+    return f"torch_{target}" if target.namespace == "prims" else str(target)
+
+
+def inlined_copy(graph: torch.Graph) -> torch.Graph:
+    """A TorchScript graph with the bodies of the functions and methods that it calls."""
+    inlined: torch.Graph = graph.copy()
+    torch._C._jit_pass_inline(inlined)
+    return inlined
+
+
+def is_addressable(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's elements are exactly what its strides find in its storage."""
+    plain = tensor.layout == torch.strided and tensor.dtype in _DTYPES and tensor.device.type in ("cpu", "cuda")
+    return plain and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors, real or fake, that share a storage."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+def sympy_expr(size: torch.SymInt) -> sympy.Expr:
+    return size.node.expr
+
+
+def hint(size: torch.SymInt) -> int | None:
+    """The value that `size` had while tracing, unless it depends on data."""
+    return int(size.node.hint) if size.node.has_hint() else None
+
+
+def lower_bound(context: torch.SymInt, expr: sympy.Expr) -> int | None:
+    """The least value of an expression over the symbols of the same trace as `context`."""
+    lower = context.node.shape_env.bound_sympy(expr).lower
+    return int(lower) if isinstance(lower, sympy.Integer) else None
+
+
+def writes_argument(node: fx.Node) -> Iterator[fx.Node]:
+    """The nodes whose tensors this node overwrites."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        for position, formal in enumerate(node.target._schema.arguments):
+            if formal.is_write:
+                actual = node.args[position] if position < len(node.args) else node.kwargs.get(formal.name)
+                yield from (leaf for leaf in tree_flatten(actual)[0] if isinstance(leaf, fx.Node))
+
+
+# Tracing
+
+
+def global_state() -> tuple[object, ...]:
+    """The switches of PyTorch that change what a trace holds."""
+    autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+    return torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype(), *autocast
+
+
+def trace(
+    function: Callable[..., object], tensors: Sequence[torch.Tensor], decompositions: dict[Any, Any]
+) -> fx.GraphModule:
+    """The ATen ops that `function` runs, found without running any."""
+    return make_fx(
+        function, decompositions, tracing_mode="fake", _allow_non_fake_inputs=True, record_stack_traces=True
+    )(*tensors)
+
+
+def _aot_settings(compiler: GraphCompiler, decompositions: dict[Any, Any], cached: bool) -> dict[str, Any]:
+    def for_role(role: str) -> Callable[..., OutputCode]:
+        def compile_graph(module: fx.GraphModule, _examples: Sequence[object]) -> OutputCode:
+            return compiler(module, role)
+
+        return SerializableAOTDispatchCompiler(OutputCode, compile_graph) if cached else compile_graph
+
+    return {
+        "inference_compiler": for_role("inference"),
+        "fw_compiler": for_role("forward"),
+        "bw_compiler": for_role("backward"),
+        "partition_fn": functools.partial(min_cut_rematerialization_partition, compiler="inductor"),
+        "decompositions": decompositions,
+        "keep_inference_input_mutations": True,
+    }
+
+
+def compile_dynamo_graph(
+    module: fx.GraphModule,
+    examples: Sequence[object],
+    compiler: GraphCompiler,
+    decompositions: dict[Any, Any],
+    cache_tag: str | None,
+) -> Callable[..., Any]:
+    """Runs AOTAutograd. With a `cache_tag`, its traces are kept on disk apart from those of any other tag."""
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(_no_donation())
+        if cache_tag is not None:
+            # An entry is saved once both graphs exist, and only while these settings hold.
+            patches.enter_context(torch._functorch.config.patch(bundled_autograd_cache=True))
+            patches.enter_context(backward_graphs_at_once())
+            tag = torch.compiler.config.cache_key_tag + cache_tag
+            patches.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
+        return aot_autograd(**_aot_settings(compiler, decompositions, cache_tag is not None))(module, examples)
+
+
+def compile_module(
+    module: torch.nn.Module, tensors: Sequence[torch.Tensor], compiler: GraphCompiler, decompositions: dict[Any, Any]
+) -> Callable[..., Any]:
+    """Runs AOTAutograd outside Dynamo. The result holds for the shapes, strides and aliasing of `tensors` only."""
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    fakes = [mode.from_tensor(tensor) for tensor in tensors]
+    with torch._guards.tracing(torch._guards.TracingContext(mode)), _no_donation():
+        return aot_module_simplified(module, fakes, **_aot_settings(compiler, decompositions, False))  # type: ignore[arg-type]
+
+
+def _no_donation() -> contextlib.AbstractContextManager[object]:
+    """Backward graphs never overwrite saved tensors, so `retain_graph=True` need not be refused."""
+    return torch._functorch.config.patch(donated_buffer=False)
+
+
+def backward_graphs_at_once() -> contextlib.AbstractContextManager[object]:
+    """Has AOTAutograd hand over a backward graph with its forward graph, not at the first `backward()`."""
+    return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+
+
+def no_recompile_limit() -> contextlib.AbstractContextManager[object]:
+    return torch._dynamo.config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30)
+
+
+# CUDA graphs
+
+
+def is_capturable(module: fx.GraphModule) -> bool:
+    """Whether no op of the graph waits for the GPU or has a result whose shape depends on data."""
+    from torch._inductor.utils import get_first_incompatible_cudagraph_node
+
+    return get_first_incompatible_cudagraph_node(module) is None
+
+
+def static_inputs(module: fx.GraphModule, role: str) -> list[int]:
+    """The inputs that should have the same address in every call: parameters, buffers and saved activations."""
+    from torch._inductor.utils import count_tangents
+
+    if role == "backward":
+        return list(range(count_tangents(module)))
+    context = torch._guards.TracingContext.try_get()
+    return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
+
+
+def placeholder_info(module: fx.GraphModule) -> tuple[object, ...]:
+    from torch._inductor.cudagraph_utils import get_placeholder_info
+
+    return tuple(get_placeholder_info(module.graph))
+
+
+def record_and_replay(
+    run: Callable[[list[Any]], Any], inputs: list[Any], static: Sequence[int], **settings: Any
+) -> Callable[[list[Any]], Any]:
+    """`run`, managed by the CUDA graph trees that Inductor uses, with which it shares one memory pool."""
+    from torch._inductor.cudagraph_trees import cudagraphify_impl
+
+    return cudagraphify_impl(run, inputs, static, **settings)
+
+
+def note_unrecorded_backward(gpu: int) -> None:
+    """Tells the CUDA graph trees that a forward graph's backward has run, so that its outputs may be reused."""
+    from torch._inductor.cudagraph_trees import get_manager
+
+    if (manager := get_manager(gpu, create_if_none_exists=False)) is not None:
+        manager.set_to_running_backward()

@@ -1,0 +1,147 @@
+//! PyTorch as the runtime's host: its tensors, allocator, streams, threads and operators.
+
+use std::ops::Range;
+
+use primfuse::Variant;
+use primfuse::ir::Device;
+use primfuse::ir::plan::OpaqueCall;
+use primfuse::runtime::cuda::Stream;
+use primfuse::runtime::{Geometry, Host, Outcome, TensorInfo};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use pyo3::{IntoPyObjectExt, intern};
+
+use crate::calls::{PreparedCall, push_leaves};
+use crate::error::{Error, Exception, Result};
+use crate::torch::Torch;
+
+pub type Object<'py> = Bound<'py, PyAny>;
+
+/// The host of one call.
+pub struct TorchHost<'py, 'v> {
+    py: Python<'py>,
+    torch: &'static Torch,
+    calls: &'v [PreparedCall],
+    /// The GPU that allocations have made current, and the one that was current before them.
+    gpus: Option<(u8, i64)>,
+}
+
+impl<'py> TorchHost<'py, '_> {
+    /// A host that has no opaque ops.
+    pub fn new(py: Python<'py>) -> Result<Self> {
+        Ok(Self { py, torch: Torch::get(py)?, calls: &[], gpus: None })
+    }
+
+    pub fn run(py: Python<'py>, variant: &Variant, inputs: &mut Vec<Object<'py>>) -> Result<Outcome<Object<'py>>> {
+        // Preparing runs Python, which may switch threads: so it must not happen inside the cell's lock.
+        if variant.attachment().get().is_none() {
+            let calls = variant.plan().calls.iter().map(|opaque| PreparedCall::new(py, &opaque.call, &opaque.sizes));
+            let _ = variant.attachment().set(Box::new(calls.collect::<PyResult<Vec<_>>>()?));
+        }
+        let calls = variant.attachment().get().and_then(|calls| calls.downcast_ref::<Vec<PreparedCall>>());
+        let mut host = TorchHost::new(py)?;
+        host.calls = calls.map_or(&[], Vec::as_slice);
+        variant.run(&mut host, inputs)
+    }
+
+    fn select_gpu(&mut self, ordinal: u8) -> PyResult<()> {
+        if self.gpus.is_none_or(|(current, _)| current != ordinal) {
+            let previous = self.torch.exchange_gpu.bind(self.py).call1((ordinal,))?.extract()?;
+            self.gpus = Some((ordinal, self.gpus.map_or(previous, |(_, original)| original)));
+        }
+        Ok(())
+    }
+
+    fn shape_and_strides(&self, geometry: &Geometry) -> PyResult<(Bound<'py, PyTuple>, Bound<'py, PyTuple>)> {
+        Ok((PyTuple::new(self.py, &geometry.shape)?, PyTuple::new(self.py, &geometry.strides)?))
+    }
+}
+
+impl Drop for TorchHost<'_, '_> {
+    fn drop(&mut self) {
+        if let Some((current, original)) = self.gpus
+            && original != i64::from(current)
+            && let Err(error) = self.torch.restore_gpu.bind(self.py).call1((original,))
+        {
+            error.write_unraisable(self.py, None);
+        }
+    }
+}
+
+// SAFETY: PyTorch keeps a tensor's elements inside its storage, the object keeps that storage alive, and its allocator
+// reuses device memory only in the order of the current stream.
+unsafe impl<'py> Host for TorchHost<'py, '_> {
+    type Object = Object<'py>;
+    type Error = Exception;
+
+    fn inspect(&mut self, object: &Object<'py>) -> Result<Option<TensorInfo>> {
+        Ok(self.torch.inspect(object))
+    }
+
+    fn storage(&mut self, tensor: &Object<'py>) -> Result<Range<u64>> {
+        let storage = tensor.call_method0(intern!(self.py, "untyped_storage"))?;
+        let start: u64 = storage.call_method0(intern!(self.py, "data_ptr"))?.extract()?;
+        Ok(start..start + storage.call_method0(intern!(self.py, "nbytes"))?.extract::<u64>()?)
+    }
+
+    fn as_size(&mut self, object: &Object<'py>) -> Option<i64> {
+        object.extract().ok()
+    }
+
+    fn size(&mut self, value: i64) -> Result<Object<'py>> {
+        Ok(value.into_bound_py_any(self.py)?)
+    }
+
+    fn allocate(&mut self, geometry: &Geometry) -> Result<(Object<'py>, u64)> {
+        let empty = match geometry.device {
+            Device::Cpu => &self.torch.empty_cpu,
+            Device::Cuda(ordinal) => {
+                self.select_gpu(ordinal)?;
+                &self.torch.empty_on_current_gpu
+            }
+        };
+        let (shape, strides) = self.shape_and_strides(geometry)?;
+        let tensor = empty.bind(self.py).call1((shape, strides, self.torch.dtype_object(geometry.dtype)))?;
+        let address = self.torch.address(&tensor).ok_or_else(|| Error::new_err("a new tensor has no memory"))?;
+        Ok((tensor, address))
+    }
+
+    fn view(&mut self, base: &Object<'py>, geometry: &Geometry, offset: i64) -> Result<Object<'py>> {
+        let (shape, strides) = self.shape_and_strides(geometry)?;
+        Ok(self.torch.reinterpret.bind(self.py).call1((base, shape, strides, offset))?)
+    }
+
+    fn copy(&mut self, target: &Object<'py>, source: &Object<'py>) -> Result<()> {
+        self.torch.module.bind(self.py).call_method1(intern!(self.py, "copy"), (target, source))?;
+        Ok(())
+    }
+
+    fn call(
+        &mut self,
+        index: usize,
+        call: &OpaqueCall,
+        operands: &[Object<'py>],
+        sizes: &[i64],
+        results: &mut Vec<Object<'py>>,
+    ) -> Result<()> {
+        let returned = self.calls[index].run(self.py, operands, sizes)?;
+        if !call.results.is_empty() {
+            push_leaves(returned, results);
+        }
+        Ok(())
+    }
+
+    fn stream(&mut self, ordinal: u8) -> Result<Stream> {
+        let handle: usize = self.torch.current_stream.bind(self.py).call1((ordinal,))?.extract()?;
+        Ok(Stream(handle as *mut _))
+    }
+
+    fn threads(&mut self) -> usize {
+        self.torch.threads()
+    }
+
+    fn parallel(&mut self, workers: usize, work: &(dyn Fn() + Sync)) {
+        let torch = self.torch;
+        self.py.detach(|| torch.parallel(workers, work));
+    }
+}

@@ -1,0 +1,149 @@
+//! A program that takes and returns PyTorch's tensors.
+
+use std::ffi::CString;
+use std::sync::OnceLock;
+
+use primfuse::ir::{Function, TensorType, Type};
+use primfuse::passes::decompose;
+use primfuse::runtime::{self, Host, Refusal};
+use primfuse::{Assumptions, Dispatch, Engine, Options, catch_panic};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList};
+
+use crate::error::{Error, FallbackWarning, Result};
+use crate::fx::Graph;
+use crate::host::{Object, TorchHost};
+use crate::report::Report;
+use crate::{lowerings, reference};
+
+/// `primfuse._options.Settings`.
+#[derive(FromPyObject)]
+struct Settings<'py> {
+    engine: String,
+    fast_math: bool,
+    deterministic: bool,
+    strict: bool,
+    lowerings: Bound<'py, PyDict>,
+}
+
+#[pyclass(frozen, module = "primfuse._primfuse")]
+pub struct Program {
+    program: primfuse::Program,
+    /// The values of the last parameters.
+    constants: Vec<Py<PyAny>>,
+    /// Whether a failure of the compiler is an error.
+    strict: bool,
+    /// The function's prims, if the interpreter is to run them.
+    interpreted: Option<Function>,
+    /// Set once the compiler has failed: the same function, for PyTorch to run op by op.
+    fallback: OnceLock<primfuse::Program>,
+}
+
+#[pymethods]
+impl Program {
+    #[staticmethod]
+    fn from_fx(graph: Graph, settings: Settings) -> Result<Self> {
+        catch_panic(|| Self::new(graph.function()?, graph.constants, &settings))
+    }
+
+    /// The name of each parameter, and its type but for the layout.
+    fn signature(&self) -> Vec<(String, String)> {
+        let function = self.program.function();
+        let types = function.body.params.iter().map(|&param| match function.ty(param) {
+            Type::Tensor(tensor) => TensorType { layout: None, ..(**tensor).clone() }.to_string(),
+            Type::Size(_) => "an int".into(),
+            other => other.to_string(),
+        });
+        function.param_names.iter().cloned().zip(types).collect()
+    }
+
+    fn explain(&self, py: Python) -> Result<Report> {
+        Ok(Report(py.detach(|| self.program.explain())?))
+    }
+
+    /// Runs the program, and empties `inputs` so that each is freed at its last use.
+    fn run<'py>(&self, inputs: &Bound<'py, PyList>) -> Result<Vec<Object<'py>>> {
+        let py = inputs.py();
+        let constants = self.constants.iter().map(|constant| constant.bind(py).clone());
+        let objects: Vec<_> = inputs.iter().chain(constants).collect();
+        inputs.del_slice(0, inputs.len())?;
+        catch_panic(|| match &self.interpreted {
+            Some(prims) => reference::interpret(py, prims, &objects),
+            None => self.call(py, objects),
+        })
+    }
+
+    /// Compiles, and returns whether that made any kernel, and the name and place of each op left to PyTorch.
+    fn coverage(&self, py: Python) -> Result<(bool, Vec<(String, String)>)> {
+        self.specialize(py, &self.program, self.program.first_assumptions())?;
+        if self.fallback.get().is_some() {
+            return Ok((false, Vec::new()));
+        }
+        let variant = py.detach(|| self.program.specialize(self.program.first_assumptions()))?;
+        let calls = variant.plan().calls.iter();
+        let opaque = calls.map(|opaque| (primfuse::op_label(&opaque.call.name).into(), opaque.location.to_string()));
+        Ok((!variant.plan().entries.is_empty(), opaque.collect()))
+    }
+}
+
+impl Program {
+    fn new(function: Function, constants: Vec<Py<PyAny>>, settings: &Settings) -> Result<Self> {
+        let engine = match settings.engine.as_str() {
+            "native" | "interpreter" => Engine::Native,
+            "simulator" => Engine::Simulator,
+            "pytorch" => Engine::Host,
+            other => return Err(Error::new_err(format!("no engine is called {other:?}")).into()),
+        };
+        let mut lowerings = lowerings::from_python(&settings.lowerings)?;
+        lowerings.deterministic = settings.deterministic;
+        let interpreted = (settings.engine == "interpreter").then(|| decompose(&function, &lowerings)).transpose()?;
+        let program = primfuse::Program::new(function, Options { fast_math: settings.fast_math, engine, lowerings })?;
+        Ok(Self { program, constants, strict: settings.strict, interpreted, fallback: OnceLock::new() })
+    }
+
+    fn call<'py>(&self, py: Python<'py>, mut inputs: Vec<Object<'py>>) -> Result<Vec<Object<'py>>> {
+        // Each written input that a copy stands in for, with that copy.
+        let mut stand_ins = Vec::new();
+        loop {
+            let program = self.fallback.get().unwrap_or(&self.program);
+            let mut written = None;
+            let dispatch = program.dispatch(|variant| {
+                let outcome = TorchHost::run(py, variant, &mut inputs);
+                if let Ok(runtime::Outcome::Refused(Refusal::Input { position, .. })) = &outcome {
+                    written = Some(variant.plan().inputs[*position].written);
+                }
+                outcome
+            });
+            match dispatch? {
+                Dispatch::Done(outputs) => {
+                    stand_ins.iter().try_for_each(|(input, copy)| TorchHost::new(py)?.copy(input, copy))?;
+                    return Ok(outputs);
+                }
+                Dispatch::Needs(assumptions) => self.specialize(py, program, assumptions)?,
+                // Rare, as tracers guard strides; but hooks on saved tensors, for one, may change them.
+                Dispatch::Refused(Refusal::Input { position, restrided: Some(geometry), .. }) => {
+                    let mut host = TorchHost::new(py)?;
+                    let (copy, _) = host.allocate(&geometry)?;
+                    host.copy(&copy, &inputs[position])?;
+                    let input = std::mem::replace(&mut inputs[position], copy.clone());
+                    stand_ins.extend((written == Some(true)).then_some((input, copy)));
+                }
+                Dispatch::Refused(refusal) => return Err(runtime::Error::from(refusal).into()),
+            }
+        }
+    }
+
+    /// Compiles a variant; or, if that fails, warns once and leaves this and later calls to PyTorch.
+    fn specialize(&self, py: Python, program: &primfuse::Program, assumptions: Assumptions) -> Result<()> {
+        let Err(failure) = py.detach(|| program.specialize(assumptions)) else { return Ok(()) };
+        if self.strict || program.options().engine == Engine::Host {
+            return Err(failure.into());
+        }
+        let options = Options { engine: Engine::Host, ..Options::default() };
+        if self.fallback.set(primfuse::Program::new(program.function().clone(), options)?).is_ok() {
+            let message = format!("primfuse left a graph to PyTorch: {failure}").replace('\0', "");
+            PyErr::warn(py, &py.get_type::<FallbackWarning>(), &CString::new(message).unwrap_or_default(), 1)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,47 @@
+//! A tensor fusion compiler: build or parse a graph of PyTorch's ops, compile it, and run it on the CPU or a GPU.
+//!
+//! ```
+//! use primfuse::{Options, Program, Tensor};
+//!
+//! let text = "
+//!     func @scaled_relu[n = 2](%x: tensor<(n)x2xf32, contiguous>, %scale: tensor<2xf32, contiguous>) {
+//!       %0 = aten.mul(%x, %scale) : ?
+//!       %1 = aten.relu(%0) : ?
+//!       return %1
+//!     }";
+//! let program = Program::compile(primfuse::parse(text, "scaled_relu.mlir")?, Options::default())?;
+//!
+//! let x = Tensor::from_slice(&[3, 2], &[1.0f32, -2.0, 3.0, 4.0, -5.0, 6.0])?;
+//! let scale = Tensor::from_slice(&[2], &[10.0f32, 0.5])?;
+//! let outputs = program.run(&[x, scale])?;
+//! assert_eq!(outputs[0].to_vec::<f32>()?, [10.0, 0.0, 30.0, 2.0, 0.0, 3.0]);
+//! # Ok::<(), primfuse::Error>(())
+//! ```
+//!
+//! [`ir::Builder`] makes a function without text. Types name their device, and [`Tensor::to_device`] moves data.
+
+mod cache;
+mod dump;
+mod error;
+mod options;
+mod pipeline;
+mod program;
+pub mod report;
+mod stats;
+mod variant;
+
+pub use cache::build_id;
+pub use error::{Error, Result, catch_panic};
+pub use options::{Engine, Options};
+pub use primfuse_codegen as codegen;
+pub use primfuse_dialects as ir;
+pub use primfuse_passes::{self as passes, Lowerings};
+pub use primfuse_runtime::{self as runtime, Tensor};
+pub use program::{Dispatch, Program};
+pub use stats::{Stats, count_opaque_call, op_label, reset_stats, stats};
+pub use variant::{Assumptions, Variant};
+
+/// Reads a function of aten ops or prims from the IR's text. `file` names the text in errors.
+pub fn parse(text: &str, file: &str) -> Result<ir::Function> {
+    Ok(ir::parse(text, file)?.main()?.clone())
+}

@@ -1,0 +1,26 @@
+//! The settings of a compilation.
+
+use primfuse_passes::Lowerings;
+
+/// How to compile a program.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Allows rewrites that change results: `x * 0 -> 0`, reassociation and dropped roundings.
+    pub fast_math: bool,
+    /// What runs the program.
+    pub engine: Engine,
+    /// The user's own refs, which come before the built-in ones.
+    pub lowerings: Lowerings,
+}
+
+/// What runs a program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Engine {
+    /// Generated code, on each tensor's own device.
+    #[default]
+    Native,
+    /// The GPU's schedules in the simulator, on CPU tensors.
+    Simulator,
+    /// Nothing is compiled: the host runs each aten op as an opaque one.
+    Host,
+}

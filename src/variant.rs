@@ -1,0 +1,71 @@
+//! One compilation of a program.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use primfuse_dialects::{Function, Plan};
+use primfuse_runtime::{Executable, Host, Outcome};
+
+use crate::stats::{self, Counter};
+use crate::{Engine, Options, Result, cache, dump, pipeline};
+
+/// What a [`Variant`] is compiled for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Assumptions {
+    /// A typical value for each of the function's symbols. The variant serves all sizes of the same class.
+    pub(crate) hints: Vec<i64>,
+    /// The positions of the inputs that may not be aligned for vector accesses, in rising order.
+    pub(crate) misaligned_inputs: Vec<usize>,
+}
+
+/// A program, compiled for one class of sizes and alignments.
+pub struct Variant {
+    pub(crate) assumptions: Assumptions,
+    executable: Executable,
+    /// The counter of each opaque op, and how often one call runs that op.
+    opaque_ops: Vec<(Arc<Counter>, usize)>,
+    attachment: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+impl Variant {
+    pub(crate) fn compile(function: &Function, options: &Options, assumptions: Assumptions) -> Result<Self> {
+        let mut function = function.clone();
+        function.sizes.symbols.iter_mut().zip(&assumptions.hints).for_each(|((_, hint), value)| *hint = *value);
+        let plan = match options.engine {
+            Engine::Host => pipeline::plan_for_host(function)?,
+            _ => pipeline::lower(function, options, &assumptions.misaligned_inputs, dump::dumper())?.plan,
+        };
+        let mut calls = BTreeMap::new();
+        plan.calls.iter().for_each(|opaque| *calls.entry(stats::op_label(&opaque.call.name)).or_default() += 1);
+        let opaque_ops = calls.into_iter().map(|(name, count)| (stats::op_counter(name), count)).collect();
+        let executable = if options.engine == Engine::Simulator {
+            Executable::simulated(plan)?
+        } else {
+            let kernels = cache::kernels(&plan.entries)?;
+            // SAFETY: the scheduler made the entries, and each kernel was generated from one of the same structure.
+            unsafe { Executable::new(plan, kernels) }?
+        };
+        Ok(Self { assumptions, executable, opaque_ops, attachment: OnceLock::new() })
+    }
+
+    /// What a call does.
+    pub fn plan(&self) -> &Plan {
+        self.executable.plan()
+    }
+
+    /// A place for what a host prepares once for this plan, such as the arguments of its opaque ops.
+    pub fn attachment(&self) -> &OnceLock<Box<dyn Any + Send + Sync>> {
+        &self.attachment
+    }
+
+    /// Runs on `host`. Unless the variant refuses `inputs`, it takes them.
+    pub fn run<H: Host>(&self, host: &mut H, inputs: &mut Vec<H::Object>) -> Result<Outcome<H::Object>, H::Error> {
+        let outcome = self.executable.run(host, inputs)?;
+        if let Outcome::Done { launches, .. } = outcome {
+            stats::KERNELS_LAUNCHED.add(launches);
+            self.opaque_ops.iter().for_each(|(counter, calls)| counter.add(*calls));
+        }
+        Ok(outcome)
+    }
+}
