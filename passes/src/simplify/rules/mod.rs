@@ -44,6 +44,7 @@ pub enum Form {
 }
 
 pub struct Rule {
+    #[cfg_attr(not(test), expect(dead_code, reason = "only a failing test needs to name a rule"))]
     pub name: &'static str,
     /// The names of the ops that it can rewrite.
     roots: Vec<&'static str>,
