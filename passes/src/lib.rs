@@ -3,14 +3,18 @@
 mod decompose;
 mod fuse;
 mod group;
+mod manager;
 mod plan;
 mod refs;
 mod schedule;
 mod simplify;
+mod torchscript;
 
 pub use decompose::{Argument, Lowerings, decompose, has_ref, infer};
 pub use fuse::{Fused, Refusal, fuse};
+pub use manager::{Pass, PassManager};
 pub use plan::plan;
 pub use refs::ref_names;
 pub use schedule::schedule;
 pub use simplify::simplify;
+pub use torchscript::{import_torchscript, is_torchscript, read};

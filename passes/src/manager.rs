@@ -1,0 +1,91 @@
+//! The passes by name, in their order, each followed by the verifier.
+
+use primfuse_dialects::{Error, FunctionKind, Module, OpKind, Result, Targets, ensure, verify};
+
+use crate::{Lowerings, Refusal, decompose, fuse, schedule, simplify};
+
+/// A rewrite of a whole module.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pass {
+    /// See [`decompose`].
+    Decompose,
+    /// See [`simplify`].
+    Simplify,
+    /// See [`fuse`].
+    Fuse,
+    /// See [`schedule`].
+    Schedule,
+}
+
+impl Pass {
+    /// The whole pipeline, in order.
+    pub const ALL: &[Self] = &[Self::Decompose, Self::Simplify, Self::Fuse, Self::Schedule];
+
+    /// The name on a command line.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Decompose => "decompose",
+            Self::Simplify => "simplify",
+            Self::Fuse => "fuse",
+            Self::Schedule => "schedule",
+        }
+    }
+
+    /// The passes that can still be applied to `module`, in order.
+    pub fn remaining(module: &Module) -> &'static [Self] {
+        let mut ops = module.functions.iter().flat_map(|function| &function.body.ops);
+        if module.functions.iter().any(|function| matches!(function.kind, FunctionKind::Group { .. })) {
+            &[Self::Schedule]
+        } else if module.functions.len() > 1 || ops.any(|op| matches!(op.kind, OpKind::Host(_) | OpKind::Kernel(_))) {
+            &[]
+        } else {
+            Self::ALL
+        }
+    }
+}
+
+/// The settings of the passes, and what they have remarked on so far.
+pub struct PassManager {
+    /// The machines to schedule for.
+    pub targets: Targets,
+    /// The user's own refs.
+    pub lowerings: Lowerings,
+    /// Whether rewrites may change results.
+    pub fast_math: bool,
+    /// The positions of the inputs that may not be aligned to 16 bytes.
+    pub misaligned_inputs: Vec<usize>,
+    /// Whether to run the verifier after each pass.
+    pub verify_each: bool,
+    /// The fusions that were refused, and why.
+    pub refusals: Vec<Refusal>,
+}
+
+impl PassManager {
+    /// Eager's numerics and aligned inputs, with every pass verified.
+    pub fn new(targets: Targets) -> Self {
+        let (lowerings, fast_math, misaligned_inputs, refusals) = Default::default();
+        Self { targets, lowerings, fast_math, misaligned_inputs, verify_each: true, refusals }
+    }
+
+    /// Applies one pass.
+    pub fn run(&mut self, pass: Pass, module: &Module) -> Result<Module> {
+        let applies = pass == Pass::Schedule || Pass::remaining(module).contains(&pass);
+        ensure!(applies, "cannot {} a program that is already fused", pass.name());
+        let result = match pass {
+            Pass::Decompose => decompose(module.main()?, &self.lowerings)?.into(),
+            Pass::Simplify => simplify(module.main()?, self.fast_math)?.into(),
+            Pass::Fuse => {
+                let fused = fuse(module.main()?)?;
+                self.refusals.extend(fused.refusals);
+                fused.module
+            }
+            Pass::Schedule => schedule(module, &self.targets, &self.misaligned_inputs)?,
+        };
+        if self.verify_each {
+            verify(&result).map_err(|error| {
+                Error::invalid(format!("{} made invalid IR: {}", pass.name(), error.message())).at(error.location())
+            })?;
+        }
+        Ok(result)
+    }
+}
