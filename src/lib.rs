@@ -41,7 +41,7 @@ pub use program::{Dispatch, Program};
 pub use stats::{Stats, count_opaque_call, op_label, reset_stats, stats};
 pub use variant::{Assumptions, Variant};
 
-/// Reads a function of aten ops or prims from the IR's text. `file` names the text in errors.
+/// Reads a function from the IR's text, or from TorchScript IR. `file` names the text in errors.
 pub fn parse(text: &str, file: &str) -> Result<ir::Function> {
-    Ok(ir::parse(text, file)?.main()?.clone())
+    Ok(passes::read(text, file)?.main()?.clone())
 }

@@ -1,51 +1,51 @@
 //! The passes in their order, from an aten function to a plan.
 
-use primfuse_dialects::{CpuTarget, Device, Function, GpuTarget, Module, Plan, Target, Targets, verify};
-use primfuse_passes as passes;
+use primfuse_dialects::{CpuTarget, Device, Function, GpuTarget, Module, Plan, Target, Targets};
+use primfuse_passes::{Pass, PassManager, Refusal, plan};
 
 use crate::{Engine, Options, Result};
 
 /// The architecture that the simulator's schedules are made for: the one with the most features.
 const SIMULATED_SM: u32 = 90;
 
-/// A program after each pass.
+/// A program at each stage.
 pub(crate) struct Stages {
     pub aten: Module,
     pub prims: Module,
-    pub fused: passes::Fused,
+    pub fused: Module,
+    pub refusals: Vec<Refusal>,
     pub scheduled: Module,
     pub plan: Plan,
 }
 
-/// Runs every pass. `inspect` sees the module before each, with the name of the stage, even if that pass then fails.
+/// Runs every pass. `inspect` sees each stage under its name as soon as it exists, even if a later pass fails.
 pub(crate) fn lower(
     function: Function,
     options: &Options,
     misaligned_inputs: &[usize],
     mut inspect: impl FnMut(&str, &Module),
 ) -> Result<Stages> {
-    let mut checkpoint = |stage: &str, module: &Module| {
-        inspect(stage, module);
-        if cfg!(debug_assertions) { verify(module) } else { Ok(()) }
+    let mut manager = PassManager {
+        lowerings: options.lowerings.clone(),
+        fast_math: options.fast_math,
+        misaligned_inputs: misaligned_inputs.into(),
+        verify_each: cfg!(debug_assertions),
+        ..PassManager::new(targets(&function, options.engine)?)
     };
-    let targets = targets(&function, options.engine)?;
     let aten = Module::from(function);
-    checkpoint("aten", &aten)?;
-    let decomposed = Module::from(passes::decompose(aten.main()?, &options.lowerings)?);
-    checkpoint("prims", &decomposed)?;
-    let prims = Module::from(passes::simplify(decomposed.main()?, options.fast_math)?);
-    checkpoint("simplified", &prims)?;
-    let fused = passes::fuse(prims.main()?)?;
-    checkpoint("fused", &fused.module)?;
-    let scheduled = passes::schedule(&fused.module, &targets, misaligned_inputs)?;
-    checkpoint("scheduled", &scheduled)?;
-    let plan = passes::plan(&scheduled, &targets)?;
-    Ok(Stages { aten, prims, fused, scheduled, plan })
+    inspect("aten", &aten);
+    let mut run = |pass, module: &Module, stage| manager.run(pass, module).inspect(|result| inspect(stage, result));
+    let decomposed = run(Pass::Decompose, &aten, "prims")?;
+    let prims = run(Pass::Simplify, &decomposed, "simplified")?;
+    let fused = run(Pass::Fuse, &prims, "fused")?;
+    let scheduled = run(Pass::Schedule, &fused, "scheduled")?;
+    let plan = plan(&scheduled, &manager.targets)?;
+    Ok(Stages { aten, prims, fused, refusals: manager.refusals, scheduled, plan })
 }
 
 /// The plan that has the host run each op of `function`.
 pub(crate) fn plan_for_host(function: Function) -> Result<Plan> {
-    Ok(passes::plan(&function.into(), &Targets::all(Target::Cpu(CpuTarget::host())))?)
+    Ok(plan(&function.into(), &Targets::all(Target::Cpu(CpuTarget::host())))?)
 }
 
 fn targets(function: &Function, engine: Engine) -> Result<Targets> {

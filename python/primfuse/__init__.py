@@ -1,15 +1,15 @@
 """A tensor fusion compiler for PyTorch: `torch.compile(fn, backend="primfuse")`."""
 
-from . import prims
-from ._backend import backend
+import importlib
+from typing import TYPE_CHECKING
+
 from ._errors import Error, FallbackWarning, UnsupportedError
-from ._executors import execute, make_traced
-from ._explain import Report, explain
 from ._stats import Stats, reset_stats, stats
 
 __all__ = [
     "Error",
     "FallbackWarning",
+    "Kernel",
     "Report",
     "Stats",
     "UnsupportedError",
@@ -21,3 +21,30 @@ __all__ = [
     "reset_stats",
     "stats",
 ]
+
+if TYPE_CHECKING:
+    from . import prims
+    from ._backend import backend
+    from ._executors import execute, make_traced
+    from ._explain import Report, explain
+    from ._kernel import Kernel
+else:
+    # These are loaded at their first use: PyTorch takes seconds to import, and the console scripts do not need it.
+    _MODULES = {
+        "Kernel": "._kernel",
+        "Report": "._explain",
+        "backend": "._backend",
+        "execute": "._executors",
+        "explain": "._explain",
+        "make_traced": "._executors",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name == "prims":
+            return importlib.import_module(".prims", __name__)
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, getattr(importlib.import_module(_MODULES[name], __name__), name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

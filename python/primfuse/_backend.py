@@ -10,8 +10,8 @@ from torch import fx
 from . import _decompositions, _primfuse, _torch
 from ._compiled import CompiledGraph
 from ._errors import Error, FallbackWarning, OverlapError
-from ._foreach import separate_aliased_members
 from ._options import Options
+from ._repairs import assumed_offsets, separate_aliased_members
 
 # Below this many nodes, tracing again is about as quick as hashing the graph and saving its trace.
 _NODES_WORTH_CACHING = 64
@@ -53,7 +53,11 @@ def compile_graph(
         warnings.warn(f"primfuse left a graph to PyTorch: {failure}", FallbackWarning, stacklevel=2)
         return module.forward
 
-    def run(*args: object) -> Any:
+    offsets = assumed_offsets(module, examples)
+
+    def run(*args: Any) -> Any:
+        if offsets and any(args[position].storage_offset() != offset for position, offset in offsets):
+            return module(*args)
         try:
             return compiled(*args)
         except OverlapError:

@@ -15,8 +15,8 @@ from . import _decompositions, _torch
 from ._backend import needs_gradients
 from ._compiled import CompiledGraph
 from ._errors import Error, FallbackWarning, OverlapError, UnsupportedError
-from ._foreach import separate_aliased_members
 from ._options import Settings, is_strict
+from ._repairs import assumed_offsets, separate_aliased_members
 
 Executor: TypeAlias = Literal["fused", "strict", "aten", "reference"]
 
@@ -153,6 +153,7 @@ class _Trace:
     def __init__(self, function: _FlatFunction, tensors: Sequence[torch.Tensor], executor: Executor) -> None:
         self.function, self.executor = function, executor
         module = _torch.trace(lambda *tensors: function(*tensors), tensors, self._decompositions(training=False))
+        self.offsets = assumed_offsets(module, tensors)
         captured = _captured_tensors(module)
         training = needs_gradients([*captured, *tensors])
         if not training and not any(any(_torch.writes_argument(node)) for node in module.graph.nodes):
@@ -181,8 +182,9 @@ class _Trace:
         return graph
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        moved = any(tensors[position].storage_offset() != offset for position, offset in self.offsets)
         try:
-            results = self.compiled(list(tensors))
+            results = self.function(*tensors) if moved else self.compiled(list(tensors))
         except OverlapError:
             results = self.function(*tensors)
         return self.function.results.fill(results)

@@ -75,9 +75,11 @@ class _Hole(NamedTuple):
 class _PythonCall:
     """A node that the IR cannot spell, as a function of the nodes that it uses."""
 
-    target: Callable[..., object]
+    target: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    items: list[object]
+    """If there are any: the items of the result to return, in place of it."""
 
     def __call__(self, *operands: object) -> object:
         def fill(item: Any) -> Any:
@@ -91,7 +93,8 @@ class _PythonCall:
                 return slice(*fill([item.start, item.stop, item.step]))
             return {key: fill(inner) for key, inner in item.items()} if isinstance(item, dict) else item
 
-        return self.target(*fill(self.args), **fill(self.kwargs))
+        result = self.target(*fill(self.args), **fill(self.kwargs))
+        return [result[item] for item in self.items] if self.items else result
 
 
 def describe(module: fx.GraphModule) -> Graph:
@@ -182,21 +185,26 @@ class _Importer:
         """Adds the node's call if it needs one, and returns what stands for its value."""
         if node.target is operator.getitem:
             container, index = node.args
-            if isinstance(container, fx.Node) and isinstance(self.attrs[container], list):
+            if isinstance(container, fx.Node) and isinstance(self.attrs[container], list | dict):
                 return self.attrs[container][index]
         example, name = node.meta.get("val"), _torch.operator_name(node.target)
         if (name is None or name.startswith(_SIZE_QUERIES)) and (size := self._size(example)) is not None:
             return ("size", size)
+        # The partitioner adds nodes with no example, though the items that are taken from them have one.
+        items = {} if "val" in node.meta else _items_taken(node)
         try:
-            if name is None:
+            if name is None or items:
                 raise InexpressibleError
             args = [self._attr(arg) for arg in node.args]
             keywords = [(key, self._attr(arg)) for key, arg in node.kwargs.items()]
         except InexpressibleError:
             label = name or re.sub(r"\W", "_", getattr(node.target, "__name__", "call"))
-            name, args, keywords = f"python.{label}", self._python_call(node), []
+            name, args, keywords = f"python.{label}", self._python_call(node, list(items)), []
         values: list[int] = []
-        attr = None if example is None and not node.users else self._results(example, values)
+        if items:
+            attr: Attr = {index: self._results(item, values) for index, item in items.items()}
+        else:
+            attr = None if example is None and not node.users else self._results(example, values)
         self.graph.calls.append(Call(name, args, keywords, values, node.name, _source(node.meta.get("stack_trace"))))
         return attr
 
@@ -206,12 +214,12 @@ class _Importer:
         values.append(self._new_value(self._type(example)))
         return ("value", values[-1])
 
-    def _python_call(self, node: fx.Node) -> list[Attr]:
+    def _python_call(self, node: fx.Node, items: list[object]) -> list[Attr]:
         used = node.all_input_nodes
         holes = {operand: _Hole(position) for position, operand in enumerate(used)}
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), holes.__getitem__)
         assert callable(node.target)
-        function = self._constant("", _PythonCall(node.target, args, kwargs))
+        function = self._constant("", _PythonCall(node.target, args, kwargs, items))
         return [function, *(self.attrs[operand] for operand in used)]
 
     def _attr(self, arg: object) -> Attr:
@@ -228,6 +236,13 @@ class _Importer:
         if isinstance(arg, torch.dtype | torch.layout | torch.memory_format) and arg in _WORD_OF:
             return ("word", _WORD_OF[arg])
         raise InexpressibleError
+
+
+def _items_taken(node: fx.Node) -> dict[object, object]:
+    """The example of each item that is taken from the node's value; nothing if it is used in any other way."""
+    if any(user.target is not operator.getitem for user in node.users):
+        return {}
+    return {user.args[1]: user.meta.get("val") for user in node.users}
 
 
 def _leaves(tree: object) -> Iterator[object]:

@@ -3,15 +3,15 @@
 use std::ffi::CString;
 use std::sync::OnceLock;
 
-use primfuse::ir::{Function, TensorType, Type};
-use primfuse::passes::decompose;
+use primfuse::ir::{Expr, Function, TensorType, Type};
+use primfuse::passes::{decompose, import_torchscript};
 use primfuse::runtime::{self, Host, Refusal};
 use primfuse::{Assumptions, Dispatch, Engine, Options, catch_panic};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 
 use crate::error::{Error, FallbackWarning, Result};
-use crate::fx::Graph;
+use crate::fx::{Graph, Reader};
 use crate::host::{Object, TorchHost};
 use crate::report::Report;
 use crate::{lowerings, reference};
@@ -46,15 +46,31 @@ impl Program {
         catch_panic(|| Self::new(graph.function()?, graph.constants, &settings))
     }
 
-    /// The name of each parameter, and its type but for the layout.
-    fn signature(&self) -> Vec<(String, String)> {
+    #[staticmethod]
+    fn from_torchscript(
+        text: &str,
+        examples: Option<Vec<Object>>,
+        constants: Vec<Py<PyAny>>,
+        settings: Settings,
+    ) -> Result<Self> {
+        let read = |examples: Vec<Object>| examples.iter().map(|ty| Reader::default().ty(ty)).collect();
+        let examples: Option<Vec<Type>> = examples.map::<PyResult<_>, _>(read).transpose()?;
+        catch_panic(|| Self::new(import_torchscript(text, "graph", examples.as_deref())?, constants, &settings))
+    }
+
+    /// Each parameter's name, its type but for the layout, and its strides or value.
+    fn signature(&self) -> Vec<(String, String, Vec<i64>)> {
         let function = self.program.function();
-        let types = function.body.params.iter().map(|&param| match function.ty(param) {
-            Type::Tensor(tensor) => TensorType { layout: None, ..(**tensor).clone() }.to_string(),
-            Type::Size(_) => "an int".into(),
-            other => other.to_string(),
-        });
-        function.param_names.iter().cloned().zip(types).collect()
+        let hints = |sizes: &[Expr]| sizes.iter().map(|size| function.sizes.hint(size)).collect();
+        let describe = |(name, &param): (&String, _)| match function.ty(param) {
+            Type::Tensor(tensor) => {
+                let strides = tensor.layout.as_ref().map_or(Vec::new(), |layout| hints(&layout.strides));
+                (name.clone(), TensorType { layout: None, ..(**tensor).clone() }.to_string(), strides)
+            }
+            Type::Size(size) => (name.clone(), "an int".into(), vec![function.sizes.hint(size)]),
+            other => (name.clone(), other.to_string(), Vec::new()),
+        };
+        function.param_names.iter().zip(&function.body.params).map(describe).collect()
     }
 
     fn explain(&self, py: Python) -> Result<Report> {

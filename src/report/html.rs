@@ -33,9 +33,9 @@ pub fn page<'r>(reports: impl IntoIterator<Item = (&'r str, &'r Report)>) -> Res
 fn section(html: &mut String, title: &str, report: &Report, stages: &[(&str, String)]) -> fmt::Result {
     writeln!(html, "<h1>{}</h1>\n<p>{}</p>", Escaped(title), report.summary())?;
     graph(html, &report.steps)?;
-    if !report.stages.fused.refusals.is_empty() {
+    if !report.stages.refusals.is_empty() {
         writeln!(html, "<h2>Refused fusions</h2>\n<ul>")?;
-        for refusal in &report.stages.fused.refusals {
+        for refusal in &report.stages.refusals {
             let (place, reason) = (refusal.location.to_string(), Escaped(&refusal.reason));
             writeln!(html, "<li><code>{}</code>: {reason}", Escaped(&place))?;
         }

@@ -60,7 +60,7 @@ impl Report {
         Ok(match stage {
             Stage::Aten => self.stages.aten.to_string(),
             Stage::Prims => self.stages.prims.to_string(),
-            Stage::Fused => self.stages.fused.module.to_string(),
+            Stage::Fused => self.stages.fused.to_string(),
             Stage::Kernel => self.stages.scheduled.to_string(),
             Stage::Mlir => {
                 let entries = self.stages.plan.entries.iter();
@@ -76,7 +76,7 @@ impl Report {
             ("launches", launches),
             ("distinct kernels", self.stages.plan.entries.len()),
             ("ops left to PyTorch", self.steps.len() - launches),
-            ("fusions refused", self.stages.fused.refusals.len()),
+            ("fusions refused", self.stages.refusals.len()),
         ];
         counts.map(|(what, count)| format!("{what}: {count}")).join(", ")
     }
@@ -89,7 +89,7 @@ impl fmt::Display for Report {
             writeln!(f, "{number:>4}. {}", step.title())?;
             step.details().iter().try_for_each(|(label, text)| writeln!(f, "        {label:<9}{text}"))?;
         }
-        let mut refusals = self.stages.fused.refusals.iter();
+        let mut refusals = self.stages.refusals.iter();
         refusals.try_for_each(|refusal| writeln!(f, "not fused at {}: {}", refusal.location, refusal.reason))
     }
 }

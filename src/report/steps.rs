@@ -46,7 +46,7 @@ impl Step {
 
 pub(super) fn steps(stages: &Stages) -> Result<Vec<Step>> {
     let program = stages.scheduled.main()?;
-    let groups: HashMap<_, _> = stages.fused.module.functions.iter().map(|group| (&*group.name, group)).collect();
+    let groups: HashMap<_, _> = stages.fused.functions.iter().map(|group| (&*group.name, group)).collect();
     let kernels = stages.scheduled.functions.iter().map(|function| (&*function.name, Kernel::new(function, &groups)));
     let kernels: HashMap<_, _> = kernels.collect();
     let mut bases: Vec<usize> = (0..program.types.len()).collect();

@@ -1,10 +1,7 @@
-"""A repair for in-place `_foreach_` ops whose members alias.
-
-Functionalization computes every member from the old values and then writes them all, where eager updates one member
-after another. The two differ when a member's target shares its storage with a tensor of another member.
-"""
+"""Repairs for what PyTorch's own tracing would get wrong."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import fx
@@ -12,8 +9,34 @@ from torch import fx
 from . import _torch
 
 
+# The ops that can name an absolute position in a storage, with how many arguments come before it.
+_ARGUMENTS_BEFORE_OFFSET = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
+
+
+def assumed_offsets(module: fx.GraphModule, inputs: Sequence[object]) -> list[tuple[int, int]]:
+    """The positions and storage offsets of the inputs, if the graph is right only for those offsets.
+
+    No tracer guards an offset, which matters only where a graph names an absolute position in a storage.
+    """
+
+    def names_offset(node: fx.Node) -> bool:
+        before = _ARGUMENTS_BEFORE_OFFSET.get(_op_name(node))
+        return before is not None and any(
+            x is not None for x in (*node.args[before:], node.kwargs.get("storage_offset"))
+        )
+
+    if not any(map(names_offset, module.graph.nodes)):
+        return []
+    dense = [(at, x) for at, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+    return [(at, offset) for at, x in dense if isinstance(offset := x.storage_offset(), int)]
+
+
 def separate_aliased_members(module: fx.GraphModule) -> None:
-    """Rewrites each such op as one op for each member."""
+    """Rewrites each in-place `_foreach_` op whose members alias as one op for each member.
+
+    Functionalization computes every member from the old values and then writes them all, where eager updates one
+    member after another.
+    """
     for inner in module.modules():
         if not isinstance(inner, fx.GraphModule):
             continue
@@ -24,9 +47,14 @@ def separate_aliased_members(module: fx.GraphModule) -> None:
             inner.recompile()
 
 
+def _op_name(node: fx.Node) -> str:
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    return str(name).partition(".")[0]
+
+
 def _is_in_place_foreach(node: fx.Node) -> bool:
-    name = getattr(node.target, "__name__", "").partition(".")[0]
-    in_place = node.op == "call_function" and name.startswith("_foreach_") and name.endswith("_")
+    name = _op_name(node)
+    in_place = name.startswith("_foreach_") and name.endswith("_")
     return in_place and bool(node.args) and isinstance(node.args[0], list | tuple)
 
 

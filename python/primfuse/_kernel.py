@@ -1,0 +1,116 @@
+"""Compiling a TorchScript graph."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from . import _fx, _primfuse, _torch, prims
+from ._errors import Error, OverlapError, UnsupportedError
+from ._options import Settings
+
+
+class Kernel:
+    """A TorchScript graph, compiled for one set of input shapes, dtypes and devices. Strides may vary by call.
+
+    `graph` is a `torch.Graph` or its text. Its inputs need complete types, such as `Float(3, 4)`, unless there are
+    `example_inputs`. `lowerings` maps op names, such as "aten::nan_to_num", to functions that build the op's result
+    from `primfuse.prims`. Gradients are not recorded.
+    """
+
+    def __init__(
+        self,
+        graph: torch.Graph | str,
+        example_inputs: Sequence[object] | None = None,
+        lowerings: Mapping[str, Callable[..., Any]] | None = None,
+    ) -> None:
+        if not isinstance(graph, torch.Graph | str):
+            raise Error(f"a Kernel takes a torch.Graph or its text, not {type(graph).__name__}")
+        self._text, self._constants = (graph, []) if isinstance(graph, str) else _spell_out(graph)
+        self._settings = Settings(lowerings={name: prims._on_nodes(build) for name, build in (lowerings or {}).items()})
+        self._programs: dict[Hashable, _primfuse.Program] = {}
+        examples = None if example_inputs is None else _flatten(example_inputs)
+        self._declared = self._import(examples, self._settings)
+        self._declared.coverage()  # Compiles now, so that errors come now.
+
+    def run(self, inputs: Sequence[object]) -> Any:
+        """Runs generated code. One output is returned bare, and several as a tuple."""
+        try:
+            return self._call(inputs, "native")
+        except OverlapError:
+            return self.fallback(inputs)
+
+    def fallback(self, inputs: Sequence[object]) -> Any:
+        """The same result as `run`, with PyTorch running each op."""
+        return self._call(inputs, "pytorch")
+
+    def _call(self, inputs: Sequence[object], engine: str) -> Any:
+        leaves = _flatten(inputs)
+        key = (engine, *(_describe(leaf) for leaf in leaves))
+        if key not in self._programs:
+            self._programs[key] = self._program_for(leaves, engine)
+        with torch.no_grad():
+            outputs = self._programs[key].run(leaves)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _program_for(self, inputs: Sequence[object], engine: str) -> _primfuse.Program:
+        program = self._import(inputs, dataclasses.replace(self._settings, engine=engine))
+        declared, given = self._declared.signature(), program.signature()
+        for (name, expected, _), (_, found, _) in zip(declared, given, strict=True):
+            if found != expected:
+                raise Error(f"input `{name}` must be {expected}, but is {found}")
+        return self._declared if (engine, given) == (self._settings.engine, declared) else program
+
+    def _import(self, examples: Sequence[object] | None, settings: Settings) -> _primfuse.Program:
+        types = None if examples is None else [_type(example) for example in (*examples, *self._constants)]
+        return _primfuse.Program.from_torchscript(self._text, types, self._constants, settings)
+
+
+def _flatten(inputs: Sequence[object]) -> list[object]:
+    if not isinstance(inputs, list | tuple):
+        raise Error(f"inputs come as a list or tuple, not as {type(inputs).__name__}")
+    return _torch.tree_flatten(inputs)[0]
+
+
+def _describe(leaf: object) -> Hashable:
+    if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+        return leaf.dtype, leaf.device, leaf.shape, leaf.stride(), leaf.is_neg()
+    return _type(leaf)
+
+
+def _type(example: object) -> _fx.Type:
+    if isinstance(example, int):
+        return example
+    if isinstance(example, torch.Tensor) and (found := _fx.tensor_type(example)):
+        return found
+    kind = f"a {example.layout} tensor of {example.dtype}" if isinstance(example, torch.Tensor) else repr(example)
+    raise UnsupportedError(f"an input must be an int, or a dense tensor of a supported dtype, not {kind}")
+
+
+def _spell_out(graph: torch.Graph) -> tuple[str, list[torch.Tensor]]:
+    """The graph's text, and the tensor constants that have become its last inputs.
+
+    Printing a graph drops large constants, and rounds the others to six digits.
+    """
+    inlined: Any = _torch.inlined_copy(graph)
+    lifted, numbers = [], {}
+    for node in inlined.findAllNodes("prim::Constant", False):
+        if node.hasAttribute("value") and node.kindOf("value") == "t":
+            constant = node.t("value").detach()
+            if constant.dim() == 0 and constant.is_cpu:
+                # It stays in the text, as it may be a Python number, which promotes unlike a tensor.
+                if constant.is_floating_point():
+                    numbers[node.output().debugName()] = constant.item()
+                continue
+            stand_in = inlined.addInput()
+            stand_in.inferTypeFrom(constant)
+            node.output().replaceAllUsesWith(stand_in)
+            node.destroy()
+            lifted.append(constant)
+
+    def exact(match: re.Match[str]) -> str:
+        return f"{match[1]}{{{numbers[match[2]]!r}}}" if match[2] in numbers else match[0]
+
+    return re.sub(r"(%(\S+) : .*= prim::Constant\[value=)\{[^}]*\}", exact, str(inlined)), lifted
