@@ -1,0 +1,5 @@
+//! See [`primfuse_tools::opt`].
+
+fn main() {
+    std::process::exit(primfuse_tools::opt(std::env::args_os()))
+}

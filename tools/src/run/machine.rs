@@ -1,0 +1,115 @@
+//! Compiling a program for whatever runs it.
+
+use std::sync::Arc;
+
+use clap::ValueEnum;
+use primfuse::codegen;
+use primfuse::ir::plan::PlacedEntry;
+use primfuse::ir::{CpuTarget, Device, Function, GpuTarget, Module, Target, Targets, Type};
+use primfuse::passes::{self, Pass, PassManager};
+use primfuse::runtime::{Argument, Executable, Kernel, cuda, interpret, refuse_opaque};
+use rayon::prelude::*;
+
+use super::inputs;
+use crate::Result;
+
+/// The architecture with the most features to simulate.
+const SIMULATED_SM: u32 = 90;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum Machine {
+    /// The GPU if there is one, and otherwise the CPU
+    Auto,
+    /// Generated code on the GPU
+    Cuda,
+    /// Generated code on the CPU
+    Cpu,
+    /// The GPU's schedules in the simulator
+    Sim,
+    /// The prims interpreter
+    Reference,
+}
+
+/// A program that is ready to be called.
+pub(super) struct Runner {
+    program: Function,
+    /// `None` for the interpreter.
+    pub executable: Option<Executable>,
+}
+
+impl Runner {
+    /// `module` is decomposed, or further on.
+    pub(super) fn new(machine: Machine, mut module: Module) -> Result<Self> {
+        let on_gpu = machine == Machine::Cuda || (machine == Machine::Auto && cuda::target(0).is_ok());
+        let ordinal = gpu_of(module.main()?);
+        if !on_gpu || ordinal.is_none() {
+            move_to(module.main_mut()?, if on_gpu { Device::Cuda(0) } else { Device::Cpu });
+        }
+        let program = module.main()?.clone();
+        let cpu = Target::Cpu(CpuTarget::host());
+        let targets = match machine {
+            Machine::Reference => return Ok(Self { program, executable: None }),
+            Machine::Sim => Targets::all(Target::Gpu(GpuTarget::typical(SIMULATED_SM))),
+            _ if on_gpu => Targets { cpu, cuda: Target::Gpu(cuda::target(ordinal.unwrap_or(0))?) },
+            _ => Targets::all(cpu),
+        };
+        let mut manager = PassManager { misaligned_inputs: inputs::misaligned(&program), ..PassManager::new(targets) };
+        for &pass in Pass::remaining(&module).iter().filter(|&&pass| pass != Pass::Decompose) {
+            module = manager.run(pass, &module)?;
+        }
+        let plan = passes::plan(&module, &manager.targets)?;
+        let executable = if machine == Machine::Sim {
+            Executable::simulated(plan)?
+        } else {
+            let kernels = plan.entries.par_iter().map(load).collect::<Result<_>>()?;
+            // SAFETY: each kernel was generated for its entry. Whoever runs kernels of their own vouches for them, as
+            // for any other program.
+            unsafe { Executable::new(plan, kernels) }?
+        };
+        Ok(Self { program, executable: Some(executable) })
+    }
+
+    /// Copies of `inputs`, each on its parameter's device.
+    pub(super) fn place(&self, inputs: &[Argument]) -> Result<Vec<Argument>> {
+        let place = |(input, &param): (&Argument, _)| match (input, self.program.ty(param)) {
+            (Argument::Tensor(tensor), Type::Tensor(ty)) => Ok(tensor.to_device(ty.device)?.into()),
+            _ => Ok(input.clone()),
+        };
+        inputs.iter().zip(&self.program.body.params).map(place).collect()
+    }
+
+    /// Runs the program to its end.
+    pub(super) fn call(&self, inputs: &[Argument]) -> Result<Vec<Argument>> {
+        let outputs = self.start(inputs)?;
+        self.wait().map(|()| outputs)
+    }
+
+    /// Runs the program, but leaves its GPU kernels queued.
+    pub(super) fn start(&self, inputs: &[Argument]) -> Result<Vec<Argument>> {
+        Ok(match &self.executable {
+            Some(executable) => executable.call(inputs)?,
+            None => interpret(&self.program, inputs, &mut refuse_opaque)?,
+        })
+    }
+
+    pub(super) fn wait(&self) -> Result<()> {
+        Ok(gpu_of(&self.program).map_or(Ok(()), cuda::synchronize)?)
+    }
+}
+
+fn load(placed: &PlacedEntry) -> Result<Arc<Kernel>> {
+    Ok(Kernel::load(placed, &codegen::compile(&placed.entry, &placed.target)?)?.into())
+}
+
+fn gpu_of(program: &Function) -> Option<u8> {
+    let mut devices = program.types.iter().filter_map(Type::as_tensor).map(|tensor| tensor.device);
+    devices.find_map(|device| if let Device::Cuda(ordinal) = device { Some(ordinal) } else { None })
+}
+
+fn move_to(program: &mut Function, device: Device) {
+    for ty in &mut program.types {
+        if let Type::Tensor(tensor) = ty {
+            Arc::make_mut(tensor).device = device;
+        }
+    }
+}
