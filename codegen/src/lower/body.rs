@@ -48,7 +48,7 @@ fn constant_pointers(kernel: &Function) -> Vec<bool> {
     let mut constant = vec![false; kernel.types.len()];
     kernel.body.params.iter().for_each(|param| constant[param.index()] = true);
     kernel.body.walk(&mut |op| {
-        if !matches!(op.kind, OpKind::Kernel(KernelOp::Load { .. })) {
+        if !matches!(op.kind, OpKind::Kernel(KernelOp::Load { .. } | KernelOp::Prefetch)) {
             let yielded = op.regions.iter().flat_map(|region| &region.results);
             op.operands.iter().chain(yielded).for_each(|value| constant[value.index()] = false);
         }
@@ -150,6 +150,11 @@ impl Body<'_> {
             KernelOp::Atomic { combine } => {
                 let x = operands[2];
                 self.backend.atomic(access(x.ty, x.ty.bits() / 8, 3), x, combine, self.dtype(op.operands[2]))?;
+                None
+            }
+            KernelOp::Prefetch => {
+                let element = Ty::of(self.dtype(op.operands[0]), 1).stored();
+                self.backend.prefetch(writer.address(operands[0], operands[1], element));
                 None
             }
             KernelOp::Barrier { cluster } => {

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use primfuse_dialects::{Combine, DType, Entry, Error, Fault, Location, Result, ScalarOp, ensure};
 
-use super::writer::{Reg, Ty, Writer, types};
+use super::writer::{Reg, Ty, Writer, list, types};
 use super::{Access, Backend, Grid, body};
 
 const POINTER: Ty = Ty::pointer(0);
@@ -107,6 +107,12 @@ impl Backend for Cpu<'_> {
         let name = if address.ty.lanes == 1 { "store" } else { "scatter" };
         let rest = format!("{{alignment = {align} : i32}} : {} into {}", types(&[x, mask]), address.ty);
         writer.line(format_args!("llvm.intr.masked.{name} {x}, {address}, {mask} {rest}"));
+    }
+
+    fn prefetch(&self, address: Reg) {
+        let [reading, second_level, data] = [0, 2, 1].map(|flag| self.writer.constant(Ty::I32, flag));
+        let operands = [address, reading, second_level, data];
+        self.writer.line(format_args!("llvm.call_intrinsic \"llvm.prefetch\"({}) : ({}) -> ()", list(operands), types(&operands)));
     }
 
     fn atomic(&self, _: Access, _: Reg, _: Combine, _: DType) -> Result<()> {

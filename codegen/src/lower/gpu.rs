@@ -189,6 +189,9 @@ impl Backend for Gpu<'_> {
         gpu_memory::store(self.writer, access, x);
     }
 
+    /// Other warps hide a GPU's latency.
+    fn prefetch(&self, _address: Reg) {}
+
     fn atomic(&self, access: Access, x: Reg, combine: Combine, dtype: DType) -> Result<()> {
         let writer = self.writer;
         let address = writer.address(access.base, access.index, x.ty);

@@ -36,6 +36,7 @@ trait Backend {
     /// `constant` says that the kernel never writes through the access's pointer.
     fn load(&self, access: Access, constant: bool) -> Reg;
     fn store(&self, access: Access, x: Reg);
+    fn prefetch(&self, address: Reg);
     fn atomic(&self, access: Access, x: Reg, combine: Combine, dtype: DType) -> Result<()>;
     fn exchange(&self, x: Reg, xor: usize) -> Result<Reg>;
     fn barrier(&self, cluster: bool);

@@ -85,6 +85,8 @@ ops! {
         Load "load" { align: usize },
         /// `(pointer, index, x, mask?)`: the reverse of `load`.
         Store "store" { align: usize },
+        /// `(pointer, index)`: a hint that this element will soon be used. It may lie outside the buffer.
+        Prefetch "prefetch",
         /// `(pointer, index, x, mask?)`: joins the scalar `x` to an element, atomically. For dtypes of 4 or 8 bytes.
         Atomic "atomic" { combine: Combine },
         /// `(vectors...)`: the chosen `lanes` of the operands laid end to end. Splats, extracts and shuffles.

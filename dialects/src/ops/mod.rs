@@ -70,6 +70,7 @@ impl OpKind {
             Self::Kernel(op) => matches!(
                 op,
                 KernelOp::Store { .. }
+                    | KernelOp::Prefetch
                     | KernelOp::Atomic { .. }
                     | KernelOp::Barrier { .. }
                     | KernelOp::Assert { .. }

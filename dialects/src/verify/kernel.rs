@@ -90,6 +90,7 @@ pub(super) fn check_kernel(signature: &Signature, op: &KernelOp) -> Result<()> {
         | (KernelOp::Store { align }, [pointer, index, x, mask @ ..], []) => {
             align.is_power_of_two() && accesses(pointer, index, x, mask)
         }
+        (KernelOp::Prefetch, [Type::Pointer(_, Space::Global), index], []) => is_scalar_index(index),
         (KernelOp::Atomic { .. }, [pointer, index, x @ Type::Vector(dtype, 1), mask @ ..], []) => {
             dtype.size() >= 4 && accesses(pointer, index, x, mask)
         }

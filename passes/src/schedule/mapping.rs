@@ -131,6 +131,14 @@ pub(super) struct Span {
     pub remaining: Expr,
 }
 
+/// Memory to ask for at each point of a pass, so that it has arrived when a later point needs it.
+pub(super) struct Prefetch {
+    pub pass: usize,
+    pub buffer: BufferId,
+    /// Over the task's axes.
+    pub index: Expr,
+}
+
 pub(super) struct Mapping {
     pub blocks: Expr,
     pub threads: usize,
@@ -141,6 +149,7 @@ pub(super) struct Mapping {
     pub row: Point,
     pub sweeps: Vec<Sweep>,
     pub spans: Vec<Span>,
+    pub prefetches: Vec<Prefetch>,
     /// The slot that the thread's rows are added into, by writes that have slots.
     pub slot: Expr,
     /// The row length up to which values that several looped passes need may be kept in the block's own memory.
@@ -158,6 +167,7 @@ impl Mapping {
             row,
             sweeps,
             spans: Vec::new(),
+            prefetches: Vec::new(),
             slot: Expr::ZERO,
             row_cache: None,
         }

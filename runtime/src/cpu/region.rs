@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicI64, AtomicU32, Ordering};
 use super::NativeCode;
 use crate::Host;
 
-/// Members of one block each are not worth waking threads for, until they touch this many elements together.
+/// A few blocks, or members of one block each, are not worth waking threads for until they touch this many elements.
 const MIN_PARALLEL_ELEMENTS: i64 = 1 << 16;
+const MAX_SERIAL_BLOCKS: i64 = 4;
 
 /// More claims balance uneven blocks and busy cores better; fewer keep each thread on consecutive memory.
 const CLAIMS_PER_WORKER: i64 = 8;
@@ -36,7 +37,7 @@ pub(crate) unsafe fn run_jobs(host: &mut impl Host, jobs: &[Job], words: &[u64],
             faults | unsafe { job.code.run(&words[job.words.clone()], own(claim.start), own(claim.end)) }
         })
     };
-    let is_small = total == 1 || (total == jobs.len() as i64 && elements < MIN_PARALLEL_ELEMENTS);
+    let is_small = total == 1 || (total <= MAX_SERIAL_BLOCKS.max(jobs.len() as i64) && elements < MIN_PARALLEL_ELEMENTS);
     let workers = if is_small { 1 } else { (host.threads() as i64).min(total) };
     if workers <= 1 {
         return run(0..total);

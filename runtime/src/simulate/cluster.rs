@@ -131,6 +131,7 @@ impl<'a> Cluster<'a> {
             KernelOp::Load { align } => self.load(op, align, active)?,
             KernelOp::Store { align } => self.store(op, align, None, active)?,
             KernelOp::Atomic { combine } => self.store(op, 1, Some(combine), active)?,
+            KernelOp::Prefetch => {}
             KernelOp::LoadPeer => self.load_peer(op, active)?,
             KernelOp::Pick { ref lanes } => self.pick(op, lanes, active),
             KernelOp::Exchange { xor } => {

@@ -156,6 +156,27 @@ impl<'a, 'b> Emitter<'a, 'b> {
         }
     }
 
+    /// Asks for each cache line that the mapping wants at `frames` in this pass, unless the lanes are scattered.
+    pub(super) fn prefetch(&self, pass: usize, frames: &[Frame<'_, 'b>]) {
+        const CACHE_LINE_BYTES: usize = 64;
+        for prefetch in self.mapping.prefetches.iter().filter(|prefetch| prefetch.pass == pass) {
+            let (pointer, mut footprint) = (&self.pointers[&prefetch.buffer], Footprint::default());
+            for frame in frames {
+                footprint.add(&frame.point.locate(&prefetch.index), &[], frame.point.lanes);
+            }
+            let dtype = pointer.val.dtype();
+            if self.is_too_scattered(&footprint, dtype) {
+                continue;
+            }
+            for run in footprint.runs(dtype, None) {
+                for offset in (0..run.length).step_by(CACHE_LINE_BYTES / dtype.size()) {
+                    let index = self.scalar_index(&(&footprint.anchor(&run).base + run.first.1 + offset));
+                    self.builder.effect(KernelOp::Prefetch, &[pointer.val, index]);
+                }
+            }
+        }
+    }
+
     /// Whether an access needs a vector of indices or of mask bits. A CPU has masked accesses; a GPU thread does
     /// better with one predicated access for each lane.
     fn needs_lane_addresses(&self, address: &Address, frame: &Frame) -> bool {

@@ -185,12 +185,14 @@ impl<'a, 'b> Emitter<'a, 'b> {
                     row_values.iter().for_each(|&id| frame.values[id] = row.values[id]);
                 }
                 let Some(trips) = &sweep.trips else {
+                    self.prefetch(level, frames);
                     self.advance(pass, frames, &mut progress);
                     continue;
                 };
                 let initial = progress.values().map(|value| *value).collect();
                 let last = self.repeat(Counter::Step, trips, initial, |carried| {
                     progress.values().zip(carried).for_each(|(value, carried)| *value = *carried);
+                    self.prefetch(level, frames);
                     let mut frames = frames.clone();
                     self.with_row_caches(level, &mut frames, |frames| self.advance(pass, frames, &mut progress));
                     progress.values().map(|value| *value).collect()

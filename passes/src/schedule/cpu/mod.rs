@@ -1,5 +1,7 @@
 //! The CPU's schedulers. A block is a piece of work for one thread, large enough to be worth handing out.
 
+mod prefetch;
+
 use primfuse_dialects::{CpuTarget, DType, Expr};
 
 use super::facts::Facts;
@@ -8,8 +10,10 @@ use super::online::with_online_reductions;
 use super::split::{Scratch, split};
 use super::task::Task;
 
-/// The elements of one block. Less work than this stays on the calling thread.
-const BLOCK_ELEMENTS: i64 = 1 << 15;
+/// The elements of one block: few enough that threads share out the tensors of a small model evenly.
+const BLOCK_ELEMENTS: i64 = 1 << 13;
+/// The elements of one chunk of a split row.
+const ROW_CHUNK: i64 = 1 << 15;
 /// The vectors of one trip of a reduction's loop, which hide the latency of its additions.
 const UNROLL: i64 = 4;
 /// Rows of up to this many vectors stay in registers.
@@ -34,7 +38,7 @@ pub(super) fn stages(task: Task, facts: &Facts, scratch: &mut Scratch) -> Vec<Ta
     } else {
         !facts.at_most(
             &length,
-            if facts.at_most(&group.rows(), MANY_ROWS) { 2 * BLOCK_ELEMENTS } else { 8 * MAX_CACHED_LENGTH },
+            if facts.at_most(&group.rows(), MANY_ROWS) { 2 * ROW_CHUNK } else { 8 * MAX_CACHED_LENGTH },
         )
     };
     if !is_long {
@@ -42,7 +46,7 @@ pub(super) fn stages(task: Task, facts: &Facts, scratch: &mut Scratch) -> Vec<Ta
     }
     split(
         &Task::new(with_online_reductions(group)),
-        if columnwise { COLUMN_CHUNK } else { BLOCK_ELEMENTS },
+        if columnwise { COLUMN_CHUNK } else { ROW_CHUNK },
         columnwise,
         scratch,
     )
@@ -114,7 +118,7 @@ fn lines(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
         Point::new([line.clone(), (&start + position).unflatten(inner)].concat(), Lanes::line(lanes), mask)
     });
     sweeps.truncate(if length.alignment(lanes) == lanes { 1 } else { 3 });
-    Mapping { row_trips: Some(row_trips), ..Mapping::new(blocks, 1, sweeps) }
+    Mapping { row_trips: Some(row_trips), prefetches: prefetch::streams(task, facts), ..Mapping::new(blocks, 1, sweeps) }
 }
 
 /// Pointwise work with a transposed access: blocks that fit the cache, of tiles that are transposed in registers.
@@ -126,7 +130,7 @@ fn tiles(task: &Task, facts: &Facts, lanes: i64, across: usize) -> Option<Mappin
         axes[axis].as_const().filter(|&extent| extent <= MAX_NARROW_SIDE).unwrap_or(axes[axis].alignment(widest))
     };
     let inner = side(along, lanes);
-    let lanes = Lanes { outer: side(across, if inner <= MAX_NARROW_SIDE { lanes } else { MAX_NARROW_SIDE }), inner };
+    let lanes = Lanes { outer: side(across, if inner <= MAX_NARROW_SIDE { lanes } else { lanes / 2 }), inner };
     if task.accumulates_in_memory() || lanes.count() < 8 {
         return None;
     }
@@ -177,6 +181,7 @@ fn rows(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
     Mapping {
         row_trips: Some(row_trips),
         row_cache,
+        prefetches: if row_cache.is_some() { prefetch::rows(task, facts) } else { prefetch::streams(task, facts) },
         row,
         slot: Counter::Block.below(&blocks),
         ..Mapping::new(blocks, 1, sweeps)
@@ -187,14 +192,22 @@ fn rows(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
 fn columns(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
     let group = &task.group;
     let Some((across, outer)) = group.parallel_axes().split_last() else { return rows(task, facts, lanes) };
-    let lanes = (UNROLL * lanes).min((facts.hint(across).max(1) as u64).next_power_of_two() as i64);
+    // Wide strips stream better, as far as the registers can hold their state.
+    let passes = task.passes();
+    let state: usize = passes.iter().flat_map(|pass| &pass.accumulators).map(|own| own.reducer.parts()).sum();
+    let (strip, unroll) = if state == 1 { (2 * UNROLL, UNROLL / 2) } else { (UNROLL, UNROLL) };
+    let lanes = (strip * lanes).min((facts.hint(across).max(1) as u64).next_power_of_two() as i64);
     let vectors = across.ceil_div(lanes);
     let each = BLOCK_ELEMENTS / (lanes * facts.bound(&group.row_length())).max(1);
     let (blocks, row_trips, number) = deal_rows(&(Expr::product(outer) * &vectors), Some(each));
     let column = number.modulo(&vectors) * lanes + Counter::Lane.below(lanes);
     let axes = [number.floor_div(&vectors).unflatten(outer), vec![column.clone()]].concat();
     let row = Point::new(axes, Lanes::line(lanes), [below(&column, across)]);
-    let point = Point::in_row(group, &row, &Counter::Step.below(group.row_length()), row.lanes, []);
-    let sweep = Sweep::repeated(row_length(task, &row), vec![point]);
-    Mapping { row_trips: Some(row_trips), row, ..Mapping::new(blocks, 1, vec![sweep]) }
+    let (length, limit) = (row_length(task, &row), group.row_length());
+    let at = |position: Expr| Point::in_row(group, &row, &position, row.lanes, []);
+    let (trips, first) = (length.floor_div(unroll), Counter::Step.below(limit.floor_div(unroll).maximum(1)) * unroll);
+    let rest = Sweep::repeated(length.modulo(unroll), vec![at(&trips * unroll + Counter::Step.below(unroll))]);
+    let sweeps = vec![Sweep::repeated(trips, (0..unroll).map(|step| at(&first + step)).collect()), rest];
+    let prefetches = prefetch::columns(task, facts);
+    Mapping { row_trips: Some(row_trips), row, prefetches, ..Mapping::new(blocks, 1, sweeps) }
 }

@@ -1,0 +1,73 @@
+//! What a CPU kernel asks for ahead of time.
+//!
+//! The hardware follows a few consecutive streams within a page. It cannot foresee a walk down columns, and it idles
+//! while a pass works on a row that is in the cache already.
+
+use primfuse_dialects::{Atom, Expr, VarKind};
+
+use crate::group::{Access, Kind, NodeId};
+use crate::schedule::facts::Facts;
+use crate::schedule::mapping::Prefetch;
+use crate::schedule::task::Task;
+
+/// Smaller tensors are likely to be in the cache.
+const MIN_BYTES: i64 = 1 << 20;
+/// Enough to cover the latency of memory at one core's bandwidth.
+const STREAM_DISTANCE: i64 = 512;
+const COLUMN_DISTANCE: i64 = 8;
+
+/// One large access for each buffer, where its addresses do not depend on data.
+fn large_accesses(task: &Task, facts: &Facts) -> Vec<Access> {
+    let is_data = |atom: &Atom| matches!(atom, Atom::Var(var) if var.kind == VarKind::Data);
+    let mut accesses = task.main_accesses(facts);
+    accesses.retain(|access| access.bytes >= MIN_BYTES && !access.index.contains(is_data));
+    accesses.sort_by_key(|access| (access.buffer, access.is_write));
+    accesses.dedup_by_key(|access| access.buffer);
+    accesses
+}
+
+/// What `access` touches `distance` further along `axis`.
+fn ahead(access: &Access, pass: usize, axis: usize, distance: i64) -> Prefetch {
+    let index = access.index.substitute(&mut |atom| {
+        let is_axis = matches!(atom, Atom::Var(var) if var.kind == VarKind::Axis && var.id == axis);
+        is_axis.then(|| Expr::from(atom.clone()) + distance)
+    });
+    Prefetch { pass, buffer: access.buffer, index }
+}
+
+/// For a walk down columns, whose first pass jumps through memory.
+pub(super) fn columns(task: &Task, facts: &Facts) -> Vec<Prefetch> {
+    let down = task.group.axes.len() - 1;
+    let moving = large_accesses(task, facts).into_iter().filter(|access| access.strides[down] != 0);
+    moving.map(|access| ahead(&access, 0, down, COLUMN_DISTANCE)).collect()
+}
+
+/// For a walk along the last axis. Past the end of a line it must find the next one, or else seldom get there.
+pub(super) fn streams(task: &Task, facts: &Facts) -> Vec<Prefetch> {
+    let Some(last) = task.group.axes.len().checked_sub(1) else { return Vec::new() };
+    let length = facts.hint(&task.group.axes[last]);
+    let is_stream = |access: &Access| {
+        let goes_on = length >= 8 * STREAM_DISTANCE || access.strides[..last].last() == Some(&length);
+        access.strides[last] == 1 && goes_on
+    };
+    let streams = large_accesses(task, facts).into_iter().filter(is_stream);
+    streams.map(|access| ahead(&access, 0, last, STREAM_DISTANCE)).collect()
+}
+
+/// For reductions along memory: the costliest pass over a cached row fetches the next row, and the place of its own
+/// results if a later pass writes them.
+pub(super) fn rows(task: &Task, facts: &Facts) -> Vec<Prefetch> {
+    let group = &task.group;
+    let cost = |&id: &NodeId| if let Kind::Map { op, .. } = group.nodes[id].kind { op.cost() } else { 1 };
+    let passes = task.nodes_by_pass().into_iter().enumerate().skip(1).filter(|(_, nodes)| !nodes.is_empty());
+    let Some((pass, _)) = passes.max_by_key(|(_, nodes)| nodes.iter().map(cost).sum::<u32>()) else {
+        return streams(task, facts);
+    };
+    let Some(next_row) = group.parallel.checked_sub(1) else { return Vec::new() };
+    let writes_later = task.passes()[pass + 1..].iter().any(|later| !later.writes.is_empty());
+    let is_wanted = |access: &Access| {
+        access.strides.last() == Some(&1) && access.strides[next_row] != 0 && (!access.is_write || writes_later)
+    };
+    let wanted = large_accesses(task, facts).into_iter().filter(is_wanted);
+    wanted.map(|access| ahead(&access, pass, next_row, i64::from(!access.is_write))).collect()
+}
