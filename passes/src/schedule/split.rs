@@ -145,8 +145,12 @@ impl<'a> Splitter<'a> {
     }
 
     fn pointwise(&self, pass: &Pass) -> Task {
-        let mut target = Group::new(&self.group.axes, &[]);
-        let positions = target.positions();
+        // The axis that runs along memory goes last.
+        let (mut axes, rotation) = (self.group.axes.clone(), if self.columnwise { self.group.parallel } else { 0 });
+        axes.rotate_left(rotation);
+        let mut target = Group::new(&axes, &[]);
+        let mut positions = target.positions();
+        positions.rotate_right(rotation);
         let mut copier = self.copier(&positions, &mut target);
         for write in &pass.writes {
             let write = copier.copy_write(&mut target, write, &mut keep);
