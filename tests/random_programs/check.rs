@@ -26,38 +26,48 @@ pub enum Stage {
     Sabotaged,
 }
 
-/// Describes how `program` goes wrong at `stage`, at its hinted sizes or at others that its guards allow.
-///
-/// A program that does not decompose or that faults, as one that has been shrunk may, passes.
-pub fn check(program: &Program, stage: Stage) -> std::result::Result<(), String> {
-    let Ok(function) = program.decomposed(&program.results) else { return Ok(()) };
+/// Describes how `program` goes wrong at `stage`, at its hinted sizes or at others that its guards allow, or else
+/// returns how many runs were compared. There are none if it does not decompose or faults, as it may once shrunk.
+pub fn check(program: &Program, stage: Stage) -> std::result::Result<usize, String> {
+    let Ok(function) = program.decomposed(&program.results) else { return Ok(0) };
     let outcome = catch_unwind(AssertUnwindSafe(|| compare_runs(program, &function, stage)));
     outcome.map_err(|_| "the compiler panicked".to_string())?.map_err(|error| error.to_string())
 }
 
-fn compare_runs(program: &Program, function: &Function, stage: Stage) -> Result<()> {
+fn compare_runs(program: &Program, function: &Function, stage: Stage) -> Result<usize> {
     let compiled = compile(program, function, stage)?;
-    let (mut sizes, mut random) = (function.sizes.clone(), Rng::with_seed(program.seed));
-    for round in 0..if program.hints.is_empty() { 1 } else { 3 } {
-        let (reference_inputs, inputs) = (inputs(program, function, &sizes)?, inputs(program, function, &sizes)?);
-        if let Ok(expected) = interpret(function, &reference_inputs, &mut refuse_opaque) {
-            let actual = match compiled(&inputs) {
-                Err(runtime::Error::Refused(Refusal::Guard { .. })) if round > 0 => None,
-                outcome => Some(outcome?),
-            };
-            let slack = slack(program, function, &sizes)?;
-            let outputs = program.results.iter().zip(actual.iter().flatten().zip(&expected));
-            let params = program.params.iter().map(|(name, _)| name).zip(inputs.iter().zip(&reference_inputs));
-            for (name, pair) in outputs.chain(params.filter(|_| actual.is_some())) {
-                let slack = if program.is_exact(name) { 0.0 } else { slack };
-                compare(pair, slack).map_err(|error| format!("{name} {error}, with sizes {:?}", hints(&sizes)))?;
-            }
-        }
+    let (mut sizes, mut random, mut compared) = (function.sizes.clone(), Rng::with_seed(program.seed), 0);
+    for &step in if program.hints.is_empty() { &[0][..] } else { &[0, 1, 8] } {
         for ((_, value), hint) in sizes.symbols.iter_mut().zip(&program.hints) {
-            *value = (hint - random.i64(-2..4) * [1, 8][round % 2]).max(2);
+            *value = (hint - step * random.i64(-1..4)).max(2);
         }
+        let pristine = inputs(program, function, &sizes)?;
+        let (expected_inputs, actual_inputs) = (copy(&pristine)?, copy(&pristine)?);
+        let Ok(expected) = interpret(function, &expected_inputs, &mut refuse_opaque) else { continue };
+        let actual = match compiled(&actual_inputs) {
+            Err(runtime::Error::Refused(Refusal::Guard { .. })) if step > 0 => continue,
+            outcome => outcome?,
+        };
+        let names = program.results.iter().chain(program.params.iter().map(|(name, _)| name));
+        for (name, pair) in names.zip(actual.iter().chain(&actual_inputs).zip(expected.iter().chain(&expected_inputs)))
+        {
+            let mut outcome = compare(pair, 0.0);
+            if outcome.is_err() && !program.is_exact(name) {
+                outcome = compare(pair, slack(program, &copy(&pristine)?)?);
+            }
+            outcome.map_err(|error| format!("{name} {error}, with sizes {:?}", hints(&sizes)))?;
+        }
+        compared += 1;
     }
-    Ok(())
+    Ok(compared)
+}
+
+fn copy(arguments: &[Argument]) -> Result<Vec<Argument>> {
+    let copy = |argument: &Argument| match argument {
+        Argument::Tensor(tensor) => Ok(tensor.to_device(Device::Cpu)?.into()),
+        other => Ok(other.clone()),
+    };
+    arguments.iter().map(copy).collect()
 }
 
 type Compiled = Box<dyn Fn(&[Argument]) -> runtime::Result<Vec<Argument>>>;
@@ -140,11 +150,10 @@ fn element(random: &mut Rng, dtype: DType, has_extremes: bool) -> Scalar {
 }
 
 /// How far rounding may move an inexact result: a few ulps, in the coarsest dtype, of the largest float computed.
-fn slack(program: &Program, function: &Function, sizes: &Sizes) -> Result<f64> {
+fn slack(program: &Program, inputs: &[Argument]) -> Result<f64> {
     let params = program.params.iter().map(|(name, _)| name.clone());
     let everything: Vec<String> = params.chain(program.lines.iter().map(|line| line.name.clone())).collect();
-    let values = interpret(&program.decomposed(&everything)?, &inputs(program, function, sizes)?, &mut refuse_opaque);
-    let Ok(values) = values else { return Ok(f64::MAX) };
+    let values = interpret(&program.decomposed(&everything)?, inputs, &mut refuse_opaque)?;
     let (mut largest, mut precision) = (1.0, 0.0);
     for tensor in values.iter().filter_map(|value| value.tensor().ok()).filter(|tensor| tensor.dtype().is_float()) {
         let magnitudes = tensor.to_scalars()?.into_iter().map(|value| value.as_f64().abs());
@@ -166,6 +175,9 @@ fn compare(pair: (&Argument, &Argument), slack: f64) -> Result<()> {
     let (Argument::Tensor(actual), Argument::Tensor(expected)) = pair else { return Ok(()) };
     if actual.geometry() != expected.geometry() {
         return Err(format!("is {actual:?}, not {expected:?}").into());
+    }
+    if actual.to_bytes()? == expected.to_bytes()? {
+        return Ok(());
     }
     for (position, (actual, expected)) in actual.to_scalars()?.into_iter().zip(expected.to_scalars()?).enumerate() {
         // This lets the two zeros pass for each other, as the sign of a maximum of both is open.

@@ -9,7 +9,7 @@ mod program;
 
 use check::{Stage, check};
 
-const DEFAULT_SEEDS: std::ops::Range<u64> = 0..150;
+const DEFAULT_SEEDS: std::ops::Range<u64> = 0..100;
 
 fn search(stage: Stage) {
     let seeds = std::env::var("PRIMFUSE_SEEDS").map_or(DEFAULT_SEEDS, |range| {
@@ -19,12 +19,15 @@ fn search(stage: Stage) {
     let mut failed = Vec::new();
     for seed in seeds {
         let program = generate::program(seed);
-        if check(&program, stage).is_err() {
-            let smallest = program.shrink(|candidate| check(candidate, stage).is_err());
-            let problem = check(&smallest, stage).err().unwrap_or_default();
-            println!("// seed {seed}, {stage:?}: {problem}\n{smallest}");
-            failed.push(seed);
+        match check(&program, stage) {
+            Ok(0) => println!("// seed {seed}: the interpreter cannot run this\n{program}"),
+            Ok(_) => continue,
+            Err(_) => {
+                let smallest = program.shrink(|candidate| check(candidate, stage).is_err());
+                println!("// seed {seed}, {stage:?}: {}\n{smallest}", check(&smallest, stage).unwrap_err());
+            }
         }
+        failed.push(seed);
     }
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
 }

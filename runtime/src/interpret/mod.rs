@@ -30,7 +30,7 @@ pub fn interpret(program: &Function, inputs: &[Argument], opaque: &mut OpaqueOps
     }
     let results = interpreter.arguments(&program.body.results)?;
     for (target, array) in interpreter.writes {
-        target.write_bits(array.bits.iter().copied())?;
+        target.write_bits(&array.bits)?;
     }
     Ok(results)
 }
@@ -183,7 +183,7 @@ impl<'a> Interpreter<'a> {
 
     fn store(&self, array: &Array, ty: &TensorType) -> Result<Tensor> {
         let tensor = Tensor::empty(&self.symbols.geometry(ty)?)?;
-        tensor.write_bits(array.bits.iter().copied())?;
+        tensor.write_bits(&array.bits)?;
         Ok(tensor)
     }
 

@@ -158,7 +158,9 @@ impl Tensor {
 
     /// Overwrites the elements, in row-major order, with `values` cast to the tensor's dtype.
     pub fn write_scalars(&self, values: impl IntoIterator<Item = Scalar>) -> Result<()> {
-        self.write_bits(values.into_iter().map(|value| value.to_bits(self.dtype())))
+        let mut elements = reserve(self.geometry.numel() as usize)?;
+        elements.extend(values.into_iter().map(|value| value.to_bits(self.dtype())));
+        self.write_bits(&elements)
     }
 
     /// The bits that store each element, in row-major order.
@@ -167,9 +169,10 @@ impl Tensor {
         Ok(self.to_bytes()?.chunks(self.dtype().size()).map(widen).collect())
     }
 
-    pub(crate) fn write_bits(&self, elements: impl IntoIterator<Item = u64>) -> Result<()> {
-        let bytes = elements.into_iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(self.dtype().size()));
-        self.write_bytes(&bytes.collect::<Vec<_>>())
+    pub(crate) fn write_bits(&self, elements: &[u64]) -> Result<()> {
+        let (mut bytes, size) = (Vec::new(), self.dtype().size());
+        elements.iter().for_each(|bits| bytes.extend_from_slice(&bits.to_le_bytes()[..size]));
+        self.write_bytes(&bytes)
     }
 
     fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
@@ -234,10 +237,16 @@ fn check_length(geometry: &Geometry, bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// A vector of zeros, or an error where `vec!` would abort the process.
-pub(crate) fn zeros<T: Clone + Default>(length: usize) -> Result<Vec<T>> {
+/// An empty vector with room for `length` items, or an error where `with_capacity` would abort the process.
+fn reserve<T>(length: usize) -> Result<Vec<T>> {
     let mut items = Vec::new();
     items.try_reserve_exact(length).map_err(|_| Error::OutOfMemory(length.saturating_mul(size_of::<T>())))?;
+    Ok(items)
+}
+
+/// A vector of zeros, or an error if there is no memory for it.
+pub(crate) fn zeros<T: Clone + Default>(length: usize) -> Result<Vec<T>> {
+    let mut items = reserve(length)?;
     items.resize(length, T::default());
     Ok(items)
 }
