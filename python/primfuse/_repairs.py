@@ -8,7 +8,6 @@ from torch import fx
 
 from . import _torch
 
-
 # The ops that can name an absolute position in a storage, with how many arguments come before it.
 _ARGUMENTS_BEFORE_OFFSET = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
 

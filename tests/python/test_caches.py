@@ -1,0 +1,50 @@
+"""Kernels and traces are reused, within a process and between processes."""
+
+import json
+
+import pytest
+import torch
+
+import primfuse
+from harness import run_script
+
+TRAIN = """
+import json, torch, primfuse
+layers = [layer for _ in range(20) for layer in (torch.nn.Linear(8, 8), torch.nn.Softsign())]
+model, x = torch.nn.Sequential(*layers), torch.randn(3, 8)
+losses = torch.compile(model, backend="primfuse")(x).sum(), model(x).sum()
+torch.testing.assert_close(*(torch.autograd.grad(loss, model.parameters()) for loss in losses))
+traces = torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
+print(json.dumps([primfuse.stats().kernels_compiled, primfuse.stats().cache_hits, traces]))
+"""
+
+
+def test_equal_structure_compiles_once(device):
+    x = torch.randn(3, 977, device=device)
+    torch.compile(lambda x: x.sin() * 1.25, backend="primfuse")(x)
+    torch.compile(lambda other: torch.mul(torch.sin(other), 1.25), backend="primfuse")(x)
+    assert primfuse.stats() == primfuse.Stats(kernels_compiled=1, kernels_launched=2, cache_hits=1, fallback_ops={})
+
+
+def test_later_processes_reuse_what_is_intact(tmp_path):
+    def train():
+        folders = {"PRIMFUSE_CACHE_DIR": str(tmp_path / "own"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch")}
+        return json.loads(run_script(TRAIN, **folders))
+
+    kernels, hits, traces = train()
+    assert 2 <= kernels < 10
+    assert traces == 0
+    assert train() == [0, kernels + hits, 1]
+
+    truncated, corrupt, *_ = (path for path in (tmp_path / "own").rglob("*") if path.is_file())
+    truncated.write_bytes(truncated.read_bytes()[:20])
+    corrupt.write_bytes(corrupt.read_bytes()[:-9] + b"corrupted")
+    assert train() == [2, kernels + hits - 2, 1]
+
+
+@pytest.mark.filterwarnings("error::primfuse.FallbackWarning")
+def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PRIMFUSE_CACHE_DIR", str(tmp_path / "file"))
+    assert torch.compile(lambda x: x + 978, backend="primfuse")(torch.ones(978)).eq(979).all()
+    assert primfuse.stats().kernels_compiled == 1

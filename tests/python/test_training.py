@@ -1,0 +1,85 @@
+"""Forward and backward graphs."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import primfuse
+from harness import check
+
+
+def leaf(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, requires_grad=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
+def test_swiglu_is_one_kernel_each_way(place, dtype):
+    check(place, lambda gate, up: F.silu(gate) * up, leaf(5, 33, dtype=dtype), leaf(5, 33, dtype=dtype), launches=2)
+
+
+def test_layer_norm(place):
+    check(place, lambda x, weight, bias: F.layer_norm(x, (33,), weight, bias), leaf(7, 33), leaf(33), leaf(33))
+
+
+def test_cross_entropy(place):
+    check(place, F.cross_entropy, leaf(6, 101), torch.tensor([3, 100, -100, 0, 50, 7]))
+
+
+def test_batch_norm_updates_its_statistics(place):
+    def fn(x, mean, variance, weight):
+        return F.batch_norm(x, mean, variance, weight, training=True).relu()
+
+    check(place, fn, leaf(4, 3, 5, 5), torch.zeros(3), torch.ones(3), leaf(3))
+
+
+def test_tied_weights(place):
+    def fn(tokens, table):
+        return F.embedding(tokens, table).tanh() @ table.t()
+
+    check(place, fn, torch.tensor([1, 4, 1, 0]), leaf(5, 8), left=["aten.mm"])
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_backward_sees_the_mask_of_dropout(device, checkpointed):
+    def drop(x):
+        return F.dropout(x, 0.25)
+
+    fn = (lambda x: checkpoint(drop, x, use_reentrant=False)) if checkpointed else drop
+    compiled, x = torch.compile(fn, backend="primfuse"), torch.ones(4000, device=device, requires_grad=True)
+    torch.manual_seed(1)
+    first, second = compiled(x), compiled(x)
+    assert 0.2 < (first == 0).float().mean() < 0.3
+    assert not torch.equal(first, second)
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], first.detach())
+    torch.manual_seed(1)
+    assert torch.equal(compiled(x), first)
+    assert primfuse.stats().kernels_launched > 0
+
+
+def test_backward_twice(device):
+    x = torch.randn(9, device=device, requires_grad=True)
+    loss = torch.compile(lambda x: (x.exp() @ x.sin()).tanh(), backend="primfuse")(x * 0.1)
+    first, second = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(first, second)
+
+
+def test_autocast(device):
+    eager = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.LayerNorm(16), torch.nn.GELU()).to(device)
+    fused, x = copy.deepcopy(eager), torch.randn(8, 16, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        results = [model(x) for model in (torch.compile(fused, backend="primfuse"), eager)]
+    for result in results:
+        result.sum().backward()
+    assert results[0].dtype == results[1].dtype
+    for got, want in [results, (fused[0].weight.grad, eager[0].weight.grad)]:
+        assert (got - want).norm() <= 2 * torch.finfo(torch.bfloat16).eps * want.norm()
+    assert set(primfuse.stats().fallback_ops) <= {"aten.addmm", "aten.mm"}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(place, mode):
+    with mode():
+        check(place, lambda x, y: x.add_(y.cos()).t(), torch.randn(3, 4), leaf(4), launches=1)
