@@ -2,7 +2,7 @@
 //!
 //! Afterwards no integer is divided by 0 or -1, no shift count is out of range, a 16-bit float converts only to and
 //! from `f32`, and `approx` marks only what a GPU has an instruction for. On a CPU, atomics, `rsqrt`, float `min` and
-//! `max`, `bf16` conversions and the common `f32` transcendentals are gone too.
+//! `max`, `bf16` conversions and the common transcendentals are gone too.
 
 mod arithmetic;
 mod math;
@@ -131,18 +131,20 @@ impl<'b> Legalizer<'b> {
             Min if dtype.is_float() => x.is_nan().select(x, x.lt(last.val).select(x, last.val)),
             Max if dtype.is_float() => x.is_nan().select(x, x.gt(last.val).select(x, last.val)),
             Rsqrt => 1.0 / x.sqrt(),
-            _ if dtype != DType::F32 => return None,
+            _ if !dtype.is_float() || dtype.is_half() => return None,
             Exp => math::exp(x),
-            Exp2 => math::exp2(x),
             Expm1 => math::expm1(x),
-            Pow => math::pow(x, last.val),
             Log => math::log(x, 1.0),
+            Log1p => math::log1p(x),
+            Sin | Cos => math::sin_or_cos(op, x),
+            Tanh if dtype == DType::F64 => math::tanh_in_f64(x),
+            _ if dtype == DType::F64 => return None,
+            Exp2 => math::exp2(x),
+            Pow => math::pow(x, last.val),
             Log2 => math::log(x, LOG2_E),
             Log10 => math::log(x, LOG10_E),
-            Log1p => math::log1p(x),
             Tanh => math::tanh(x, &math::PRECISE, exp2, reciprocal),
             Erf => math::erf(x, &math::PRECISE, exp2),
-            Sin | Cos => math::sin_or_cos(op, x),
             _ => return None,
         })
     }

@@ -68,6 +68,26 @@ fn each_function_stays_within_its_ulps() {
 }
 
 #[test]
+fn f64_functions_stay_near_the_c_library() {
+    use ScalarOp::*;
+    let target = cpus().next().unwrap();
+    let every_exponent = (0..=u64::MAX).step_by(0x0001_2345_6789_abcd).map(f64::from_bits);
+    let ordinary = (-80_000..80_000).flat_map(|step| [0.00933, 0.000031].map(|size| f64::from(step) * size));
+    let quarter_turns = (1..2000).map(|turns| f64::from(331 * turns) * std::f64::consts::FRAC_PI_2);
+    let inputs: Vec<f64> = quarter_turns.chain(ordinary).chain(every_exponent).collect();
+    for (op, ulps) in [(Exp, 1), (Log, 1), (Log1p, 2), (Expm1, 2), (Sin, 2), (Cos, 2), (Tanh, 4)] {
+        let entry = elementwise(&target, &[DType::F64], LANES, |x| vec![x[0].builder.map(op, x)]);
+        let mut buffers = [Buffer::new(DType::F64, inputs.clone()), Buffer::zeros(DType::F64, inputs.len())];
+        run(&entry, &target, &mut buffers, &[], inputs.len() / LANES);
+        for (at, &x) in inputs[..inputs.len() / LANES * LANES].iter().enumerate() {
+            let (expected, actual) = (op.evaluate(&[x.into()], DType::F64, DType::F64), buffers[1].get(at));
+            let distance = actual.to_bits(DType::F64).abs_diff(expected.to_bits(DType::F64));
+            assert!(actual == expected || distance <= ulps, "{op}({x:e}) is {expected}, not {actual}");
+        }
+    }
+}
+
+#[test]
 fn pow_stays_within_its_ulps() {
     let bases = sweep();
     // Exponents that spread the results over the whole range, and whole ones for the negative bases.

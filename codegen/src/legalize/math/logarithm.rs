@@ -2,9 +2,9 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, LN_2};
 
-use primfuse_dialects::{DType, Val};
+use primfuse_dialects::{DType, Scalar, Val};
 
-use super::{polynomial, split};
+use super::{Format, polynomial};
 
 /// `(ln(1 + f) - f) / f^2` for `sqrt(1/2) <= 1 + f <= sqrt(2)`.
 const LOG: &[f64] =
@@ -15,10 +15,22 @@ const LOG2_WIDE: &[f64] =
 
 /// `n` and `f` such that a positive, finite `x` is `2^n (1 + f)`, with `1 + f` between `sqrt(1/2)` and `sqrt(2)`.
 fn reduce(x: Val) -> (Val, Val) {
-    let is_subnormal = x.lt(f64::from(f32::MIN_POSITIVE));
-    let bits = x.replace_where(is_subnormal, x * f64::from(1 << 23)).bitcast(DType::I32);
-    let n = (bits - i64::from((FRAC_1_SQRT_2 as f32).to_bits())) >> 23;
-    (n.replace_where(is_subnormal, n - 23).to(DType::F32), (bits - (n << 23)).bitcast(DType::F32) - 1.0)
+    let Format { float, int, mantissa_bits, bias } = Format::of(x);
+    let is_subnormal = x.lt((1.0 - bias).exp2());
+    let bits = x.replace_where(is_subnormal, x * (1i64 << mantissa_bits) as f64).bitcast(int);
+    let n = (bits - Scalar::Float(FRAC_1_SQRT_2).to_bits(float) as i64) >> mantissa_bits;
+    let f = (bits - (n << mantissa_bits)).bitcast(float) - 1.0;
+    (n.replace_where(is_subnormal, n - mantissa_bits).to(DType::I32).to(float), f)
+}
+
+/// `ln(1 + f) - f` for a reduced `f`.
+fn beyond_linear(f: Val) -> Val {
+    if f.dtype() == DType::F32 {
+        return polynomial(f, LOG) * (f * f);
+    }
+    // `ln(1 + f)` is `2 atanh(s)`, whose first term is `f - s f`.
+    let (s, series) = (f / (f + 2.0), Vec::from_iter((1..=10).map(|term| 2.0 / f64::from(2 * term + 1))));
+    s * polynomial(s * s, &series).fma(s * s, -f)
 }
 
 /// `result` for a positive, finite `x`, and what any logarithm gives for the rest.
@@ -26,16 +38,16 @@ fn with_special_cases<'b>(x: Val<'b>, result: Val<'b>) -> Val<'b> {
     x.lt(f64::INFINITY).select(result, x).replace_where(x.eq(0.0), f64::NEG_INFINITY).replace_where(x.lt(0.0), f64::NAN)
 }
 
-/// `factor * x + addend`, with the bits of `factor` that do not fit an `f32` added first.
+/// `factor * x + addend`, with the bits of `factor` that do not fit its dtype added first.
 fn add_product<'b>(factor: f64, x: Val<'b>, addend: Val<'b>) -> Val<'b> {
-    let (high, low) = split(factor);
-    x.fma(high, if low == 0.0 { addend } else { x.fma(low, addend) })
+    let low = factor - Scalar::Float(factor).cast(x.dtype()).as_f64();
+    x.fma(factor, if low == 0.0 { addend } else { x.fma(low, addend) })
 }
 
 /// `factor * ln(x)`.
 pub fn log(x: Val, factor: f64) -> Val {
     let (n, f) = reduce(x);
-    let of_mantissa = add_product(factor, f, polynomial(f, LOG) * (f * f) * factor);
+    let of_mantissa = add_product(factor, f, beyond_linear(f) * factor);
     with_special_cases(x, add_product(factor * LN_2, n, of_mantissa))
 }
 
@@ -43,7 +55,7 @@ pub fn log1p(x: Val) -> Val {
     let sum = x + 1.0;
     let (n, f) = reduce(sum);
     let lost_in_sum = (x - (sum - 1.0)) / sum;
-    let result = add_product(LN_2, n, f + polynomial(f, LOG).fma(f * f, lost_in_sum));
+    let result = add_product(LN_2, n, f + (beyond_linear(f) + lost_in_sum));
     x.eq(0.0).select(x, with_special_cases(sum, result))
 }
 

@@ -1,7 +1,8 @@
-//! Elementary `f32` functions as straight-line arithmetic, which works on any number of lanes.
+//! Elementary functions as straight-line arithmetic, which works on any number of lanes.
 //!
-//! Each polynomial is a minimax fit for the relative error of its function's result, with the coefficients rounded
-//! one at a time from the lowest. `docs/codegen.md` lists the errors, and the tests hold them.
+//! Each `f32` polynomial is a minimax fit for the relative error of its function's result, with the coefficients
+//! rounded one at a time from the lowest. `f64` uses Taylor series. `docs/codegen.md` lists the errors, and the tests
+//! hold them.
 
 mod exponential;
 mod logarithm;
@@ -10,12 +11,46 @@ mod trigonometric;
 
 pub(super) use exponential::{exp, exp2, exp2_flushed, expm1, pow};
 pub(super) use logarithm::{log, log1p};
-use primfuse_dialects::Val;
-pub(super) use sigmoids::{APPROXIMATE, PRECISE, erf, tanh};
+use primfuse_dialects::{DType, Val};
+pub(super) use sigmoids::{APPROXIMATE, PRECISE, erf, tanh, tanh_in_f64};
 pub(super) use trigonometric::sin_or_cos;
 
-/// Adding this to an `f32` below 2^22 rounds it to an integer, and leaves that integer in the low bits.
-const ROUNDER: f64 = (3 << 22) as f64;
+/// How a float dtype lays out its bits.
+#[derive(Clone, Copy)]
+struct Format {
+    float: DType,
+    /// The integer of the same size.
+    int: DType,
+    mantissa_bits: i64,
+    bias: f64,
+}
+
+impl Format {
+    fn of(x: Val) -> Self {
+        match x.dtype() {
+            DType::F64 => Self { float: DType::F64, int: DType::I64, mantissa_bits: 52, bias: 1023.0 },
+            _ => Self { float: DType::F32, int: DType::I32, mantissa_bits: 23, bias: 127.0 },
+        }
+    }
+
+    fn choose<T>(self, for_f32: T, for_f64: T) -> T {
+        if self.float == DType::F32 { for_f32 } else { for_f64 }
+    }
+
+    /// Adding this to a number of modest size rounds it to an integer, and leaves that integer in the low bits.
+    fn rounder(self) -> f64 {
+        (3i64 << (self.mantissa_bits - 1)) as f64
+    }
+
+    /// The power of two whose biased exponent is in the low bits of `bits`.
+    fn power_of_two(self, bits: Val) -> Val {
+        (bits << self.mantissa_bits).bitcast(self.float)
+    }
+}
+
+fn factorial(n: u32) -> f64 {
+    (1..=n).map(f64::from).product()
+}
 
 /// The polynomial with these coefficients, lowest first, at `x`.
 fn polynomial<'b>(x: Val<'b>, coefficients: &[f64]) -> Val<'b> {
@@ -27,10 +62,4 @@ fn polynomial<'b>(x: Val<'b>, coefficients: &[f64]) -> Val<'b> {
 fn clamp(x: Val, low: f64, high: f64) -> Val {
     let x = x.replace_where(x.lt(low), low);
     x.replace_where(x.gt(high), high)
-}
-
-/// The nearest `f32` to `constant`, and what that leaves out.
-fn split(constant: f64) -> (f64, f64) {
-    let high = f64::from(constant as f32);
-    (high, constant - high)
 }

@@ -4,7 +4,7 @@ use std::f64::consts::LOG2_E;
 
 use primfuse_dialects::Val;
 
-use super::polynomial;
+use super::{expm1, polynomial};
 
 /// The polynomials for one level of accuracy.
 pub struct Fit {
@@ -32,6 +32,11 @@ pub fn tanh<'b>(x: Val<'b>, fit: &Fit, exp2: fn(Val) -> Val, reciprocal: fn(Val)
     let ((end, near), a, square) = (fit.tanh_near, x.abs(), x * x);
     let far = reciprocal(exp2(a * (2.0 * LOG2_E)) + 1.0).fma(-2.0, 1.0);
     a.lt(end).select((polynomial(square, near) * square).fma(a, a), far).copysign(x)
+}
+
+pub fn tanh_in_f64(x: Val) -> Val {
+    let grown = expm1(x.abs() * 2.0);
+    (grown / (grown + 2.0)).replace_where(x.abs().gt(20.0), 1.0).copysign(x)
 }
 
 pub fn erf<'b>(x: Val<'b>, fit: &Fit, exp2: fn(Val) -> Val) -> Val<'b> {
