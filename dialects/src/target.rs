@@ -12,8 +12,14 @@ pub struct CpuTarget {
 }
 
 impl CpuTarget {
-    /// The CPU that this process runs on.
+    /// The CPU that this process runs on. `PRIMFUSE_VECTOR_BYTES` may narrow its vectors to 32 or 16 bytes.
     pub fn host() -> Self {
+        let limit = std::env::var("PRIMFUSE_VECTOR_BYTES").ok().and_then(|bytes| bytes.parse().ok());
+        let limit = limit.filter(|bytes| matches!(bytes, 16 | 32)).unwrap_or(usize::MAX);
+        Self { vector_bytes: Self::detect().vector_bytes.min(limit) }
+    }
+
+    fn detect() -> Self {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl") {
             return Self { vector_bytes: 64 };

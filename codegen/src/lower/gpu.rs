@@ -129,7 +129,10 @@ impl Gpu<'_> {
         let (writer, lanes) = (self.writer, x.ty.lanes);
         let pair = |pair: &[Reg]| {
             let ptx = format!("\"cvt.rn.{dtype}x2.f32 $0, $1, $2;\", \"=r,f,f\"");
-            writer.op(Ty::I32, format_args!("llvm.inline_asm {ptx} {}, {} : (f32, f32) -> i32", pair[pair.len() - 1], pair[0]))
+            writer.op(
+                Ty::I32,
+                format_args!("llvm.inline_asm {ptx} {}, {} : (f32, f32) -> i32", pair[pair.len() - 1], pair[0]),
+            )
         };
         let words: Vec<Reg> = writer.split(x).chunks(2).map(pair).collect();
         writer.unpack(writer.join(&words), Ty::int(16, lanes))

@@ -56,7 +56,7 @@ pub(crate) fn lower(entry: &Entry, target: &Target) -> crate::Result<String> {
         let bodies = entry.bodies.iter().map(|body| legalize(body, target)).collect::<Result<_>>()?;
         let entry = Entry { name: entry.name.clone(), bodies, table: entry.table };
         match target {
-            Target::Cpu(_) => cpu::write_module(&writer, &entry),
+            Target::Cpu(cpu) => cpu::write_module(&writer, &entry, cpu),
             Target::Gpu(gpu) => gpu::write_module(&writer, &entry, gpu),
         }
     });

@@ -32,7 +32,7 @@ fn loops_carry_values_and_masks_stop_at_the_end() {
             }}",
             splat = [0; 24]
         ));
-        for target in cpus().take(2) {
+        for target in cpus() {
             let mut buffers = [Buffer::new(dtype, 1..=96), Buffer::zeros(dtype, 96), Buffer::zeros(DType::I32, 1)];
             run(&entry, &target, &mut buffers, &[50], 1);
             assert_eq!(buffers[1].integers(), [&buffers[0].integers()[..50], &[0; 46]].concat(), "{dtype}");
