@@ -24,6 +24,7 @@ const MAX_CACHED_LENGTH: i64 = 1 << 17;
 const MANY_ROWS: i64 = 32;
 /// Short enough that a running sum down a column stays accurate.
 const COLUMN_CHUNK: i64 = 256;
+const MIN_LINE_LANES: i64 = 16;
 const TILE_SIDE: i64 = 128;
 
 /// The kernels that a group runs as.
@@ -101,6 +102,8 @@ fn lines(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
     let is_long_enough = |first: &usize| facts.hint(&Expr::product(&axes[*first..])) >= lanes / 2;
     let (outer, inner) = axes.split_at((0..axes.len()).rev().find(is_long_enough).unwrap_or(0));
     let length = Expr::product(inner);
+    // Two narrow vectors at a time hide the latency of long formulas.
+    let lanes = if lanes < MIN_LINE_LANES && facts.hint(&length) >= 8 * lanes { 2 * lanes } else { lanes };
     let lanes = length.as_const().map_or(lanes, |length| lanes.min((length.max(1) as u64).next_power_of_two() as i64));
     let serial = task.accumulates_in_memory();
     let is_cut = !serial && !facts.at_most(&length, BLOCK_ELEMENTS);
@@ -118,7 +121,11 @@ fn lines(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
         Point::new([line.clone(), (&start + position).unflatten(inner)].concat(), Lanes::line(lanes), mask)
     });
     sweeps.truncate(if length.alignment(lanes) == lanes { 1 } else { 3 });
-    Mapping { row_trips: Some(row_trips), prefetches: prefetch::streams(task, facts), ..Mapping::new(blocks, 1, sweeps) }
+    Mapping {
+        row_trips: Some(row_trips),
+        prefetches: prefetch::streams(task, facts),
+        ..Mapping::new(blocks, 1, sweeps)
+    }
 }
 
 /// Pointwise work with a transposed access: blocks that fit the cache, of tiles that are transposed in registers.
@@ -127,25 +134,47 @@ fn tiles(task: &Task, facts: &Facts, lanes: i64, across: usize) -> Option<Mappin
     let axes = &task.group.axes;
     let along = axes.len() - 1;
     let side = |axis: usize, widest: i64| {
-        axes[axis].as_const().filter(|&extent| extent <= MAX_NARROW_SIDE).unwrap_or(axes[axis].alignment(widest))
+        let narrow = axes[axis].as_const().filter(|&extent| extent <= MAX_NARROW_SIDE);
+        let dividing = Some(axes[axis].alignment(widest)).filter(|&side| side >= MAX_NARROW_SIDE);
+        narrow.or(dividing).unwrap_or(widest.min(1 << facts.hint(&axes[axis]).max(1).ilog2()))
     };
     let inner = side(along, lanes);
     let lanes = Lanes { outer: side(across, if inner <= MAX_NARROW_SIDE { lanes } else { lanes / 2 }), inner };
     if task.accumulates_in_memory() || lanes.count() < 8 {
         return None;
     }
-    let (cells_along, cells_across) = (axes[along].floor_div(lanes.inner), axes[across].floor_div(lanes.outer));
+    let (cells_along, cells_across) = (axes[along].ceil_div(lanes.inner), axes[across].ceil_div(lanes.outer));
     let height = facts.hint(&cells_across).clamp(1, TILE_SIDE / lanes.outer);
     let width = facts.hint(&cells_along).clamp(1, TILE_SIDE * TILE_SIDE / (height * lanes.count() as i64));
     let mut grid = axes.clone();
     (grid[along], grid[across]) = (cells_along.ceil_div(width), cells_across.ceil_div(height));
     let blocks = Expr::product(&grid);
-    let mut position = Counter::Block.below(&blocks).unflatten(&grid);
-    let (left, top) = (&position[along] * width, &position[across] * height);
-    position[along] = (&left + Counter::Step.below(width)) * lanes.inner + Counter::Lane.below(lanes.inner);
-    position[across] = (&top + Counter::Row.below(height)) * lanes.outer + Counter::OuterLane.below(lanes.outer);
-    let sweep = Sweep::repeated((cells_along - left).minimum(width), vec![Point::new(position, lanes, [])]);
-    Some(Mapping { row_trips: Some((cells_across - top).minimum(height)), ..Mapping::new(blocks, 1, vec![sweep]) })
+    let corner = Counter::Block.below(&blocks).unflatten(&grid);
+    let (left, top) = (&corner[along] * width, &corner[across] * height);
+    let cell_row = &top + Counter::Row.below(height);
+    let place = |cell: Expr, row_in_cell: Expr| {
+        let mut position = corner.clone();
+        position[along] = (&left + cell) * lanes.inner + Counter::Lane.below(lanes.inner);
+        position[across] = &cell_row * lanes.outer + row_in_cell;
+        position
+    };
+
+    let is_ragged = |axis: usize, side: i64| !axes[axis].is_multiple_of(&side.into());
+    let mut whole = (axes[along].floor_div(lanes.inner) - &left).minimum(width);
+    if is_ragged(across, lanes.outer) {
+        whole = whole * (axes[across].floor_div(lanes.outer) - &cell_row).minimum(1);
+    }
+    let tile = Point::new(place(Counter::Step.below(width), Counter::OuterLane.below(lanes.outer)), lanes, []);
+    let mut sweeps = vec![Sweep::repeated(whole.clone(), vec![tile])];
+    if is_ragged(across, lanes.outer) || is_ragged(along, lanes.inner) {
+        // The cells that an edge cuts go line by line, under a mask, from the last cell back.
+        let (cells, step) = ((cells_along - &left).minimum(width), Counter::Step.below(width * lanes.outer));
+        let position = place(&cells - 1 - step.floor_div(lanes.outer), step.modulo(lanes.outer));
+        let mask = [along, across].map(|axis| below(&position[axis], &axes[axis]));
+        let line = Point::new(position, Lanes::line(lanes.inner), mask);
+        sweeps.push(Sweep::repeated((cells - whole) * lanes.outer, vec![line]));
+    }
+    Some(Mapping { row_trips: Some((cells_across - top).minimum(height)), ..Mapping::new(blocks, 1, sweeps) })
 }
 
 fn row_length(task: &Task, row: &Point) -> Expr {

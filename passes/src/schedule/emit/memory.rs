@@ -125,6 +125,11 @@ impl<'a, 'b> Emitter<'a, 'b> {
         let (address, value) = (self.address(pointer, &write.index, &[], frame), frame.value(write.value));
         let Some(combine) = write.combine else { return self.store(pointer, &address, value, frame) };
         let lanes = frame.point.lanes.count();
+        if self.is_consecutive(&address, frame) {
+            // One CPU thread does all of a kernel's joins, and these lanes cannot meet.
+            let old = self.load(pointer, &[(&address, frame)])[0];
+            return self.store(pointer, &address, super::reducers::combine(combine, old, value), frame);
+        }
         let (index, mask) = (self.index(&address.index, frame), self.holds(&address.guard, frame));
         for lane in 0..lanes {
             let of_lane = |val: Val<'b>| val.pick([lane.min(val.lanes() - 1)]);
@@ -195,14 +200,17 @@ impl<'a, 'b> Emitter<'a, 'b> {
         !self.is_gpu && runs > 4 && footprint.elements() < 2 * runs
     }
 
+    /// Whether the lanes lie one after the other, on a CPU.
+    fn is_consecutive(&self, address: &Address, frame: &Frame) -> bool {
+        let first = &address.index - Counter::Lane.below(frame.point.lanes.inner);
+        !self.is_gpu && frame.point.lanes.outer == 1 && !first.contains(is_lane) && !self.varies_by_data(&first, frame)
+    }
+
     /// The pointer, index and mask of an access to all of a frame's lanes at once.
     fn lane_operands(&self, pointer: &Pointer<'b>, address: &Address, frame: &Frame<'_, 'b>) -> Vec<Val<'b>> {
         let lanes = frame.point.lanes;
-        let first = &address.index - Counter::Lane.below(lanes.inner);
-        let is_consecutive =
-            !self.is_gpu && lanes.outer == 1 && !first.contains(is_lane) && !self.varies_by_data(&first, frame);
-        let index = if is_consecutive {
-            self.index(&first, frame)
+        let index = if self.is_consecutive(address, frame) {
+            self.index(&(&address.index - Counter::Lane.below(lanes.inner)), frame)
         } else {
             self.index(&address.index, frame).splat(lanes.count())
         };
