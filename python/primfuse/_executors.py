@@ -21,6 +21,8 @@ from ._repairs import assumed_offsets, separate_aliased_members
 Executor: TypeAlias = Literal["fused", "strict", "aten", "reference"]
 
 _ENGINES = {"fused": "native", "strict": "native", "aten": "pytorch", "reference": "interpreter"}
+# How compiled random ops draw their key from PyTorch's generator.
+_SEED_OP = "aten.randint.low"
 _aten = torch.ops.aten
 _traced_graphs: weakref.WeakKeyDictionary[fx.GraphModule, tuple[str, Callable[..., Any]]] = weakref.WeakKeyDictionary()
 
@@ -174,8 +176,9 @@ class _Trace:
         graph = CompiledGraph(module, role, settings)
         if self.executor in ("fused", "strict"):
             computes, opaque = graph.program.coverage()
+            opaque = [(name, place) for name, place in opaque if name != _SEED_OP]
             if opaque and self.executor == "strict":
-                raise UnsupportedError(f"{opaque[0][1]}: error: primfuse has no ref for `{opaque[0][0]}`")
+                raise UnsupportedError(f"{opaque[0][1]}: error: primfuse cannot compile `{opaque[0][0]}`")
             if opaque and not computes and role != "backward":
                 names = ", ".join(dict.fromkeys(name for name, _ in opaque))
                 warnings.warn(f"primfuse compiled nothing, and left {names} to PyTorch", FallbackWarning, stacklevel=2)

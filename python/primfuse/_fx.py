@@ -16,7 +16,7 @@ from torch import fx
 
 from . import _torch
 from ._errors import UnsupportedError
-from ._sizes import Expr, InexpressibleError, Symbols
+from ._sizes import DerivedSizes, Expr, InexpressibleError, Symbols
 
 # None, a bool, an int, a float, a string, a list of these, or a pair that starts with "value", "size", "word" or
 # "device".
@@ -55,8 +55,9 @@ class Call(NamedTuple):
 
 @dataclass
 class Graph:
-    """A whole graph. Values are positions in `types`; `constants` are the values of the last parameters."""
+    """A graph. Values are positions in `types`. The parameters are its inputs, then `derived`, then `constants`."""
 
+    derived: DerivedSizes
     symbols: list[tuple[str, int | None, int]] = field(default_factory=list)
     types: list[Type] = field(default_factory=list)
     params: list[tuple[str, int]] = field(default_factory=list)
@@ -122,18 +123,15 @@ def tensor_type(tensor: torch.Tensor, symbols: Symbols | None = None) -> TensorT
 class _Importer:
     def __init__(self, module: fx.GraphModule) -> None:
         self.module = module
-        self.graph = Graph()
-        self.symbols = Symbols()
+        self.inputs = module.graph.find_nodes(op="placeholder")
+        self.symbols = Symbols([node.meta.get("val") for node in self.inputs])
+        self.graph = Graph(self.symbols.derived)
         self.attrs: dict[fx.Node, Attr] = {}
 
     def run(self) -> Graph:
-        inputs = self.module.graph.find_nodes(op="placeholder")
-        for node in inputs:
-            self._declare_symbols(node.meta.get("val"))
-        self.graph.symbols = [(name, *facts) for name, facts in self.symbols.declared.items()]
-        for node in inputs:
+        for node in self.inputs:
             self.attrs[node] = self._param(node.name, node.meta.get("val"))
-        for node in self.module.graph.nodes:
+        for node in self._needed_nodes():
             if node.op == "get_attr":
                 self.attrs[node] = self._constant(node.name, operator.attrgetter(node.target)(self.module))
             elif node.op == "call_function":
@@ -142,15 +140,26 @@ class _Importer:
                 self.graph.results = [self._result(leaf) for leaf in results(self.module)]
             elif node.op != "placeholder":
                 raise UnsupportedError(f"node {node.name}: error: `{node.op}` is not an ATen op; trace with make_fx")
+        derived = [(name, self._new_value(name)) for name in self.symbols.derived.names.values()]
+        self.graph.params[len(self.inputs) : len(self.inputs)] = derived
+        self.graph.symbols = [(name, *facts) for name, facts in self.symbols.declared.items()]
         return self.graph
 
-    def _declare_symbols(self, example: object) -> None:
-        if isinstance(example, torch.SymInt):
-            self.symbols.declare(example)
-        elif isinstance(example, torch.Tensor) and _torch.is_addressable(example):
-            sizes = (*example.shape, *example.stride(), example.storage_offset())
-            for size in sizes:
-                self.symbols.declare(size)
+    def _needed_nodes(self) -> list[fx.Node]:
+        """All but the arithmetic on floats that leads only to sizes, which are taken from their expressions."""
+        needed, read = [], set[fx.Node]()
+        for node in reversed(self.module.graph.nodes):
+            is_arithmetic = node.op == "call_function" and _torch.operator_name(node.target) is None
+            if node in read or not (is_arithmetic and isinstance(node.meta.get("val"), torch.SymFloat)):
+                needed.append(node)
+                read.update(node.all_input_nodes if self._folded(node) is None else ())
+        return needed[::-1]
+
+    def _folded(self, node: fx.Node) -> Expr | None:
+        """The node's value, if it only computes a size."""
+        name = _torch.operator_name(node.target)
+        computes_size = node.op == "call_function" and (name is None or name.startswith(_SIZE_QUERIES))
+        return self._size(node.meta.get("val")) if computes_size else None
 
     def _size(self, example: object) -> Expr | None:
         if isinstance(example, bool) or not isinstance(example, int | torch.SymInt):
@@ -188,7 +197,7 @@ class _Importer:
             if isinstance(container, fx.Node) and isinstance(self.attrs[container], list | dict):
                 return self.attrs[container][index]
         example, name = node.meta.get("val"), _torch.operator_name(node.target)
-        if (name is None or name.startswith(_SIZE_QUERIES)) and (size := self._size(example)) is not None:
+        if (size := self._folded(node)) is not None:
             return ("size", size)
         # The partitioner adds nodes with no example, though the items that are taken from them have one.
         items = {} if "val" in node.meta else _items_taken(node)
@@ -205,6 +214,10 @@ class _Importer:
             attr: Attr = {index: self._results(item, values) for index, item in items.items()}
         else:
             attr = None if example is None and not node.users else self._results(example, values)
+        if _torch.has_dynamic_results(node.target) and any(self.graph.types[value] is None for value in values):
+            # The fakes of such ops are careless about the other results too.
+            for value in values:
+                self.graph.types[value] = None
         self.graph.calls.append(Call(name, args, keywords, values, node.name, _source(node.meta.get("stack_trace"))))
         return attr
 

@@ -1,5 +1,6 @@
 """Compiling a TorchScript graph."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -32,6 +33,10 @@ class Kernel:
         self._settings = Settings(lowerings={name: prims._on_nodes(build) for name, build in (lowerings or {}).items()})
         self._programs: dict[Hashable, _primfuse.Program] = {}
         examples = None if example_inputs is None else _flatten(example_inputs)
+        if examples is not None and _has_untyped_opaque_op(self._text, lowerings or {}):
+            # If PyTorch cannot run the graph either, compiling it says what is missing.
+            with contextlib.suppress(RuntimeError):
+                self._text = _torch.with_types(self._text, [*examples, *self._constants])
         self._declared = self._import(examples, self._settings)
         self._declared.coverage()  # Compiles now, so that errors come now.
 
@@ -87,6 +92,12 @@ def _type(example: object) -> _fx.Type:
         return found
     kind = f"a {example.layout} tensor of {example.dtype}" if isinstance(example, torch.Tensor) else repr(example)
     raise UnsupportedError(f"an input must be an int, or a dense tensor of a supported dtype, not {kind}")
+
+
+def _has_untyped_opaque_op(text: str, lowerings: Mapping[str, object]) -> bool:
+    """Whether the graph has a result whose type neither the text nor a ref can give."""
+    names = re.findall(r": Tensor = ((?!prim::)\w+::\w+)", text)
+    return any(name not in lowerings and not _primfuse.has_ref(name) for name in names)
 
 
 def _spell_out(graph: torch.Graph) -> tuple[str, list[torch.Tensor]]:

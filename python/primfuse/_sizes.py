@@ -1,6 +1,8 @@
 """PyTorch's symbolic integers, as expressions that the extension reads."""
 
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
@@ -15,37 +17,89 @@ _DIVISIONS = {"FloorDiv": "div", "CleanDiv": "div", "Mod": "mod", "PythonMod": "
 
 
 class InexpressibleError(Exception):
-    """The integer depends on data, on floats, or on a symbol that no input gives."""
+    """The integer depends on data, or on a symbol that no input gives."""
+
+
+class _Source(NamedTuple):
+    """Which of an input's `_sizes` holds a symbol."""
+
+    position: int
+    size: int
+
+
+@dataclass
+class DerivedSizes:
+    """The integers that the IR cannot spell, such as a size times a float. They are passed as extra inputs."""
+
+    names: dict[sympy.Expr, str] = field(default_factory=dict)
+    sources: dict[sympy.Symbol, _Source] = field(default_factory=dict)
+    _known: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
+
+    def values(self, inputs: Sequence[object]) -> list[int]:
+        given = tuple(int(_sizes(inputs[source.position])[source.size]) for source in self.sources.values())
+        if given not in self._known:
+            self._known[given] = [_evaluate(expr, dict(zip(self.sources, given, strict=True))) for expr in self.names]
+        return self._known[given]
 
 
 class Symbols:
     """The symbols that a graph's inputs give values to."""
 
-    def __init__(self) -> None:
+    def __init__(self, examples: Sequence[object] = ()) -> None:
         self.declared: dict[str, tuple[int | None, int]] = {}
         """The least value and the hint of each."""
-
-    def declare(self, size: int | torch.SymInt) -> None:
-        """Notes that an input holds `size`, which defines it if it is a bare symbol."""
-        if isinstance(size, torch.SymInt):
-            symbol, hint = _torch.sympy_expr(size), _torch.hint(size)
-            if isinstance(symbol, sympy.Symbol) and hint is not None:
-                self.declared[symbol.name] = (_torch.lower_bound(size, symbol), hint)
+        self.derived = DerivedSizes()
+        self._sources: dict[sympy.Symbol, _Source] = {}
+        for position, example in enumerate(examples):
+            for which, size in enumerate(_sizes(example)):
+                if isinstance(size, torch.SymInt):
+                    self._declare(size, _Source(position, which))
 
     def expr(self, size: int | torch.SymInt) -> Expr:
         """Raises `InexpressibleError` unless `size` is a function of the declared symbols."""
-        return size if isinstance(size, int) else self._convert(_torch.sympy_expr(size), size)
+        if isinstance(size, int):
+            return size
+        expr = _torch.sympy_expr(size)
+        if not expr.free_symbols <= self._sources.keys():
+            raise InexpressibleError
+        return self._convert(expr, size)
+
+    def _declare(self, size: torch.SymInt, source: _Source) -> None:
+        symbol, hint = _torch.sympy_expr(size), _torch.hint(size)
+        if isinstance(symbol, sympy.Symbol) and hint is not None and symbol not in self._sources:
+            self._sources[symbol] = source
+            self.declared[symbol.name] = (_torch.lower_bound(size, symbol), hint)
 
     def _convert(self, expr: sympy.Expr, whole: torch.SymInt) -> Expr:
         if isinstance(expr, sympy.Integer):
             return int(expr)
-        if isinstance(expr, sympy.Symbol) and expr.name in self.declared:
+        if isinstance(expr, sympy.Symbol):
             return str(expr.name)
-        kind, operands = type(expr).__name__, [self._convert(operand, whole) for operand in expr.args]
-        if kind in _ASSOCIATIVE:
-            return (_ASSOCIATIVE[kind], *operands)
-        if kind in _DIVISIONS and (_torch.lower_bound(whole, expr.args[1]) or 0) > 0:
-            return (_DIVISIONS[kind], *operands)
-        if kind in ("Pow", "PowByNatural") and isinstance(operands[1], int) and operands[1] > 0:
-            return ("mul", *[operands[0]] * operands[1])
-        raise InexpressibleError
+        kind, operands = type(expr).__name__, expr.args
+        if all(getattr(operand, "is_integer", False) for operand in operands):
+            if kind in _ASSOCIATIVE:
+                return (_ASSOCIATIVE[kind], *(self._convert(operand, whole) for operand in operands))
+            if kind in _DIVISIONS and (_torch.lower_bound(whole, operands[1]) or 0) > 0:
+                return (_DIVISIONS[kind], *(self._convert(operand, whole) for operand in operands))
+            if kind in ("Pow", "PowByNatural") and isinstance(operands[1], sympy.Integer) and operands[1] > 0:
+                return ("mul", *[self._convert(operands[0], whole)] * int(operands[1]))
+        return self._derive(expr, whole)
+
+    def _derive(self, expr: sympy.Expr, whole: torch.SymInt) -> str:
+        if expr not in self.derived.names:
+            name = self.derived.names[expr] = f"derived{len(self.derived.names)}"
+            self.derived.sources |= {symbol: self._sources[symbol] for symbol in expr.free_symbols}
+            hints = {symbol: self.declared[symbol.name][1] for symbol in expr.free_symbols}
+            self.declared[name] = (_torch.lower_bound(whole, expr), _evaluate(expr, hints))
+        return self.derived.names[expr]
+
+
+def _sizes(value: object) -> Sequence[int | torch.SymInt]:
+    """Every integer that can be read off an input."""
+    if isinstance(value, torch.Tensor):
+        return (*value.shape, *value.stride(), value.storage_offset()) if _torch.is_addressable(value) else ()
+    return (value,) if isinstance(value, int | torch.SymInt) else ()
+
+
+def _evaluate(expr: sympy.Expr, values: dict[sympy.Symbol, int]) -> int:
+    return int(expr.xreplace({symbol: sympy.Integer(value) for symbol, value in values.items()}))

@@ -21,10 +21,12 @@ from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.output_code import OutputCode
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
+
+from ._errors import UnsupportedError
 
 __all__ = ["BypassAOTAutogradCache", "OutputCode", "TreeSpec", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
@@ -145,11 +147,34 @@ def operator_name(target: object) -> str | None:
     return f"torch_{target}" if target.namespace == "prims" else str(target)
 
 
+def has_dynamic_results(target: object) -> bool:
+    """Whether the shapes of an operator's results may depend on data."""
+    return isinstance(target, torch._ops.OpOverload) and torch.Tag.dynamic_output_shape in target.tags
+
+
 def inlined_copy(graph: torch.Graph) -> torch.Graph:
     """A TorchScript graph with the bodies of the functions and methods that it calls."""
     inlined: torch.Graph = graph.copy()
     torch._C._jit_pass_inline(inlined)
     return inlined
+
+
+def with_types(text: str, inputs: Sequence[object]) -> str:
+    """TorchScript IR with the type of every tensor written out, as found by running it on copies of `inputs`."""
+    graph: Any = torch._C.parse_ir(text)
+    made = [value for node in graph.nodes() for value in node.outputs() if value.type().kind() == "TensorType"]
+    probe = graph.copy()
+    for _ in list(probe.outputs()):
+        probe.eraseOutput(0)
+    for node in list(probe.nodes()):
+        for value in node.outputs():
+            if value.type().kind() == "TensorType":
+                probe.registerOutput(value)
+    with torch.no_grad(), torch.random.fork_rng():
+        results = torch._C._jit_interpret_graph(probe, tuple(tree_map_only(torch.Tensor, torch.clone, inputs)))
+    for value, result in zip(made, results if len(made) > 1 else [results], strict=True):
+        value.inferTypeFrom(result)
+    return str(graph)
 
 
 def is_addressable(tensor: torch.Tensor) -> bool:
@@ -200,9 +225,14 @@ def trace(
     function: Callable[..., object], tensors: Sequence[torch.Tensor], decompositions: dict[Any, Any]
 ) -> fx.GraphModule:
     """The ATen ops that `function` runs, found without running any."""
-    return make_fx(
+    tracer = make_fx(
         function, decompositions, tracing_mode="fake", _allow_non_fake_inputs=True, record_stack_traces=True
-    )(*tensors)
+    )
+    try:
+        return tracer(*tensors)
+    except (GuardOnDataDependentSymNode, DataDependentOutputException) as failure:
+        advice = "use torch.where, or torch.compile, which can split a function there"
+        raise UnsupportedError(f"cannot trace control flow that depends on a tensor's values; {advice}") from failure
 
 
 def _aot_settings(compiler: GraphCompiler, decompositions: dict[Any, Any], cached: bool) -> dict[str, Any]:

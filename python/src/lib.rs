@@ -11,6 +11,7 @@ mod report;
 mod torch;
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
@@ -26,6 +27,34 @@ fn reset_stats() {
     primfuse::reset_stats();
 }
 
+#[pyfunction]
+fn has_ref(name: &str) -> bool {
+    primfuse::passes::has_ref(name)
+}
+
+/// The console script `primfuse-opt`.
+#[pyfunction]
+fn opt_main(py: Python) -> PyResult<i32> {
+    run_tool(py, primfuse_tools::opt)
+}
+
+/// The console script `primfuse-run`.
+#[pyfunction]
+fn run_main(py: Python) -> PyResult<i32> {
+    run_tool(py, primfuse_tools::run)
+}
+
+fn run_tool(py: Python, tool: fn(Vec<OsString>) -> i32) -> PyResult<i32> {
+    let args = py.import("sys")?.getattr("argv")?.extract()?;
+    // Python's handler only sets a flag, which nothing would look at until the tool had finished.
+    let signal = py.import("signal")?;
+    let interrupt = signal.getattr("SIGINT")?;
+    let handler = signal.call_method1("signal", (&interrupt, signal.getattr("SIG_DFL")?))?;
+    let status = py.detach(|| tool(args));
+    signal.call_method1("signal", (interrupt, handler))?;
+    Ok(status)
+}
+
 #[pymodule]
 fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     let py = module.py();
@@ -34,6 +63,9 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<lowerings::Node>()?;
     module.add_function(wrap_pyfunction!(stats, module)?)?;
     module.add_function(wrap_pyfunction!(reset_stats, module)?)?;
+    module.add_function(wrap_pyfunction!(has_ref, module)?)?;
+    module.add_function(wrap_pyfunction!(opt_main, module)?)?;
+    module.add_function(wrap_pyfunction!(run_main, module)?)?;
     // Read now, while the file on disk is surely the one that was loaded.
     module.add("BUILD_ID", primfuse::build_id())?;
 

@@ -43,6 +43,15 @@ def test_sizes_as_values_and_results(place):
         check(place, fn, torch.randn(rows, width), count, compiled=compiled, launches=1)
 
 
+def test_sizes_computed_from_floats(place):
+    def fn(x):
+        return F.interpolate(x.relu(), scale_factor=1.5) + 1
+
+    compiled = place.compile(fn, dynamic=True)
+    for side in (8, 11):
+        check(place, fn, torch.randn(2, 3, side, side + 2), compiled=compiled, exact=True)
+
+
 def test_a_float_that_changes(place):
     def fn(x, scale):
         return x * scale + 1

@@ -101,6 +101,19 @@ def test_strict_refuses_an_opaque_op():
         primfuse.make_traced(lambda x: (x + 1).sort())(torch.randn(5), executor="strict")
 
 
+def test_strict_takes_random_ops(device):
+    kept = primfuse.make_traced(torch.nn.functional.dropout)(torch.ones(4000, device=device), executor="strict")
+    assert 0.45 < kept.eq(2).float().mean() < 0.55
+
+
+def test_results_whose_shapes_depend_on_data(device):
+    def fn(x):
+        return (x * 3).floor().unique(return_counts=True)
+
+    x = torch.rand(30, device=device).bfloat16()
+    torch.testing.assert_close(primfuse.make_traced(fn)(x), fn(x))
+
+
 def test_one_warning_when_nothing_is_compiled():
     traced, x = primfuse.make_traced(lambda x: x.sort().values), torch.randn(5)
     with pytest.warns(primfuse.FallbackWarning, match=r"aten\.sort") as caught:
@@ -129,6 +142,8 @@ def test_execute_treats_view_as_reshape(device, executor):
 
 
 def test_misuse():
+    with pytest.raises(primfuse.UnsupportedError, match="control flow"):
+        primfuse.make_traced(lambda x: x if x.sum() > 0 else -x)(torch.ones(1))
     with pytest.raises(primfuse.Error, match="the executors are fused, strict, aten, reference"):
         primfuse.make_traced(torch.neg)(torch.ones(1), executor="fast")
     with pytest.raises(primfuse.Error, match="GraphModule"):

@@ -60,6 +60,16 @@ def test_bare_inputs_need_examples(device):
     check_kernel(primfuse.Kernel(BARE, [a, b]), [a, b], (a * b, (a * b).relu()))
 
 
+def test_shapes_propagate_through_an_op_without_a_ref(device):
+    text = BARE.replace("aten::mul", "aten::linalg_solve").replace("(%a, %b)\n", "(%a, %b, %left)\n")
+    text = text.replace("  %c", "  %left : bool = prim::Constant[value=1]()\n  %c", 1)
+    a, b = torch.eye(3, device=device) * 2, torch.randn(3, 2, device=device)
+    solved = torch.linalg.solve(a, b)
+    got = primfuse.Kernel(text, [a, b]).run([a, b])
+    torch.testing.assert_close(got, (solved, solved.relu()))
+    assert (primfuse.stats().kernels_launched, primfuse.stats().fallback_ops) == (1, {"aten.linalg_solve": 1})
+
+
 def test_a_trace_with_composites(device):
     def fn(x, weight):
         return F.linear(x.flatten(1), weight).add_(1).softmax(-1)
