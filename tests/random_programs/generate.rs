@@ -40,6 +40,9 @@ const MOVES: &[(usize, Move)] = &[
     (1, Generator::gather),
     (1, Generator::scatter),
     (2, Generator::update),
+    (1, Generator::update_from_itself),
+    (2, Generator::center),
+    (1, Generator::window),
 ];
 
 pub fn program(seed: u64) -> Program {
@@ -198,7 +201,42 @@ impl Generator {
     fn update(&mut self, x: &Var) -> Option<Var> {
         let source = self.partner(x);
         self.require_exact(&[x, &source]).filter(|()| x.is_writable)?;
-        self.one_of(&["add_($, $)", "mul_($, $)", "copy_($, $)"], &[x, &source])
+        // A float that an integer cannot hold converts to whatever the machine gives.
+        let may_overflow = x.ty.dtype.is_int() && source.ty.dtype.is_float();
+        let calls = ["add_($, $)", "mul_($, $)", "copy_($, $)"];
+        self.one_of(if may_overflow { &calls[..2] } else { &calls }, &[x, &source])
+    }
+
+    /// Updates elements from others of the same storage, which is wrong if done in place.
+    fn update_from_itself(&mut self, x: &Var) -> Option<Var> {
+        self.require_exact(&[x]).filter(|()| x.is_writable)?;
+        let (dim, other) = (self.dim(x), self.dim(x));
+        let (target, source) = match self.random.usize(..4) {
+            0 => (self.exact(&format!("slice($, {dim}, 1)"), &[x])?, format!("slice($, {dim}, 0, -1)")),
+            1 => (x.clone(), format!("transpose($, {dim}, {other})")),
+            2 => (x.clone(), format!("slice($, {dim}, 0, 1)")),
+            _ => (x.clone(), format!("flip($, [{dim}])")),
+        };
+        let view = self.exact(&source, &[x])?;
+        let source = self.exact("clone($)", &[&view])?;
+        self.one_of(&["add_($, $)", "copy_($, $)"], &[&target, &source])
+    }
+
+    /// Joins a reduction back to the elements that it came from, and perhaps reduces again, as norms do.
+    fn center(&mut self, x: &Var) -> Option<Var> {
+        let reduced = self.reduce(x)?;
+        let centered = self.one_of(&["sub($, $)", "maximum($, $)"], &[x, &reduced])?;
+        if self.one_in(2) { self.reduce(&centered) } else { Some(centered) }
+    }
+
+    fn window(&mut self, x: &Var) -> Option<Var> {
+        let (dim, size, step) = (self.dim(x), self.random.usize(1..5), self.random.usize(1..4));
+        match self.random.usize(..4) {
+            0 => self.exact(&format!("max_pool2d($, [{size}, 2], [{step}, 1], [0, 1])"), &[x]),
+            1 => self.rounded(&format!("avg_pool2d($, [2, {size}], [1, {step}], [1, 0])"), &[x]),
+            2 => self.exact(&format!("reflection_pad1d($, [{size}, {step}])"), &[x]),
+            _ => self.exact(&format!("unfold($, {dim}, {size}, {step})"), &[x]),
+        }
     }
 
     fn indices(&mut self, shape: Vec<Expr>, extent: &Expr) -> Option<Var> {
@@ -284,7 +322,11 @@ impl Generator {
             return None;
         }
         self.program = extended;
-        self.vars.push(Var { name, ty, is_writable: operands[0].is_writable && !call.starts_with("expand") });
+        self.vars.push(Var {
+            name,
+            ty,
+            is_writable: operands[0].is_writable && !["expand", "unfold"].iter().any(|op| call.starts_with(op)),
+        });
         self.vars.last().cloned()
     }
 
