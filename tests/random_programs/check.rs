@@ -74,7 +74,7 @@ type Compiled = Box<dyn Fn(&[Argument]) -> runtime::Result<Vec<Argument>>>;
 
 fn compile(program: &Program, function: &Function, stage: Stage) -> Result<Compiled> {
     let target = match stage {
-        Stage::Simulator if program.seed % 4 == 0 => Target::Gpu(GpuTarget { sm: 80, multiprocessors: 2 }),
+        Stage::Simulator if program.seed.is_multiple_of(4) => Target::Gpu(GpuTarget { sm: 80, multiprocessors: 2 }),
         Stage::Simulator => Target::Gpu(GpuTarget::typical(90)),
         _ => Target::Cpu(CpuTarget { vector_bytes: CpuTarget::host().vector_bytes.min(16 << (program.seed % 3)) }),
     };

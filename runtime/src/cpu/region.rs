@@ -37,7 +37,8 @@ pub(crate) unsafe fn run_jobs(host: &mut impl Host, jobs: &[Job], words: &[u64],
             faults | unsafe { job.code.run(&words[job.words.clone()], own(claim.start), own(claim.end)) }
         })
     };
-    let is_small = total == 1 || (total <= MAX_SERIAL_BLOCKS.max(jobs.len() as i64) && elements < MIN_PARALLEL_ELEMENTS);
+    let is_small =
+        total == 1 || (total <= MAX_SERIAL_BLOCKS.max(jobs.len() as i64) && elements < MIN_PARALLEL_ELEMENTS);
     let workers = if is_small { 1 } else { (host.threads() as i64).min(total) };
     if workers <= 1 {
         return run(0..total);
