@@ -59,7 +59,7 @@ def execute(module: fx.GraphModule, *args: object, executor: Executor = "fused")
     if not isinstance(module, fx.GraphModule):
         raise Error(f"execute takes a torch.fx.GraphModule, not {type(module).__name__}; see make_traced")
     if module not in _traced_graphs or _traced_graphs[module][0] != module.code:
-        weak = weakref.proxy(module)
+        weak: Any = weakref.proxy(module)
         _traced_graphs[module] = module.code, make_traced(lambda *inputs: _Replay(weak).run(*inputs))
     return _traced_graphs[module][1](*args, executor=executor)
 

@@ -133,7 +133,7 @@ class _Importer:
             self.attrs[node] = self._param(node.name, node.meta.get("val"))
         for node in self._needed_nodes():
             if node.op == "get_attr":
-                self.attrs[node] = self._constant(node.name, operator.attrgetter(node.target)(self.module))
+                self.attrs[node] = self._constant(node.name, operator.attrgetter(str(node.target))(self.module))
             elif node.op == "call_function":
                 self.attrs[node] = self._call(node)
             elif node.op == "output":

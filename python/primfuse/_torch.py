@@ -18,7 +18,8 @@ import torch._functorch.config
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
-from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.output_code import OutputCode
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
@@ -54,6 +55,8 @@ WORDS: dict[str, object] = {
     "channels_last_3d": torch.channels_last_3d,
 }
 _DTYPES = frozenset(DTYPES.values())
+_matches_schema = torch._C._check_schema_allow_fake_script_object
+_interpret_graph = torch._C._jit_interpret_graph  # type: ignore[attr-defined]
 
 
 # Entry points
@@ -65,8 +68,6 @@ reinterpret = _guards._reinterpret_tensor
 current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 exchange_gpu = getattr(torch._C, "_cuda_exchangeDevice", None)
 restore_gpu = getattr(torch._C, "_cuda_maybeExchangeDevice", None)
-
-_matches_schema = torch._C._check_schema_allow_fake_script_object  # type: ignore[attr-defined]
 
 # These have generated bindings with the operator's own signature, which skip the boxed dispatcher.
 _BOUND_DIRECTLY = ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm", "aten.convolution")
@@ -171,7 +172,7 @@ def with_types(text: str, inputs: Sequence[object]) -> str:
             if value.type().kind() == "TensorType":
                 probe.registerOutput(value)
     with torch.no_grad(), torch.random.fork_rng():
-        results = torch._C._jit_interpret_graph(probe, tuple(tree_map_only(torch.Tensor, torch.clone, inputs)))
+        results = _interpret_graph(probe, tuple(tree_map_only(torch.Tensor, torch.clone, inputs)))
     for value, result in zip(made, results if len(made) > 1 else [results], strict=True):
         value.inferTypeFrom(result)
     return str(graph)
@@ -281,18 +282,24 @@ def compile_module(
         return aot_module_simplified(module, fakes, **_aot_settings(compiler, decompositions, False))  # type: ignore[arg-type]
 
 
-def _no_donation() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def _no_donation() -> Iterator[None]:
     """Backward graphs never overwrite saved tensors, so `retain_graph=True` need not be refused."""
-    return torch._functorch.config.patch(donated_buffer=False)
+    with torch._functorch.config.patch(donated_buffer=False):
+        yield
 
 
-def backward_graphs_at_once() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def backward_graphs_at_once() -> Iterator[None]:
     """Has AOTAutograd hand over a backward graph with its forward graph, not at the first `backward()`."""
-    return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        yield
 
 
-def no_recompile_limit() -> contextlib.AbstractContextManager[object]:
-    return torch._dynamo.config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30)
+@contextlib.contextmanager
+def no_recompile_limit() -> Iterator[None]:
+    with torch._dynamo.config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30):
+        yield
 
 
 # CUDA graphs
