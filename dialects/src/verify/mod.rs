@@ -71,6 +71,13 @@ fn check_type(function: &Function, ty: &Type) -> Result<()> {
     ensure!(elements <= MAX_ELEMENTS, "{ty} has more than 2^48 elements");
     let strides = tensor.layout.as_ref().map_or(tensor.rank(), |layout| layout.strides.len());
     ensure!(strides == tensor.rank(), "{ty} needs one stride for each dimension");
+    for (stride, extent) in tensor.layout.iter().flat_map(|layout| layout.strides.iter().zip(&tensor.shape)) {
+        let distance = function.sizes.hint(stride).saturating_mul((function.sizes.hint(extent) - 1).max(0));
+        ensure!(
+            (0..=MAX_ELEMENTS).contains(&distance),
+            "{ty} has a stride that is negative, or spans over 2^48 elements"
+        );
+    }
     Ok(())
 }
 

@@ -9,8 +9,7 @@ use std::sync::Arc;
 
 use primfuse_dialects::plan::{Buffer, Input, OpaqueCall, Pointer, Slot, SlotId, Step};
 use primfuse_dialects::{
-    Attr, Call, Error, Expr, Function, HostOp, Module, Op, OpKind, Plan, Prim, Result, Targets, TensorType, Type,
-    Value, ensure,
+    Attr, Call, Error, Expr, Function, HostOp, Module, Op, OpKind, Plan, Prim, Result, Targets, TensorType, Type, Value,
 };
 
 use self::launch::Kernels;
@@ -145,10 +144,6 @@ impl<'m> Planner<'m> {
         let slot = match self.program.ty(value) {
             Type::Tensor(ty) => {
                 let strides = ty.layout.as_ref().map_or(&[][..], |layout| &layout.strides);
-                ensure!(
-                    strides.iter().all(|stride| self.program.sizes.hint(stride) >= 0),
-                    "{ty} has a negative stride"
-                );
                 Slot::Tensor(Buffer {
                     ty: ty.clone(),
                     shape: self.sizes.ids(&ty.shape)?,

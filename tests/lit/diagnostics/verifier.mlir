@@ -30,6 +30,12 @@ func @sizes_are_bounded(%x: tensor<4294967296x4294967296xf32>) {
 
 // -----
 
+// expected-error @+1 {{has a stride that is negative}}
+func @strides_rise(%x: tensor<4xf32, strides [-1]>) {
+}
+
+// -----
+
 func @launches_name_kernels(%x: tensor<4xf32>) {
   kernel.launch(%x, members = [[@missing]]) // expected-error {{no group or kernel is named @missing}}
 }
