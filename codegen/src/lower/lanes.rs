@@ -60,14 +60,13 @@ impl Writer {
         }
     }
 
-    /// A vector whose lanes are right wherever `sources` names one of `parts`.
+    /// The vector of two or more `sources`, which come from `parts`.
+    ///
+    /// Each half of the parts is merged first, with its lanes in their final order. A transpose then becomes rounds
+    /// of interleaving, in which each register is made from just two.
     fn merge(&self, parts: &[Reg], sources: &[(Reg, usize)]) -> Reg {
         let from_pair = |a: Reg, b: Reg| {
-            let position = |&(part, lane): &(Reg, usize)| match part {
-                _ if part == a => Some(lane),
-                _ => (part == b).then_some(a.ty.lanes + lane),
-            };
-            self.shuffle(a, b, sources.iter().map(position).collect())
+            self.shuffle(a, b, sources.iter().map(|&(part, lane)| if part == a { lane } else { a.ty.lanes + lane }))
         };
         match *parts {
             [x] if x.ty.lanes == 1 => self.splat(x, sources.len()),
@@ -75,19 +74,23 @@ impl Writer {
             [a, b] if a.ty == b.ty && a.ty.lanes > 1 => from_pair(a, b),
             _ => {
                 let (first, second) = parts.split_at(parts.len() / 2);
-                let side = |(lane, (part, _))| match () {
-                    () if first.contains(part) => Some(lane),
-                    () => second.contains(part).then_some(sources.len() + lane),
-                };
-                let mask = sources.iter().map(|(part, lane)| (part, lane)).enumerate().map(side).collect();
-                self.shuffle(self.merge(first, sources), self.merge(second, sources), mask)
+                let (left, right): (Vec<_>, Vec<_>) = sources.iter().partition(|(part, _)| first.contains(part));
+                let width = left.len().max(right.len()).max(2);
+                let [a, b] = [(first, left), (second, right)].map(|(parts, mut own): (_, Vec<(Reg, usize)>)| {
+                    own.resize(width, own[0]);
+                    self.merge(parts, &own)
+                });
+                let mut next = [0..width, width..2 * width];
+                let position = |(part, _): &(Reg, usize)| next[usize::from(second.contains(part))].next();
+                self.shuffle(a, b, sources.iter().filter_map(position))
             }
         }
     }
 
-    fn shuffle(&self, a: Reg, b: Reg, mask: Vec<Option<usize>>) -> Reg {
-        let positions = list(mask.iter().map(|position| position.map_or(-1, |position| position as i64)));
-        self.op(a.ty.with_lanes(mask.len()), format_args!("vector.shuffle {a}, {b} [{positions}] : {}, {}", a.ty, b.ty))
+    fn shuffle(&self, a: Reg, b: Reg, positions: impl Iterator<Item = usize>) -> Reg {
+        let positions: Vec<usize> = positions.collect();
+        let (ty, operand) = (a.ty.with_lanes(positions.len()), a.ty);
+        self.op(ty, format_args!("vector.shuffle {a}, {b} [{}] : {operand}, {operand}", list(positions)))
     }
 
     /// The bits of `x` as integers of `bits` each, which are at least as wide as its lanes.

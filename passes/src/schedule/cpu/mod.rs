@@ -139,7 +139,9 @@ fn tiles(task: &Task, facts: &Facts, lanes: i64, across: usize) -> Option<Mappin
         narrow.or(dividing).unwrap_or(widest.min(1 << facts.hint(&axes[axis]).max(1).ilog2()))
     };
     let inner = side(along, lanes);
-    let lanes = Lanes { outer: side(across, if inner <= MAX_NARROW_SIDE { lanes } else { lanes / 2 }), inner };
+    // A square tile of 32-bit elements would spill from the registers.
+    let is_square = inner <= MAX_NARROW_SIDE || task.main_accesses(facts).iter().all(|access| access.dtype.size() < 4);
+    let lanes = Lanes { outer: side(across, if is_square { lanes } else { lanes / 2 }), inner };
     if task.accumulates_in_memory() || lanes.count() < 8 {
         return None;
     }
@@ -174,7 +176,13 @@ fn tiles(task: &Task, facts: &Facts, lanes: i64, across: usize) -> Option<Mappin
         let line = Point::new(position, Lanes::line(lanes.inner), mask);
         sweeps.push(Sweep::repeated((cells - whole) * lanes.outer, vec![line]));
     }
-    Some(Mapping { row_trips: Some((cells_across - top).minimum(height)), ..Mapping::new(blocks, 1, sweeps) })
+    let jumps = [along, across].iter().all(|&axis| facts.hint(&axes[axis]) > TILE_SIDE);
+    let prefetches = if jumps { prefetch::tiles(task, facts, across, lanes.outer) } else { Vec::new() };
+    Some(Mapping {
+        row_trips: Some((cells_across - top).minimum(height)),
+        prefetches,
+        ..Mapping::new(blocks, 1, sweeps)
+    })
 }
 
 fn row_length(task: &Task, row: &Point) -> Expr {

@@ -15,6 +15,7 @@ const MIN_BYTES: i64 = 1 << 20;
 /// Enough to cover the latency of memory at one core's bandwidth.
 const STREAM_DISTANCE: i64 = 512;
 const COLUMN_DISTANCE: i64 = 8;
+const TRANSPOSED_DISTANCE_BYTES: i64 = 128;
 
 /// One large access for each buffer, where its addresses do not depend on data.
 fn large_accesses(task: &Task, facts: &Facts) -> Vec<Access> {
@@ -40,6 +41,16 @@ pub(super) fn columns(task: &Task, facts: &Facts) -> Vec<Prefetch> {
     let down = task.group.axes.len() - 1;
     let moving = large_accesses(task, facts).into_iter().filter(|access| access.strides[down] != 0);
     moving.map(|access| ahead(&access, 0, down, COLUMN_DISTANCE)).collect()
+}
+
+/// For tiles of `height` along the axis `across`: the next row of tiles, or for a transposed access, the next lines.
+pub(super) fn tiles(task: &Task, facts: &Facts, across: usize, height: i64) -> Vec<Prefetch> {
+    let distance = |access: &Access| match access.strides[across] {
+        1 => TRANSPOSED_DISTANCE_BYTES / access.dtype.size() as i64,
+        _ => height,
+    };
+    let moving = large_accesses(task, facts).into_iter().filter(|access| access.strides[across] != 0);
+    moving.map(|access| ahead(&access, 0, across, distance(&access))).collect()
 }
 
 /// For a walk along the last axis. Past the end of a line it must find the next one, or else seldom get there.
