@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
+from ._padding import padded_addmm, padded_mm
+
 _aten = torch.ops.aten
 _MEAN = 1
 
@@ -24,8 +26,8 @@ _LONG_TAIL = """
 """
 
 # The split into forward and backward saves whatever a whole op reads or writes. With these ops in pieces, it saves a
-# few numbers a row for a cross-entropy loss, and not the log-probabilities.
-_OPENED_FOR_TRAINING = "_log_softmax _log_softmax_backward_data"
+# few numbers a row for a cross-entropy loss, and not the log-probabilities. It cannot see through `detach` either.
+_OPENED_FOR_TRAINING = "_log_softmax _log_softmax_backward_data detach"
 
 
 @functools.cache
@@ -33,6 +35,7 @@ def table(training: bool) -> dict[Any, Callable[..., Any]]:
     """The decompositions for a graph that will be differentiated, or for one that will not."""
     names = _LONG_TAIL.split() + (_OPENED_FOR_TRAINING.split() if training else [])
     decompositions: dict[Any, Callable[..., Any]] = dict(get_decompositions([getattr(_aten, name) for name in names]))
+    decompositions |= {_aten.mm.default: padded_mm, _aten.addmm.default: padded_addmm}
     if training:
         decompositions[_aten.nll_loss_backward.default] = _nll_loss_backward
         decompositions[_aten.nll_loss2d_backward.default] = _nll_loss_backward

@@ -83,3 +83,15 @@ def test_autocast(device):
 def test_without_gradients(place, mode):
     with mode():
         check(place, lambda x, y: x.add_(y.cos()).t(), torch.randn(3, 4), leaf(4), launches=1)
+
+
+def test_an_unaligned_product_is_padded(place):
+    if place.device != "cuda":
+        pytest.skip("only a GPU's matrix products are padded")
+
+    def loss(x, weight, bias):
+        return torch.nn.functional.linear(x, weight, bias).float().logsumexp(-1)
+
+    args = [torch.randn(shape, dtype=torch.bfloat16).div(8).requires_grad_() for shape in [(1024, 515), (3001, 515), 3001]]
+    check(place, loss, *args, left={"aten.addmm", "aten.mm"})
+    assert "3008" in primfuse.explain(loss, *(arg.cuda() for arg in args)).ir("aten")
