@@ -13,8 +13,9 @@ use crate::group::{Access, Copier, Group, Kind, NodeId, Reducer, Write};
 
 /// A GPU block holds a row and its sums in registers.
 const ROW_LENGTHS: std::ops::RangeInclusive<i64> = 64..=8192;
-/// The elements of all copies together on a GPU: what the threads resident at one time can hold.
-const GPU_SLOT_ELEMENTS: i64 = 132 * 512 * 16;
+/// A GPU gets as many copies as its threads hold at one time. Each further sum takes registers, and so threads.
+const GPU_MULTIPROCESSORS: i64 = 132;
+const GPU_THREAD_ELEMENTS: i64 = 16;
 const CPU_SLOTS: i64 = 32;
 /// With fewer rows for each copy, the copies cost more traffic than they save.
 const MIN_ROWS_A_SLOT: i64 = 6;
@@ -50,8 +51,12 @@ fn fold(graph: &mut Graph, row: StepId, column: StepId) -> Option<()> {
     let (Work::Group(rows, device), columns) = (&graph.steps[row].work, graph.group(column)?) else { return None };
     let (device, hint) = (*device, |size: &Expr| graph.sizes.hint(size));
     let length = rows.row_length().as_const().filter(|length| ROW_LENGTHS.contains(length))?;
-    let slots =
-        if device == Device::Cpu { CPU_SLOTS } else { GPU_SLOT_ELEMENTS / (length as u64).next_power_of_two() as i64 };
+    let resident = GPU_MULTIPROCESSORS * if sums(columns).count() == 1 { 768 } else { 512 };
+    let slots = if device == Device::Cpu {
+        CPU_SLOTS
+    } else {
+        resident * GPU_THREAD_ELEMENTS / (length as u64).next_power_of_two() as i64
+    };
     let runs_along_rows = |access: &Access| access.inner_axis().is_some_and(|axis| axis >= rows.parallel);
     let crosses = columns.rows() == length
         && columns.row_length() == rows.rows()

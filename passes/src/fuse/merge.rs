@@ -81,8 +81,10 @@ pub(super) fn join_groups(
     if device(first) != device(second) {
         return Err("they run on different devices");
     }
-    if producer.has_scan() || consumer.has_scan() {
-        return Err("a scan runs in a kernel of its own");
+    let disturbs =
+        |scan: &Group, other: &Group| scan.has_scan() && (other.is_reduction() || other.rows() == scan.rows());
+    if disturbs(producer, consumer) || disturbs(consumer, producer) {
+        return Err("a scan takes only work on its own elements along");
     }
     if is_scatter(graph, first) || is_scatter(graph, second) {
         return Err("a scatter must finish before its result is read");

@@ -16,6 +16,7 @@ mod merge;
 mod outline;
 mod pack;
 mod placement;
+mod reuse;
 mod roots;
 
 use primfuse_dialects::{Function, Location, Module, Result};
@@ -40,7 +41,8 @@ pub struct Refusal {
 
 /// Fuses a program of prims and opaque ops.
 pub fn fuse(function: &Function) -> Result<Fused> {
-    let mut graph = roots::build_graph(function)?;
+    let function = reuse::reuse_copies(function);
+    let mut graph = roots::build_graph(&function)?;
     column_sums::fold_column_sums(&mut graph);
     graph.remove_dead_writes();
     in_place::resolve_write_backs(&mut graph);

@@ -48,10 +48,11 @@ struct Recipe {
 }
 
 /// The number of elements that a reduction combines, if it is to be unrolled. A result that `spreads` back over a
-/// larger tensor does better as a row.
+/// larger tensor does better as a row, and so does a lone result, which may share a launch with longer rows.
 fn unrolled_length(operand: &TensorType, dims: &[usize], spreads: bool) -> Option<i64> {
     let length = Expr::product(dims.iter().map(|&dim| &operand.shape[dim])).as_const();
-    length.filter(|&length| length <= if spreads { 1 } else { MAX_UNROLLED_REDUCTION })
+    let is_lone = length.is_some() && operand.numel().as_const() == length;
+    length.filter(|&length| length <= if spreads || is_lone { 1 } else { MAX_UNROLLED_REDUCTION })
 }
 
 /// Whether a `cat` is written part by part.
@@ -112,7 +113,9 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
 
         let (instructions, read, own) = (recipe.instructions.total(), recipe.bytes.total(), bytes(result));
         let too_large = recipe.ops.total() > MAX_INLINE_OPS as f64 || recipe.reads.total() > MAX_INLINE_READS as f64;
-        let worth_storing = uses[result.index()] > 1.01 && (read >= 2.0 * own || instructions > WORTH_SHARING)
+        // Reading one small tensor again costs less than the launch that storing might take.
+        let saves_bytes = read >= 2.0 * own && (recipe.reads.total() > 1.0 || numel(result) >= LARGE_TENSOR);
+        let worth_storing = uses[result.index()] > 1.01 && (saves_bytes || instructions > WORTH_SHARING)
             || repeated[result.index()] && instructions >= WORTH_HOISTING
             || written[result.index()] && read >= own;
         let stored = too_large || worth_storing && !is_transparent(function, op) && !op.operands.is_empty();
