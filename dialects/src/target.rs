@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Device, Function};
+use crate::{Device, Function, KernelOp, OpKind};
 
 /// A CPU.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -43,6 +43,15 @@ impl GpuTarget {
     /// A typical data-centre GPU of this compute capability.
     pub fn typical(sm: u32) -> Self {
         Self { sm, multiprocessors: if sm >= 90 { 132 } else { 108 } }
+    }
+
+    /// The shared memory of one multiprocessor, in bytes. A block may have all but 1 KiB of it.
+    pub fn shared_bytes(&self) -> usize {
+        match self.sm {
+            80 | 87 => 164 << 10,
+            90..=110 => 228 << 10,
+            _ => 100 << 10,
+        }
     }
 }
 
@@ -92,6 +101,23 @@ pub struct Entry {
     pub bodies: Vec<Function>,
     /// Present if one launch serves several members.
     pub table: Option<TableLayout>,
+}
+
+impl Entry {
+    /// The shared memory in bytes that a GPU launch must ask for. It is zero if the code can declare all that it needs.
+    pub fn dynamic_shared_bytes(&self) -> usize {
+        const MAX_STATIC_BYTES: usize = 48 << 10;
+        let of_body = |body: &Function| {
+            let bytes = body.body.ops.iter().filter_map(|op| match op.kind {
+                OpKind::Kernel(KernelOp::Shared { elements }) => {
+                    Some(elements.max(1).saturating_mul(body.ty(op.results[0]).dtype()?.size()))
+                }
+                _ => None,
+            });
+            bytes.fold(0, |total: usize, bytes| total.saturating_add(bytes.saturating_add(15) & !15))
+        };
+        self.bodies.iter().map(of_body).max().filter(|&bytes| bytes > MAX_STATIC_BYTES).unwrap_or(0)
+    }
 }
 
 /// The parameter of a packed GPU launch: `capacity` rows of `row_words` 64-bit words.

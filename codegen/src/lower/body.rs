@@ -157,6 +157,10 @@ impl Body<'_> {
                 self.backend.prefetch(writer.address(operands[0], operands[1], element));
                 None
             }
+            KernelOp::Linger => {
+                self.backend.linger();
+                None
+            }
             KernelOp::Barrier { cluster } => {
                 self.backend.barrier(cluster);
                 None

@@ -9,7 +9,6 @@ use super::writer::{Reg, Ty, Writer, list, types};
 use super::{Access, Backend, Grid, body, scalar};
 use crate::libdevice;
 
-const MAX_STATIC_SHARED_BYTES: usize = 48 << 10;
 const MAX_PARAMETER_BYTES: usize = 32764;
 
 struct Gpu<'w> {
@@ -40,10 +39,17 @@ pub(super) fn write_module(writer: &Writer, entry: &Entry, target: &GpuTarget) -
                 Some(table) => write_dispatcher(writer, entry, table)?,
                 None => write_entry_point(writer, entry)?,
             }
+            ensure!(
+                shared_bytes <= target.shared_bytes() - 1024,
+                "sm_{} has less than {shared_bytes} bytes of shared memory for a block",
+                target.sm
+            );
             if shared_bytes > 0 {
+                let (linkage, bytes) =
+                    if entry.dynamic_shared_bytes() > 0 { ("external", 0) } else { ("internal", shared_bytes) };
                 let attributes = "{addr_space = 3 : i32, alignment = 16}";
                 writer.declare(format!(
-                    "llvm.mlir.global internal @shared.0() {attributes} : !llvm.array<{shared_bytes} x i8>"
+                    "llvm.mlir.global {linkage} @shared$0() {attributes} : !llvm.array<{bytes} x i8>"
                 ));
             }
             writer.write_declarations();
@@ -179,8 +185,8 @@ impl Backend for Gpu<'_> {
     fn shared(&mut self, bytes: usize) -> Result<Reg> {
         let start = self.shared_bytes.next_multiple_of(16);
         self.shared_bytes = start.saturating_add(bytes.max(1));
-        ensure!(self.shared_bytes <= MAX_STATIC_SHARED_BYTES, "a block has at most 48 KiB of shared memory");
-        let base = self.writer.op(SHARED, format_args!("llvm.mlir.addressof @shared.0 : {SHARED}"));
+
+        let base = self.writer.op(SHARED, format_args!("llvm.mlir.addressof @shared$0 : {SHARED}"));
         Ok(self.writer.offset(base, start))
     }
 
@@ -238,6 +244,13 @@ impl Backend for Gpu<'_> {
             self.writer.line("nvvm.cluster.wait");
         } else {
             self.writer.line("nvvm.barrier0");
+        }
+    }
+
+    fn linger(&self) {
+        if self.grid.cluster > 1 {
+            self.writer.line("nvvm.cluster.arrive.relaxed");
+            self.writer.line("nvvm.cluster.wait");
         }
     }
 

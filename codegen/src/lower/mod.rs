@@ -40,6 +40,7 @@ trait Backend {
     fn atomic(&self, access: Access, x: Reg, combine: Combine, dtype: DType) -> Result<()>;
     fn exchange(&self, x: Reg, xor: usize) -> Result<Reg>;
     fn barrier(&self, cluster: bool);
+    fn linger(&self) {}
     fn load_peer(&self, access: Access, rank: Reg) -> Reg;
     fn assert(&self, ok: Reg, fault: Fault, location: &Location);
     /// The machine's own way to do an elementwise op that gives `result`, where it has one.

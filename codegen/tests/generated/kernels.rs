@@ -120,7 +120,7 @@ fn what_a_target_cannot_run_is_an_error_with_a_location() {
         compile(&entry, target).unwrap_err().to_string()
     };
     let cpu = cpus().next().unwrap();
-    let hoard = "%s = kernel.shared(elements = 20000) : ptr<f32, shared>
+    let hoard = "%s = kernel.shared(elements = 60000) : ptr<f32, shared>
         %i = kernel.thread_id() : i32
         %x = prims.constant(value = 1.0) : f32
         kernel.store(%s, %i, %x, align = 4)";
@@ -132,7 +132,7 @@ fn what_a_target_cannot_run_is_an_error_with_a_location() {
     assert_eq!(refusal("threads = 32, cluster = 1", "", &gpu(75)), "error: sm_75 is older than sm_80");
     assert_eq!(
         refusal("threads = 32, cluster = 1", hoard, &gpu(90)),
-        "test.mlir:2:6: error: a block has at most 48 KiB of shared memory"
+        "error: sm_90 has less than 240000 bytes of shared memory for a block"
     );
 }
 

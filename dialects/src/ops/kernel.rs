@@ -95,6 +95,8 @@ ops! {
         Exchange "exchange" { xor: usize },
         /// Waits for every thread of the block, or of the `cluster`, and makes their writes visible.
         Barrier "barrier" { cluster: bool },
+        /// Keeps the block alive until every thread of its cluster is here. Unlike a barrier it waits for no write.
+        Linger "linger",
         /// `(pointer, index, rank)`: one element of shared memory, from the block with that `i32` rank in the cluster.
         LoadPeer "load_peer",
         /// `(ok)`: a `fault` if any lane is false. On a CPU the kernel goes on, so what follows must be safe.

@@ -73,6 +73,7 @@ impl OpKind {
                     | KernelOp::Prefetch
                     | KernelOp::Atomic { .. }
                     | KernelOp::Barrier { .. }
+                    | KernelOp::Linger
                     | KernelOp::Assert { .. }
                     | KernelOp::For
                     | KernelOp::If

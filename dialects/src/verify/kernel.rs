@@ -100,7 +100,7 @@ pub(super) fn check_kernel(signature: &Signature, op: &KernelOp) -> Result<()> {
             alike && lanes.len() == *count && lanes.iter().all(|&lane| lane < available)
         }
         (KernelOp::Exchange { xor }, [x @ Type::Vector(..)], [result]) => *xor < 32 && x == result,
-        (KernelOp::Barrier { .. }, [], []) => true,
+        (KernelOp::Barrier { .. } | KernelOp::Linger, [], []) => true,
         (KernelOp::LoadPeer, [pointer @ Type::Pointer(_, Space::Shared), index, Type::Vector(DType::I32, 1)], [x]) => {
             x.lanes() == 1 && accesses(pointer, index, x, &[])
         }

@@ -2,7 +2,7 @@
 
 use primfuse_dialects::{Atom, Expr, VarKind};
 
-use crate::group::{BufferId, Group};
+use crate::group::{BufferId, Group, NodeId};
 
 /// The variables that a mapping's expressions are over. They reuse axis ids, as a task's own axes never meet them.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,11 +54,18 @@ pub(super) struct Point {
     pub lanes: Lanes,
     /// The point exists where none of these is negative.
     pub mask: Vec<Expr>,
+    /// Its place in the block's copy of [`Mapping::held_reads`].
+    pub held_at: Expr,
 }
 
 impl Point {
     pub fn new(axes: Vec<Expr>, lanes: Lanes, mask: impl IntoIterator<Item = Expr>) -> Self {
-        Self { axes, lanes, mask: mask.into_iter().filter(|condition| !condition.is_non_negative()).collect() }
+        Self {
+            axes,
+            lanes,
+            held_at: Expr::ZERO,
+            mask: mask.into_iter().filter(|condition| !condition.is_non_negative()).collect(),
+        }
     }
 
     /// The point at `position` in the row of `row`.
@@ -139,6 +146,12 @@ pub(super) struct Prefetch {
     pub index: Expr,
 }
 
+/// Reads that looped passes share, kept in shared memory with room for `capacity` elements of each.
+pub(super) struct HeldReads {
+    pub nodes: Vec<NodeId>,
+    pub capacity: i64,
+}
+
 pub(super) struct Mapping {
     pub blocks: Expr,
     pub threads: usize,
@@ -150,6 +163,7 @@ pub(super) struct Mapping {
     pub sweeps: Vec<Sweep>,
     pub spans: Vec<Span>,
     pub prefetches: Vec<Prefetch>,
+    pub held_reads: Option<HeldReads>,
     /// The slot that the thread's rows are added into, by writes that have slots.
     pub slot: Expr,
     /// The row length up to which values that several looped passes need may be kept in the block's own memory.
@@ -168,6 +182,7 @@ impl Mapping {
             sweeps,
             spans: Vec::new(),
             prefetches: Vec::new(),
+            held_reads: None,
             slot: Expr::ZERO,
             row_cache: None,
         }

@@ -120,7 +120,7 @@ impl<'a> Splitter<'a> {
 
     fn chunked_task(&self, group: Group, chunk: &Expr) -> Task {
         let is_ragged = !self.group.row_length().is_multiple_of(&self.chunk.into());
-        Task { group: group.pruned(), remaining: is_ragged.then(|| self.group.row_length() - chunk * self.chunk) }
+        Task { remaining: is_ragged.then(|| self.group.row_length() - chunk * self.chunk), ..Task::new(group.pruned()) }
     }
 
     fn row_number(&self, positions: &[Expr]) -> Expr {

@@ -69,14 +69,14 @@ impl Task {
         self.passes().iter().map(evaluated).collect()
     }
 
-    /// Whether more than one pass needs the same large input, which should then stay on chip.
-    pub fn rereads(&self, facts: &Facts) -> bool {
+    /// The large reads that more than one pass needs, which should stay on chip.
+    pub fn rereads(&self, facts: &Facts) -> Vec<NodeId> {
         let (accesses, by_pass) = (self.main_accesses(facts), self.nodes_by_pass());
-        self.group.nodes.iter().enumerate().any(|(id, node)| {
-            let is_main =
-                matches!(node.kind, Kind::Read { buffer, .. } if accesses.iter().any(|access| access.buffer == buffer));
-            is_main && by_pass.iter().filter(|nodes| nodes.contains(&id)).count() > 1
-        })
+        let is_large = |id: &NodeId| matches!(self.group.nodes[*id].kind, Kind::Read { buffer, .. } if accesses.iter().any(|access| access.buffer == buffer));
+        (0..self.group.nodes.len())
+            .filter(is_large)
+            .filter(|id| by_pass.iter().filter(|nodes| nodes.contains(id)).count() > 1)
+            .collect()
     }
 
     pub fn main_accesses(&self, facts: &Facts) -> Vec<Access> {

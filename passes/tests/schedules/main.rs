@@ -82,9 +82,19 @@ fn transposes() {
 
 #[test]
 fn rows_are_one_kernel() {
-    for (rows, width) in
-        [(5, 4), (70, 10), (131, 49), (9, 64), (11, 197), (6, 768), (5, 1001), (3, 8200), (2, 20000), (3, 17001)]
-    {
+    for (rows, width) in [
+        (5, 4),
+        (70, 10),
+        (131, 49),
+        (9, 64),
+        (11, 197),
+        (6, 768),
+        (5, 1001),
+        (3, 8200),
+        (2, 20000),
+        (3, 17001),
+        (2, 300000),
+    ] {
         let module = check(|i| vec![softmax(i.halves(&[rows, width]), 1).to(DType::BF16)]);
         assert_eq!(launches(&module), 1, "{rows} x {width}");
         let module = check(|i| vec![normalize(i.halves(&[rows, width]) + i.floats(&[width]), &[1])]);
@@ -94,8 +104,8 @@ fn rows_are_one_kernel() {
 
 #[test]
 fn long_rows_are_split() {
-    check(|i| vec![softmax(i.halves(&[2, 140001]), 1)]);
-    check(|i| vec![normalize(i.floats(&[139264]), &[0])]);
+    check(|i| vec![softmax(i.halves(&[1, 450001]), 1)]);
+    check(|i| vec![normalize(i.floats(&[270336]), &[0])]);
     assert_eq!(launches(&check(|i| vec![i.halves(&[300, 301]).reduce(Reduction::Sum, &[0, 1])])), 2);
 }
 
@@ -154,10 +164,26 @@ fn positions_of_the_first_extreme() {
 }
 
 #[test]
+fn library_calls_share_equal_copies() {
+    let text = "func @main(%x: tensor<4x4xf32>, %w: tensor<4x4xbf16>) {
+      %half = prims.convert(%x) : tensor<4x4xbf16>
+      %a = prims.materialize(%half) : tensor<4x4xbf16, contiguous>
+      %b = prims.materialize(%half) : tensor<4x4xbf16, contiguous>
+      %c = prims.materialize(%half) : tensor<4x4xbf16, contiguous>
+      %v = prims.materialize(%w) : tensor<4x4xbf16, contiguous>
+      %0 = aten.mm(%b, %v) : tensor<4x4xbf16, contiguous>
+      return %a, %c, %0
+    }";
+    let program = primfuse_dialects::parse(text, "test").unwrap();
+    assert_eq!(allocations(&primfuse_passes::fuse(program.main().unwrap()).unwrap().module), 2);
+}
+
+#[test]
 fn scans() {
     for shape in [[1, 5], [7, 300], [150, 9], [1, 20001], [2, 24576], [700, 8]] {
         check(|i| vec![i.floats(&shape).scan(Combine::Sum, 1), i.of(DType::I64, &shape).scan(Combine::Max, 0)]);
     }
+    assert_eq!(launches(&check(|i| vec![i.halves(&[9, 300]).scan(Combine::Sum, 1).to(DType::BF16)])), 1);
 }
 
 #[test]

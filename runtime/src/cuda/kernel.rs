@@ -19,6 +19,7 @@ pub(crate) struct CudaKernel {
     module: sys::CUmodule,
     function: sys::CUfunction,
     threads: u32,
+    shared_bytes: u32,
     has_table: bool,
 }
 
@@ -41,10 +42,17 @@ impl CudaKernel {
         outside_capture(|| {
             let module = load_module(&text, &name)?;
             let (function, threads, has_table) = (std::ptr::null_mut(), threads as u32, entry.table.is_some());
+            let shared_bytes = entry.dynamic_shared_bytes() as u32;
             // Built before the lookup, so that a failure unloads the module.
-            let mut kernel = Self { ordinal, name, context, module, function, threads, has_table };
+            let mut kernel = Self { ordinal, name, context, module, function, threads, shared_bytes, has_table };
             // SAFETY: the module has just been loaded in the current context.
             kernel.function = unsafe { result::module::get_function(module, symbol) }.describe("loading a kernel")?;
+            if shared_bytes > 0 {
+                let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                // SAFETY: the function has just been found in a loaded module.
+                unsafe { result::function::set_function_attribute(kernel.function, limit, shared_bytes as i32) }
+                    .describe("reserving shared memory")?;
+            }
             Ok(kernel)
         })
     }
@@ -59,8 +67,10 @@ impl CudaKernel {
         let mut params: SmallVec<[*mut c_void; 32]> = (0..count).map(|at| first.wrapping_add(at).cast()).collect();
         let _current = self.context.enter()?;
         let (grid, block) = ((blocks, 1, 1), (self.threads, 1, 1));
-        // SAFETY: the caller vouches for the words and the stream. The PTX declares its cluster and shared memory.
-        let launched = unsafe { result::launch_kernel(self.function, grid, block, 0, stream.0.cast(), &mut params) };
+        // SAFETY: the caller vouches for the words and the stream. The PTX declares its cluster.
+        let launched = unsafe {
+            result::launch_kernel(self.function, grid, block, self.shared_bytes, stream.0.cast(), &mut params)
+        };
         launched.or_else(|error| Err(error).describe(&format!("launching {}", self.name)))
     }
 }

@@ -139,6 +139,10 @@ impl<'a> Cluster<'a> {
                 let x = op.operands[0].index();
                 self.define(op.results[0], active, |registers, thread, lane| registers[x].lane(thread ^ xor, lane));
             }
+            KernelOp::Linger => {
+                self.require_all(op, active, self.threads * self.blocks, "cluster")?;
+                self.open_peer_read = None;
+            }
             KernelOp::Barrier { cluster } => self.barrier(op, cluster, active)?,
             KernelOp::Assert { fault } => self.assert(op, fault, active)?,
             KernelOp::For => self.repeat(op, active)?,

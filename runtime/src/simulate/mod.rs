@@ -18,9 +18,6 @@ use self::cluster::Cluster;
 use self::memory::Memory;
 use crate::{Error, Result};
 
-/// The limit on a block's statically declared shared memory.
-const MAX_SHARED_BYTES: usize = 48 * 1024;
-
 const WARP: usize = 32;
 
 /// What the simulator knows during one call of a program.
@@ -109,8 +106,9 @@ fn check_grid(grid: &Grid, threads: usize, cluster: usize) -> Result<(), String>
         _ => 0,
     };
     let shared = grid.kernel.body.ops.iter().map(bytes).fold(0, usize::saturating_add);
-    if shared > MAX_SHARED_BYTES {
-        Err(format!("a block needs {shared} bytes of shared memory, but has {MAX_SHARED_BYTES}"))
+    let limit = gpu.shared_bytes() - 1024;
+    if shared > limit {
+        Err(format!("a block needs {shared} bytes of shared memory, but has {limit}"))
     } else if !threads.is_multiple_of(WARP) {
         Err(format!("{threads} threads are not whole warps"))
     } else if grid.blocks % cluster as i64 != 0 {

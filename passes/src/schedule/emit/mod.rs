@@ -17,7 +17,7 @@ use primfuse_dialects::{
 use super::facts::Facts;
 use super::mapping::{Counter, Mapping, Point, Sweep};
 use super::task::{Pass, Task};
-use crate::group::{BufferId, Group, Kind, NodeId, Timing, Write};
+use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Timing, Write};
 use memory::Pointer;
 use reducers::State;
 
@@ -163,7 +163,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
         self.store_held_sums();
         if self.mapping.team.cluster > 1 {
             // A block's shared memory must outlive its peers' reads of it.
-            self.builder.effect(KernelOp::Barrier { cluster: true }, &[]);
+            self.builder.effect(KernelOp::Linger, &[]);
         }
     }
 
@@ -199,8 +199,8 @@ impl<'a, 'b> Emitter<'a, 'b> {
                 });
                 progress.values().zip(last).for_each(|(value, last)| *value = last);
             }
-            for (accumulator, state) in pass.accumulators.iter().zip(progress.accumulators) {
-                let total = self.join_team(accumulator.reducer, self.join_lanes(accumulator.reducer, state));
+            let reducers: Vec<Reducer> = pass.accumulators.iter().map(|accumulator| accumulator.reducer).collect();
+            for (accumulator, total) in pass.accumulators.iter().zip(self.join_row(&reducers, progress.accumulators)) {
                 accumulator
                     .parts
                     .iter()

@@ -67,6 +67,10 @@ impl<'b> Emitter<'_, 'b> {
         let part = |part: usize| {
             let operand = &self.group.nodes[accumulator.operands[part.min(accumulator.operands.len() - 1)]];
             let is_position = part == 1 && matches!(operand.kind, Kind::Index(_));
+            // Rows side by side have all seen the same number of elements.
+            let is_shared_count =
+                accumulator.reducer == Reducer::Moments && part == 0 && accumulator.operands.len() == 1;
+            let lanes = if is_shared_count && self.is_gpu { 1 } else { lanes };
             self.builder.constant(0, Type::Vector(if is_position { self.index_dtype } else { operand.dtype }, lanes))
         };
         identity(accumulator.reducer, &(0..accumulator.reducer.parts()).map(part).collect::<Vec<_>>())
@@ -120,11 +124,9 @@ impl<'b> Emitter<'_, 'b> {
             Reducer::Moments => {
                 let count = (values.len() * if early { values[0].lanes() } else { 1 }) as f64;
                 let mean = total(Combine::Sum, values) * (1.0 / count);
-                vec![
-                    mean.constant(count),
-                    mean,
-                    total(Combine::Sum, each(&|element| (element[0] - mean) * (element[0] - mean))),
-                ]
+                let gaps = each(&|element| element[0] - mean);
+                let squares = gaps[1..].iter().fold(gaps[0] * gaps[0], |sum, &gap| gap.fma(gap, sum));
+                vec![self.builder.constant(count, Type::scalar(mean.dtype())), mean, total(Combine::Sum, vec![squares])]
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Data that passes through a block's own memory: spans of short rows on a GPU, and a row's costly values on a CPU.
+//! Data that passes through a block's own memory: spans of short rows, and what a long row's passes share.
 
 use indexmap::IndexMap;
 use primfuse_dialects::{Expr, KernelOp, Layout};
@@ -83,9 +83,16 @@ impl<'a, 'b> Emitter<'a, 'b> {
         }
     }
 
-    /// Finds the costly values that one pass computes and a later one needs again.
+    /// Makes room for the mapping's held reads, or for the costly values that one pass computes and a later one needs.
     pub(super) fn allocate_row_caches(&self) -> IndexMap<NodeId, (usize, Pointer<'b>)> {
         let mut caches = IndexMap::new();
+        if let Some(held) = &self.mapping.held_reads {
+            let by_pass = self.task.nodes_by_pass();
+            for &id in &held.nodes {
+                let first = by_pass.iter().position(|nodes| nodes.contains(&id)).unwrap_or(0);
+                caches.insert(id, (first, self.shared(self.group.nodes[id].dtype, held.capacity)));
+            }
+        }
         let Some(length) =
             self.mapping.row_cache.filter(|_| self.mapping.sweeps.iter().all(|sweep| sweep.trips.is_some()))
         else {
@@ -128,7 +135,11 @@ impl<'a, 'b> Emitter<'a, 'b> {
     ) {
         let address = |frame: &Frame| {
             let strides = Layout::contiguous(self.group.reduced_axes()).strides;
-            Address { index: Expr::dot(&frame.point.axes[self.group.parallel..], &strides), guard: self.mask(frame) }
+            let in_row = || Expr::dot(&frame.point.axes[self.group.parallel..], &strides);
+            Address {
+                index: if self.mapping.held_reads.is_some() { frame.point.held_at.clone() } else { in_row() },
+                guard: self.mask(frame),
+            }
         };
         for (&id, (_, cache)) in self.row_caches.iter().filter(|(_, (first, _))| *first < level) {
             frames

@@ -7,11 +7,16 @@ use super::memory::{Address, Pointer};
 use super::reducers::{State, combine, identity, or_identity};
 use super::{Emitter, Frame};
 use crate::group::{NodeId, Reducer};
-use crate::schedule::mapping::{Counter, below};
+use crate::schedule::mapping::{Counter, Lanes, Point, below};
 
 const WARP: i64 = 32;
 /// Past this, joins reuse their shared memory, at the price of a barrier.
 const MAX_FRESH_SHARED_BYTES: i64 = 16 << 10;
+
+/// Each reducer with its own state, from states laid end to end.
+fn apart<'s, 'b>(reducers: &'s [Reducer], mut states: &'s [Val<'b>]) -> impl Iterator<Item = (Reducer, &'s [Val<'b>])> {
+    reducers.iter().map(move |&reducer| (reducer, states.split_off(..reducer.parts()).unwrap_or_default()))
+}
 
 impl<'b> Emitter<'_, 'b> {
     fn thread(&self) -> Expr {
@@ -29,21 +34,38 @@ impl<'b> Emitter<'_, 'b> {
         vec![-self.thread().floor_div(team.stride).modulo(team.size), -rank]
     }
 
-    /// The join of the states of all the team's threads, in each of them.
-    pub(super) fn join_team(&self, reducer: Reducer, state: State<'b>) -> State<'b> {
+    /// The join of each reducer's states over all the lanes and threads of a row, in each of those threads.
+    pub(super) fn join_row(&self, reducers: &[Reducer], states: Vec<State<'b>>) -> Vec<State<'b>> {
+        let states: Vec<State> =
+            reducers.iter().zip(states).map(|(&reducer, state)| self.join_lanes(reducer, state)).collect();
+        // Scalars travel together and share their barriers. Vectors go one by one and share their memory.
+        let together = if self.mapping.row.lanes.count() == 1 { reducers.len().max(1) } else { 1 };
+        let batches = reducers.chunks(together).zip(states.chunks(together));
+        let joined: State = batches.flat_map(|(reducers, states)| self.join_team(reducers, states.concat())).collect();
+        apart(reducers, &joined).map(|(_, state)| state.to_vec()).collect()
+    }
+
+    fn join_each(&self, reducers: &[Reducer], left: &[Val<'b>], right: &[Val<'b>]) -> State<'b> {
+        apart(reducers, left)
+            .zip(apart(reducers, right))
+            .flat_map(|((reducer, left), (_, right))| self.join(reducer, left, right))
+            .collect()
+    }
+
+    fn join_team(&self, reducers: &[Reducer], state: State<'b>) -> State<'b> {
         let team = self.mapping.team;
-        let mut state = self.join_in_warp(reducer, state, team.stride, (team.stride * team.size).min(WARP));
+        let mut state = self.join_in_warp(reducers, state, team.stride, (team.stride * team.size).min(WARP));
         if team.stride * team.size > WARP {
-            state = self.join_warps(reducer, &state, team.stride * team.size / WARP);
+            state = self.join_warps(reducers, &state, team.stride * team.size / WARP);
         }
-        if team.cluster > 1 { self.join_blocks(reducer, &state) } else { state }
+        if team.cluster > 1 { self.join_blocks(reducers, &state) } else { state }
     }
 
     /// Joins threads whose numbers differ in the bits from `low` up to, but not including, `high`.
-    fn join_in_warp(&self, reducer: Reducer, mut state: State<'b>, low: i64, high: i64) -> State<'b> {
+    fn join_in_warp(&self, reducers: &[Reducer], mut state: State<'b>, low: i64, high: i64) -> State<'b> {
         for bit in low.ilog2()..high.ilog2() {
             let other: State = state.iter().map(|&part| self.exchange(part, 1 << bit)).collect();
-            state = self.join(reducer, &state, &other);
+            state = self.join_each(reducers, &state, &other);
         }
         state
     }
@@ -52,7 +74,7 @@ impl<'b> Emitter<'_, 'b> {
         self.builder.op(KernelOp::Exchange { xor }, &[value], value.ty())
     }
 
-    fn join_warps(&self, reducer: Reducer, state: &[Val<'b>], warps: i64) -> State<'b> {
+    fn join_warps(&self, reducers: &[Reducer], state: &[Val<'b>], warps: i64) -> State<'b> {
         let (row, thread) = (self.frame(&self.mapping.row), self.thread());
         let (stride, lanes) = (self.mapping.team.stride, row.point.lanes.count() as i64);
         let buffers = self.team_buffers(state, self.mapping.threads as i64 / WARP * stride * lanes);
@@ -64,6 +86,12 @@ impl<'b> Emitter<'_, 'b> {
         buffers.iter().zip(state).for_each(|(buffer, &part)| self.store(buffer, &own, part, &row));
         self.barrier(false);
 
+        if lanes > 1 {
+            self.join_warps_by_lane(reducers, &buffers, warps);
+            let total = slot(thread.floor_div(WARP * warps) * warps, Vec::new());
+            return buffers.iter().map(|buffer| self.load(buffer, &[(&total, &row)])[0]).collect();
+        }
+
         // A warp's threads of one row each read a share of the warps' states, and then join those.
         let readers = (WARP / stride).min(warps);
         let first = thread.floor_div(WARP * warps) * warps + thread.floor_div(stride).modulo(readers);
@@ -71,8 +99,30 @@ impl<'b> Emitter<'_, 'b> {
             let address = slot(&first + turn * readers, Vec::new());
             buffers.iter().map(|buffer| self.load(buffer, &[(&address, &row)])[0]).collect()
         };
-        let share = (1..warps / readers).fold(read(0), |share, turn| self.join(reducer, &share, &read(turn)));
-        self.join_in_warp(reducer, share, stride, stride * readers)
+        let share = (1..warps / readers).fold(read(0), |share, turn| self.join_each(reducers, &share, &read(turn)));
+        self.join_in_warp(reducers, share, stride, stride * readers)
+    }
+
+    /// Joins each team's states into those of its first warp. A thread takes one lane at a time, so that no join is done
+    /// twice and few registers are needed.
+    fn join_warps_by_lane(&self, reducers: &[Reducer], buffers: &[Pointer<'b>], warps: i64) {
+        let each_warp = self.mapping.team.stride * self.mapping.row.lanes.count() as i64;
+        let (team, member) = (self.thread().floor_div(WARP * warps), self.thread().modulo(WARP * warps));
+        let point = Point::new(Vec::new(), Lanes::line(1), []);
+        let scalar = Frame { point: &point, values: Vec::new() };
+        for first in (0..each_warp).step_by((WARP * warps) as usize) {
+            let lane = &member + first;
+            let at = |warp: i64| Address {
+                index: (&team * warps + warp) * each_warp + &lane,
+                guard: vec![below(&lane, &each_warp.into())],
+            };
+            let read = |warp: i64| -> State<'b> {
+                buffers.iter().map(|buffer| self.load(buffer, &[(&at(warp), &scalar)])[0]).collect()
+            };
+            let total = (1..warps).fold(read(0), |total, warp| self.join_each(reducers, &total, &read(warp)));
+            buffers.iter().zip(total).for_each(|(buffer, part)| self.store(buffer, &at(0), part, &scalar));
+        }
+        self.barrier(false);
     }
 
     /// Shared memory for each part of a state, free to be written.
@@ -93,7 +143,7 @@ impl<'b> Emitter<'_, 'b> {
         state.iter().map(take).collect()
     }
 
-    fn join_blocks(&self, reducer: Reducer, state: &[Val<'b>]) -> State<'b> {
+    fn join_blocks(&self, reducers: &[Reducer], state: &[Val<'b>]) -> State<'b> {
         let (row, thread, blocks) = (self.frame(&self.mapping.row), self.thread(), self.mapping.team.cluster as i64);
         let buffers: Vec<Pointer> = state.iter().map(|part| self.shared(part.dtype(), 1)).collect();
         let own = Address { index: Expr::ZERO, guard: vec![-thread.clone()] };
@@ -107,9 +157,12 @@ impl<'b> Emitter<'_, 'b> {
         let read = |buffer: &Pointer<'b>| {
             self.builder.op(KernelOp::LoadPeer, &[buffer.val, first, rank], Type::scalar(buffer.val.dtype()))
         };
-        let share =
-            or_identity(reducer, buffers.iter().map(read).collect(), self.holds(&[below(&peer, &blocks.into())], &row));
-        self.join_in_warp(reducer, share, 1, readers)
+        let (states, exists): (State, _) =
+            (buffers.iter().map(read).collect(), self.holds(&[below(&peer, &blocks.into())], &row));
+        let share = apart(reducers, &states)
+            .flat_map(|(reducer, state)| or_identity(reducer, state.to_vec(), exists))
+            .collect();
+        self.join_in_warp(reducers, share, 1, readers)
     }
 
     /// A scan's value at a frame, where the team lies within a warp. `carry` is the total of all earlier points.

@@ -28,7 +28,8 @@ pub(super) fn chunk(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Option<i64> 
     if is_small || !facts.at_most(&rows, enough / 2 * lanes * width) || facts.at_most(&length, 2 * shortest) {
         return None;
     }
-    let chunks = ceil_div(enough, ceil_div(facts.total(&rows).max(1), lanes * width));
+    // Joining a block's threads costs as much as several trips of its loop, so a few blocks for each multiprocessor do best.
+    let chunks = ceil_div(enough / 4, ceil_div(facts.total(&rows).max(1), lanes * width));
     Some(next_power_of_two(facts.hint(&length) / chunks).max(shortest))
 }
 
@@ -77,17 +78,22 @@ pub(super) fn map(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
         Point::in_row(group, &row, &position, row.lanes, masked.then(|| below(&position, &end)))
     };
 
-    let stride = size * LOADS_IN_FLIGHT;
-    let sweeps = if !group.has_scan() && facts.at_most(&group.row_length(), stride) {
+    // Narrow loads need more of them in flight.
+    let unroll = (LOADS_IN_FLIGHT * MAX_LANES / lanes).min(next_power_of_two(length / size) / 2).max(LOADS_IN_FLIGHT);
+    let stride = size * unroll;
+    let sweeps = if !group.has_scan() && facts.at_most(&group.row_length(), size * LOADS_IN_FLIGHT) {
         let steps = group.row_length().as_const().map_or(LOADS_IN_FLIGHT, |length| ceil_div(length, size));
         vec![Sweep::once((0..steps).map(|step| at(&member + step * size, true)).collect())]
     } else {
         let start = Counter::Step.below(group.row_length().ceil_div(stride)) * stride + &member;
-        let body = (0..LOADS_IN_FLIGHT).map(|step| at(&start + step * size, false)).collect();
-        let rest = at(end.floor_div(stride) * stride + Counter::Step.below(LOADS_IN_FLIGHT) * size + &member, true);
+        let body = (0..unroll).map(|step| at(&start + step * size, false)).collect();
+        let stride_of_rest = size * LOADS_IN_FLIGHT;
+        let start =
+            end.floor_div(stride) * stride + Counter::Step.below(unroll / LOADS_IN_FLIGHT) * stride_of_rest + &member;
+        let rest = (0..LOADS_IN_FLIGHT).map(|step| at(&start + step * size, true)).collect();
         vec![
             Sweep::repeated(end.floor_div(stride), body),
-            Sweep::repeated(end.modulo(stride).ceil_div(size), vec![rest]),
+            Sweep::repeated(end.modulo(stride).ceil_div(stride_of_rest), rest),
         ]
     };
     Mapping { team, row, ..Mapping::new(blocks, threads, sweeps) }

@@ -1,6 +1,7 @@
 //! The GPU's schedulers. All aim at one thing: enough 16-byte accesses in flight to saturate memory.
 
 mod columns;
+mod cut;
 mod pointwise;
 mod rows;
 
@@ -35,13 +36,14 @@ pub(super) fn stages(task: Task, facts: &Facts, gpu: &GpuTarget, scratch: &mut S
             .and_then(|chunk| split_scan(&task, chunk, columnwise, scratch))
             .unwrap_or_else(|| vec![task]);
     }
-    let fits_a_block = if columnwise { columns::fits_a_block(&task, facts) } else { rows::fits_a_block(&task, facts) };
+    let fits_a_block =
+        if columnwise { columns::fits_a_block(&task, facts) } else { rows::fits_registers(&task, facts) };
     if fits_a_block {
         return vec![task];
     }
     let online = Task::new(with_online_reductions(&task.group));
-    if !columnwise && online.rereads(facts) && rows::fits_a_cluster(&task, facts, gpu) {
-        return vec![task];
+    if !columnwise && rows::shared_memory_team(&online, facts, gpu).is_some() {
+        return vec![online];
     }
     let chunk = if columnwise { columns::chunk(&online, facts, gpu) } else { rows::chunk(&online, facts, gpu) };
     match chunk {

@@ -66,25 +66,35 @@ fn tiles(task: &Task, facts: &Facts, across: usize) -> Mapping {
     let lanes = Lanes { outer: side(across), inner: side(along) };
     let (cells_along, cells_across) = (axes[along].floor_div(lanes.inner), axes[across].floor_div(lanes.outer));
 
-    // A warp covers 8 by 4 cells, which fills whole sectors in both directions.
+    // A warp's cells are arranged so that it covers whole sectors in both directions.
+    let warp_width = match (lanes.inner, lanes.outer) {
+        (1, 1) => WARP / 2,
+        (along, across) if along >= 4 * across => WARP / 8,
+        (along, across) if across >= 4 * along => WARP / 2,
+        _ => WARP / 4,
+    };
     let room = |cells: &Expr| cells.as_const().map_or(BLOCK, next_power_of_two);
-    let threads_across = (BLOCK / (WARP / 4).min(room(&cells_along))).min(room(&cells_across));
+    let threads_across = (BLOCK / warp_width.min(room(&cells_along))).min(room(&cells_across));
     let threads_along = BLOCK / threads_across;
-    // Single elements need several loads in flight, and a longer stretch of the crosswise access for the cache to join.
-    let steps =
-        if lanes.count() < 8 { (8 / lanes.count() as i64).min(room(&cells_along) / threads_along).max(1) } else { 1 };
+    // A thread takes several small cells, to have enough loads in flight and for the cache to join their sectors.
+    let steps = 2 * MAX_LANES / lanes.count() as i64;
+    let steps_across = steps.clamp(1, LOADS_IN_FLIGHT).min((room(&cells_across) / threads_across).max(1));
+    let steps_along = (steps / steps_across).min(room(&cells_along) / threads_along).max(1);
 
     let mut grid = axes.clone();
-    (grid[along], grid[across]) = (cells_along.ceil_div(threads_along * steps), cells_across.ceil_div(threads_across));
+    (grid[along], grid[across]) =
+        (cells_along.ceil_div(threads_along * steps_along), cells_across.ceil_div(threads_across * steps_across));
     let blocks = Expr::product(&grid);
     let (tile, thread) = (Counter::Block.below(&blocks).unflatten(&grid), Counter::Thread.below(BLOCK));
     let step = |step: i64| {
-        let cell_along = (&tile[along] * steps + step) * threads_along + thread.modulo(threads_along);
-        let cell_across = &tile[across] * threads_across + thread.floor_div(threads_along);
+        let cell_along =
+            (&tile[along] * steps_along + step / steps_across) * threads_along + thread.modulo(threads_along);
+        let cell_across =
+            (&tile[across] * steps_across + step % steps_across) * threads_across + thread.floor_div(threads_along);
         let mut position = tile.clone();
         position[along] = &cell_along * lanes.inner + Counter::Lane.below(lanes.inner);
         position[across] = &cell_across * lanes.outer + Counter::OuterLane.below(lanes.outer);
         Point::new(position, lanes, [below(&cell_along, &cells_along), below(&cell_across, &cells_across)])
     };
-    Mapping::new(blocks, BLOCK, vec![Sweep::once((0..steps).map(step).collect())])
+    Mapping::new(blocks, BLOCK, vec![Sweep::once((0..steps_along * steps_across).map(step).collect())])
 }
