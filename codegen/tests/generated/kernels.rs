@@ -53,6 +53,8 @@ fn gathers_scatters_atomics_branches_and_faults() {
           %index = kernel.load(%places, %at, align = 8) : vector<4xi64>
           %inside = prims.lt(%index, %limit) : vector<4xbool>
           kernel.assert(%inside, fault = domain)
+          %far = kernel.pick(%index, lanes = [1]) : i64
+          kernel.prefetch(%x, %far)
           %v = kernel.load(%x, %index, %inside, align = 4) : vector<4xf32>
           %own = kernel.shared(elements = 4) : ptr<f32, shared>
           kernel.store(%own, %zero, %v, align = 16)
