@@ -1,6 +1,6 @@
 """The same families at other widths, row counts and dtypes, to find cliffs between the usual shapes.
 
-    compare.py --workloads sweep.py
+compare.py --workloads sweep.py
 """
 
 from collections.abc import Callable
@@ -61,5 +61,10 @@ WORKLOADS = [
     *cases(interleaved_rotation, "pointwise", [128]),
     *cases(transposed_copy, "transpose", [3, 17, 64, 1025, 50257]),
     *cases(running_sum, "scan", [64, 1024, 1048576], partial(matrix, single=True)),
-    Workload("embedding_norm", "gather", embedding_norm, lambda m: (m.half(m.rows(65536), 768), m.ints(m.rows(65536), m.rows(65536)))),
+    Workload(
+        "embedding_norm",
+        "gather",
+        embedding_norm,
+        lambda m: (m.half(m.rows(65536), 768), m.ints(m.rows(65536), m.rows(65536))),
+    ),
 ]
