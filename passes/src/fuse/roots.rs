@@ -272,9 +272,9 @@ impl<'f> Roots<'f> {
     fn scatter(&mut self, op: &Op, home: &Home) -> Result<()> {
         let OpKind::Prim(Prim::Scatter { combine }) = op.kind else { return Ok(()) };
         let (base, updates) = (self.tensor(op.operands[0])?, self.tensor(op.operands[1])?);
-        if base.numel() == 0 {
+        if self.graph.sizes.equal(&base.numel(), &Expr::ZERO) {
             primfuse_dialects::ensure!(
-                self.graph.sizes.hint(&updates.numel()) == 0,
+                self.graph.sizes.equal(&updates.numel(), &Expr::ZERO),
                 "cannot scatter into an empty tensor"
             );
         }

@@ -79,6 +79,9 @@ struct Family {
     operands: Vec<Vec<Value>>,
 }
 
+/// The stage's position, its shape, and a number that keeps a launch to itself.
+type LaunchKey = (usize, (usize, usize), usize);
+
 type ScheduleKey<'m> = (&'m str, &'m Target, Vec<Vec<Expr>>, Vec<i64>);
 
 struct Scheduler<'m, 'b> {
@@ -137,7 +140,7 @@ impl<'m, 'b> Scheduler<'m, 'b> {
             family.operands.push(own.to_vec());
         }
 
-        let mut launches: IndexMap<(usize, usize, usize, usize), (Vec<Member>, Vec<Val>)> = IndexMap::new();
+        let mut launches: IndexMap<LaunchKey, (Vec<Member>, Vec<Val>)> = IndexMap::new();
         for (name, family) in families {
             let function = self.functions[name];
             let schedule = self.schedule_of(function, &family, target)?;
@@ -154,8 +157,7 @@ impl<'m, 'b> Scheduler<'m, 'b> {
                 for (sizes, buffers) in family.sizes.iter().zip(&buffers) {
                     // A packed launch cannot hold clusters.
                     let alone = if stage.shape.1 > 1 { launches.len() + 1 } else { 0 };
-                    let (members, operands) =
-                        launches.entry((position, stage.shape.0, stage.shape.1, alone)).or_default();
+                    let (members, operands) = launches.entry((position, stage.shape, alone)).or_default();
                     members.push(Member { function: stage.kernel.clone(), sizes: sizes.clone() });
                     operands.extend(stage.buffers.iter().map(|&buffer| buffers[buffer]));
                 }

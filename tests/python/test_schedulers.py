@@ -1,0 +1,66 @@
+"""Each GPU scheduler on a real GPU, at sizes too large for the simulator. docs/performance.md runs these under
+compute-sanitizer."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import primfuse
+from harness import assert_same
+
+pytestmark = pytest.mark.cuda
+
+
+def normalize(x, dims):
+    centred = x - x.mean(dims, keepdim=True)
+    return centred * (centred.square().mean(dims, keepdim=True) + 1e-5).rsqrt()
+
+
+def norm_backward(x):
+    weighted = x * x.sum(1, keepdim=True)
+    return weighted, weighted.sum(0), x.sum(0)
+
+
+CASES = {
+    "flat_with_tail": (lambda x: x.sigmoid() + x[0], (301, 197)),
+    "register_tiles": (lambda x: x.t().contiguous(), (520, 264)),
+    "single_element_tiles": (lambda x: x.t().contiguous(), (333, 257)),
+    "narrow_tiles": (lambda x: x.t().contiguous(), (4096, 3)),
+    "spans": (lambda x: x.softmax(1), (1001, 49)),
+    "warp_rows": (lambda x: x.softmax(1), (301, 768)),
+    "peeled_rows": (lambda x: x.softmax(1), (301, 1025)),
+    "block_rows": (lambda x: F.layer_norm(x, [12288]), (5, 12288)),
+    "shared_rows": (lambda x: x.softmax(1), (3, 50257)),
+    "cluster_rows": (lambda x: x.softmax(1), (3, 131072)),
+    "large_cluster_rows": (lambda x: F.layer_norm(x, [400001]), (2, 400001)),
+    "split_rows": (lambda x: x.softmax(1), (1, 1000003)),
+    "positions": (lambda x: (x.argmax(1), x.argmin(0)), (70, 40001)),
+    "columns": (lambda x: x.softmax(0), (100, 4096)),
+    "split_columns": (lambda x: normalize(x.float(), [0]), (9001, 256)),
+    "column_sums_in_rows": (lambda x: norm_backward(x.float()), (3301, 2048)),
+    "scans": (lambda x: (x.float().cumsum(1), x.float().cumsum(0)), (700, 301)),
+    "split_scan": (lambda x: x.float().cumsum(1), (2, 70001)),
+    "gather": (lambda x: x[torch.arange(90, device=x.device).square() % 50], (50, 136)),
+    "scatter": (lambda x: x[:9].float().index_add(0, torch.arange(50, device=x.device) % 9, x.float()), (50, 136)),
+    "packed": (lambda x: torch._foreach_neg(x.split([1, 7, 300, 92])), (400, 37)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_scheduler(name):
+    fn, shape = CASES[name]
+    x = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+    results = [primfuse.make_traced(fn)(x, executor="strict"), fn(x), fn(x.double())]
+    assert primfuse.stats().kernels_launched > 0
+    leaves = [[result] if isinstance(result, torch.Tensor) else result for result in results]
+    for got, want, wide in zip(*leaves, strict=True):
+        assert_same(got, want, wide)
+
+
+def test_more_elements_than_32_bits_count():
+    x = torch.zeros(2**16 + 1, 2**15, dtype=torch.uint8, device="cuda")
+    x[-1, -3] = 7
+    shifted, position, columns = primfuse.make_traced(lambda x: (x + 1, x.argmax(), x.amax(0)))(x, executor="strict")
+    assert torch.equal(shifted, x + 1)
+    assert position.item() == x.numel() - 3
+    assert torch.equal(columns, x[-1])
