@@ -155,22 +155,29 @@ impl<'b> Decomposer<'b> {
     /// Checks a ref's result against the type that the program declares, which also gives eager's strides.
     fn annotated(&self, output: Output<'b>, declared: &Type) -> Result<Slot<'b>> {
         let tensor = output.placed(self.context).ok_or_else(|| Error::unsupported("a result that it omits is used"))?;
-        let inferred = tensor.ty();
-        let hints = |shape: &[_]| self.context.builder.hints(shape);
-        match declared {
-            Type::Unknown => Ok(Slot::Tensor(tensor)),
-            Type::Tensor(declared)
-                if (declared.dtype, declared.device) == (inferred.dtype, inferred.device)
-                    && hints(&declared.shape) == hints(&inferred.shape) =>
-            {
-                Ok(Slot::Tensor(match (&declared.layout, output) {
-                    (None, _) => tensor,
-                    (Some(layout), Output::Alias(_)) => tensor.with_idle_strides(&layout.strides),
-                    (Some(layout), _) => tensor.laid_out(&layout.strides),
-                }))
-            }
-            _ => Err(Error::unsupported(format!("its ref gives {inferred}, not {declared}"))),
+        let (inferred, builder) = (tensor.ty(), &self.context.builder);
+        let mismatch = || Error::unsupported(format!("its ref gives {inferred}, not {declared}"));
+        let declared = match declared {
+            Type::Unknown => return Ok(Slot::Tensor(tensor)),
+            other => other.as_tensor().ok_or_else(mismatch)?,
+        };
+        if declared.device != inferred.device || builder.hints(&declared.shape) != builder.hints(&inferred.shape) {
+            return Err(mismatch());
         }
+        let is_view = matches!(output, Output::Alias(_));
+        let tensor = match (inferred.dtype, declared.dtype) {
+            (own, wanted) if own == wanted => tensor,
+            // Tracing and eager disagree on the precision of some saved statistics. Later ops expect the trace's.
+            (own, wanted) if own.is_float() && wanted.is_float() && !is_view => {
+                self.context.fresh(tensor.read().to(wanted), tensor.layout())
+            }
+            _ => return Err(mismatch()),
+        };
+        Ok(Slot::Tensor(match &declared.layout {
+            None => tensor,
+            Some(layout) if is_view => tensor.with_idle_strides(&layout.strides),
+            Some(layout) => tensor.laid_out(&layout.strides),
+        }))
     }
 
     fn keep_opaque(&mut self, op: &Op, call: &Call, slots: &[Slot<'b>], reason: &str) -> Result<()> {

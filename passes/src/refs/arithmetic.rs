@@ -31,8 +31,10 @@ pub(super) fn register(table: &mut Table) {
         nextafter(self, other) => nextafter;
         heaviside(self, values) => exact(|x, at_zero| x.eq(0).select(at_zero, x.gt(0).to(x.dtype())));
 
-        maximum | max | clamp_min(self, other) => exact(Val::max);
-        minimum | min | clamp_max(self, other) => exact(Val::min);
+        maximum | clamp_min(self, other) => exact(Val::max);
+        max(self, other) => |a: Val<'b>, b: Val<'b>| exact(Val::max)(a.into(), b.into());
+        min(self, other) => |a: Val<'b>, b: Val<'b>| exact(Val::min)(a.into(), b.into());
+        minimum | clamp_max(self, other) => exact(Val::min);
         fmax(self, other) => exact(|a, b| a.is_nan().select(b, b.is_nan().select(a, a.max(b))));
         fmin(self, other) => exact(|a, b| a.is_nan().select(b, b.is_nan().select(a, a.min(b))));
         clamp | clip(self, min = None, max = None) => clamp;

@@ -109,7 +109,7 @@ fn layer_norm<'b>(
     let [row, _] = trailing_axes(x, &normalized)?;
     let [mean, scale, normal] = standardize(widened(x), &row, eps);
     let mean = if row.count() == 0 { mean.constant(0.0) } else { mean };
-    let saved = |statistic: Val<'b>| row.keep(statistic.to(statistics_dtype(x, None)), true);
+    let saved = |statistic: Val<'b>| row.keep(statistic.to(statistics_dtype(x, weight)), true);
     Ok([affine(normal, weight, bias, |param| param).to(x.dtype()), saved(mean), saved(scale)])
 }
 
@@ -173,7 +173,8 @@ fn group_norm<'b>(
     let grouped = widened(x).reshape(&shape);
     let [mean, scale, normal] = standardize(grouped, &Axes::of(grouped, |dim| dim >= 2), eps);
     let result = affine(normal, weight, bias, |param| param.reshape(&shape[1..3]).broadcast(&shape, &[1, 2]));
-    Ok([result.reshape(&x.shape()), mean, scale].map(|result| result.to(x.dtype())))
+    let saved = weight.unwrap_or(x).dtype();
+Ok([result.reshape(&x.shape()).to(x.dtype()), mean.to(saved), scale.to(saved)])
 }
 
 fn group_norm_backward<'b>(
@@ -234,7 +235,7 @@ fn batch_norm<'b>(
     let result = affine(wide - batch.spread(mean), Some(factor), bias, |param| batch.spread(param));
     let saved = [mean, scale].map(|statistic| {
         let is_kept = training || x.device() != Device::Cpu;
-        if is_kept { statistic } else { statistic.slice(0, 0, 0, 1) }.to(statistics_dtype(x, None))
+        if is_kept { statistic } else { statistic.slice(0, 0, 0, 1) }.to(statistics_dtype(x, weight))
     });
     Ok([result.to(x.dtype())].into_iter().chain(saved).chain(running.into_iter().flatten()).collect())
 }

@@ -33,6 +33,8 @@ pub(super) fn register(table: &mut Table) {
         linalg__powsum(self, ord = 2, dim = None, keepdim = false; dtype = None) => power_sum;
         powsum(self, ord = 2, dtype = None) => |x, order, dtype| power_sum(x, order, Vec::new(), false, dtype);
 
+        _cdist_forward(x1, x2, p, compute_mode) => distances;
+
         cumsum(self, dim; dtype = None) => scan(Combine::Sum);
         cumprod(self, dim; dtype = None) => scan(Combine::Prod);
         cummax(self, dim) => running_extreme(Combine::Max);
@@ -221,6 +223,19 @@ fn norm(x: Val, order: Option<f64>, dims: Vec<i64>, keepdim: bool, dtype: Option
         order => float_power(sum_of_powers(x, order, &axes), 1.0 / order),
     };
     Ok(axes.keep(norm.to(dtype), keepdim))
+}
+
+/// The distance from each row of `a` to each row of `b`.
+fn distances<'b>(a: Val<'b>, b: Val<'b>, order: f64, _method: Ignored) -> Result<Val<'b>> {
+    ensure!(a.rank() >= 2 && b.rank() >= 2, "distances are between the rows of matrices");
+    let spaced = |x: Val<'b>, back: usize| {
+        let mut shape = x.shape();
+        shape.insert(x.rank() - back, Expr::ONE);
+        widened(x).reshape(&shape)
+    };
+    let gaps = spaced(a, 1) - spaced(b, 2);
+    let distances = norm(gaps, Some(order), vec![-1], false, None)?.to(a.dtype());
+    Ok(if gaps.tensor().numel() == 0 { distances.constant(0.0) } else { distances })
 }
 
 fn scan<'b>(combine: Combine) -> impl Fn(Val<'b>, i64, Option<DType>) -> Result<Val<'b>> {
