@@ -98,6 +98,17 @@ def observe(function, inputs, case, widen=False):
     return results, [gradient.contiguous() for gradient in gradients], inputs
 
 
+def in_float64(function, inputs, case):
+    """Eager's answer at full precision, if it has one."""
+    torch.set_default_dtype(torch.float64)
+    try:
+        return observe(function, inputs, case, widen=True)
+    except (RuntimeError, TypeError):
+        return None
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def prepare(function, inputs, case):
     """What runs the function in primfuse, and what runs the same trace in PyTorch."""
     if case.mode == "torchscript":
@@ -130,10 +141,7 @@ def check_sample(case, sample):
         compiled, uncompiled = prepare(function, inputs, case)
     except Exception:
         return False
-    try:
-        wide = observe(function, inputs, case, widen=True)
-    except (RuntimeError, TypeError):
-        wide = expected
+    wide = in_float64(function, inputs, case) or expected
     try:
         primfuse.reset_stats()
         actual = observe(compiled, inputs, case)

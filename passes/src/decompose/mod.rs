@@ -200,8 +200,9 @@ impl<'b> Decomposer<'b> {
         let types = op.results.iter().enumerate().map(|(position, &result)| {
             match (self.function.ty(result), mutated.get(position)) {
                 (_, Some(&updated)) => Ok(operands[updated].ty()),
-                (Type::Unknown, _) => {
-                    let inferred = invocation(call, slots)?.opaque_type(self.context)?;
+                // Tracing is often wrong about side results, such as the bookkeeping of `embedding_bag`.
+                _ if position > 0 && !self.used[result.index()] => Ok(Type::Object),
+                (Type::Unknown, _) => { let inferred = invocation(call, slots)?.opaque_type(self.context)?;
                     inferred.ok_or_else(|| refuse("the types of its results are not known"))
                 }
                 (Type::Tensor(tensor), _) if tensor.layout.is_none() => Ok(tensor.contiguous().into()),
