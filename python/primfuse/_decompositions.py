@@ -20,9 +20,9 @@ _LONG_TAIL = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _chunk_cat _fused_dropout
     _prelu_kernel_backward _unsafe_masked_index _unsafe_masked_index_put_accumulate _weight_norm_interface addmv addr
     affine_grid_generator batch_norm_backward block_diag channel_shuffle col2im cudnn_batch_norm
-    cudnn_batch_norm_backward diag_embed dist dot grid_sampler_2d im2col isin linalg_cross logit_backward
-    multi_margin_loss multilabel_margin_loss_forward mv mvlgamma renorm rot90 rrelu_with_noise_backward
-    soft_margin_loss_backward trace tril_indices triu_indices unfold_backward vdot
+    cudnn_batch_norm_backward diag_embed dist grid_sampler_2d im2col isin linalg_cross logit_backward
+    multi_margin_loss multilabel_margin_loss_forward mvlgamma renorm rot90 rrelu_with_noise_backward
+    soft_margin_loss_backward trace tril_indices triu_indices unfold_backward
 """
 
 # The split into forward and backward saves whatever a whole op reads or writes. With these ops in pieces, it saves a

@@ -34,4 +34,76 @@ EXCEPTIONS = [
         r"|.*rrelu|.*fractional_max.*|.*_lowrank",
     ),
     Excuse("all", "it compiles CUDA C of its own, outside any graph", ops=r"jiterator.*"),
+    Excuse(
+        "all",
+        "tracing gives wrong types to the results of `unique`",
+        ops=r"unique.*|index_fill",
+        cases=r"^unique|-gradient-",
+    ),
+    Excuse(
+        "fallback",
+        "a library does it",
+        detail=r"\.(mm|addmm|bmm|baddbmm|addbmm|_trilinear|_?convolution\w*|\w*scaled_dot_product\w*)\b",
+    ),
+    Excuse(
+        "fallback",
+        "it is linear algebra, an FFT, or on complex or sparse tensors",
+        ops=r"linalg\.(?!vector_norm|vecdot|cross|diagonal|vander).*|fft\.(?!i?fftshift).*|i?stft|cholesky.*|lu.*|qr|svd"
+        r"|geqrf|ormqr|pinverse|logdet|matrix_exp|triangular_solve|norm\.nuc|sparse\..*|to_sparse|view_as_complex"
+        r"|complex|polar|cdouble|cfloat|chalf",
+    ),
+    Excuse("fallback", "it sorts", ops=r"(arg|m)?sort|topk|kthvalue|mode|.*median|.*quantile|isin"),
+    Excuse(
+        "fallback",
+        "a shape, or a number on the host, depends on data",
+        ops=r"nonzero.*|argwhere|masked_select|combinations|repeat_interleave|item|equal|allclose|narrow|tensor_split"
+        r"|cov|corrcoef|hist.*|bincount|_segment_reduce.*|.*embedding_bag|.*ctc_loss|.*gaussian_nll_loss|.*one_hot",
+    ),
+    Excuse(
+        "fallback",
+        "indexing by a mask gives a shape that depends on data",
+        ops=r"__getitem__|index_put|masked_scatter|masked_fill",
+        detail=r"index|nonzero|masked_scatter_backward",
+    ),
+    Excuse("fallback", "it reaches memory outside its input", ops=r"as_strided.*", detail=r"as_strided"),
+    Excuse(
+        "fallback",
+        "each element needs a loop whose length depends on data",
+        ops=r"gcd|lcm|igammac?|special\.(hermite|laguerre|legendre)_polynomial.*",
+    ),
+    Excuse(
+        "fallback",
+        "it is rare, and has no ref",
+        detail=r"airy_ai|logcumsumexp|hash_tensor|pdist|cdist_backward|embedding_renorm|grid_sampler_(3d|2d_backward)"
+        r"|upsample_\w+_aa|multi\w*_margin_loss_backward",
+    ),
+    Excuse("fallback", "eager interpolates bytes in fixed point", cases=r"-uint8-", detail=r"upsample"),
+    Excuse(
+        "fallback",
+        "a trace keeps this composite whole, and it has no ref",
+        ops=r"_batch_norm_with_update|_chunk_cat|_unsafe_masked_index.*|addmv|addr|atleast_.d|block_diag|cartesian_prod"
+        r"|cdist|column_stack|(linalg\.)?cross|(cumulative_)?trap.*|diag|diag_embed|diagflat|diff|dist|[dhv]split|einsum"
+        r"|fft\..*shift|float_power|gradient|grid_sampler_2d|inner|kron|linalg\.(vecdot|diagonal|vander)|mvlgamma.*"
+        r"|nanmean|renorm|rot90|tensordot|trace|tri[lu]_indices|masked\..*|signal\..*|nn\.functional\.(.*_loss|bilinear"
+        r"|channel_shuffle|cross_entropy|grid_sample|instance_norm|kl_div|unfold)",
+        cases=r"-torchscript-",
+    ),
+    Excuse(
+        "refusal",
+        "Kernel takes dense real tensors of known shapes",
+        cases=r"-torchscript-",
+        detail=r"is not supported here|depends on a tensor's data|must be an int, or a dense tensor",
+    ),
+    Excuse(
+        "strides",
+        "tracing predicts other strides than eager's, and the trace's are kept",
+        ops=r"div\.floor_rounding|floor_divide|nn\.functional\.max_unpool.*",
+    ),
+    Excuse("strides", "eager keeps the gaps of its input", ops=r"\w+_scatter", cases=r"-torchscript-"),
+    Excuse(
+        "zero signs",
+        "eager's own vector and scalar code differ, or the zero is a cancellation",
+        ops=r".*layer_norm|.*(soft|tanh)shrink|.*relu6?|.*hardtanh|clamp.*|.*grid_sample.*",
+    ),
+    Excuse("accuracy", "the sample is a short sum that cancels", ops=r"addr|.*multilabel_margin_loss"),
 ]

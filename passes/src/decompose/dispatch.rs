@@ -32,6 +32,11 @@ pub(super) fn mutated_arguments(call: &Call) -> impl Iterator<Item = &Attr> {
     in_place.into_iter().chain(call.keywords.iter().filter(|(name, _)| name == "out").map(|(_, arg)| arg))
 }
 
+/// Whether an in-place call points its tensor at other memory, rather than writing to it.
+pub(super) fn changes_storage(call: &Call) -> bool {
+    matches!(split_name(&call.name), ("aten", "set_" | "resize_" | "resize_as_" | "as_strided_", _))
+}
+
 pub(super) fn collect_operands(arg: &Attr, operands: &mut Vec<usize>) {
     match arg {
         Attr::Operand(operand) => operands.push(*operand),

@@ -13,8 +13,8 @@ pub use dispatch::has_ref;
 pub use lowerings::{Argument, Lowerings};
 pub(crate) use memory::Tensor;
 use primfuse_dialects::{
-    Attr, Builder, Call, Device, Error, Function, FunctionKind, Layout, Op, OpKind, Prim, Result, TensorType, Type,
-    Val, Value,
+    Attr, Builder, Call, DType, Device, Error, Function, FunctionKind, Layout, Op, OpKind, Prim, Result, TensorType,
+    Type, Val, Value,
 };
 use rustc_hash::FxHashMap;
 pub(crate) use sizes::SizeQueries;
@@ -58,6 +58,8 @@ pub(crate) struct Context {
     pub builder: Builder,
     pub lowerings: Lowerings,
     memory: RefCell<Memory>,
+    /// The dtype that the program states for the current op's first result. It reveals PyTorch's default dtype.
+    pub declared_dtype: Cell<Option<DType>>,
     /// Each device's key for random numbers, drawn when it is first needed.
     pub seeds: RefCell<FxHashMap<Device, Value>>,
     /// How many random ops there have been. Each has a stream of its own.
@@ -66,8 +68,15 @@ pub(crate) struct Context {
 
 impl Context {
     fn new(header: &Function, lowerings: &Lowerings) -> Self {
-        let (memory, seeds, random_streams) = Default::default();
-        Self { builder: Builder::new(header), lowerings: lowerings.clone(), memory, seeds, random_streams }
+        let (memory, declared_dtype, seeds, random_streams) = Default::default();
+        Self {
+            builder: Builder::new(header),
+            lowerings: lowerings.clone(),
+            memory,
+            declared_dtype,
+            seeds,
+            random_streams,
+        }
     }
 }
 
@@ -125,6 +134,7 @@ impl<'b> Decomposer<'b> {
     fn call(&mut self, op: &Op, call: &Call) -> Result<()> {
         let builder = &self.context.builder;
         let operands = op.operands.iter().map(|&operand| self.slot(operand)).collect::<Result<Vec<_>>>()?;
+        self.context.declared_dtype.set(op.results.first().and_then(|&result| self.function.ty(result).dtype()));
         let outputs = invocation(call, &operands).and_then(|invocation| invocation.run(self.context));
         builder.set_approximate(false);
         match builder.take_error().and(outputs).and_then(|outputs| self.define_results(op, outputs)) {
@@ -144,16 +154,16 @@ impl<'b> Decomposer<'b> {
         if outputs.len() != op.results.len() {
             return Err(Error::invalid(format!("there are {} results, not {}", outputs.len(), op.results.len())));
         }
-        for (&result, output) in op.results.iter().zip(outputs) {
+        for (position, (&result, output)) in op.results.iter().zip(outputs).enumerate() {
             if self.used[result.index()] {
-                self.slots[result.index()] = Some(self.annotated(output, self.function.ty(result))?);
+                self.slots[result.index()] = Some(self.annotated(output, self.function.ty(result), position > 0)?);
             }
         }
         Ok(())
     }
 
     /// Checks a ref's result against the type that the program declares, which also gives eager's strides.
-    fn annotated(&self, output: Output<'b>, declared: &Type) -> Result<Slot<'b>> {
+    fn annotated(&self, output: Output<'b>, declared: &Type, is_side_result: bool) -> Result<Slot<'b>> {
         let tensor = output.placed(self.context).ok_or_else(|| Error::unsupported("a result that it omits is used"))?;
         let (inferred, builder) = (tensor.ty(), &self.context.builder);
         let mismatch = || Error::unsupported(format!("its ref gives {inferred}, not {declared}"));
@@ -168,7 +178,7 @@ impl<'b> Decomposer<'b> {
         let tensor = match (inferred.dtype, declared.dtype) {
             (own, wanted) if own == wanted => tensor,
             // Tracing and eager disagree on the precision of some saved statistics. Later ops expect the trace's.
-            (own, wanted) if own.is_float() && wanted.is_float() && !is_view => {
+            (own, wanted) if own.is_float() && wanted.is_float() && is_side_result && !is_view => {
                 self.context.fresh(tensor.read().to(wanted), tensor.layout())
             }
             _ => return Err(mismatch()),
@@ -187,6 +197,9 @@ impl<'b> Decomposer<'b> {
         let mut mutated = Vec::new();
         dispatch::mutated_arguments(call).for_each(|arg| dispatch::collect_operands(arg, &mut mutated));
         mutated.retain(|&position| matches!(slots.get(position), Some(Slot::Tensor(_))));
+        if !mutated.is_empty() && dispatch::changes_storage(call) {
+            return Err(refuse("it changes which memory a tensor holds"));
+        }
         if mutated.len() > op.results.len() {
             return Err(refuse("it updates tensors that it does not return"));
         }
@@ -202,7 +215,8 @@ impl<'b> Decomposer<'b> {
                 (_, Some(&updated)) => Ok(operands[updated].ty()),
                 // Tracing is often wrong about side results, such as the bookkeeping of `embedding_bag`.
                 _ if position > 0 && !self.used[result.index()] => Ok(Type::Object),
-                (Type::Unknown, _) => { let inferred = invocation(call, slots)?.opaque_type(self.context)?;
+                (Type::Unknown, _) => {
+                    let inferred = invocation(call, slots)?.opaque_type(self.context)?;
                     inferred.ok_or_else(|| refuse("the types of its results are not known"))
                 }
                 (Type::Tensor(tensor), _) if tensor.layout.is_none() => Ok(tensor.contiguous().into()),

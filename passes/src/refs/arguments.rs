@@ -57,7 +57,7 @@ pub(super) struct Options {
 
 impl Parameter<'_> for Options {
     fn take(args: &mut Arguments) -> Option<Self> {
-        let dtype = Parameter::take(args)?;
+        let dtype = <Option<DType> as Parameter>::take(args)?.or(args.context.declared_dtype.get());
         let is_strided = match args.rest.next()? {
             Attr::Word(word) => word == "strided",
             Attr::Int(code) => *code == 0,

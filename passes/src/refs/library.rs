@@ -1,4 +1,5 @@
 //! Matrix products. They run in a library, so their refs only bring them to the forms `mm`, `addmm` and `bmm`.
+//! A product with a vector is a reduction, and fuses.
 
 use primfuse_dialects::{Attr, Call};
 
@@ -8,7 +9,7 @@ use super::{arithmetic, reduction, view};
 
 pub(super) fn register(table: &mut Table) {
     rows! { table, aten, Contiguous:
-        matmul(self, other) => matmul;
+        matmul | mv | dot | vdot(self, other) => matmul;
         linear(input, weight, bias = None) => linear;
     }
     // These ops stay opaque. Their rows give a value of the result's type, for programs that do not state it.
@@ -51,6 +52,8 @@ fn rows_of(x: Tensor) -> Result<(Tensor, Vec<Expr>)> {
 fn matmul<'b>(a: Tensor<'b>, b: Tensor<'b>) -> Result<Output<'b>> {
     ensure!(a.rank() > 0 && b.rank() > 0, "a factor needs at least one dimension");
     if b.rank() == 1 {
+        let fits = a.builder().equal(&a.ty().shape[a.rank() - 1], &b.ty().shape[0]);
+        ensure!(fits, "the shapes {:?} and {:?} cannot be multiplied", a.shape(), b.shape());
         let terms = arithmetic::mul(widened(a.read()).into(), widened(b.read()).into());
         return Ok(Output::Fresh(reduction::sum(terms, vec![-1], false, None)?.to(a.ty().dtype)));
     }

@@ -15,6 +15,7 @@ mod activation;
 mod arguments;
 mod arithmetic;
 mod bessel;
+mod composite;
 mod factory;
 mod indexing;
 mod interpolation;
@@ -44,6 +45,7 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
     activation::register(&mut table);
     arithmetic::register(&mut table);
     bessel::register(&mut table);
+    composite::register(&mut table);
     factory::register(&mut table);
     indexing::register(&mut table);
     interpolation::register(&mut table);

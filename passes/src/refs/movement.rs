@@ -35,7 +35,7 @@ pub(super) fn register(table: &mut Table) {
     }
 }
 
-fn cat(parts: Vec<Val>, dim: i64) -> Result<Val> {
+pub(super) fn cat(parts: Vec<Val>, dim: i64) -> Result<Val> {
     let dtype = parts.iter().map(|part| part.dtype()).reduce(DType::promote);
     let dtype = dtype.ok_or_else(|| Error::invalid("there are no tensors to join"))?;
     // A tensor of shape [0] may be joined to anything.
@@ -136,7 +136,7 @@ fn wrap<'b>(position: Val<'b>, extent: &Expr) -> Val<'b> {
     (position + extent) % extent
 }
 
-fn flip(x: Val, dims: Vec<i64>) -> Result<Val> {
+pub(super) fn flip(x: Val, dims: Vec<i64>) -> Result<Val> {
     dims.iter().try_fold(x, |x, &dim| {
         let dim = axis(dim, x.rank())?;
         Ok(if x.extent(dim) == 0 || x.extent(dim) == 1 {
@@ -162,7 +162,7 @@ fn roll(x: Val, shifts: Vec<Expr>, dims: Vec<i64>) -> Result<Val> {
     })
 }
 
-fn repeat(x: Val, counts: Vec<Expr>) -> Result<Val> {
+pub(super) fn repeat(x: Val, counts: Vec<Expr>) -> Result<Val> {
     ensure!(counts.len() >= x.rank(), "each dimension needs a number of repeats");
     let extents = [vec![Expr::ONE; counts.len() - x.rank()], x.shape()].concat();
     let pairs = || counts.iter().zip(&extents);

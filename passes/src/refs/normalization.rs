@@ -162,7 +162,7 @@ fn grouped_shape(x: Val, groups: i64) -> Result<Vec<Expr>> {
     Ok(shape)
 }
 
-fn group_norm<'b>(
+pub(super) fn group_norm<'b>(
     x: Val<'b>,
     groups: i64,
     weight: Option<Val<'b>>,
@@ -174,7 +174,7 @@ fn group_norm<'b>(
     let [mean, scale, normal] = standardize(grouped, &Axes::of(grouped, |dim| dim >= 2), eps);
     let result = affine(normal, weight, bias, |param| param.reshape(&shape[1..3]).broadcast(&shape, &[1, 2]));
     let saved = weight.unwrap_or(x).dtype();
-Ok([result.reshape(&x.shape()).to(x.dtype()), mean.to(saved), scale.to(saved)])
+    Ok([result.reshape(&x.shape()).to(x.dtype()), mean.to(saved), scale.to(saved)])
 }
 
 fn group_norm_backward<'b>(

@@ -31,7 +31,9 @@ pub(super) fn register(table: &mut Table) {
         norm(self, p, dim, keepdim = false) => |x, p, dims, keepdim| norm(x, p, dims, keepdim, None);
         norm(self, p, dim, keepdim; dtype) => norm;
         linalg__powsum(self, ord = 2, dim = None, keepdim = false; dtype = None) => power_sum;
-        powsum(self, ord = 2, dtype = None) => |x, order, dtype| power_sum(x, order, Vec::new(), false, dtype);
+        _foreach_powsum(self, ord = 2, dtype = None) => |members: Vec<Val<'b>>, order, dtype| {
+            members.into_iter().map(|x| power_sum(x, order, Vec::new(), false, dtype)).collect::<Vec<_>>()
+        };
 
         _cdist_forward(x1, x2, p, compute_mode) => distances;
 
@@ -211,7 +213,7 @@ fn power_sum(x: Val, order: f64, dims: Vec<i64>, keepdim: bool, dtype: Option<DT
     Ok(axes.keep(sum_of_powers(widened(x.to(dtype)), order, &axes).to(dtype), keepdim))
 }
 
-fn norm(x: Val, order: Option<f64>, dims: Vec<i64>, keepdim: bool, dtype: Option<DType>) -> Result<Val> {
+pub(super) fn norm(x: Val, order: Option<f64>, dims: Vec<i64>, keepdim: bool, dtype: Option<DType>) -> Result<Val> {
     let (axes, dtype) = (Axes::new(x, &dims)?, dtype.unwrap_or(x.dtype()));
     ensure!(dtype.is_float(), "a norm is not defined on {dtype}");
     let x = x.to(dtype).to(dtype.computed_as());

@@ -8,17 +8,22 @@ pub(super) fn register(table: &mut Table) {
     rows! { table, aten, Contiguous:
         alias | detach | lift | lift_fresh | positive | real | conj | _conj(self) => |x: Tensor<'b>| x;
         resolve_conj | resolve_neg | conj_physical(self) => |x: Tensor<'b>| x;
+        _assert_tensor_metadata(a, size = None, stride = None, dtype = None; device = None, layout = None) =>
+            |_: Ignored, _: Ignored, _: Ignored, _: Ignored, _: Ignored, _: Ignored| Vec::<Output>::new();
         view | reshape | _unsafe_view | _reshape(self, size) => reshape;
         _reshape_alias(self, size, stride) => |x, shape, _: Ignored| reshape(x, shape);
         view_as | reshape_as(self, other) => |x, other: Tensor<'b>| reshape(x, other.shape());
         flatten(self, start_dim = 0, end_dim = -1) => flatten;
-        ravel(self) => |x| flatten(x, 0, -1);
+        ravel(self) => |x: Tensor<'b>| {
+            let is_dense = layout::is_dense_in(x.builder(), &x.ty(), &(0..x.rank()).collect::<Vec<_>>());
+            flatten(if is_dense { x } else { x.context.fresh(x.read(), Layout::contiguous(&x.shape())) }, 0, -1)
+        };
         unflatten(self, dim, sizes) => unflatten;
         squeeze(self, dim = None) => squeeze;
         unsqueeze(self, dim) => unsqueeze;
         permute(self, dims) => permute;
         transpose | swapaxes | swapdims(self, dim0, dim1) => transpose;
-        t(self) => |x| transpose(x, 0, -1);
+        t | matrix_H(self) => |x| transpose(x, 0, -1);
         mT | mH | adjoint(self) => |x| transpose(x, -2, -1);
         numpy_T(self) => |x: Tensor<'b>| x.permute(&(0..x.rank()).rev().collect::<Vec<_>>());
         movedim | moveaxis(self, source, destination) => movedim;
