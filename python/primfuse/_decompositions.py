@@ -26,7 +26,8 @@ _LONG_TAIL = """
 """
 
 # The split into forward and backward saves whatever a whole op reads or writes. With these ops in pieces, it saves a
-# few numbers a row for a cross-entropy loss, and not the log-probabilities. It cannot see through `detach` either.
+# few numbers a row for a cross-entropy loss, and not the log-probabilities.
+# It never recomputes through the `detach` with which autograd keeps a result, but does through the alias it becomes.
 _OPENED_FOR_TRAINING = "_log_softmax _log_softmax_backward_data detach"
 
 
