@@ -39,7 +39,7 @@ def test_fill_has_eagers_distribution(device, name, dtype):
     x = torch.zeros(COUNT, dtype=dtype, device=device)
     drawn = primfuse.make_traced(FILLS[name])(x)
     counts = primfuse.stats()
-    assert (drawn.dtype, counts.kernels_launched, counts.fallback_ops) == (dtype, 1, {"aten.randint": 1})
+    assert (drawn.dtype, counts.kernels_launched, counts.fallback_ops) == (dtype, 1, {"aten.randint.low": 1})
     # Equal distributions exceed this once in a million seeds.
     assert distribution_gap(drawn, FILLS[name](x.double()).to(dtype)) < 2.7 * math.sqrt(2 / COUNT)
 
@@ -57,7 +57,7 @@ def test_seed_reproduces_a_run_and_nothing_else_repeats(place):
     assert all(map(torch.equal, draw(x), first))
     correlations = torch.stack([*first, *second, first[0].roll(1)]).corrcoef().fill_diagonal_(0)
     assert correlations.abs().max() < 0.1
-    assert primfuse.stats().fallback_ops == {"aten.randint": 3}
+    assert primfuse.stats().fallback_ops == {"aten.randint.low": 3}
 
 
 def test_backward_sees_the_mask_of_forward(place):

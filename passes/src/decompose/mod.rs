@@ -60,7 +60,7 @@ pub(crate) struct Context {
     memory: RefCell<Memory>,
     /// The dtype that the program states for the current op's first result. It reveals PyTorch's default dtype.
     pub declared_dtype: Cell<Option<DType>>,
-    /// Each device's key for random numbers, drawn when it is first needed.
+    /// Each device's seed for random numbers, drawn when it is first needed.
     pub seeds: RefCell<FxHashMap<Device, Value>>,
     /// How many random ops there have been. Each has a stream of its own.
     pub random_streams: Cell<u32>,

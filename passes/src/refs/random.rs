@@ -1,7 +1,7 @@
 //! Random fills and dropout.
 //!
-//! An element's bits are Philox4x32-10 of its position and of its op's number, under a key that the graph draws
-//! once a run from PyTorch's generator. They are pure functions of that key, so they fuse and may be recomputed.
+//! An element's bits are Philox4x32-10 of its position, its op's number, and a seed that the graph draws once a run
+//! from PyTorch's generator. They are pure functions of that seed, so they fuse and may be recomputed.
 
 use std::f64::consts::{PI, TAU};
 
@@ -56,8 +56,8 @@ fn like(x: Tensor, options: Options) -> TensorType {
     options.or(x).ty(x.shape(), DType::F32)
 }
 
-/// The graph's key on `device`: a 0-d `i64` tensor.
-fn key(context: &Context, device: Device) -> Val<'_> {
+/// The graph's seed on `device`: a 0-d `i64` tensor.
+fn seed(context: &Context, device: Device) -> Val<'_> {
     let draw = || {
         let args = vec![Attr::Int(i64::MIN.into()), Attr::Int(i64::MAX.into()), Attr::List(Vec::new())];
         let keywords = vec![("dtype".into(), DType::I64.into()), ("device".into(), Attr::Device(device))];
@@ -78,7 +78,7 @@ fn unsigned(word: Val) -> Val {
 }
 
 /// Philox4x32-10, from "Parallel random numbers: as easy as 1, 2, 3" (Salmon and others, 2011).
-fn philox<'b>(mut counter: [Val<'b>; 4], key: [Val<'b>; 2]) -> [Val<'b>; 4] {
+fn philox<'b>(mut counter: [Val<'b>; 4], key: [i64; 2]) -> [Val<'b>; 4] {
     const MULTIPLIERS: [i64; 2] = [0xd251_1f53, 0xcd9e_8d57];
     const KEY_STEPS: [i64; 2] = [0x9e37_79b9, 0xbb67_ae85];
     for round in 0..10 {
@@ -93,7 +93,9 @@ fn philox<'b>(mut counter: [Val<'b>; 4], key: [Val<'b>; 2]) -> [Val<'b>; 4] {
 fn words<'b>(context: &'b Context, ty: &TensorType) -> [Val<'b>; 4] {
     let stream = context.random_streams.replace(context.random_streams.get() + 1);
     let [low, high] = halves(context.builder.iota(&[ty.numel()], 0, ty.device).reshape(&ty.shape));
-    philox([low, high, low.constant(i64::from(stream)), low.constant(0)], halves(key(context, ty.device)))
+    let [third, fourth] = halves(seed(context, ty.device).expand(&ty.shape));
+    // The seed joins the counter, not the key, so that the key of every round is a constant.
+    philox([low, high, third, fourth], [stream.into(), 0])
 }
 
 /// A multiple of `2^-bits` in `[0, 1)`, for a result of `dtype`.
@@ -198,7 +200,7 @@ mod tests {
         let builder = Builder::new(&Function::new("f", FunctionKind::Program));
         let word = |bits: i64| builder.constant(bits, TensorType::new(DType::I32, [], Device::Cpu));
         let counter = [0x243f_6a88, 0x85a3_08d3, 0x1319_8a2e, 0x0370_7344].map(word);
-        let function = builder.finish(&philox(counter, [0xa409_3822, 0x299f_31d0].map(word))).unwrap();
+        let function = builder.finish(&philox(counter, [0xa409_3822, 0x299f_31d0])).unwrap();
 
         let mut values = vec![Scalar::Int(0); function.types.len()];
         for op in &function.body.ops {
