@@ -43,7 +43,7 @@ EXCEPTIONS = [
     Excuse(
         "fallback",
         "a library does it",
-        detail=r"\.(mm|addmm|bmm|baddbmm|addbmm|_trilinear|_?convolution\w*|\w*scaled_dot_product\w*)\b",
+        detail=r"\.(mm|addmm|bmm|baddbmm|addbmm|_trilinear|_euclidean_dist|_?convolution\w*|\w*scaled_dot_product\w*)\b",
     ),
     Excuse(
         "fallback",
@@ -77,6 +77,7 @@ EXCEPTIONS = [
         detail=r"airy_ai|logcumsumexp|hash_tensor|pdist|cdist_backward|embedding_renorm|grid_sampler_(3d|2d_backward)"
         r"|upsample_\w+_aa|multi\w*_margin_loss_backward",
     ),
+    Excuse("fallback", "eager counts integers between float bounds in its own way", ops="arange", cases="int"),
     Excuse("fallback", "eager interpolates bytes in fixed point", cases=r"-uint8-", detail=r"upsample"),
     Excuse(
         "fallback",
@@ -105,5 +106,6 @@ EXCEPTIONS = [
         "eager's own vector and scalar code differ, or the zero is a cancellation",
         ops=r".*layer_norm|.*(soft|tanh)shrink|.*relu6?|.*hardtanh|clamp.*|.*grid_sample.*",
     ),
-    Excuse("accuracy", "the sample is a short sum that cancels", ops=r"addr|.*multilabel_margin_loss"),
+    Excuse("accuracy", "the sample is a short sum that cancels", ops=r"addr|.*multilabel_margin_loss", cases="float32"),
+    Excuse("accuracy", "eager's series has few terms", ops=r"special\.bessel_.*|polygamma.*_n_1", cases="float64"),
 ]

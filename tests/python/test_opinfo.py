@@ -8,6 +8,7 @@ import itertools
 import os
 import random
 import re
+import traceback
 import warnings
 from dataclasses import dataclass
 
@@ -24,6 +25,8 @@ from primfuse import _executors, _torch
 SCOPE = os.environ.get("PRIMFUSE_OPINFO", "")
 QUICK_CASES, QUICK_SAMPLES = 240, 2
 LARGEST_SIMULATED = 5000
+# Distances from eager, where there is no wider answer to measure both against, or an exception says not to.
+FLOAT64, LOOSE = 1e-11, 1e-5
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,9 @@ def observe(function, inputs, case, widen=False):
     results = [results] if isinstance(results, torch.Tensor) else list(results)
     gradients = []
     if differentiable := [result for result in results if result.requires_grad]:
-        seeds = [torch.arange(r.numel(), device=r.device).cos().bfloat16().to(r.dtype).view(r.shape) for r in differentiable]
+        seeds = [
+            torch.arange(r.numel(), device=r.device).cos().bfloat16().to(r.dtype).view(r.shape) for r in differentiable
+        ]
         wanted = [x for x in inputs if x.requires_grad]
         gradients = torch.autograd.grad(differentiable, wanted, seeds, allow_unused=True, materialize_grads=True)
     return results, [gradient.contiguous() for gradient in gradients], inputs
@@ -127,10 +132,12 @@ def compare(case, actual, expected, wide):
             got, want = got.contiguous(), want.contiguous()
         if case.excused("zero signs") or position >= len(expected[0]):
             got, want = (x + 0 if x.is_floating_point() else x for x in (got, want))
-        if case.excused("accuracy"):
-            torch.testing.assert_close(got, want, equal_nan=True, rtol=2e-2 if want.itemsize == 2 else 1e-4, atol=1e-4)
-        else:
+        tolerance = LOOSE if case.excused("accuracy") else FLOAT64 if want.dtype == torch.float64 else None
+        if tolerance is None:
             assert_same(got, want, tree_leaves(wide)[position])
+        else:
+            assert_same(got, want, wide=got.detach())  # All but the finite values.
+            torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 def check_sample(case, sample):
@@ -154,7 +161,9 @@ def check_sample(case, sample):
             return False
         if isinstance(failure, primfuse.UnsupportedError) and case.excused("refusal", str(failure)):
             return False
-        raise AssertionError(f"{failure}\non {sample.summary()}") from failure
+        raise AssertionError(
+            f"{str(failure) or traceback.extract_tb(failure.__traceback__)[-1].line}\non {sample.summary()}"
+        ) from failure
 
     left = [name for name in counts.fallback_ops if not case.excused("fallback", name)]
     assert not left, f"{left} ran in PyTorch on {sample.summary()}"
