@@ -33,16 +33,21 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Compiles a graph from Dynamo. Its forward and backward graphs are appended to `made`, if that is given."""
 
-    settings = options.settings()
+    settings, training = options.settings(), needs_gradients(examples)
+    # The wrapper turns these off for the ops that PyTorch runs.
+    needs_modes_off = training or _torch.is_autocasting()
+    unwrapped: list[CompiledGraph] = []
 
     def compiler(aten_module: fx.GraphModule, role: str) -> CompiledGraph:
         graph = CompiledGraph(aten_module, role, settings, options.cuda_graphs)
         if made is not None:
             made.append(graph)
+        if role == "inference" and not needs_modes_off and _torch.needs_no_wrapper(module, examples, aten_module):
+            unwrapped.append(graph)
         return graph
 
     separate_aliased_members(module)
-    decompositions = _decompositions.table(needs_gradients(examples))
+    decompositions = _decompositions.table(training)
     cached = made is None and _primfuse.BUILD_ID is not None and len(module.graph.nodes) >= _NODES_WORTH_CACHING
     tag = f"primfuse {_primfuse.BUILD_ID} {options} {settings} {sorted(map(str, decompositions))}" if cached else None
     try:
@@ -54,6 +59,9 @@ def compile_graph(
         return module.forward
 
     offsets = assumed_offsets(module, examples)
+    if unwrapped and not offsets:
+        run_graph = unwrapped[0].run
+        return lambda *args: run_graph([*args])
 
     def run(*args: Any) -> Any:
         if offsets and any(args[position].storage_offset() != offset for position, offset in offsets):

@@ -28,17 +28,17 @@ class CompiledGraph(_torch.OutputCode):
     def _load(self) -> None:
         self.program = _primfuse.Program.from_fx(self._graph, self._settings)
         run: Callable[[list[Any]], Any] = self._run_with_sizes if self._graph.derived.names else self.program.run
-        self._run = self._cuda_graph.wrap(run) if self._cuda_graph else run
+        self.run = self._cuda_graph.wrap(run) if self._cuda_graph else run
 
     def _run_with_sizes(self, inputs: list[Any]) -> Any:
         inputs.extend(self._graph.derived.values(inputs))
         return self.program.run(inputs)
 
     def __call__(self, inputs: Any) -> Any:
-        return self._run(inputs)
+        return self.run(inputs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("program", "_run")}
+        return {name: value for name, value in vars(self).items() if name not in ("program", "run")}
 
     def prepare_for_serialization(self) -> None:
         try:

@@ -22,7 +22,7 @@ from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompil
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.output_code import OutputCode
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
@@ -171,7 +171,8 @@ def with_types(text: str, inputs: Sequence[object]) -> str:
         for value in node.outputs():
             if value.type().kind() == "TensorType":
                 probe.registerOutput(value)
-    with torch.no_grad(), torch.random.fork_rng():
+    gpus = {x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda}
+    with torch.no_grad(), torch.random.fork_rng(gpus):
         results = _interpret_graph(probe, tuple(tree_map_only(torch.Tensor, torch.clone, inputs)))
     for value, result in zip(made, results if len(made) > 1 else [results], strict=True):
         value.inferTypeFrom(result)
@@ -216,6 +217,10 @@ def writes_argument(node: fx.Node) -> Iterator[fx.Node]:
 # Tracing
 
 
+def is_autocasting() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
 def global_state() -> tuple[object, ...]:
     """The switches of PyTorch that change what a trace holds."""
     autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
@@ -239,6 +244,9 @@ def trace(
 def _aot_settings(compiler: GraphCompiler, decompositions: dict[Any, Any], cached: bool) -> dict[str, Any]:
     def for_role(role: str) -> Callable[..., OutputCode]:
         def compile_graph(module: fx.GraphModule, _examples: Sequence[object]) -> OutputCode:
+            if role == "forward" and (donated := _forward_metadata().bw_donated_idxs):
+                # Backward graphs never overwrite saved tensors, so `retain_graph=True` need not be refused.
+                donated.clear()
             return compiler(module, role)
 
         return SerializableAOTDispatchCompiler(OutputCode, compile_graph) if cached else compile_graph
@@ -262,14 +270,16 @@ def compile_dynamo_graph(
 ) -> Callable[..., Any]:
     """Runs AOTAutograd. With a `cache_tag`, its traces are kept on disk apart from those of any other tag."""
     with contextlib.ExitStack() as patches:
-        patches.enter_context(_no_donation())
+        patches.enter_context(_default_generator_only())
         if cache_tag is not None:
             # An entry is saved once both graphs exist, and only while these settings hold.
             patches.enter_context(torch._functorch.config.patch(bundled_autograd_cache=True))
             patches.enter_context(backward_graphs_at_once())
             tag = torch.compiler.config.cache_key_tag + cache_tag
             patches.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
-        return aot_autograd(**_aot_settings(compiler, decompositions, cache_tag is not None))(module, examples)
+        compiled = aot_autograd(**_aot_settings(compiler, decompositions, cache_tag is not None))(module, examples)
+    # Without the layer that turns Dynamo off, as Dynamo puts another around whatever a back end returns.
+    return getattr(compiled, "_torchdynamo_orig_callable", compiled)
 
 
 def compile_module(
@@ -278,15 +288,41 @@ def compile_module(
     """Runs AOTAutograd outside Dynamo. The result holds for the shapes, strides and aliasing of `tensors` only."""
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(tensor) for tensor in tensors]
-    with torch._guards.tracing(torch._guards.TracingContext(mode)), _no_donation():
+    with torch._guards.tracing(torch._guards.TracingContext(mode)), _default_generator_only():
         return aot_module_simplified(module, fakes, **_aot_settings(compiler, decompositions, False))  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager
-def _no_donation() -> Iterator[None]:
-    """Backward graphs never overwrite saved tensors, so `retain_graph=True` need not be refused."""
-    with torch._functorch.config.patch(donated_buffer=False):
+def _default_generator_only() -> Iterator[None]:
+    """Has checkpointed random ops on a GPU use the default generator, not copies that `manual_seed` cannot reach."""
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
         yield
+
+
+def _forward_metadata() -> Any:
+    """What AOTAutograd has found out about the forward or inference graph that it is handing over."""
+    return torch._guards.TracingContext.get().fw_metadata
+
+
+def needs_no_wrapper(outer: fx.GraphModule, examples: Sequence[object], inner: fx.GraphModule) -> bool:
+    """Whether AOTAutograd's wrapper around `inner`, the inference graph that it is handing over, would do nothing.
+
+    `outer` is Dynamo's graph. The wrapper costs more than a small kernel does.
+    """
+    found, context = _forward_metadata(), torch._guards.TracingContext.get()
+    results = [
+        getattr(node, "meta", {}).get("example_value") for node in tree_flatten(outer.graph.output_node().args)[0]
+    ]
+    plain = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+    return (
+        all(type(value) in plain for value in (*examples, *results))
+        and len(inner.graph.find_nodes(op="placeholder")) == len(examples)
+        and len(tree_flatten(inner.graph.output_node().args)[0]) == len(results)
+        and not any(x.mutates_data or x.mutates_metadata or x.mutates_storage_metadata for x in found.input_info)
+        and not (found.num_outputs_aliased or found.num_unsafe_view_outputs or found.dynamic_outputs or found.tokens)
+        and found.grad_enabled_mutation is None
+        and not context.fakify_first_call
+    )
 
 
 @contextlib.contextmanager
@@ -318,8 +354,7 @@ def static_inputs(module: fx.GraphModule, role: str) -> list[int]:
 
     if role == "backward":
         return list(range(count_tangents(module)))
-    context = torch._guards.TracingContext.try_get()
-    return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
+    return list(_forward_metadata().static_input_indices)
 
 
 def placeholder_info(module: fx.GraphModule) -> tuple[object, ...]:

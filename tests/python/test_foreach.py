@@ -155,8 +155,10 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_twenty_steps_of_an_optimizer(place, name):
     ours = parameters(place.device)
-    theirs, rate = copy.deepcopy(ours), torch.tensor(0.01)
-    fused = getattr(torch.optim, name)(ours, lr=rate, **OPTIMIZERS[name])
+    theirs, rate = copy.deepcopy(ours), torch.tensor(0.01, device=place.device)
+    # What Dynamo chooses by itself on a GPU.
+    style = {"foreach": True} | ({} if name == "SGD" else {"capturable": True})
+    fused = getattr(torch.optim, name)(ours, lr=rate, **style, **OPTIMIZERS[name])
     eager = getattr(torch.optim, name)(theirs, lr=0.01, **OPTIMIZERS[name])
     step = place.compile(fused.step, fullgraph=False)
     for count in range(20):

@@ -59,9 +59,10 @@ def test_backward_sees_the_mask_of_dropout(device, checkpointed):
     assert primfuse.stats().kernels_launched > 0
 
 
-def test_backward_twice(device):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_backward_twice(device, dynamic):
     x = torch.randn(9, device=device, requires_grad=True)
-    loss = torch.compile(lambda x: (x.exp() @ x.sin()).tanh(), backend="primfuse")(x * 0.1)
+    loss = torch.compile(lambda x: (x.exp() @ x.sin()).tanh(), backend="primfuse", dynamic=dynamic)(x * 0.1)
     first, second = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)
 
