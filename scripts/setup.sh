@@ -42,7 +42,7 @@ install_python_packages() {
   echo "setup: installing PyTorch and the development tools into .venv"
   .venv/bin/python -m pip --version >/dev/null 2>&1 || .venv/bin/python -m ensurepip >/dev/null
   .venv/bin/python -m pip install --quiet --upgrade "pip>=25.1"
-  .venv/bin/python -m pip install --quiet --no-compile --group dev
+  .venv/bin/python -m pip install --quiet --group dev
   touch .venv/installed
 }
 
