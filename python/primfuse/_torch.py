@@ -129,7 +129,8 @@ class _Unresolved:
         for overload in (getattr(self.packet, name) for name in self.packet.overloads()):
             formals = overload._schema.arguments
             keywords = [formal.name for formal in formals if formal.kwarg_only]
-            if not kwargs and len(formals) == len(args):
+            # TorchScript's own overloads, such as `add` of two lists, would take a tensor as a list or a number.
+            if not kwargs and len(formals) == len(args) and torch._C._dispatch_has_kernel(overload.name()):
                 positional = len(args) - len(keywords)
                 named = dict(zip(keywords, args[positional:], strict=True))
                 with contextlib.suppress(RuntimeError):

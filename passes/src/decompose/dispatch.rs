@@ -1,6 +1,8 @@
 //! Finding the ref of a call. In-place, `_copy` and `_foreach_` ops are derived from the plain ones.
 
-use primfuse_dialects::{Attr, Call, Error, Layout, Result, Type, ensure};
+use std::sync::Arc;
+
+use primfuse_dialects::{Attr, Builder, Call, DType, Device, Error, Layout, Result, TensorType, Type, ensure};
 
 use super::{Context, Tensor, layout};
 use crate::refs::{self, Arguments, Output, Strides};
@@ -188,7 +190,10 @@ fn lay_out<'b>(
             let shape = val.shape();
             let order = format.order(shape.len()).unwrap_or_else(|| match rule {
                 Strides::Contiguous => (0..shape.len()).collect(),
-                Strides::Elementwise => layout::elementwise_order(&context.builder, &shape, &operands),
+                Strides::Elementwise | Strides::Selection => {
+                    let promoted = as_promoted(&context.builder, &operands, &val.tensor(), rule);
+                    layout::elementwise_order(&context.builder, &shape, &promoted)
+                }
                 Strides::Channels => layout::channel_order(&context.builder, shape.len(), &operands),
             });
             Output::New(context.fresh(val, Layout::in_order(&shape, &order)))
@@ -196,4 +201,22 @@ fn lay_out<'b>(
         other => other,
     };
     outputs.into_iter().map(place).collect()
+}
+
+/// The operands as eager's loop sees them. To promote one, the CPU's loops and `where` first make a dense copy of it.
+fn as_promoted(
+    builder: &Builder,
+    operands: &[Arc<TensorType>],
+    result: &TensorType,
+    rule: Strides,
+) -> Vec<Arc<TensorType>> {
+    let selects = matches!(rule, Strides::Selection);
+    let compared = operands.iter().filter(|operand| result.dtype == DType::Bool && operand.rank() > 0);
+    let common = compared.map(|operand| operand.dtype).fold(result.dtype, DType::promote);
+    let promoted = |(position, operand): (usize, &Arc<TensorType>)| {
+        let may_be_copied = if selects { position > 0 } else { result.device == Device::Cpu };
+        let is_copied = may_be_copied && operand.dtype != common;
+        if is_copied { operand.with_layout(layout::preserved(builder, operand)).into() } else { operand.clone() }
+    };
+    operands.iter().enumerate().map(promoted).collect()
 }

@@ -99,6 +99,11 @@ pub(crate) fn elementwise_order(builder: &Builder, shape: &[Expr], operands: &[A
     order
 }
 
+/// The layout of a copy that preserves the tensor's memory format.
+pub(crate) fn preserved(builder: &Builder, tensor: &Arc<TensorType>) -> Layout {
+    Layout::in_order(&tensor.shape, &elementwise_order(builder, &tensor.shape, std::slice::from_ref(tensor)))
+}
+
 /// Channels-last if every image among the operands is; otherwise row-major.
 pub(crate) fn channel_order(builder: &Builder, rank: usize, operands: &[Arc<TensorType>]) -> Vec<usize> {
     let row_major: Vec<usize> = (0..rank).collect();

@@ -7,6 +7,12 @@ use super::promotion::broadcast_type;
 use super::unary::is_infinite;
 
 pub(super) fn register(table: &mut Table) {
+    rows! { table, aten, Selection:
+        where(condition, self, other) => choose;
+    }
+    rows! { table, aten, Contiguous:
+        masked_fill(self, mask, value) => masked_fill;
+    }
     rows! { table, aten, Elementwise:
         add(self, other, alpha = 1) => add;
         sub | subtract(self, other, alpha = 1) => sub;
@@ -38,8 +44,6 @@ pub(super) fn register(table: &mut Table) {
         fmax(self, other) => exact(|a, b| a.is_nan().select(b, b.is_nan().select(a, a.max(b))));
         fmin(self, other) => exact(|a, b| a.is_nan().select(b, b.is_nan().select(a, a.min(b))));
         clamp | clip(self, min = None, max = None) => clamp;
-        where(condition, self, other) => choose;
-        masked_fill(self, mask, value) => masked_fill;
 
         eq(self, other) => comparison(Val::eq);
         ne | not_equal(self, other) => comparison(Val::ne);

@@ -13,16 +13,10 @@ pub(super) fn register(table: &mut Table) {
         gather(self, dim, index; sparse_grad = false) => |x, dim, index, _: Ignored| gather(x, dim, index);
         index | _unsafe_index(self, indices) => index;
         take(self, index) => |x: Val<'b>, at| index(x.reshape(&[x.tensor().numel()]), vec![Some(at)]);
-    }
-    rows! { table, aten, Elementwise:
-        index_put | _unsafe_index_put(context, self, indices, values, accumulate = false) => index_put;
-        _index_put_impl(context, self, indices, values, accumulate = false, unsafe = false) =>
-            |cx, x, indices, values, accumulate, _: Ignored| index_put(cx, x, indices, values, accumulate);
         index_add(context, self, dim, index, source; alpha = 1) => index_add;
         index_copy(context, self, dim, index, source) => |cx, x, dim, index, source| {
             write_slices(cx, x, dim, index, source, None)
         };
-        index_fill(self, dim, index, value) => index_fill;
         index_reduce(context, self, dim, index, source, reduce; include_self = true) => index_reduce;
         scatter(context, self, dim, index, src) => |cx, x, dim, index, source| scatter(cx, x, dim, index, source, None);
         scatter(context, self, dim, index, src; reduce) => |cx, x, dim, index, source, how: String| {
@@ -32,6 +26,12 @@ pub(super) fn register(table: &mut Table) {
             scatter(cx, x, dim, index, source, Some(Combine::Sum))
         };
         scatter_reduce(context, self, dim, index, src, reduce; include_self = true) => scatter_reduce;
+    }
+    rows! { table, aten, Elementwise:
+        index_put | _unsafe_index_put(context, self, indices, values, accumulate = false) => index_put;
+        _index_put_impl(context, self, indices, values, accumulate = false, unsafe = false) =>
+            |cx, x, indices, values, accumulate, _: Ignored| index_put(cx, x, indices, values, accumulate);
+        index_fill(self, dim, index, value) => index_fill;
     }
 }
 

@@ -3,13 +3,14 @@
 use super::indexing::{add_along, positions, take_along};
 use super::prelude::*;
 use super::view;
+use crate::decompose::layout;
 
 pub(super) fn register(table: &mut Table) {
     rows! { table, aten, Channels:
         cat | concat | concatenate(tensors, dim = 0) => cat;
         constant_pad_nd(self, pad, value = 0) => constant_pad;
         pad(self, pad, mode = "constant", value = None) => pad;
-        reflection_pad1d | reflection_pad2d | reflection_pad3d(self, padding) => |x, widths| remapped(x, widths, reflect);
+        reflection_pad1d | reflection_pad2d | reflection_pad3d(self, padding) => reflected;
         replication_pad1d | replication_pad2d | replication_pad3d(self, padding) => |x, widths| {
             remapped(x, widths, replicate)
         };
@@ -81,16 +82,23 @@ fn pad_along<'b>(x: Val<'b>, dim: usize, before: &Expr, after: &Expr, value: Sca
     if parts.is_empty() { kept } else { x.builder.cat(&parts, dim) }
 }
 
-fn constant_pad(x: Val, widths: Vec<Expr>, value: Scalar) -> Result<Val> {
-    Ok(padded_dims(x, &widths)?.iter().fold(x, |x, (dim, before, after)| pad_along(x, *dim, before, after, value)))
+fn constant_pad(x: Tensor, widths: Vec<Expr>, value: Scalar) -> Result<Output> {
+    let dims = padded_dims(x.read(), &widths)?;
+    let padded = dims.iter().fold(x.read(), |x, (dim, before, after)| pad_along(x, *dim, before, after, value));
+    if x.builder().hints(&widths).iter().any(|&width| width > 0) {
+        return Ok(Output::Fresh(padded));
+    }
+    // Where nothing is added, eager clones a slice.
+    let slice = padded.tensor().with_layout(x.layout()).into();
+    Ok(Output::New(x.context.fresh(padded, layout::preserved(x.builder(), &slice))))
 }
 
-fn pad(x: Val, widths: Vec<Expr>, mode: String, value: Option<Scalar>) -> Result<Val> {
+fn pad(x: Tensor, widths: Vec<Expr>, mode: String, value: Option<Scalar>) -> Result<Output> {
     match mode.as_str() {
         "constant" => constant_pad(x, widths, value.unwrap_or(Scalar::Int(0))),
-        "reflect" => remapped(x, widths, reflect),
-        "replicate" => remapped(x, widths, replicate),
-        "circular" => remapped(x, widths, wrap),
+        "reflect" => reflected(x.read(), widths).map(Output::Fresh),
+        "replicate" => remapped(x.read(), widths, replicate).map(Output::Fresh),
+        "circular" => remapped(x.read(), widths, wrap).map(Output::Fresh),
         _ => Err(Error::invalid(format!("there is no padding mode \"{mode}\""))),
     }
 }
@@ -104,6 +112,14 @@ fn remapped<'b>(x: Val<'b>, widths: Vec<Expr>, source: Remap<'b>) -> Result<Val<
         let padded = positions(x, x.extent(dim) + &before + after);
         take_along(x, dim, source(padded - &before, &x.extent(dim)), true)
     }))
+}
+
+fn reflected(x: Val, widths: Vec<Expr>) -> Result<Val> {
+    for (dim, before, after) in padded_dims(x, &widths)? {
+        let fits = x.builder.at_most(&(before.maximum(after) + 1), &x.extent(dim));
+        ensure!(fits, "a reflection must be shorter than its dimension, but {widths:?} pads {:?}", x.shape());
+    }
+    remapped(x, widths, reflect)
 }
 
 fn remapped_backward<'b>(

@@ -36,6 +36,8 @@ pub(crate) enum Strides {
     Contiguous,
     /// Nested as the operands are.
     Elementwise,
+    /// The same, where the first operand is a condition, which takes no part in promotion.
+    Selection,
     /// Channels-last if the images among the operands are, and otherwise row-major.
     Channels,
 }

@@ -114,7 +114,9 @@ fn dimension(x: Tensor, dim: i64) -> Result<(usize, Expr)> {
 
 pub(super) fn unflatten(x: Tensor, dim: i64, extents: Vec<Expr>) -> Result<Tensor> {
     let ((dim, extent), mut shape) = (dimension(x, dim)?, x.shape());
-    shape.splice(dim..=dim, completed(extents, &extent, x)?);
+    let parts = completed(extents, &extent, x)?;
+    ensure!(x.builder().equal(&Expr::product(&parts), &extent), "an extent of {extent} cannot be split into {parts:?}");
+    shape.splice(dim..=dim, parts);
     x.reshape(&shape)
 }
 

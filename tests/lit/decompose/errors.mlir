@@ -30,3 +30,19 @@ func @untyped(%x: tensor<3xf32, contiguous>) {
   %0 = mine.secret(%x) : ?
   return %0
 }
+
+// -----
+
+func @reflection(%x: tensor<4x2xf32>) {
+  // expected-error @below {{a reflection must be shorter than its dimension}}
+  %0 = aten.reflection_pad1d(%x, [2, 1])
+  return %0
+}
+
+// -----
+
+func @unflatten(%x: tensor<0x7xf32>) {
+  // expected-error @below {{an extent of 7 cannot be split into [2, 3]}}
+  %0 = aten.unflatten(%x, 1, [2, -1])
+  return %0
+}

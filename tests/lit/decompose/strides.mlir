@@ -1,0 +1,43 @@
+// The strides that eager gives to a result, where the program does not state them.
+// RUN: primfuse-opt %s --decompose --split-input-file | FileCheck %s
+
+// These copy their base row-major. `index_fill` and `index_put` keep its order.
+// CHECK-LABEL: func @copies_of_a_base
+// CHECK-COUNT-3: prims.materialize{{.*}} : tensor<4x3xf32, contiguous>
+// CHECK: prims.materialize{{.*}} : tensor<4x3xf32, strides [1, 4]>
+func @copies_of_a_base(%x: tensor<4x3xf32, strides [1, 4]>, %all: tensor<4x3xi64>, %rows: tensor<4xi64>) {
+  %0 = aten.scatter_add(%x, 0, %all, %x)
+  %1 = aten.index_add(%x, 0, %rows, %x)
+  %mask = aten.gt(%x, 0)
+  %2 = aten.masked_fill(%x, %mask, 1)
+  %3 = aten.index_fill(%x, 0, %rows, 1)
+  return %0, %1, %2, %3
+}
+
+// -----
+
+// An expanded operand has no say in the order, until the CPU copies it to promote it.
+// CHECK-LABEL: func @promoted_on_the_cpu
+// CHECK: prims.materialize{{.*}} : tensor<4x3xf32, contiguous>
+func @promoted_on_the_cpu(%x: tensor<4x3xi32, strides [0, 0]>, %y: tensor<4x3xf32, strides [1, 4]>) {
+  %0 = aten.add(%x, %y)
+  return %0
+}
+
+// -----
+
+// CHECK-LABEL: func @promoted_on_a_gpu
+// CHECK: prims.materialize{{.*}} : tensor<4x3xf32, cuda:0, strides [1, 4]>
+func @promoted_on_a_gpu(%x: tensor<4x3xi32, cuda:0, strides [0, 0]>, %y: tensor<4x3xf32, cuda:0, strides [1, 4]>) {
+  %0 = aten.add(%x, %y)
+  return %0
+}
+
+// -----
+
+// CHECK-LABEL: func @padding_that_only_crops
+// CHECK: prims.materialize{{.*}} : tensor<4x2xf32, strides [1, 4]>
+func @padding_that_only_crops(%x: tensor<4x3xf32, strides [1, 4]>) {
+  %0 = aten.constant_pad_nd(%x, [-1, 0])
+  return %0
+}
