@@ -8,6 +8,7 @@ mod lowerings;
 mod program;
 mod reference;
 mod report;
+mod search;
 mod torch;
 
 use std::collections::BTreeMap;
@@ -61,6 +62,7 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<program::Program>()?;
     module.add_class::<report::Report>()?;
     module.add_class::<lowerings::Node>()?;
+    module.add_class::<search::RandomProgram>()?;
     module.add_function(wrap_pyfunction!(stats, module)?)?;
     module.add_function(wrap_pyfunction!(reset_stats, module)?)?;
     module.add_function(wrap_pyfunction!(has_ref, module)?)?;

@@ -46,6 +46,12 @@ impl Program {
         catch_panic(|| Self::new(graph.function()?, graph.constants, &settings))
     }
 
+    /// Reads the IR's own text.
+    #[staticmethod]
+    fn from_text(text: &str, settings: Settings) -> Result<Self> {
+        catch_panic(|| Self::new(primfuse::parse(text, "text")?, Vec::new(), &settings))
+    }
+
     #[staticmethod]
     fn from_torchscript(
         text: &str,

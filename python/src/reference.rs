@@ -14,7 +14,7 @@ use crate::host::{Object, TorchHost};
 
 /// Interprets a function of prims, and has PyTorch run its opaque ops.
 pub fn interpret<'py>(py: Python<'py>, function: &Function, inputs: &[Object<'py>]) -> Result<Vec<Object<'py>>> {
-    let mut bridge = Bridge { py, host: TorchHost::new(py)?, storages: HashMap::new() };
+    let mut bridge = Bridge::new(py)?;
     let arguments = inputs.iter().map(|input| bridge.argument(input)).collect::<Result<Vec<_>>>()?;
     // The interpreter passes on only its own errors, so PyTorch's waits here.
     let mut raised = None;
@@ -29,7 +29,7 @@ pub fn interpret<'py>(py: Python<'py>, function: &Function, inputs: &[Object<'py
 }
 
 /// Carries values between the two kinds of tensor, keeping what aliases what.
-struct Bridge<'py> {
+pub struct Bridge<'py> {
     py: Python<'py>,
     host: TorchHost<'py, 'static>,
     /// By the address of a storage: PyTorch's tensor in it, or in its copy, and the interpreter's same tensor.
@@ -37,6 +37,10 @@ struct Bridge<'py> {
 }
 
 impl<'py> Bridge<'py> {
+    pub fn new(py: Python<'py>) -> Result<Self> {
+        Ok(Self { py, host: TorchHost::new(py)?, storages: HashMap::new() })
+    }
+
     fn call(&mut self, call: &Call, operands: &[Argument]) -> Result<Vec<Argument>> {
         let operands = operands.iter().map(|operand| self.object(operand)).collect::<Result<Vec<_>>>()?;
         let mut leaves = Vec::new();
@@ -48,13 +52,16 @@ impl<'py> Bridge<'py> {
         leaves.iter().map(|leaf| self.argument(leaf)).collect()
     }
 
-    fn argument(&mut self, object: &Object<'py>) -> Result<Argument> {
+    /// A tensor borrows the object's memory, and must not outlive the bridge.
+    pub fn argument(&mut self, object: &Object<'py>) -> Result<Argument> {
         let Some(info) = self.host.inspect(object)? else {
             let size = object.cast_exact::<pyo3::types::PyInt>().ok().and_then(|size| size.extract().ok());
             return Ok(size.map_or_else(|| Argument::Object(Rc::new(object.clone().unbind())), Argument::Size));
         };
         let storage = self.host.storage(object)?;
-        let whole = whole_storage(&info.geometry, storage.end - storage.start);
+        let Geometry { dtype, device, .. } = info.geometry;
+        let whole =
+            Geometry::contiguous(dtype, device, &[((storage.end - storage.start) / dtype.size() as u64) as i64]);
         // SAFETY: this is the tensor's storage, which `storages` keeps alive for as long as the interpreter runs.
         let whole = unsafe { Tensor::from_raw(&whole, storage.start) }?;
         let tensor = whole.as_strided(&info.geometry.shape, &info.geometry.strides, info.offset)?;
@@ -64,7 +71,7 @@ impl<'py> Bridge<'py> {
         Ok(tensor.into())
     }
 
-    fn object(&mut self, argument: &Argument) -> Result<Object<'py>> {
+    pub fn object(&mut self, argument: &Argument) -> Result<Object<'py>> {
         let tensor = match argument {
             Argument::Tensor(tensor) => tensor,
             Argument::Size(size) => return self.host.size(*size),
@@ -78,11 +85,10 @@ impl<'py> Bridge<'py> {
             return Ok(self.host.allocate(tensor.geometry())?.0);
         }
         if !self.storages.contains_key(&storage.start) {
-            let geometry = whole_storage(tensor.geometry(), storage.end - storage.start);
-            let whole = tensor.as_strided(&geometry.shape, &geometry.strides, -tensor.offset())?;
-            let (copy, address) = self.host.allocate(&geometry)?;
+            let whole = tensor.whole_storage();
+            let (copy, address) = self.host.allocate(whole.geometry())?;
             // SAFETY: the memory has just been allocated for this geometry, and `copy` outlives the statement.
-            unsafe { Tensor::from_raw(&geometry, address) }?.copy_from(&whole)?;
+            unsafe { Tensor::from_raw(whole.geometry(), address) }?.copy_from(&whole)?;
             self.storages.insert(storage.start, (copy, whole));
         }
         let (base, same) = &self.storages[&storage.start];
@@ -91,8 +97,4 @@ impl<'py> Bridge<'py> {
         }
         self.host.view(base, tensor.geometry(), tensor.offset() - same.offset())
     }
-}
-
-fn whole_storage(tensor: &Geometry, bytes: u64) -> Geometry {
-    Geometry::contiguous(tensor.dtype, tensor.device, &[(bytes / tensor.dtype.size() as u64) as i64])
 }

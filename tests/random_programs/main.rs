@@ -1,13 +1,15 @@
 //! Searches for miscompilations: seeded random programs must give the prims interpreter's results after
-//! simplification, as CPU code, and in the GPU simulator.
+//! simplification, as CPU code of each vector width, and in the simulator of two GPUs.
 //!
 //! `PRIMFUSE_SEEDS=1000..5000 cargo test --test random_programs` searches other seeds.
 
 mod check;
-mod generate;
-mod program;
+mod planted;
 
-use check::{Stage, check};
+use primfuse::ir::{DType, Device};
+use primfuse_search::Program;
+
+use check::{Stage, Subject};
 
 const DEFAULT_SEEDS: std::ops::Range<u64> = 0..100;
 
@@ -16,20 +18,10 @@ fn search(stage: Stage) {
         let (start, end) = range.split_once("..").expect("PRIMFUSE_SEEDS is START..END");
         start.parse().unwrap()..end.parse().unwrap()
     });
-    let mut failed = Vec::new();
-    for seed in seeds {
-        let program = generate::program(seed);
-        match check(&program, stage) {
-            Ok(0) => println!("// seed {seed}: the interpreter cannot run this\n{program}"),
-            Ok(_) => continue,
-            Err(_) => {
-                let smallest = program.shrink(|candidate| check(candidate, stage).is_err());
-                println!("// seed {seed}, {stage:?}: {}\n{smallest}", check(&smallest, stage).unwrap_err());
-            }
-        }
-        failed.push(seed);
-    }
-    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+    let subject = Subject(stage, |_, _| {});
+    let failures = seeds.map(Program::random).filter(|program| subject.check(program).is_err());
+    let count = failures.map(|program| println!("{}", subject.report(program))).count();
+    assert_eq!(count, 0, "the failures are printed above, as lit tests");
 }
 
 #[test]
@@ -48,9 +40,20 @@ fn gpu_schedules_match_the_interpreter() {
 }
 
 #[test]
-fn a_planted_fault_is_found_and_shrunk() {
-    let fails = |program: &program::Program| check(program, Stage::Sabotaged).is_err();
-    let found = DEFAULT_SEEDS.map(generate::program).find(|program| program.lines.len() > 5 && fails(program));
-    let smallest = found.expect("no program exposes the fault").shrink(fails);
-    assert!(smallest.lines.len() <= 3, "{smallest}");
+fn the_default_seeds_reach_each_kind_of_op_shape_and_value() {
+    let programs: Vec<Program> = DEFAULT_SEEDS.map(Program::random).collect();
+    let text: String = programs.iter().map(|program| program.text(Device::Cpu)).collect();
+    let ops = ["add(", "sum(", "softmax(", "transpose(", "slice(", "cat(", "gather(", "scatter", "add_(", "copy_("];
+    let types = ["<0x", "<1x", "x17x", "(n0)x", "strides [0", "strides [1, ", "offset 1"];
+    let dtypes = DType::ALL.iter().map(|dtype| format!("x{dtype},"));
+    for feature in ops.into_iter().chain(types).map(String::from).chain(dtypes) {
+        assert!(text.contains(&feature), "no program has `{feature}`");
+    }
+
+    let inputs = programs.iter().flat_map(|program| program.inputs().unwrap());
+    let elements: Vec<_> = inputs.filter_map(|input| input.tensor().ok()?.to_scalars().ok()).flatten().collect();
+    let floats = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, -0.0].map(Into::into);
+    for extreme in floats.into_iter().chain([i64::MIN.into(), i64::MAX.into()]) {
+        assert!(elements.contains(&extreme), "no input holds {extreme}");
+    }
 }

@@ -8,10 +8,10 @@ use std::ops::Range;
 use std::rc::Rc;
 
 pub use element::Element;
-use primfuse_dialects::{DType, Device, Scalar};
+use primfuse_dialects::{DType, Device, Expr, Scalar, Sizes, TensorType};
 
 use self::storage::Storage;
-use crate::{Error, Geometry, Result};
+use crate::{Dims, Error, Geometry, Result};
 
 /// A strided view of memory on the host or on a GPU.
 ///
@@ -46,6 +46,18 @@ impl Tensor {
         Ok(Self { storage: storage.into(), geometry: geometry.clone(), offset: 0 })
     }
 
+    /// A tensor of the type `ty` under the hints of `sizes`, in fresh storage, with unspecified elements.
+    pub fn of_type(ty: &TensorType, sizes: &Sizes) -> Result<Self> {
+        let hints = |exprs: &[Expr]| exprs.iter().map(|expr| sizes.hint(expr)).collect::<Dims>();
+        let mut geometry = Geometry::contiguous(ty.dtype, ty.device, &hints(&ty.shape));
+        let mut offset = 0;
+        if let Some(layout) = &ty.layout {
+            (geometry.strides, offset) = (hints(&layout.strides), sizes.hint(&layout.offset));
+        }
+        let storage = Geometry::contiguous(ty.dtype, ty.device, &[offset.saturating_add(geometry.span())]);
+        Self::empty(&storage)?.as_strided(&geometry.shape, &geometry.strides, offset)
+    }
+
     /// A tensor in the caller's memory, whose first element is at `address`.
     ///
     /// # Safety
@@ -67,6 +79,13 @@ impl Tensor {
             return Err(Error::invalid(format!("{geometry} at offset {offset} lies outside its storage")));
         }
         Ok(Self { storage: self.storage.clone(), geometry, offset })
+    }
+
+    /// The whole storage, as one row.
+    pub fn whole_storage(&self) -> Self {
+        let length = (self.storage.bytes / self.dtype().size()) as i64;
+        let geometry = Geometry::contiguous(self.dtype(), self.device(), &[length]);
+        Self { storage: self.storage.clone(), geometry, offset: 0 }
     }
 
     /// The dtype, device, shape and strides.

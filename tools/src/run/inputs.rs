@@ -5,7 +5,7 @@ use std::path::Path;
 
 use fastrand::Rng;
 use primfuse::ir::{Category, Device, Expr, Function, Scalar, TensorType, Type};
-use primfuse::runtime::{Argument, Dims, Geometry, Tensor};
+use primfuse::runtime::{Argument, Dims, Tensor};
 
 use super::files;
 use crate::{Failure, Result};
@@ -91,7 +91,12 @@ pub(super) fn misaligned(program: &Function) -> Vec<usize> {
 }
 
 /// One host argument for each parameter, in the parameter's layout.
-pub(super) fn make(program: &Function, chosen: &[Option<&Given>], seed: u64) -> Result<Vec<Argument>> {
+pub(super) fn make(
+    program: &Function,
+    chosen: &[Option<&Given>],
+    seed: u64,
+    edge_values: bool,
+) -> Result<Vec<Argument>> {
     let types = || program.body.params.iter().map(|&param| program.ty(param));
     let extents = types().filter_map(Type::as_tensor).flat_map(|ty| hints(program, &ty.shape));
     let integers = 0..extents.filter(|&extent| extent > 1).fold(MAX_RANDOM_INTEGER, i64::min);
@@ -102,6 +107,11 @@ pub(super) fn make(program: &Function, chosen: &[Option<&Given>], seed: u64) -> 
             Failure::new(format!("input `{name}` must be {expected}, but is {found}"))
         };
         inputs.push(match (ty, given) {
+            (Type::Tensor(ty), None) if edge_values => {
+                let tensor = allocate(program, ty)?;
+                primfuse_search::fill_with_edge_values(&tensor, name, seed)?;
+                tensor.into()
+            }
             (Type::Tensor(ty), None) => {
                 let tensor = allocate(program, ty)?;
                 tensor.write_scalars((0..tensor.geometry().numel()).map(|_| match ty.dtype.category() {
@@ -130,14 +140,7 @@ pub(super) fn make(program: &Function, chosen: &[Option<&Given>], seed: u64) -> 
 }
 
 fn allocate(program: &Function, ty: &TensorType) -> Result<Tensor> {
-    let mut geometry = Geometry::contiguous(ty.dtype, Device::Cpu, &hints(program, &ty.shape));
-    if let Some(layout) = &ty.layout {
-        geometry.strides = hints(program, &layout.strides);
-    }
-    let offset = offset(program, ty);
-    let storage =
-        Tensor::empty(&Geometry::contiguous(ty.dtype, Device::Cpu, &[offset.saturating_add(geometry.span())]))?;
-    Ok(storage.as_strided(&geometry.shape, &geometry.strides, offset)?)
+    Ok(Tensor::of_type(&TensorType { device: Device::Cpu, ..ty.clone() }, &program.sizes)?)
 }
 
 fn offset(program: &Function, ty: &TensorType) -> i64 {

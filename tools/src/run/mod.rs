@@ -47,6 +47,9 @@ pub(crate) struct Args {
     /// The seed of the random inputs
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// Draw them as the random search does: with ties, negative integers, NaN, infinities and extreme integers
+    #[arg(long)]
+    edge_values: bool,
 }
 
 pub(crate) fn main(args: &Args) -> Result<()> {
@@ -68,7 +71,7 @@ fn run(args: &Args, source: &Source) -> Result<()> {
     let runner = Runner::new(args.device, module.clone())?;
     let compile_time = start.elapsed();
 
-    let pristine = inputs::make(module.main()?, &chosen, args.seed)?;
+    let pristine = inputs::make(module.main()?, &chosen, args.seed, args.edge_values)?;
     let inputs = runner.place(&pristine)?;
     let outputs = runner.call(&inputs)?;
     for (position, output) in outputs.iter().enumerate() {
