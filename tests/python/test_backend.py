@@ -72,8 +72,10 @@ def test_a_failure_of_the_compiler_otherwise_warns_once(monkeypatch):
 
 
 def test_threads_share_a_program(device):
-    compiled = torch.compile(normalize, backend="primfuse", dynamic=True)
+    compiled = torch.compile(normalize, backend="primfuse")
     inputs = [torch.randn(40, width, device=device) for width in (8, 100, 3000, 20_000)] * 4
+    # Not `dynamic=True`: Dynamo's patch of its settings races between threads, and may outlast the calls.
+    torch._dynamo.mark_dynamic(inputs[0], 1)
     compiled(inputs[0])
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(compiled, inputs))

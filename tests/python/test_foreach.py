@@ -134,10 +134,14 @@ def test_stacks_feed_bmm(place):
     check(place, fn, members([(4, 6)] * 3), members([(6, 5)] * 3), launches=range(1, 3), left=["aten.bmm"])
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", ["norm", "max"])
-def test_reductions(place, name):
-    op = getattr(torch.ops.aten, f"_foreach_{name}")
-    check(place, lambda xs: op(xs), members([*SHAPES, (70_000,)]), launches=range(1, 3))
+def test_reductions(place, name, dynamic):
+    def fn(xs):
+        return getattr(torch.ops.aten, f"_foreach_{name}")(xs)
+
+    compiled = place.compile(fn, dynamic=dynamic)
+    check(place, fn, members([*SHAPES, (70_000,)]), compiled=compiled, launches=range(1, 3))
 
 
 def parameters(device):

@@ -1,7 +1,7 @@
 //! Groups with buffers and symbols of their own, so that equal structure compares equal wherever it occurs.
 
 use indexmap::IndexSet;
-use primfuse_dialects::{Atom, Expr, Scalar, Symbol};
+use primfuse_dialects::{Atom, Expr, Scalar, Symbol, VarKind};
 
 use crate::group::{BufferId, Copier, Group, Kind, Node, NodeId, Write};
 
@@ -57,12 +57,19 @@ pub(super) fn outline(group: &Group, lifted: &[Variable]) -> Outlined {
     let outer_extent = lifts_extent.then(|| argument(group.axes[0].clone(), Some(0)));
 
     let mut used: IndexSet<Symbol> = IndexSet::new();
-    let mut note_symbols = |atom: &Atom| {
-        if let Atom::Symbol(symbol) = atom {
+    // Positions are not looked into: a symbol that only a lifted extent names must not become an argument.
+    let mut note_symbols = |atom: &Atom| match atom {
+        Atom::Symbol(symbol) => {
             used.insert(symbol.clone());
+            Some(atom.clone().into())
         }
+        Atom::Var(var) if var.kind == VarKind::Axis => Some(atom.clone().into()),
+        _ => None,
     };
-    group.axes[usize::from(lifts_extent)..].iter().chain(group.exprs()).for_each(|expr| expr.visit(&mut note_symbols));
+    let exprs = group.axes[usize::from(lifts_extent)..].iter().chain(group.exprs());
+    for expr in exprs.filter(|expr| expr.contains(|atom| matches!(atom, Atom::Symbol(_)))) {
+        expr.substitute(&mut note_symbols);
+    }
     let renamed: Vec<(Expr, Expr)> =
         used.into_iter().map(|symbol| (symbol.clone().into(), argument(symbol.clone().into(), symbol.min))).collect();
 
