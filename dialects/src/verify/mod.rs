@@ -3,23 +3,33 @@
 mod kernel;
 mod prims;
 
+use rustc_hash::FxHashMap;
+
 use crate::{
     Block, DType, Error, Function, FunctionKind, HostOp, Module, Op, OpKind, Prim, Result, Type, Value, ensure,
 };
 
 /// Checks a whole module.
 pub fn verify(module: &Module) -> Result<()> {
-    for (position, function) in module.functions.iter().enumerate() {
-        check_function(module, &module.functions[..position], function)
-            .map_err(|error| error.at(&function.location))?;
+    let (mut functions, mut programs) = (Functions::default(), 0);
+    for function in &module.functions {
+        let refuse = |message: String| Err(Error::invalid(message).at(&function.location));
+        programs += usize::from(function.kind == FunctionKind::Program);
+        if functions.insert(&function.name, function).is_some() {
+            return refuse(format!("@{} is defined twice", function.name));
+        } else if programs > 1 {
+            return refuse("a module holds only one `func`".into());
+        }
     }
-    Ok(())
+    let check =
+        |function: &Function| check_function(&functions, function).map_err(|error| error.at(&function.location));
+    module.functions.iter().try_for_each(check)
 }
 
-fn check_function(module: &Module, earlier: &[Function], function: &Function) -> Result<()> {
+type Functions<'m> = FxHashMap<&'m str, &'m Function>;
+
+fn check_function(functions: &Functions, function: &Function) -> Result<()> {
     let is_program = |function: &Function| function.kind == FunctionKind::Program;
-    ensure!(earlier.iter().all(|other| other.name != function.name), "@{} is defined twice", function.name);
-    ensure!(!is_program(function) || !earlier.iter().any(is_program), "a module holds only one `func`");
     for &param in &function.body.params {
         let ty = function.ty(param);
         let accepted = match ty {
@@ -35,10 +45,10 @@ fn check_function(module: &Module, earlier: &[Function], function: &Function) ->
         ensure!((1..=1024).contains(&threads) && (1..=16).contains(&cluster), "no GPU runs such a block or cluster");
     }
     ensure!(is_program(function) || function.body.results.is_empty(), "only a `func` returns values");
-    check_block(module, function, &function.body, &mut vec![false; function.types.len()])
+    check_block(functions, function, &function.body, &mut vec![false; function.types.len()])
 }
 
-fn check_block(module: &Module, function: &Function, block: &Block, visible: &mut [bool]) -> Result<()> {
+fn check_block(functions: &Functions, function: &Function, block: &Block, visible: &mut [bool]) -> Result<()> {
     let all_visible = |values: &[Value], visible: &[bool]| {
         ensure!(values.iter().all(|value| visible[value.index()]), "a value is used where it is not defined");
         Ok::<(), Error>(())
@@ -46,8 +56,8 @@ fn check_block(module: &Module, function: &Function, block: &Block, visible: &mu
     block.params.iter().for_each(|param| visible[param.index()] = true);
     for op in &block.ops {
         let checked = all_visible(&op.operands, visible).and_then(|()| check_op(function, op));
-        checked.and_then(|()| check_launch(module, function, op)).map_err(|error| error.at(&op.location))?;
-        op.regions.iter().try_for_each(|region| check_block(module, function, region, visible))?;
+        checked.and_then(|()| check_launch(functions, function, op)).map_err(|error| error.at(&op.location))?;
+        op.regions.iter().try_for_each(|region| check_block(functions, function, region, visible))?;
         op.results.iter().for_each(|result| visible[result.index()] = true);
     }
     all_visible(&block.results, visible)?;
@@ -81,12 +91,12 @@ fn check_type(function: &Function, ty: &Type) -> Result<()> {
     Ok(())
 }
 
-fn check_launch(module: &Module, function: &Function, op: &Op) -> Result<()> {
+fn check_launch(functions: &Functions, function: &Function, op: &Op) -> Result<()> {
     let OpKind::Host(HostOp::Launch { members }) = &op.kind else { return Ok(()) };
     let mut expected = Vec::new();
     for member in members {
         let name = &member.function;
-        let callee = module.function(name).filter(|callee| callee.kind != FunctionKind::Program);
+        let callee = functions.get(&**name).filter(|callee| callee.kind != FunctionKind::Program);
         let callee = callee.ok_or_else(|| Error::invalid(format!("no group or kernel is named @{name}")))?;
         let symbols = callee.sizes.symbols.len();
         ensure!(member.sizes.len() == symbols, "@{name} takes {symbols} sizes, not {}", member.sizes.len());

@@ -28,9 +28,16 @@ pub(super) fn fold_column_sums(graph: &mut Graph) {
             .iter()
             .map(|access| &graph.buffers[access.buffer])
             .flat_map(|buffer| [&buffer.writers, &buffer.readers]);
-        let neighbours: BTreeSet<StepId> = users.flat_map(|steps| graph.resolve_all(steps)).collect();
+        let neighbours: BTreeSet<StepId> = users.flat_map(|steps| graph.resolve_all(nearest(steps, column))).collect();
         _ = neighbours.into_iter().filter(|&row| row != column).find_map(|row| fold(graph, row, column));
     }
+}
+
+/// The entries around `step` in a list that rises, or nearly so.
+fn nearest(steps: &[StepId], step: StepId) -> &[StepId] {
+    const REACH: usize = 32;
+    let middle = steps.partition_point(|&other| other < step);
+    &steps[middle.saturating_sub(REACH)..steps.len().min(middle + REACH)]
 }
 
 fn sums(group: &Group) -> impl Iterator<Item = NodeId> {

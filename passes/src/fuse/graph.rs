@@ -1,5 +1,6 @@
 //! The steps of a program under fusion, the buffers between them, and the order that they must keep.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 
 use primfuse_dialects::{Device, Expr, Function, Location, Op, Sizes, Symbol, TensorType, Value};
@@ -27,6 +28,15 @@ pub(super) struct Buffer {
     /// Steps that write or read it or its parts. They may since have merged: see [`Graph::resolve`].
     pub writers: Vec<StepId>,
     pub readers: Vec<StepId>,
+    /// A step that runs after all the writers, so that a later one needs a single edge.
+    complete_after: Option<StepId>,
+}
+
+impl Buffer {
+    /// The steps after which it holds its latest contents.
+    pub fn producers(&self) -> &[StepId] {
+        if self.complete_after.is_some() { self.complete_after.as_slice() } else { &self.writers }
+    }
 }
 
 /// Where a value's elements lie, counted from its buffer's first.
@@ -48,8 +58,10 @@ pub(super) enum Work<'f> {
     Opaque(&'f Op),
     /// Reads the one element of a CPU tensor into a symbol.
     Capture(Home, Symbol),
+    /// Only waits for other steps.
+    Join,
     /// Merged into another step.
-    Merged(StepId),
+    Merged(Cell<StepId>),
 }
 
 pub(super) struct Step<'f> {
@@ -90,7 +102,8 @@ impl<'f> Graph<'f> {
     /// Adds a buffer of a type with a layout, and returns the home of a value that fills it.
     pub fn add_buffer(&mut self, ty: TensorType, origin: Origin) -> Home {
         let strides = ty.layout.as_ref().map(|layout| layout.strides.clone()).unwrap_or_default();
-        self.buffers.push(Buffer { ty, origin, escapes: false, writers: Vec::new(), readers: Vec::new() });
+        let (writers, readers) = Default::default();
+        self.buffers.push(Buffer { ty, origin, escapes: false, writers, readers, complete_after: None });
         Home { buffer: self.buffers.len() - 1, strides, offset: Expr::ZERO }
     }
 
@@ -106,7 +119,7 @@ impl<'f> Graph<'f> {
         let previous_opaque = if matches!(work, Work::Opaque(_)) { self.last_opaque.replace(step) } else { None };
         let (predecessors, successors) = Default::default();
         self.steps.push(Step { work, location: location.clone(), segment, predecessors, successors });
-        let writers = reads.iter().chain(writes).flat_map(|&buffer| &self.buffers[buffer].writers);
+        let writers = reads.iter().chain(writes).flat_map(|&buffer| self.buffers[buffer].producers());
         for before in writers.copied().chain(previous_opaque).collect::<Vec<_>>() {
             self.add_edge(self.resolve(before), step);
         }
@@ -114,8 +127,15 @@ impl<'f> Graph<'f> {
         for &buffer in writes {
             let whole = self.whole(buffer);
             self.buffers[whole].writers.push(step);
+            self.buffers[whole].complete_after = (whole == buffer).then_some(step);
         }
         step
+    }
+
+    /// Stands one step between the parts of a buffer and its readers, which would otherwise need an edge for each pair.
+    pub fn join_parts(&mut self, buffer: BufferId, location: &Location) {
+        self.buffers[buffer].complete_after = Some(self.add_step(Work::Join, &[buffer], &[], location));
+        self.buffers[buffer].readers.pop();
     }
 
     pub fn add_group(&mut self, group: Group, device: Device, location: &Location) -> StepId {
@@ -130,11 +150,14 @@ impl<'f> Graph<'f> {
     }
 
     /// The step that `step` has become a part of.
-    pub fn resolve(&self, mut step: StepId) -> StepId {
-        while let Work::Merged(into) = self.steps[step].work {
-            step = into;
+    pub fn resolve(&self, step: StepId) -> StepId {
+        let link = |step: StepId| if let Work::Merged(into) = &self.steps[step].work { Some(into) } else { None };
+        let last = std::iter::successors(Some(step), |&step| link(step).map(Cell::get)).last().unwrap_or(step);
+        let mut next = step;
+        while let Some(into) = link(next) {
+            next = into.replace(last);
         }
-        step
+        last
     }
 
     pub fn resolve_all(&self, steps: &[StepId]) -> BTreeSet<StepId> {
@@ -153,7 +176,7 @@ impl<'f> Graph<'f> {
 
     /// Makes `earlier` a part of `later`, which takes over its edges.
     pub fn absorb(&mut self, earlier: StepId, later: StepId) {
-        self.steps[earlier].work = Work::Merged(later);
+        self.steps[earlier].work = Work::Merged(later.into());
         for before in std::mem::take(&mut self.steps[earlier].predecessors) {
             self.steps[before].successors.remove(&earlier);
             if before != later {
@@ -174,13 +197,14 @@ impl<'f> Graph<'f> {
         if self.steps[to].predecessors.iter().all(|&before| before == from) {
             return false;
         }
-        let mut pending: Vec<StepId> = self.steps[from].successors.iter().copied().filter(|&step| step != to).collect();
+        let successors = |step: StepId| self.steps[step].successors.iter().copied().take(SEARCH_LIMIT + 2);
+        let mut pending: Vec<StepId> = successors(from).filter(|&step| step != to).collect();
         let mut seen: FxHashSet<StepId> = pending.iter().copied().collect();
         while let Some(step) = pending.pop() {
             if step == to || seen.len() > SEARCH_LIMIT {
                 return true;
             }
-            pending.extend(self.steps[step].successors.iter().filter(|&&next| seen.insert(next)));
+            pending.extend(successors(step).filter(|&next| seen.insert(next)));
         }
         false
     }
@@ -193,7 +217,7 @@ impl<'f> Graph<'f> {
             match &step.work {
                 Work::Group(group, _) => group.read_buffers().for_each(|buffer| live[buffer] = true),
                 Work::Capture(home, _) => live[home.buffer] = true,
-                Work::Opaque(_) | Work::Merged(_) => {}
+                Work::Opaque(_) | Work::Join | Work::Merged(_) => {}
             }
         }
         for step in 0..self.steps.len() {

@@ -12,7 +12,8 @@ pub(super) fn resolve_write_backs(graph: &mut Graph) {
     write_backs.iter().for_each(|write_back| *updates.entry(write_back.target.buffer).or_default() += 1);
     let mut copies = Vec::new();
     for write_back in &write_backs {
-        match first_writer_if_safe(graph, write_back).filter(|_| updates[&write_back.target.buffer] == 1) {
+        let is_only_update = updates[&write_back.target.buffer] == 1;
+        match is_only_update.then(|| first_writer_if_safe(graph, write_back)).flatten() {
             Some(writer) => redirect(graph, write_back, writer),
             None => copies.push(write_back),
         }
@@ -92,7 +93,8 @@ fn add_copy(graph: &mut Graph, WriteBack { source, target, location }: &WriteBac
     let value = group.read(*source, index.clone(), ty.dtype);
     group.writes.push(Write::new(target.buffer, index + &target.offset, value, false));
     let copy = graph.add_group(group.normalized(&|size| graph.sizes.hint(size)), ty.device, location);
-    for reader in old_readers(graph, target.buffer) {
-        graph.add_edge(reader, copy);
+    // Any later copy to this input follows this one, and so the readers too.
+    for reader in std::mem::take(&mut graph.buffers[target.buffer].readers) {
+        graph.add_edge(graph.resolve(reader), copy);
     }
 }

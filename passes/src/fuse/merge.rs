@@ -10,6 +10,7 @@ use crate::group::{Access, BufferId, Copier, Group, Kind, Node};
 
 /// Larger groups cost more in compile time and registers than they save in traffic.
 const MAX_NODES: usize = 640;
+const MAX_WRITES: usize = 256;
 const MAX_BUFFERS: usize = 64;
 const MAX_PASSES: usize = 4;
 /// How many of the latest readers of a buffer are tried as siblings.
@@ -52,7 +53,7 @@ fn candidates(graph: &Graph, step: StepId) -> Vec<StepId> {
         let is_near = |other: &StepId| graph.steps[step].segment - graph.steps[*other].segment <= MAX_SIBLING_DISTANCE;
         let readers = buffer.readers.iter().rev().take(MAX_SIBLINGS).map(|&reader| graph.resolve(reader));
         let siblings = readers.filter(is_near).filter(|_| read.bytes >= largest / 8);
-        for other in graph.resolve_all(&buffer.writers).into_iter().chain(siblings) {
+        for other in graph.resolve_all(buffer.producers()).into_iter().chain(siblings) {
             if other != step && graph.group(other).is_some() {
                 let saved = savings.entry(other).or_default();
                 *saved = saved.saturating_add(read.bytes);
@@ -89,7 +90,9 @@ pub(super) fn join_groups(
     if is_scatter(graph, first) || is_scatter(graph, second) {
         return Err("a scatter must finish before its result is read");
     }
-    if producer.nodes.len() + consumer.nodes.len() > MAX_NODES {
+    if producer.nodes.len() + consumer.nodes.len() > MAX_NODES
+        || producer.writes.len() + consumer.writes.len() > MAX_WRITES
+    {
         return Err("the kernel would be too large");
     }
     let written: BTreeSet<BufferId> = producer.writes.iter().map(|write| graph.whole(write.buffer)).collect();

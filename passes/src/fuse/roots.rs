@@ -10,6 +10,9 @@ use super::merge::merge_with_neighbours;
 use super::placement::{Placement, is_written_in_parts, place_values};
 use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Write};
 
+/// Up to this many parts, a `cat`'s readers wait for each directly, and a refused fusion can name it.
+const MAX_UNJOINED_PARTS: usize = 32;
+
 pub(super) fn build_graph(function: &Function) -> Result<Graph<'_>> {
     let values = Values {
         definitions: function.definitions(),
@@ -265,6 +268,9 @@ impl<'f> Roots<'f> {
                 .add_buffer(ty.with_layout(layout), Origin::Part { whole: home.buffer, offset: offset.clone() });
             self.copy(part, &place, op)?;
             offset = offset + &ty.shape[dim] * &home.strides[dim];
+        }
+        if op.operands.len() > MAX_UNJOINED_PARTS {
+            self.graph.join_parts(home.buffer, &op.location);
         }
         Ok(())
     }

@@ -320,6 +320,9 @@ impl<'g> Copier<'g> {
 
     /// Copies `roots` and what they need, and returns their copies.
     pub fn copy(&mut self, target: &mut Group, roots: &[NodeId], replace: &mut Replace) -> Vec<NodeId> {
+        if let Some(copies) = roots.iter().map(|&root| self.copies[root]).collect() {
+            return copies;
+        }
         let needed = self.source.needed_by(roots.iter().copied(), |id| self.copies[id].is_some());
         for (id, node) in self.source.nodes.iter().enumerate() {
             if !needed[id] || self.copies[id].is_some() {

@@ -89,8 +89,7 @@ impl Footprint {
             let offsets: Vec<i64> = offsets.iter().copied().collect();
             let mut rest = &offsets[..];
             while let Some(&start) = rest.first() {
-                let mut length =
-                    rest.iter().zip(start..).take_while(|(offset, expected)| *offset == expected).count() as i64;
+                let mut length = 1 + rest.windows(2).take_while(|pair| pair[1] - 1 == pair[0]).count() as i64;
                 if let Some(bytes) = alignment {
                     let widest = (bytes.min(MAX_ACCESS_BYTES) / dtype.size() as i64).max(1);
                     length = (&anchor.base + start).alignment(widest).min(1 << length.ilog2());

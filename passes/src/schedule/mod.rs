@@ -20,7 +20,7 @@ use primfuse_dialects::{
     Builder, DType, Error, Expr, Function, FunctionKind, HostOp, Layout, Member, Module, Op, OpKind,
 };
 use primfuse_dialects::{Prim, Result, Target, Targets, TensorType, Val, Value};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::group::Group;
 use facts::Facts;
@@ -43,6 +43,7 @@ pub fn schedule(module: &Module, targets: &Targets, misaligned_inputs: &[usize])
         alignments: FxHashMap::default(),
         schedules: FxHashMap::default(),
         kernels: IndexMap::new(),
+        names: FxHashSet::default(),
     };
     for (position, &param) in program.body.params.iter().enumerate() {
         let name = program.param_names.get(position).map_or("", String::as_str);
@@ -94,6 +95,7 @@ struct Scheduler<'m, 'b> {
     schedules: FxHashMap<ScheduleKey<'m>, Arc<Schedule>>,
     /// By their text.
     kernels: IndexMap<String, Function>,
+    names: FxHashSet<Arc<str>>,
 }
 
 impl<'m, 'b> Scheduler<'m, 'b> {
@@ -226,8 +228,9 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         // Hints must not tell kernels apart, here or in a cache.
         kernel.sizes.symbols.iter_mut().for_each(|(symbol, hint)| *hint = symbol.min.unwrap_or(0));
         let name = std::mem::replace(&mut kernel.name, "".into());
-        let taken = self.kernels.values().any(|other| other.name == name);
-        let name = if taken { format!("{name}_k{}", self.kernels.len()).into() } else { name };
-        self.kernels.entry(kernel.to_string()).or_insert(Function { name, ..kernel }).name.clone()
+        let name = if self.names.contains(&name) { format!("{name}_k{}", self.kernels.len()).into() } else { name };
+        let name = &self.kernels.entry(kernel.to_string()).or_insert(Function { name, ..kernel }).name;
+        self.names.insert(name.clone());
+        name.clone()
     }
 }
