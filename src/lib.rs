@@ -19,10 +19,12 @@
 //! ```
 //!
 //! [`ir::Builder`] makes a function without text. Types name their device, and [`Tensor::to_device`] moves data.
+//! [`export`] compiles ahead of time, for the runtime crate alone to run.
 
 mod cache;
 mod dump;
 mod error;
+mod export;
 mod options;
 mod pipeline;
 mod program;
@@ -32,13 +34,14 @@ mod variant;
 
 pub use cache::build_id;
 pub use error::{Error, Result, catch_panic};
+pub use export::{ExportOptions, export};
 pub use options::{Engine, Options};
 pub use primfuse_codegen as codegen;
 pub use primfuse_dialects as ir;
 pub use primfuse_passes::{self as passes, Lowerings};
 pub use primfuse_runtime::{self as runtime, Tensor};
 pub use program::{Dispatch, Program};
-pub use stats::{Stats, count_opaque_call, op_label, reset_stats, stats};
+pub use stats::{Stats, count_launches, count_opaque_call, op_label, reset_stats, stats};
 pub use variant::{Assumptions, Variant};
 
 /// Reads a function from the IR's text, or from TorchScript IR. `file` names the text in errors.

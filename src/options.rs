@@ -3,7 +3,7 @@
 use primfuse_passes::Lowerings;
 
 /// How to compile a program.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Options {
     /// Allows rewrites that change results: `x * 0 -> 0`, reassociation and dropped roundings.
     pub fast_math: bool,
@@ -11,6 +11,12 @@ pub struct Options {
     pub engine: Engine,
     /// The user's own refs, which come before the built-in ones.
     pub lowerings: Lowerings,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { fast_math: false, engine: Engine::default(), lowerings: Lowerings::without_pytorch() }
+    }
 }
 
 /// What runs a program.

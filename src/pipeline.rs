@@ -23,6 +23,18 @@ pub(crate) fn lower(
     function: Function,
     options: &Options,
     misaligned_inputs: &[usize],
+    inspect: impl FnMut(&str, &Module),
+) -> Result<Stages> {
+    let targets = targets(&function, options.engine)?;
+    lower_for(function, options, targets, misaligned_inputs, inspect)
+}
+
+/// As [`lower`], for machines that need not be present.
+pub(crate) fn lower_for(
+    function: Function,
+    options: &Options,
+    targets: Targets,
+    misaligned_inputs: &[usize],
     mut inspect: impl FnMut(&str, &Module),
 ) -> Result<Stages> {
     let mut manager = PassManager {
@@ -30,7 +42,7 @@ pub(crate) fn lower(
         fast_math: options.fast_math,
         misaligned_inputs: misaligned_inputs.into(),
         verify_each: cfg!(debug_assertions),
-        ..PassManager::new(targets(&function, options.engine)?)
+        ..PassManager::new(targets)
     };
     let aten = Module::from(function);
     inspect("aten", &aten);

@@ -59,6 +59,11 @@ pub fn count_opaque_call(name: &str) {
     op_counter(op_label(name)).add(1);
 }
 
+/// Counts the launches of a saved program, which runs without this crate.
+pub fn count_launches(launches: usize) {
+    KERNELS_LAUNCHED.add(launches);
+}
+
 /// The counts so far.
 pub fn stats() -> Stats {
     let counters = op_counters();

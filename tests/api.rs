@@ -2,8 +2,9 @@
 
 use pretty_assertions::assert_eq;
 use primfuse::ir::{Call, Device};
+use primfuse::runtime::saved::HostSlice;
 use primfuse::runtime::{Argument, DefaultHost};
-use primfuse::{Engine, Error, Options, Program, Tensor};
+use primfuse::{Engine, Error, ExportOptions, Options, Program, Tensor};
 
 const ROW_SUMS: &str = "
     func @row_sums[rows = 2, width = 8](%x: tensor<(rows)x(width)xf32, contiguous>) {
@@ -85,4 +86,40 @@ fn a_panic_becomes_an_error() {
     options.lowerings.insert("mine::op", |_, _| panic!("a bug"));
     let error = Program::compile(primfuse::parse(OWN_OP, "test.mlir").unwrap(), options).err().unwrap();
     assert!(matches!(&error, Error::Internal(message) if message.ends_with("a bug")), "{error}");
+}
+
+const ATTENTION: &str = "
+    func @attend[n = 2](%x: tensor<(n)x2xf32, contiguous>, %w: tensor<2x2xf32, contiguous>) {
+      %0 = aten.linear(%x, %w) : ?
+      %1 = aten.scaled_dot_product_attention(%x, %x, %0, none, 0.0, true, scale = 0.0) : ?
+      return %1
+    }";
+
+/// With a scale of zero, causal attention is the running mean of the projected rows.
+const ATTENDED: ([f32; 6], [f32; 6]) = ([1.0, 0.0, 3.0, 2.0, 2.0, 1.0], [1.0, 3.0, 4.0, 10.0, 4.0, 10.0]);
+
+fn projection() -> Tensor {
+    Tensor::from_slice(&[2, 2], &[1.0f32, 2.0, 3.0, 4.0]).unwrap()
+}
+
+#[track_caller]
+fn check_attended(outputs: &[Tensor]) {
+    let found = outputs[0].to_vec::<f32>().unwrap();
+    assert!(found.iter().zip(ATTENDED.1).all(|(found, expected)| (found - expected).abs() < 1e-5), "{found:?}");
+}
+
+#[test]
+fn products_and_attention_need_no_host() {
+    let x = Tensor::from_slice(&[3, 2], &ATTENDED.0).unwrap();
+    check_attended(&compile(ATTENTION, Options::default()).run(&[x, projection()]).unwrap());
+}
+
+#[test]
+fn an_exported_program_runs_at_other_sizes() {
+    let (weights, maxima) = (vec![("w".into(), projection())], [("n".into(), 16)].into());
+    let options = ExportOptions { weights, maxima, ..ExportOptions::default() };
+    let saved = primfuse::export(&primfuse::parse(ATTENTION, "test.mlir").unwrap(), &options).unwrap();
+    // SAFETY: the program has just been made.
+    let program = unsafe { saved.load(Device::Cpu) }.unwrap();
+    check_attended(&program.run(&[HostSlice::new(&[3, 2], &ATTENDED.0).unwrap()]).unwrap());
 }

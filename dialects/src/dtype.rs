@@ -41,7 +41,7 @@ pub enum Category {
 
 impl DType {
     /// Bytes an element.
-    pub fn size(self) -> usize {
+    pub const fn size(self) -> usize {
         match self {
             Self::Bool | Self::U8 | Self::I8 => 1,
             Self::I16 | Self::F16 | Self::BF16 => 2,

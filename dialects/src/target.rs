@@ -1,5 +1,7 @@
 //! The machines that kernels are scheduled for, and the calling convention between generated code and the runtime.
 
+use std::fmt;
+use std::str::FromStr;
 use std::sync::Arc;
 
 use crate::{Device, Function, KernelOp, OpKind};
@@ -62,6 +64,43 @@ pub enum Target {
     Cpu(CpuTarget),
     /// PTX.
     Gpu(GpuTarget),
+}
+
+/// The instruction set for each width of vector, as LLVM names them.
+const CPU_NAMES: &[(&str, usize)] = if cfg!(target_arch = "aarch64") {
+    &[("aarch64", 16)]
+} else {
+    &[("x86-64-v2", 16), ("x86-64-v3", 32), ("x86-64-v4", 64)]
+};
+
+/// Reads `cpu` for this CPU, an instruction set of this architecture such as `x86-64-v3`, or a GPU such as `sm_90`.
+impl FromStr for Target {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let cpu = CPU_NAMES.iter().find(|(own, _)| *own == name);
+        match (cpu, name.strip_prefix("sm_").map(str::parse)) {
+            _ if name == "cpu" => Ok(Self::Cpu(CpuTarget::host())),
+            (Some(&(_, vector_bytes)), _) => Ok(Self::Cpu(CpuTarget { vector_bytes })),
+            (_, Some(Ok(sm @ 80..1000))) => Ok(Self::Gpu(GpuTarget::typical(sm))),
+            _ => {
+                let cpus: Vec<&str> = CPU_NAMES.iter().map(|&(name, _)| name).collect();
+                Err(format!("a target is cpu, {}, or sm_80 or later", cpus.join(", ")))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Cpu(cpu) => {
+                let known = CPU_NAMES.iter().find(|&&(_, bytes)| bytes == cpu.vector_bytes);
+                f.write_str(known.map_or("an unknown CPU", |(name, _)| name))
+            }
+            Self::Gpu(gpu) => write!(f, "sm_{}", gpu.sm),
+        }
+    }
 }
 
 /// The machine behind each kind of device. A GPU target for CPU tensors is how they reach the simulator.

@@ -11,11 +11,14 @@ __all__ = [
     "FallbackWarning",
     "Kernel",
     "Report",
+    "SavedProgram",
     "Stats",
     "UnsupportedError",
     "backend",
     "execute",
     "explain",
+    "export",
+    "load",
     "make_traced",
     "prims",
     "reset_stats",
@@ -27,15 +30,20 @@ if TYPE_CHECKING:
     from ._backend import backend
     from ._executors import execute, make_traced
     from ._explain import Report, explain
+    from ._export import export
     from ._kernel import Kernel
+    from ._saved import SavedProgram, load
 else:
     # These are loaded at their first use: PyTorch takes seconds to import, and the console scripts do not need it.
     _MODULES = {
         "Kernel": "._kernel",
         "Report": "._explain",
+        "SavedProgram": "._saved",
         "backend": "._backend",
         "execute": "._executors",
         "explain": "._explain",
+        "export": "._export",
+        "load": "._saved",
         "make_traced": "._executors",
     }
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
 
+from . import _torch
 from ._padding import padded_addmm, padded_mm
 
 _aten = torch.ops.aten
@@ -31,11 +31,19 @@ _LONG_TAIL = """
 _OPENED_FOR_TRAINING = "_log_softmax _log_softmax_backward_data detach"
 
 
+def long_tail() -> dict[Any, Callable[..., Any]]:
+    """The decompositions of the ops that have no ref."""
+    return _named(_LONG_TAIL)
+
+
+def _named(names: str) -> dict[Any, Callable[..., Any]]:
+    return dict(_torch.get_decompositions([getattr(_aten, name) for name in names.split()]))
+
+
 @functools.cache
 def table(training: bool) -> dict[Any, Callable[..., Any]]:
     """The decompositions for a graph that will be differentiated, or for one that will not."""
-    names = _LONG_TAIL.split() + (_OPENED_FOR_TRAINING.split() if training else [])
-    decompositions: dict[Any, Callable[..., Any]] = dict(get_decompositions([getattr(_aten, name) for name in names]))
+    decompositions = long_tail() | _named(_OPENED_FOR_TRAINING if training else "")
     decompositions |= {_aten.mm.default: padded_mm, _aten.addmm.default: padded_addmm}
     if training:
         decompositions[_aten.nll_loss_backward.default] = _nll_loss_backward

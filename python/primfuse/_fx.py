@@ -59,6 +59,10 @@ class Graph:
 
     derived: DerivedSizes
     symbols: list[tuple[str, int | None, int]] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)
+    """The user's own names for symbols."""
+    guards: list[Expr] = field(default_factory=list)
+    """What must not be negative, where no one else checks it."""
     types: list[Type] = field(default_factory=list)
     params: list[tuple[str, int]] = field(default_factory=list)
     constants: list[object] = field(default_factory=list)

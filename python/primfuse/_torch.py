@@ -16,6 +16,7 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 from torch import fx
+from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
@@ -25,11 +26,22 @@ from torch._inductor.output_code import OutputCode
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten, treespec_dumps, treespec_loads
+from torch.utils._sympy.functions import Max, Min
 
 from ._errors import UnsupportedError
 
-__all__ = ["BypassAOTAutogradCache", "OutputCode", "TreeSpec", "tree_flatten", "tree_map_only", "tree_unflatten"]
+__all__ = [
+    "BypassAOTAutogradCache",
+    "OutputCode",
+    "TreeSpec",
+    "get_decompositions",
+    "tree_flatten",
+    "tree_map_only",
+    "tree_unflatten",
+    "treespec_dumps",
+    "treespec_loads",
+]
 
 # Compiles one graph of ATen ops, given its role: "inference", "forward" or "backward".
 GraphCompiler = Callable[[fx.GraphModule, str], OutputCode]
@@ -337,6 +349,34 @@ def backward_graphs_at_once() -> Iterator[None]:
 def no_recompile_limit() -> Iterator[None]:
     with torch._dynamo.config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30):
         yield
+
+
+# Exporting
+
+
+def is_composite(target: Any) -> bool:
+    """Whether PyTorch defines an operator by others, so that AOTAutograd's graphs never hold it."""
+    return bool(target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+def size_conditions(context: torch.SymInt) -> list[torch.SymInt]:
+    """What the trace of `context` assumed of its sizes, beyond their ranges, as integers that must not be negative."""
+    shape_env = context.node.shape_env
+    assumed = [guard.expr for guard in shape_env.guards]
+    assumed += [check.expr for checks in shape_env.deferred_runtime_asserts.values() for check in checks]
+
+    def slack(fact: Any) -> sympy.Expr:
+        if isinstance(fact, sympy.And | sympy.Or):
+            return (Min if isinstance(fact, sympy.And) else Max)(*map(slack, fact.args))
+        if isinstance(fact, sympy.Eq | sympy.Ne):
+            distance = Max(fact.lhs - fact.rhs, fact.rhs - fact.lhs)
+            return -distance if isinstance(fact, sympy.Eq) else distance - 1
+        if isinstance(fact, sympy.Le | sympy.Ge | sympy.Lt | sympy.Gt):
+            return fact.gts - fact.lts - int(isinstance(fact, sympy.Lt | sympy.Gt))
+        raise UnsupportedError(f"cannot export a program that assumes {fact} of its sizes")
+
+    facts = [sympy.to_nnf(shape_env.replace(fact), simplify=False) for fact in dict.fromkeys(assumed)]
+    return [shape_env.create_symintnode(slack(fact), hint=None) for fact in facts if fact is not sympy.true]
 
 
 # CUDA graphs

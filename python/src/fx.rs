@@ -17,6 +17,8 @@ use crate::host::Object;
 #[derive(FromPyObject)]
 pub struct Graph<'py> {
     symbols: Vec<(String, Option<i64>, i64)>,
+    labels: HashMap<String, String>,
+    guards: Vec<Object<'py>>,
     types: Vec<Object<'py>>,
     params: Vec<(String, u32)>,
     pub constants: Vec<Py<PyAny>>,
@@ -38,10 +40,13 @@ struct Node<'py> {
 impl Graph<'_> {
     pub fn function(&self) -> PyResult<Function> {
         let mut function = Function::new("main", FunctionKind::Program);
-        function.sizes.symbols =
-            self.symbols.iter().map(|(name, min, hint)| (Symbol::new(name, *min), *hint)).collect();
-        let symbols = function.sizes.symbols.iter().map(|(symbol, _)| (symbol.name.to_string(), symbol.clone()));
-        let reader = Reader { symbols: symbols.collect() };
+        let mut reader = Reader::default();
+        for (name, min, hint) in &self.symbols {
+            let symbol = Symbol::new(self.labels.get(name).unwrap_or(name), *min);
+            reader.symbols.insert(name.clone(), symbol.clone());
+            function.sizes.symbols.push((symbol, *hint));
+        }
+        function.sizes.guards = self.guards.iter().map(|guard| reader.expr(guard)).collect::<PyResult<_>>()?;
         function.types = self.types.iter().map(|ty| reader.ty(ty)).collect::<PyResult<_>>()?;
         (function.param_names, function.body.params) =
             self.params.iter().map(|(name, value)| (name.clone(), Value(*value))).unzip();

@@ -8,6 +8,7 @@ mod lowerings;
 mod program;
 mod reference;
 mod report;
+mod saved;
 mod search;
 mod torch;
 
@@ -61,6 +62,8 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     let py = module.py();
     module.add_class::<program::Program>()?;
     module.add_class::<report::Report>()?;
+    module.add_class::<saved::SavedProgram>()?;
+    module.add_function(wrap_pyfunction!(saved::export, module)?)?;
     module.add_class::<lowerings::Node>()?;
     module.add_class::<search::RandomProgram>()?;
     module.add_function(wrap_pyfunction!(stats, module)?)?;

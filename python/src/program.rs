@@ -18,10 +18,10 @@ use crate::{lowerings, reference};
 
 /// `primfuse._options.Settings`.
 #[derive(FromPyObject)]
-struct Settings<'py> {
+pub struct Settings<'py> {
     engine: String,
-    fast_math: bool,
-    deterministic: bool,
+    pub fast_math: bool,
+    pub deterministic: bool,
     strict: bool,
     lowerings: Bound<'py, PyDict>,
 }

@@ -9,6 +9,7 @@ use primfuse_dialects::plan::OpaqueCall;
 use primfuse_dialects::{Attr, Call, Expr, Location};
 
 use crate::cuda::Stream;
+use crate::matmul::{MatmulCall, multiply_tensors};
 use crate::{Error, Geometry, Host, Result, Tensor, TensorInfo};
 
 /// An input or output of a program.
@@ -57,9 +58,17 @@ impl From<i64> for Argument {
 /// Runs an opaque op, whose integer arguments are all constants, on its operands.
 pub type OpaqueOps<'a> = dyn FnMut(&Call, &[Argument]) -> Result<Vec<Argument>> + 'a;
 
-/// The [`OpaqueOps`] that run nothing.
-pub fn refuse_opaque(call: &Call, _: &[Argument]) -> Result<Vec<Argument>> {
-    Err(Error::Opaque(Location::default(), format!("`{}` has no ref, so only PyTorch can run it", call.name)))
+/// The [`OpaqueOps`] that need no framework: they run `aten.mm` and `aten.bmm`, and refuse every other op.
+pub fn run_library_op(call: &Call, operands: &[Argument]) -> Result<Vec<Argument>> {
+    let Some(MatmulCall { factors, result_dtype }) = MatmulCall::recognize(call) else {
+        return Err(Error::Opaque(
+            Location::default(),
+            format!("`{}` has no ref, so only PyTorch can run it", call.name),
+        ));
+    };
+    let [left, right] =
+        factors.map(|at| operands.get(at).ok_or_else(|| Error::invalid("a factor is missing"))?.tensor());
+    Ok(vec![multiply_tensors(left?, right?, result_dtype)?.into()])
 }
 
 /// `call`, with each integer argument for which `value` answers made a constant.
@@ -83,7 +92,7 @@ pub struct DefaultHost<'a> {
 }
 
 impl<'a> DefaultHost<'a> {
-    /// A host that hands opaque ops to `opaque`. The default one refuses them.
+    /// A host that hands opaque ops to `opaque`. The default one has [`run_library_op`].
     pub fn with_opaque(opaque: impl FnMut(&Call, &[Argument]) -> Result<Vec<Argument>> + 'a) -> Self {
         Self { opaque: Box::new(opaque) }
     }
@@ -91,7 +100,7 @@ impl<'a> DefaultHost<'a> {
 
 impl Default for DefaultHost<'_> {
     fn default() -> Self {
-        Self::with_opaque(refuse_opaque)
+        Self::with_opaque(run_library_op)
     }
 }
 

@@ -3,6 +3,7 @@
 use primfuse_dialects::{Fault, Location};
 
 use crate::Geometry;
+use crate::saved::FileError;
 
 /// The result of anything that loads or runs code.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -40,6 +41,14 @@ pub enum Refusal {
         /// The value of each of the plan's symbols, to compile again with as hints.
         symbols: Vec<i64>,
     },
+    /// The sizes are outside those that a saved program was exported for.
+    #[error("the program was exported for {expected}, but was given {found}")]
+    Range {
+        /// The range or condition that does not hold.
+        expected: String,
+        /// The value of each dynamic dimension.
+        found: String,
+    },
     /// A kernel needs more alignment than an input has.
     #[error("the inputs at positions {inputs:?} are not aligned to 16 bytes")]
     Misaligned {
@@ -74,6 +83,9 @@ pub enum Error {
     /// There is no driver or GPU, or the driver reported an error.
     #[error("{0}")]
     Cuda(String),
+    /// A saved program cannot be read, written or run on this machine.
+    #[error(transparent)]
+    File(#[from] FileError),
     /// Host memory ran out.
     #[error("out of memory: cannot allocate {0} bytes")]
     OutOfMemory(usize),

@@ -4,7 +4,7 @@ use primfuse_dialects::plan::PlacedEntry;
 use primfuse_dialects::{Device, Target};
 
 use crate::cpu::NativeCode;
-use crate::cuda::CudaKernel;
+use crate::cuda::{BlockShape, CudaKernel};
 use crate::{Error, Result};
 
 /// The code of one entry, in this process or on a GPU. It is unloaded when dropped.
@@ -25,7 +25,7 @@ impl Kernel {
                 Err(reason) => Err(Error::invalid(format!("cannot load the kernel {name}: {reason}"))),
             },
             (Target::Gpu(_), Device::Cuda(ordinal)) => {
-                Ok(Self(Code::Cuda(CudaKernel::load(&placed.entry, code, ordinal)?)))
+                Ok(Self(Code::Cuda(CudaKernel::load(name, BlockShape::of(&placed.entry)?, code, ordinal)?)))
             }
             (_, device) => Err(Error::invalid(format!("the kernel {name} was not compiled to run on {device}"))),
         }

@@ -1,5 +1,7 @@
 //! Runs compiled programs. This crate links neither MLIR nor egg.
 //!
+//! To run a model that was exported to a `.pfx` file, start at [`saved`]. The rest serves the compiler.
+//!
 //! An [`Executable`] is a [`Plan`](primfuse_dialects::Plan) with a loaded [`Kernel`] for each of its entries. One
 //! call of [`Executable::run`] walks the whole plan. The [`Host`] owns the tensors and runs the opaque ops:
 //! [`DefaultHost`] does so with this crate's own [`Tensor`], and PyTorch is another host.
@@ -16,14 +18,18 @@ mod execute;
 mod host;
 mod interpret;
 mod kernel;
+mod launch;
+mod matmul;
+pub mod saved;
 mod simulate;
 mod tensor;
 
 pub use cpu::NativeCode;
-pub use default_host::{Argument, DefaultHost, OpaqueOps, refuse_opaque};
+pub use default_host::{Argument, DefaultHost, OpaqueOps, run_library_op};
 pub use error::{Error, Refusal, Result};
 pub use execute::{Executable, Outcome};
 pub use host::{Dims, Geometry, Host, TensorInfo};
 pub use interpret::interpret;
 pub use kernel::Kernel;
+pub use primfuse_dialects::{DType, Device};
 pub use tensor::{Element, Tensor};

@@ -3,7 +3,7 @@
 use std::error::Error;
 
 use primfuse_dialects::{DType, Scalar};
-use primfuse_runtime::{Argument, Tensor, interpret, refuse_opaque};
+use primfuse_runtime::{Argument, Tensor, interpret, run_library_op};
 use rustc_hash::FxHashMap;
 
 use crate::Program;
@@ -57,7 +57,7 @@ impl Program {
         let params = self.params.iter().map(|param| (&param.name, &[][..]));
         let values: Vec<_> = params.chain(self.lines.iter().map(|line| (&line.name, &line.operands[..]))).collect();
         let everything = self.returning(values.iter().map(|&(name, _)| name.clone()).collect());
-        let results = interpret(&everything.decomposed()?, &self.inputs()?, &mut refuse_opaque)?;
+        let results = interpret(&everything.decomposed()?, &self.inputs()?, &mut run_library_op)?;
         let mut scales = Scales::default();
         for ((name, operands), tensor) in values.into_iter().zip(tensors(&results)) {
             let sources = operands.iter().chain([name]).filter_map(|source| scales.get(&facts.storage(source).id));

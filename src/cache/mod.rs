@@ -10,8 +10,9 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
 use std::thread;
 
 use primfuse_dialects::plan::PlacedEntry;
-use primfuse_dialects::{Device, Entry, Target};
+use primfuse_dialects::{Device, Entry};
 use primfuse_runtime::Kernel;
+use primfuse_runtime::saved::Code;
 
 pub use self::disk::build_id;
 use self::progress::Progress;
@@ -29,12 +30,31 @@ static LOADED: LazyLock<Mutex<HashMap<(Key, Device), Cell>>> = LazyLock::new(Mut
 
 /// The kernel of each entry. Those that must be compiled are compiled in parallel.
 pub(crate) fn kernels(entries: &[PlacedEntry]) -> Result<Vec<Arc<Kernel>>> {
-    let results: Vec<OnceLock<Result<Arc<Kernel>>>> = entries.iter().map(|_| OnceLock::new()).collect();
+    in_parallel(entries, kernel)
+}
+
+/// The code of each entry, which is not loaded, and so may be for another machine.
+pub(crate) fn code(entries: &[&PlacedEntry]) -> Result<Vec<Code>> {
+    in_parallel(entries, |placed| {
+        let key = key(placed);
+        let (name, bytes) = match disk::read(&key) {
+            Some(found) => {
+                stats::CACHE_HITS.add(1);
+                found
+            }
+            None => (placed.entry.name.to_string(), compile(placed, &key)?),
+        };
+        Ok(Code { name, bytes })
+    })
+}
+
+fn in_parallel<E: Sync, T: Send + Sync>(entries: &[E], make: impl Fn(&E) -> Result<T> + Sync) -> Result<Vec<T>> {
+    let results: Vec<OnceLock<Result<T>>> = entries.iter().map(|_| OnceLock::new()).collect();
     let (next, progress) = (AtomicUsize::new(0), Progress::new(entries.len()));
     let work = || {
         let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         for position in claims.take_while(|&position| position < entries.len()) {
-            results[position].get_or_init(|| catch_panic(|| kernel(&entries[position])));
+            results[position].get_or_init(|| catch_panic(|| make(&entries[position])));
             progress.advance();
         }
     };
@@ -51,7 +71,7 @@ pub(crate) fn kernels(entries: &[PlacedEntry]) -> Result<Vec<Arc<Kernel>>> {
 }
 
 fn kernel(placed: &PlacedEntry) -> Result<Arc<Kernel>> {
-    let key = key(&placed.entry, &placed.target);
+    let key = key(placed);
     let cell = LOADED.lock().unwrap_or_else(PoisonError::into_inner).entry((key, placed.device)).or_default().clone();
     let mut slot = cell.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(kernel) = &*slot {
@@ -69,15 +89,18 @@ fn load(placed: &PlacedEntry, key: &Key) -> Result<Kernel> {
             return Ok(kernel);
         }
     }
+    Ok(Kernel::load(placed, &compile(placed, key)?)?)
+}
+
+fn compile(placed: &PlacedEntry, key: &Key) -> Result<Vec<u8>> {
     let code = primfuse_codegen::compile(&placed.entry, &placed.target)?;
-    let kernel = Kernel::load(placed, &code)?;
     stats::KERNELS_COMPILED.add(1);
     disk::write(key, &placed.entry.name, &code);
-    Ok(kernel)
+    Ok(code)
 }
 
 /// Covers all that generated code depends on. Options are already in the kernel's text; names and hints are left out.
-fn key(entry: &Entry, target: &Target) -> Key {
+pub(crate) fn key(PlacedEntry { entry, target, .. }: &PlacedEntry) -> Key {
     let mut text = format!("{target:?} {:?}\n", entry.table);
     for body in &entry.bodies {
         let mut body = body.clone();

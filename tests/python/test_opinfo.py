@@ -14,12 +14,12 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from harness import PLACES, Place, assert_same, relocate
-from opinfo_exceptions import EXCEPTIONS
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import primfuse
+from harness import PLACES, Place, assert_same, relocate
+from opinfo_exceptions import EXCEPTIONS
 from primfuse import _executors, _torch
 
 SCOPE = os.environ.get("PRIMFUSE_OPINFO", "")

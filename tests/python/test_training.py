@@ -93,6 +93,8 @@ def test_an_unaligned_product_is_padded(place):
     def loss(x, weight, bias):
         return torch.nn.functional.linear(x, weight, bias).float().logsumexp(-1)
 
-    args = [torch.randn(shape, dtype=torch.bfloat16).div(8).requires_grad_() for shape in [(1024, 515), (3001, 515), 3001]]
+    args = [
+        torch.randn(shape, dtype=torch.bfloat16).div(8).requires_grad_() for shape in [(1024, 515), (3001, 515), 3001]
+    ]
     check(place, loss, *args, left={"aten.addmm", "aten.mm"})
     assert "3008" in primfuse.explain(loss, *(arg.cuda() for arg in args)).ir("aten")

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use primfuse::codegen;
 use primfuse::ir::{CpuTarget, Function, GpuTarget, Module, Target, Targets, Type, parse};
 use primfuse::passes::{self, Pass, PassManager};
-use primfuse::runtime::{self, Argument, Executable, Kernel, Refusal, interpret, refuse_opaque};
+use primfuse::runtime::{self, Argument, Executable, Kernel, Refusal, interpret, run_library_op};
 use primfuse_search::Program;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -32,7 +32,7 @@ impl Subject {
         primfuse::catch_panic(|| {
             let function = program.decomposed()?;
             let compiled = self.compile(program.seed(), &function)?;
-            let reference: Compiled = Box::new(move |inputs| interpret(&function, inputs, &mut refuse_opaque));
+            let reference: Compiled = Box::new(move |inputs| interpret(&function, inputs, &mut run_library_op));
             for (number, trial) in program.trials().iter().enumerate() {
                 match run(&reference, trial).and_then(|expected| Ok((run(&compiled, trial)?, expected))) {
                     Err(runtime::Error::Refused(Refusal::Guard { .. })) if number > 0 => {}
@@ -76,7 +76,7 @@ impl Subject {
             tamper(pass, &mut module);
             if stage == Stage::Simplified {
                 let simplified = module.main()?.clone();
-                return Ok(Box::new(move |inputs| interpret(&simplified, inputs, &mut refuse_opaque)));
+                return Ok(Box::new(move |inputs| interpret(&simplified, inputs, &mut run_library_op)));
             }
         }
         let plan = passes::plan(&module, &manager.targets)?;

@@ -82,7 +82,10 @@ impl<'c> Invocation<'c> {
     }
 
     pub fn run<'b>(&self, context: &'b Context) -> Result<Vec<Output<'b>>> {
-        let rows = refs::rows(self.namespace, self.name);
+        let rows = match refs::rows(refs::STANDALONE, self.name) {
+            own @ [_, ..] if self.namespace == "aten" && context.lowerings.standalone => own,
+            _ => refs::rows(self.namespace, self.name),
+        };
         let mut bindings = rows.iter().filter_map(|row| {
             // Without an overload, the call comes from TorchScript, which passes every argument by position.
             Some((row, row.signature.bind(&self.args, &self.keywords, self.overload.is_none())?))

@@ -52,15 +52,22 @@ impl Lowering {
     }
 }
 
-/// The settings of [`decompose`](super::decompose): custom lowerings by op name, and determinism.
+/// The settings of [`decompose`](super::decompose): custom lowerings by op name, and what to leave to PyTorch.
 #[derive(Clone, Default)]
 pub struct Lowerings {
     custom: FxHashMap<String, Lowering>,
     /// Leaves to PyTorch the scatters whose result would depend on the order in which a GPU's threads run.
     pub deterministic: bool,
+    /// Brings products and attention to the bare `mm` and `bmm` that the runtime can run without PyTorch.
+    pub standalone: bool,
 }
 
 impl Lowerings {
+    /// The settings for a program that runs without PyTorch.
+    pub fn without_pytorch() -> Self {
+        Self { standalone: true, ..Self::default() }
+    }
+
     /// Makes `build` the meaning of the op `name`, in place of any built-in ref.
     ///
     /// The name is `namespace.name` or `namespace::name`, and covers every overload unless it ends in one. `build`
@@ -92,6 +99,10 @@ impl fmt::Debug for Lowerings {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut names: Vec<&String> = self.custom.keys().collect();
         names.sort();
-        f.debug_struct("Lowerings").field("custom", &names).field("deterministic", &self.deterministic).finish()
+        f.debug_struct("Lowerings")
+            .field("custom", &names)
+            .field("deterministic", &self.deterministic)
+            .field("standalone", &self.standalone)
+            .finish()
     }
 }

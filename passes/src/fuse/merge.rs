@@ -96,8 +96,9 @@ pub(super) fn join_groups(
         return Err("the kernel would be too large");
     }
     let written: BTreeSet<BufferId> = producer.writes.iter().map(|write| graph.whole(write.buffer)).collect();
-    let is_piecemeal =
-        |buffer| producer.writes.iter().all(|write| write.buffer != buffer) || graph.buffers[buffer].writers.len() > 1;
+    let is_piecemeal = |buffer: usize| {
+        producer.writes.iter().all(|write| write.buffer != buffer) || graph.buffers[buffer].writers.len() > 1
+    };
     if consumer.read_buffers().any(|buffer| written.contains(&buffer) && is_piecemeal(buffer)) {
         return Err("its input is written in several parts");
     }

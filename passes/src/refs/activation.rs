@@ -230,7 +230,7 @@ pub(super) fn log_softmax(x: Val, dim: i64, dtype: Option<DType>) -> Result<Val>
 }
 
 /// Softmax, with zeros for a row that is all minus infinity.
-fn safe_softmax(x: Val, dim: i64, dtype: Option<DType>) -> Result<Val> {
+pub(super) fn safe_softmax(x: Val, dim: i64, dtype: Option<DType>) -> Result<Val> {
     let (weights, row) = (softmax(x, dim, dtype)?, Axes::new(x, &[dim])?);
     let largest = row.reduce(widened(x.to(weights.dtype())), Reduction::Max);
     Ok(weights.replace_where(row.spread(largest.eq(f64::NEG_INFINITY)), 0.0))

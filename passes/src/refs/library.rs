@@ -5,7 +5,7 @@ use primfuse_dialects::{Attr, Call};
 
 use super::prelude::*;
 use super::promotion::broadcast_shape;
-use super::{arithmetic, reduction, view};
+use super::{arithmetic, reduction, standalone, view};
 
 pub(super) fn register(table: &mut Table) {
     rows! { table, aten, Contiguous:
@@ -25,7 +25,7 @@ fn stand_in<'b>(a: Tensor<'b>, b: Tensor<'b>) -> Result<Val<'b>> {
 }
 
 /// The type of the product of two matrices, or of two equal batches of them.
-fn product_type(a: Tensor, b: Tensor) -> Result<TensorType> {
+pub(super) fn product_type(a: Tensor, b: Tensor) -> Result<TensorType> {
     let (left, right, rank) = (a.ty(), b.ty(), a.rank());
     let fits = rank >= 2 && b.rank() == rank && a.builder().equal(&left.shape[rank - 1], &right.shape[rank - 2]);
     ensure!(fits, "the shapes {:?} and {:?} cannot be multiplied", left.shape, right.shape);
@@ -36,6 +36,14 @@ fn product_type(a: Tensor, b: Tensor) -> Result<TensorType> {
 /// Calls the library's `name` on `operands`, the last two of which are the factors.
 fn product<'b>(name: &str, operands: &[Tensor<'b>]) -> Result<Tensor<'b>> {
     let (a, b) = (operands[operands.len() - 2], operands[operands.len() - 1]);
+    match operands {
+        _ if !a.context.lowerings.standalone => {}
+        [addend, _, _] => {
+            let sum = standalone::multiply_add(addend.read(), a, b, 1.0, 1.0)?;
+            return Ok(a.context.fresh(sum, Layout::contiguous(&sum.shape())));
+        }
+        _ => return standalone::multiply(a, b, a.ty().dtype),
+    }
     let ty = product_type(a, b)?.contiguous();
     let call = Call { name: name.into(), args: (0..operands.len()).map(Attr::Operand).collect(), keywords: Vec::new() };
     let operands: Vec<Val> = operands.iter().map(|operand| operand.in_memory()).collect();

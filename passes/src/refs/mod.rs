@@ -30,6 +30,7 @@ mod reduction;
 mod search;
 mod series;
 mod special;
+mod standalone;
 mod torch_prims;
 mod unary;
 mod view;
@@ -58,6 +59,7 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
     reduction::register(&mut table);
     search::register(&mut table);
     special::register(&mut table);
+    standalone::register(&mut table);
     unary::register(&mut table);
     view::register(&mut table);
     // Last, because it borrows rows from the others.
@@ -68,6 +70,9 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
 /// The namespace of the rows that give only the result types of aten ops that stay opaque.
 pub(crate) const OPAQUE: &str = "opaque";
 
+/// The namespace of the rows that replace those of aten ops where there is no PyTorch to run them.
+pub(crate) const STANDALONE: &str = "standalone";
+
 /// The rows of an op, in the order in which to try them.
 pub(crate) fn rows<'n>(namespace: &'n str, name: &'n str) -> &'n [Row] {
     TABLE.rows(namespace, name)
@@ -76,7 +81,8 @@ pub(crate) fn rows<'n>(namespace: &'n str, name: &'n str) -> &'n [Row] {
 /// The ops that have a ref of their own, as sorted `namespace.name`s. Their in-place, `_copy` and `_foreach_` forms
 /// are derived, and not listed.
 pub fn ref_names() -> Vec<String> {
-    let mut names: Vec<String> = TABLE.names().filter(|name| !name.starts_with(OPAQUE)).collect();
+    let is_listed = |name: &String| !name.starts_with(OPAQUE) && !name.starts_with(STANDALONE);
+    let mut names: Vec<String> = TABLE.names().filter(is_listed).collect();
     names.sort();
     names
 }

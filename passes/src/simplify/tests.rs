@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use primfuse_dialects::{
     Builder, DType, Device, Expr, Fault, Function, FunctionKind, Module, Prim, Scalar, ScalarOp, TensorType, Val,
 };
-use primfuse_runtime::{Argument, Geometry, Tensor, interpret, refuse_opaque};
+use primfuse_runtime::{Argument, Geometry, Tensor, interpret, run_library_op};
 
 use super::pattern::Pattern;
 use super::rules::{self, Accuracy, Form, RuleSet};
@@ -52,7 +52,7 @@ fn evaluate(program: &Function, accuracy: Accuracy) -> Vec<(Scalar, DType)> {
         let Argument::Tensor(tensor) = result else { panic!("a result is not a tensor") };
         tensor.to_scalars().unwrap().into_iter().map(move |element| (element, tensor.dtype()))
     };
-    interpret(program, &inputs, &mut refuse_opaque).unwrap().into_iter().flat_map(elements).collect()
+    interpret(program, &inputs, &mut run_library_op).unwrap().into_iter().flat_map(elements).collect()
 }
 
 /// Checks that `rules` keep the results of `program`, and says whether they changed it.

@@ -5,7 +5,7 @@ use primfuse_dialects::{
 };
 use primfuse_dialects::{OpKind, Scalar, Symbol, Target, Targets, TensorType, Val, parse, verify};
 use primfuse_passes::{fuse, plan, schedule};
-use primfuse_runtime::{Argument, Executable, Geometry, Tensor, interpret, refuse_opaque};
+use primfuse_runtime::{Argument, Executable, Geometry, Tensor, interpret, run_library_op};
 
 /// Makes the inputs of a test program. With `dynamic`, each extent above 1 is a symbol.
 pub struct Inputs<'b> {
@@ -83,7 +83,7 @@ fn run(program: &impl Program, dynamic: bool, target: Target) -> Module {
     verify(&scheduled).unwrap();
 
     let (inputs, reference_inputs) = (arguments(&function), arguments(&function));
-    let expected = interpret(&function, &reference_inputs, &mut refuse_opaque).unwrap();
+    let expected = interpret(&function, &reference_inputs, &mut run_library_op).unwrap();
     let executable = Executable::simulated(plan(&scheduled, &targets).unwrap()).unwrap();
     let context = format!("on {:?} with dynamic = {dynamic}\n{fused}", targets.cpu);
     let actual = executable.call(&inputs).unwrap_or_else(|error| panic!("{error} {context}"));

@@ -3,8 +3,10 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicI64, AtomicU32, Ordering};
 
+use primfuse_dialects::{Fault, Location};
+
 use super::NativeCode;
-use crate::Host;
+use crate::{Error, Host, Result};
 
 /// A few blocks, or members of one block each, are not worth waking threads for until they touch this many elements.
 const MIN_PARALLEL_ELEMENTS: i64 = 1 << 16;
@@ -22,12 +24,20 @@ pub(crate) struct Job<'a> {
     pub blocks: Range<i64>,
 }
 
-/// Runs every block of `jobs`, and returns the union of their faults' bits.
+/// Runs every block of `jobs`, and reports a fault that any of them found.
 ///
 /// # Safety
 ///
 /// Each job's words must be valid arguments for its code and number of blocks.
-pub(crate) unsafe fn run_jobs(host: &mut impl Host, jobs: &[Job], words: &[u64], elements: i64) -> u32 {
+pub(crate) unsafe fn run_jobs(host: &mut impl Host, jobs: &[Job], words: &[u64], elements: i64) -> Result<()> {
+    // SAFETY: the caller's promise is the same.
+    let faults = unsafe { share_out(host, jobs, words, elements) };
+    let found = Fault::ALL.iter().find(|fault| faults & fault.bit() != 0);
+    found.map_or(Ok(()), |&fault| Err(Error::Fault(Location::default(), fault)))
+}
+
+/// As [`run_jobs`], but returns the union of the faults' bits.
+unsafe fn share_out(host: &mut impl Host, jobs: &[Job], words: &[u64], elements: i64) -> u32 {
     let total = jobs.last().map_or(0, |job| job.blocks.end);
     let run = |claim: Range<i64>| {
         let first = jobs.partition_point(|job| job.blocks.end <= claim.start);

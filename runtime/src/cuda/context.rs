@@ -34,15 +34,21 @@ fn start_driver() -> Result<i32> {
     if let Err(DriverError(sys::CUresult::CUDA_ERROR_NO_DEVICE)) = result::init() {
         return Err(Error::Cuda("the NVIDIA driver found no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES".into()));
     }
-    let mut version = 0;
     result::init().describe("starting the driver")?;
-    // SAFETY: the pointer is to a live integer.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.result().describe("starting the driver")?;
+    let version = driver_version()?;
     if version < MIN_DRIVER_VERSION {
         let found = format!("the NVIDIA driver supports CUDA {}.{}", version / 1000, version % 1000 / 10);
         return Err(Error::Cuda(format!("{found}, but primfuse needs 12.1: install driver version 530 or later")));
     }
     result::device::get_count().describe("counting GPUs")
+}
+
+/// The newest CUDA that the driver supports, as in 12010. The driver's library must be present.
+pub(super) fn driver_version() -> Result<i32> {
+    let mut version = 0;
+    // SAFETY: the pointer is to a live integer.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result().describe("starting the driver")?;
+    Ok(version)
 }
 
 /// The device with this ordinal. Every use of the driver starts here, as cudarc panics if the library is missing.

@@ -4,12 +4,30 @@ use std::ffi::{CStr, CString, c_void};
 use std::sync::Arc;
 
 use cudarc::driver::{result, sys};
-use primfuse_dialects::{Entry, FunctionKind};
+use primfuse_dialects::{Entry, FunctionKind, TableLayout};
 use smallvec::SmallVec;
 
 use super::Stream;
 use super::context::{Context, Describe, outside_capture};
 use crate::{Error, Result};
+
+/// What every launch of an entry has in common.
+#[derive(Clone, Copy)]
+pub(crate) struct BlockShape {
+    pub threads: u32,
+    /// The shared memory to ask for, beyond what the code declares.
+    pub shared_bytes: u32,
+    pub table: Option<TableLayout>,
+}
+
+impl BlockShape {
+    pub(crate) fn of(entry: &Entry) -> Result<Self> {
+        let Some(&FunctionKind::Kernel { threads, .. }) = entry.bodies.first().map(|body| &body.kind) else {
+            return Err(Error::invalid(format!("{} is not a kernel", entry.name)));
+        };
+        Ok(Self { threads: threads as u32, shared_bytes: entry.dynamic_shared_bytes() as u32, table: entry.table })
+    }
+}
 
 /// One PTX entry, loaded on one GPU.
 pub(crate) struct CudaKernel {
@@ -18,9 +36,7 @@ pub(crate) struct CudaKernel {
     context: Context,
     module: sys::CUmodule,
     function: sys::CUfunction,
-    threads: u32,
-    shared_bytes: u32,
-    has_table: bool,
+    shape: BlockShape,
 }
 
 // SAFETY: the driver lets any thread launch a function or unload a module, and nothing here is mutated.
@@ -29,22 +45,17 @@ unsafe impl Send for CudaKernel {}
 unsafe impl Sync for CudaKernel {}
 
 impl CudaKernel {
-    pub(crate) fn load(entry: &Entry, ptx: &[u8], ordinal: u8) -> Result<Self> {
-        let name = entry.name.clone();
-        let text = CString::new(ptx.strip_suffix(&[0]).unwrap_or(ptx));
-        let kind = entry.bodies.first().map(|body| &body.kind);
-        let (Ok(text), Ok(symbol), Some(&FunctionKind::Kernel { threads, .. })) = (text, CString::new(&*name), kind)
-        else {
+    pub(crate) fn load(name: &str, shape: BlockShape, ptx: &[u8], ordinal: u8) -> Result<Self> {
+        let (Ok(text), Ok(symbol)) = (CString::new(ptx.strip_suffix(&[0]).unwrap_or(ptx)), CString::new(name)) else {
             return Err(Error::invalid(format!("the code of {name} is not the PTX of a kernel")));
         };
         let context = Context::of(ordinal)?;
         let _current = context.enter()?;
         outside_capture(|| {
-            let module = load_module(&text, &name)?;
-            let (function, threads, has_table) = (std::ptr::null_mut(), threads as u32, entry.table.is_some());
-            let shared_bytes = entry.dynamic_shared_bytes() as u32;
+            let module = load_module(&text, name)?;
+            let (function, shared_bytes) = (std::ptr::null_mut(), shape.shared_bytes);
             // Built before the lookup, so that a failure unloads the module.
-            let mut kernel = Self { ordinal, name, context, module, function, threads, shared_bytes, has_table };
+            let mut kernel = Self { ordinal, name: name.into(), context, module, function, shape };
             // SAFETY: the module has just been loaded in the current context.
             kernel.function = unsafe { result::module::get_function(module, symbol) }.describe("loading a kernel")?;
             if shared_bytes > 0 {
@@ -63,13 +74,13 @@ impl CudaKernel {
     ///
     /// `words` must be the entry's arguments, or its whole table, and `stream` must belong to this GPU.
     pub(crate) unsafe fn launch(&self, stream: Stream, blocks: u32, words: &mut [u64]) -> Result<()> {
-        let (first, count) = (words.as_mut_ptr(), if self.has_table { 1 } else { words.len() });
+        let (first, count) = (words.as_mut_ptr(), if self.shape.table.is_some() { 1 } else { words.len() });
         let mut params: SmallVec<[*mut c_void; 32]> = (0..count).map(|at| first.wrapping_add(at).cast()).collect();
         let _current = self.context.enter()?;
-        let (grid, block) = ((blocks, 1, 1), (self.threads, 1, 1));
+        let (grid, block) = ((blocks, 1, 1), (self.shape.threads, 1, 1));
         // SAFETY: the caller vouches for the words and the stream. The PTX declares its cluster.
         let launched = unsafe {
-            result::launch_kernel(self.function, grid, block, self.shared_bytes, stream.0.cast(), &mut params)
+            result::launch_kernel(self.function, grid, block, self.shape.shared_bytes, stream.0.cast(), &mut params)
         };
         launched.or_else(|error| Err(error).describe(&format!("launching {}", self.name)))
     }

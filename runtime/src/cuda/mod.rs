@@ -1,18 +1,23 @@
-//! NVIDIA GPUs, through the driver alone. All work happens in each device's primary context, which PyTorch and the
+//! NVIDIA GPUs, through the driver and cuBLASLt. All work happens in each device's primary context, which PyTorch and the
 //! CUDA runtime also use.
 
+mod blas;
+mod blas_library;
 mod context;
 mod kernel;
 mod memory;
+mod pool;
 
 use std::ffi::c_void;
 
 use cudarc::driver::{result, sys};
 use primfuse_dialects::GpuTarget;
 
+pub(crate) use self::blas::{WORKSPACE_BYTES, multiply, prepare_blas};
 use self::context::{Context, Describe};
-pub(crate) use self::kernel::CudaKernel;
+pub(crate) use self::kernel::{BlockShape, CudaKernel};
 pub(crate) use self::memory::{DeviceMemory, download, upload};
+pub(crate) use self::pool::Pool;
 use crate::{Error, Result};
 
 /// A `CUstream`.

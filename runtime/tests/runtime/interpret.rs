@@ -1,12 +1,12 @@
 use pretty_assertions::assert_eq;
 use primfuse_dialects::{Fault, parse};
-use primfuse_runtime::{Argument, Error, interpret, refuse_opaque};
+use primfuse_runtime::{Argument, Error, interpret, run_library_op};
 
 use crate::{counting, elements, tensor};
 
 fn run(text: &str, inputs: &[Argument]) -> Result<Vec<Argument>, Error> {
     let module = parse(text, "test.mlir").unwrap_or_else(|error| panic!("{error}"));
-    interpret(module.main().unwrap(), inputs, &mut refuse_opaque)
+    interpret(module.main().unwrap(), inputs, &mut run_library_op)
 }
 
 /// Checks the `%y` that `ops` make of `%x`, which is `[[3, 1, 4], [1, 5, 5]]`.

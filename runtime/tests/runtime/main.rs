@@ -2,6 +2,8 @@
 
 mod execute;
 mod interpret;
+mod matmul;
+mod saved;
 mod simulate;
 mod tensor;
 

@@ -1,7 +1,8 @@
-//! `primfuse-opt`: reads IR, runs passes, and prints IR or code.
+//! `primfuse-opt`: reads IR, runs passes, and prints IR or code, or saves a program.
 
 mod dot;
 mod expectations;
+mod save;
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -44,15 +45,22 @@ pub(crate) struct Args {
     #[arg(long, value_name = "PASSES", value_delimiter = ',', value_parser = parse_pass,
         conflicts_with_all = ["decompose", "simplify", "fuse", "schedule"])]
     pass_pipeline: Vec<Pass>,
-    /// Write to this file, not to standard output
+    /// Write to this file, not to standard output; a name that ends in .pfx means --emit=pfx
     #[arg(short, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// The machine for all tensors: cpu, sm_80, sm_90, ... [default: this CPU, and sm_90 for cuda tensors]
-    #[arg(long, value_parser = parse_target)]
-    target: Option<Target>,
+    /// The machine for all tensors: cpu, x86-64-v3, sm_90, ...; a .pfx file may have several [default: this CPU, and
+    /// sm_90 for cuda tensors]
+    #[arg(long, value_delimiter = ',')]
+    target: Vec<Target>,
     /// What to print; for code, the passes that remain are run first
     #[arg(long, value_enum, default_value_t = Emit::Ir)]
     emit: Emit,
+    /// Store this parameter in the .pfx file, from a .npy or .safetensors file
+    #[arg(long, value_name = "NAME=FILE")]
+    weight: Vec<String>,
+    /// The greatest value of a symbol that the .pfx file has to serve
+    #[arg(long, value_name = "NAME=SIZE")]
+    max: Vec<String>,
     /// Allow rewrites that change results
     #[arg(long)]
     fast_math: bool,
@@ -84,6 +92,7 @@ enum Emit {
     Ptx,
     Asm,
     Dot,
+    Pfx,
 }
 
 fn parse_pass(name: &str) -> Result<Pass, String> {
@@ -95,19 +104,17 @@ fn parse_pass(name: &str) -> Result<Pass, String> {
         .ok_or_else(|| format!("the passes are {}", names()))
 }
 
-fn parse_target(name: &str) -> Result<Target, &'static str> {
-    match name.strip_prefix("sm_").map(str::parse) {
-        None if name == "cpu" => Ok(Target::Cpu(CpuTarget::host())),
-        Some(Ok(sm @ 80..1000)) => Ok(Target::Gpu(GpuTarget::typical(sm))),
-        _ => Err("a target is cpu, or sm_80 or later"),
-    }
-}
-
 pub(crate) fn main(args: &Args) -> Result<()> {
     let Some(path) = args.file.as_ref().filter(|_| !args.list_ops) else {
         return args.write(&(passes::ref_names().join("\n") + "\n"));
     };
     let source = Source::read(path)?;
+    if args.saves_program() {
+        return save::save(args, &source).map_err(|failure| source.report(failure));
+    }
+    if args.target.len() > 1 || !args.weight.is_empty() || !args.max.is_empty() {
+        return Err(Failure::new("--weight, --max and several targets need --emit=pfx"));
+    }
     let (mut outputs, mut failed) = (Vec::new(), false);
     for part in if args.split_input_file { split(&source.text) } else { vec![source.text.clone()] } {
         let outcome = args.process(&part, &source.name).map(|output| outputs.push(output));
@@ -141,6 +148,11 @@ fn split(text: &str) -> Vec<String> {
 }
 
 impl Args {
+    fn saves_program(&self) -> bool {
+        let is_named_so = self.output.as_ref().is_some_and(|path| path.extension() == Some("pfx".as_ref()));
+        self.emit == Emit::Pfx || (self.emit == Emit::Ir && is_named_so)
+    }
+
     fn process(&self, text: &str, file: &str) -> Result<String> {
         let mut module = self.timed("read", || passes::read(text, file))?;
         let mut manager = PassManager { fast_math: self.fast_math, ..PassManager::new(self.targets()) };
@@ -173,7 +185,7 @@ impl Args {
 
     fn targets(&self) -> Targets {
         let gpu = Target::Gpu(GpuTarget::typical(DEFAULT_SM));
-        match &self.target {
+        match self.target.first() {
             Some(target) => Targets::all(target.clone()),
             None if self.emit == Emit::Ptx => Targets::all(gpu),
             None => Targets { cpu: Target::Cpu(CpuTarget::host()), cuda: gpu },
@@ -182,7 +194,7 @@ impl Args {
 
     fn format(&self) -> Option<Format> {
         match self.emit {
-            Emit::Ir | Emit::Dot => None,
+            Emit::Ir | Emit::Dot | Emit::Pfx => None,
             Emit::Mlir => Some(Format::Mlir),
             Emit::Llvm => Some(Format::Llvm),
             Emit::Ptx => Some(Format::Ptx),

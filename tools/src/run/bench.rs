@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use primfuse::ir::plan::Step;
 use primfuse::runtime::Argument;
 
 use super::machine::Runner;
@@ -29,8 +28,7 @@ pub(super) fn report(runner: &Runner, inputs: &[Argument], outputs: &[Argument])
     let seconds = times[BATCHES / 2].as_secs_f64() / f64::from(calls);
     let geometries = inputs.iter().chain(outputs).filter_map(|argument| Some(argument.tensor().ok()?.geometry()));
     let bytes: i64 = geometries.map(|tensor| tensor.numel().min(tensor.span()) * tensor.dtype.size() as i64).sum();
-    if let Some(executable) = &runner.executable {
-        let launches = executable.plan().steps.iter().filter(|step| matches!(step, Step::Launch(_))).count();
+    if let Some(launches) = runner.launches(inputs)? {
         print(format_args!("launches: {launches}\n"))?;
     }
     print(format_args!("call: {:.2} us, {:.1} GB/s\n", seconds * 1e6, bytes as f64 / seconds / 1e9))

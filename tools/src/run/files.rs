@@ -29,7 +29,7 @@ const DTYPES: [(DType, Dtype, Option<TypeChar>); 10] = [
 ];
 
 /// The tensor in a file of either format. Of several, it is the one called `name`.
-pub(super) fn load(path: &Path, name: &str) -> Result<Tensor> {
+pub(crate) fn load(path: &Path, name: &str) -> Result<Tensor> {
     let loaded = std::fs::read(path).map_err(Box::from).and_then(|bytes| match bytes[..] {
         [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => from_npy(&bytes),
         [_, _, _, _, _, _, _, _, b'{', ..] => from_safetensors(&bytes, name),

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use clap::ValueEnum;
 use primfuse::codegen;
-use primfuse::ir::plan::PlacedEntry;
+use primfuse::ir::plan::{PlacedEntry, Step};
 use primfuse::ir::{CpuTarget, Device, Function, GpuTarget, Module, Target, Targets, Type};
 use primfuse::passes::{self, Pass, PassManager};
-use primfuse::runtime::{Argument, Executable, Kernel, cuda, interpret, refuse_opaque};
+use primfuse::runtime::saved::LoadedProgram;
+use primfuse::runtime::{Argument, Executable, Kernel, cuda, interpret, run_library_op};
 use rayon::prelude::*;
 
-use super::inputs;
+use super::{inputs, saved};
 use crate::Result;
 
 /// The architecture with the most features to simulate.
@@ -33,8 +34,13 @@ pub(super) enum Machine {
 /// A program that is ready to be called.
 pub(super) struct Runner {
     program: Function,
-    /// `None` for the interpreter.
-    pub executable: Option<Executable>,
+    code: Code,
+}
+
+enum Code {
+    Interpreted,
+    Compiled(Box<Executable>),
+    Saved(LoadedProgram),
 }
 
 impl Runner {
@@ -48,7 +54,7 @@ impl Runner {
         let program = module.main()?.clone();
         let cpu = Target::Cpu(CpuTarget::host());
         let targets = match machine {
-            Machine::Reference => return Ok(Self { program, executable: None }),
+            Machine::Reference => return Ok(Self { program, code: Code::Interpreted }),
             Machine::Sim => Targets::all(Target::Gpu(GpuTarget::typical(SIMULATED_SM))),
             _ if on_gpu => Targets { cpu, cuda: Target::Gpu(cuda::target(ordinal.unwrap_or(0))?) },
             _ => Targets::all(cpu),
@@ -66,7 +72,22 @@ impl Runner {
             // for any other program.
             unsafe { Executable::new(plan, kernels) }?
         };
-        Ok(Self { program, executable: Some(executable) })
+        Ok(Self { program, code: Code::Compiled(executable.into()) })
+    }
+
+    /// `signature` has the parameters of `program`.
+    pub(super) fn saved(signature: Function, program: LoadedProgram) -> Self {
+        Self { program: signature, code: Code::Saved(program) }
+    }
+
+    /// How many launches a call takes, if it runs kernels.
+    pub(super) fn launches(&self, inputs: &[Argument]) -> Result<Option<usize>> {
+        let is_launch = |step: &&Step| matches!(step, Step::Launch(_));
+        Ok(match &self.code {
+            Code::Interpreted => None,
+            Code::Compiled(executable) => Some(executable.plan().steps.iter().filter(is_launch).count()),
+            Code::Saved(program) => Some(saved::prepare(program, inputs)?.launches()),
+        })
     }
 
     /// Copies of `inputs`, each on its parameter's device.
@@ -86,9 +107,10 @@ impl Runner {
 
     /// Runs the program, but leaves its GPU kernels queued.
     pub(super) fn start(&self, inputs: &[Argument]) -> Result<Vec<Argument>> {
-        Ok(match &self.executable {
-            Some(executable) => executable.call(inputs)?,
-            None => interpret(&self.program, inputs, &mut refuse_opaque)?,
+        Ok(match &self.code {
+            Code::Compiled(executable) => executable.call(inputs)?,
+            Code::Saved(program) => saved::start(program, inputs)?,
+            Code::Interpreted => interpret(&self.program, inputs, &mut run_library_op)?,
         })
     }
 

@@ -2,16 +2,17 @@
 
 mod bench;
 mod compare;
-mod files;
+pub(crate) mod files;
 mod inputs;
 mod machine;
+mod saved;
 
 use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::Parser;
 use primfuse::ir::{Module, Scalar, Type};
-use primfuse::passes::{self, Pass};
+use primfuse::passes::{self, Lowerings, Pass};
 use primfuse::runtime::Argument;
 
 use self::inputs::Given;
@@ -23,7 +24,7 @@ use crate::{Failure, Result};
 /// How many elements of each output to print.
 const SHOWN_ELEMENTS: usize = 16;
 
-/// Compiles and runs a program in primfuse's IR, at any stage, or in TorchScript IR.
+/// Runs a .pfx file, or compiles and runs a program in primfuse's IR, at any stage, or in TorchScript IR.
 #[derive(Parser)]
 #[command(name = "primfuse-run", bin_name = "primfuse-run", version)]
 pub(crate) struct Args {
@@ -53,18 +54,43 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn main(args: &Args) -> Result<()> {
+    let given = || args.input.iter().map(|text| Given::load(text)).collect::<Result<Vec<_>>>();
+    if saved::is_saved(&args.file) {
+        return run_saved(args, &given()?);
+    }
     let source = Source::read(&args.file)?;
-    run(args, &source).map_err(|failure| source.report(failure))
+    run(args, &source, &given()?).map_err(|failure| source.report(failure))
 }
 
-fn run(args: &Args, source: &Source) -> Result<()> {
-    let given = args.input.iter().map(|text| Given::load(text)).collect::<Result<Vec<_>>>()?;
+fn run_saved(args: &Args, given: &[Given]) -> Result<()> {
+    if args.check {
+        return Err(Failure::new("--check needs the program's IR, which a .pfx file does not hold"));
+    }
     let start = Instant::now();
-    let mut module = read(source, &given)?;
-    let chosen = inputs::assign(module.main()?, &given)?;
+    let program = saved::load(&args.file, args.device)?;
+    let load_time = start.elapsed();
+    let mut signature = saved::signature(&program);
+    let chosen = inputs::assign(&signature, given)?;
+    inputs::adopt_sizes(&mut signature, &chosen);
+    let pristine = inputs::make(&signature, &chosen, args.seed, args.edge_values)?;
+    let runner = Runner::saved(signature, program);
+    let inputs = runner.place(&pristine)?;
+    let outputs = runner.call(&inputs)?;
+    present(args, &outputs)?;
+    if args.bench {
+        print(format_args!("load: {:.1} ms\n", load_time.as_secs_f64() * 1e3))?;
+        bench::report(&runner, &inputs, &outputs)?;
+    }
+    Ok(())
+}
+
+fn run(args: &Args, source: &Source, given: &[Given]) -> Result<()> {
+    let start = Instant::now();
+    let mut module = read(source, given)?;
+    let chosen = inputs::assign(module.main()?, given)?;
     inputs::adopt_sizes(module.main_mut()?, &chosen);
     if Pass::remaining(&module) == Pass::ALL {
-        module = passes::decompose(module.main()?, &Default::default())?.into();
+        module = passes::decompose(module.main()?, &Lowerings::without_pytorch())?.into();
     } else if args.check || args.device == Machine::Reference {
         return Err(Failure::new("the prims interpreter needs a program that is not fused yet"));
     }
@@ -74,12 +100,7 @@ fn run(args: &Args, source: &Source) -> Result<()> {
     let pristine = inputs::make(module.main()?, &chosen, args.seed, args.edge_values)?;
     let inputs = runner.place(&pristine)?;
     let outputs = runner.call(&inputs)?;
-    for (position, output) in outputs.iter().enumerate() {
-        print(format_args!("output {position}: {}\n", summary(output)?))?;
-    }
-    if let Some(path) = &args.output {
-        files::save(path, &outputs)?;
-    }
+    present(args, &outputs)?;
     if args.check {
         let expected = Runner::new(Machine::Reference, module.clone())?.call(&pristine)?;
         let error = compare::check(module.main()?, (&inputs, &outputs), (&pristine, &expected))?;
@@ -90,6 +111,13 @@ fn run(args: &Args, source: &Source) -> Result<()> {
         bench::report(&runner, &inputs, &outputs)?;
     }
     Ok(())
+}
+
+fn present(args: &Args, outputs: &[Argument]) -> Result<()> {
+    for (position, output) in outputs.iter().enumerate() {
+        print(format_args!("output {position}: {}\n", summary(output)?))?;
+    }
+    args.output.as_ref().map_or(Ok(()), |path| files::save(path, outputs))
 }
 
 /// The program. TorchScript IR that lacks its inputs' types takes them from the given inputs, in order.

@@ -1,0 +1,167 @@
+"""`export`: from a module to a `.pfx` file, through `torch.export`."""
+
+import inspect
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from . import _decompositions, _fx, _primfuse, _torch
+from ._errors import Error, UnsupportedError
+from ._options import Settings
+from ._saved import Nesting
+from ._sizes import InexpressibleError, Symbols
+
+# These stay whole, for refs that need no library beyond a bare matrix product.
+_PRODUCTS = ("aten.linear", "aten.addmm", "aten.baddbmm", "aten.scaled_dot_product_attention")
+
+
+def export(
+    module: torch.nn.Module,
+    args: tuple[Any, ...],
+    path: str | os.PathLike[str],
+    dynamic_shapes: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    target: str | Sequence[str] | None = None,
+    fast_math: bool = False,
+) -> None:
+    """Compiles `module` for inputs like `args` and `kwargs`, and writes it with its weights to the file at `path`.
+
+    `dynamic_shapes` is as for `torch.export.export`. `target` names one or more machines, which need not be present:
+    `"cpu"`, an instruction set such as `"x86-64-v3"`, or a GPU such as `"sm_90"`. By default it is the device of the
+    tensors. An op that cannot run without PyTorch raises `UnsupportedError`.
+    """
+    if not isinstance(module, torch.nn.Module) or not isinstance(args, tuple):
+        raise Error("export takes a torch.nn.Module and a tuple of its arguments")
+    kwargs = dict(sorted((kwargs or {}).items()))
+    if hasattr(dynamic_shapes, "dynamic_shapes"):  # A collection that knows tensors by their identity.
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+    # The file takes row-major inputs, and tracing would merge two that are one tensor.
+    args, kwargs = _torch.tree_map_only(
+        torch.Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), (args, kwargs)
+    )
+    program = _trace(module, args, kwargs, dynamic_shapes)
+    leaves, arguments = _torch.tree_flatten((args, kwargs))
+    nesting = Nesting(arguments, program.call_spec.out_spec, _fixed(leaves), _keep_only_tensors(program))
+    graph = _fx.describe(program.graph_module)
+    _refuse_python_calls(graph)
+    weights = _name_weights(program, graph)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    maxima = _describe_dimensions(program, graph, tensors, _dimension_names(module, args, kwargs, dynamic_shapes))
+
+    gpus = [str(tensor.device) for tensor in (*tensors, *weights.values()) if tensor.is_cuda]
+    targets = [target] if isinstance(target, str) else list(target or gpus[:1])
+    stored = [(name, weight.detach().resolve_neg().cpu()) for name, weight in weights.items()]
+    _primfuse.export(graph, stored, maxima, targets, Settings(fast_math=fast_math), nesting.dumps(), path)
+
+
+def _trace(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    """The functional graph of the ops that `torch.compile` would hand over, but for products."""
+
+    def stays(target: Any) -> bool:
+        name = str(target.overloadpacket)
+        return name in _PRODUCTS or (_primfuse.has_ref(name) and not _torch.is_composite(target))
+
+    table = {**torch.export.default_decompositions().materialize(), **_decompositions.long_tail()}
+    try:
+        with torch.no_grad():
+            program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+            return program.run_decompositions({target: rule for target, rule in table.items() if not stays(target)})
+    except Exception as failure:
+        raise Error(f"torch.export could not trace the module: {failure}") from failure
+
+
+def _fixed(leaves: Sequence[object]) -> list[tuple[int, object]]:
+    return [(position, leaf) for position, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)]
+
+
+def _keep_only_tensors(program: ExportedProgram) -> list[tuple[int, object]]:
+    """Removes the constant inputs and outputs from the graph, and returns the latter."""
+    for spec in program.graph_signature.output_specs:
+        if spec.kind != OutputKind.USER_OUTPUT:
+            raise UnsupportedError(f"cannot export a module that updates `{spec.target}`; is it in eval() mode?")
+    graph = program.graph_module.graph
+    for node in list(graph.nodes):
+        is_constant = node.op == "placeholder" and not isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt)
+        # The dtypes that this op asserts are fixed by the inputs'.
+        if is_constant or _torch.operator_name(node.target) == "aten._assert_tensor_metadata.default":
+            node.replace_all_uses_with(node.meta.get("val"))  # type: ignore[arg-type]
+            graph.erase_node(node)
+    results = _fx.results(program.graph_module)
+    graph.output_node().args = (tuple(result for result in results if isinstance(result, torch.fx.Node)),)
+    return [(position, result) for position, result in enumerate(results) if not isinstance(result, torch.fx.Node)]
+
+
+def _refuse_python_calls(graph: _fx.Graph) -> None:
+    for call in graph.calls:
+        if call.name.startswith("python."):
+            place = f"{call.source[0]}:{call.source[1]} (node {call.node})" if call.source else f"node {call.node}"
+            name = call.name.removeprefix("python.")
+            raise UnsupportedError(f"{place}: error: cannot export `{name}`: only Python can run it")
+
+
+def _name_weights(program: ExportedProgram, graph: _fx.Graph) -> dict[str, torch.Tensor]:
+    """The module's tensors, under names that the graph's parameters take too."""
+    held: dict[str, Any] = {**program.state_dict, **program.constants}
+    specs = program.graph_signature.input_specs
+    names = {spec.arg.name: spec.target for spec in specs if spec.kind != InputKind.USER_INPUT and spec.target}
+    taken = {name for name, _ in graph.params}
+    labels = {node: node if name in taken else name for node, name in names.items()}
+    graph.params = [(labels.get(name, name), value) for name, value in graph.params]
+    return {labels[node]: held[name] for node, name in names.items() if isinstance(held[name], torch.Tensor)}
+
+
+def _describe_dimensions(
+    program: ExportedProgram, graph: _fx.Graph, tensors: Sequence[torch.Tensor], names: Mapping[tuple[int, int], str]
+) -> dict[str, int]:
+    """Gives the graph's symbols their declared names, minima and conditions, and returns their maxima."""
+    inputs = program.graph_module.graph.find_nodes(op="placeholder")
+    own = [node for node in inputs if node.name in program.graph_signature.user_inputs]
+    if any(isinstance(node.meta["val"], torch.SymInt) for node in own):
+        raise UnsupportedError("cannot export a dynamic integer argument; take it from the shape of a tensor")
+    dynamic = []
+    for node, tensor in zip(own, tensors, strict=True):
+        for axis, size in enumerate(node.meta["val"].shape):
+            if isinstance(size, torch.SymInt):
+                dynamic.append(size)
+                if isinstance(symbol := _torch.sympy_expr(size), sympy.Symbol):
+                    graph.labels.setdefault(symbol.name, names.get((id(tensor), axis), f"{node.name}_dim{axis}"))
+    symbols = Symbols([node.meta["val"] for node in inputs])
+    try:
+        for size in dynamic:
+            symbols.expr(size)
+        graph.guards = [symbols.expr(slack) for size in dynamic[:1] for slack in _torch.size_conditions(size)]
+    except InexpressibleError:
+        advice = "each Dim must itself be the extent of some input, and no shape may depend on data"
+        raise UnsupportedError(f"cannot export a size that the inputs' shapes do not give: {advice}") from None
+    if inexpressible := [*graph.derived.names, *symbols.derived.names]:
+        raise UnsupportedError(f"cannot export the size {inexpressible[0]}, which is not integer arithmetic")
+
+    ranges = {str(symbol): bounds for symbol, bounds in program.range_constraints.items()}
+    # PyTorch traces as if no size were 0 or 1, and then lets its own exported programs take a size of 1.
+    graph.symbols = [(name, least if least and least > 2 else 1, hint) for name, least, hint in graph.symbols]
+    bounded = [name for name in graph.labels if isinstance(ranges[name].upper, sympy.Integer)]
+    return {graph.labels[name]: int(ranges[name].upper) for name in bounded}
+
+
+def _dimension_names(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> dict[tuple[int, int], str]:
+    """The name of each `Dim`, by the identity of its tensor and its axis."""
+
+    def walk(value: Any, spec: Any) -> Iterator[tuple[tuple[int, int], str]]:
+        specs = spec.items() if isinstance(spec, dict) else enumerate(spec) if isinstance(spec, list | tuple) else ()
+        for key, inner in specs:
+            if isinstance(value, torch.Tensor):
+                if name := getattr(inner, "__name__", None):
+                    yield (id(value), key % value.dim()), name
+            elif isinstance(value, dict) and isinstance(key, int) and key not in value:
+                yield from walk(list(value.values())[key], inner)
+            elif isinstance(value, list | tuple) or (isinstance(value, dict) and key in value):
+                yield from walk(value[key], inner)
+
+    arguments = inspect.signature(module.forward).bind(*args, **kwargs).arguments
+    return dict(walk({**arguments, **kwargs}, shapes))

@@ -1,0 +1,93 @@
+//! The weights' section, which is a safetensors file.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use primfuse_dialects::DType;
+use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::{Dtype, SafeTensors};
+
+use super::FileError;
+use super::container::ALIGNMENT;
+use crate::{Error, Result, Tensor};
+
+/// The bytes that give the length of a safetensors header.
+const LENGTH_BYTES: usize = 8;
+
+/// Where each of the named tensors lies in `section`.
+pub(super) fn locate(section: &[u8], names: &[String]) -> Result<Vec<Range<usize>>, FileError> {
+    let unreadable = |error| FileError::malformed(format!("its weights cannot be read: {error}"));
+    let (header_bytes, metadata) = SafeTensors::read_metadata(section).map_err(unreadable)?;
+    let locate = |name: &String| {
+        let info = metadata.info(name).ok_or_else(|| FileError::malformed(format!("it lacks the weight {name:?}")))?;
+        let (start, end) = info.data_offsets;
+        let bytes = LENGTH_BYTES + header_bytes + start..LENGTH_BYTES + header_bytes + end;
+        if !bytes.start.is_multiple_of(info.dtype.bitsize().div_ceil(8)) {
+            return Err(FileError::malformed(format!("the weight {name:?} is not aligned")));
+        }
+        Ok(bytes)
+    };
+    names.iter().map(locate).collect()
+}
+
+/// A section that is yet to be written.
+pub(super) struct Section<'t> {
+    header: Vec<u8>,
+    tensors: Vec<&'t Tensor>,
+}
+
+impl<'t> Section<'t> {
+    pub(super) fn new(weights: impl Iterator<Item = (&'t String, &'t Tensor)>) -> Result<Self> {
+        // The format allows no gaps. In this order each tensor is aligned for its dtype, and most to a cache line.
+        let mut weights: Vec<_> = weights.collect();
+        weights.sort_by_key(|(_, tensor)| Reverse((bytes_of(tensor) | ALIGNMENT).trailing_zeros()));
+        let mut end = 0;
+        let infos = weights.iter().map(|&(name, tensor)| {
+            let shape = tensor.shape().iter().map(|&extent| extent as usize).collect();
+            let data_offsets = (end, end + bytes_of(tensor));
+            end = data_offsets.1;
+            (name.clone(), TensorInfo { dtype: stored_dtype(tensor.dtype()), shape, data_offsets })
+        });
+        let failure = |error: &dyn std::error::Error| Error::invalid(format!("cannot store the weights: {error}"));
+        let metadata = Metadata::new(None, infos.collect()).map_err(|error| failure(&error))?;
+        let mut text = serde_json::to_vec(&metadata).map_err(|error| failure(&error))?;
+        text.resize((LENGTH_BYTES + text.len()).next_multiple_of(ALIGNMENT) - LENGTH_BYTES, b' ');
+        let header = [&(text.len() as u64).to_le_bytes()[..], &text].concat();
+        Ok(Self { header, tensors: weights.into_iter().map(|(_, tensor)| tensor).collect() })
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.header.len() + self.tensors.iter().copied().map(bytes_of).sum::<usize>()
+    }
+
+    /// Fills `section`, which has [`Self::len`] bytes.
+    pub(super) fn write(&self, section: &mut [u8]) -> Result<()> {
+        let (header, mut rest) = section.split_at_mut(self.header.len());
+        header.copy_from_slice(&self.header);
+        for tensor in &self.tensors {
+            let own;
+            (own, rest) = rest.split_at_mut(bytes_of(tensor));
+            own.copy_from_slice(&tensor.to_bytes()?);
+        }
+        Ok(())
+    }
+}
+
+fn bytes_of(tensor: &Tensor) -> usize {
+    tensor.geometry().numel() as usize * tensor.dtype().size()
+}
+
+fn stored_dtype(dtype: DType) -> Dtype {
+    match dtype {
+        DType::Bool => Dtype::BOOL,
+        DType::U8 => Dtype::U8,
+        DType::I8 => Dtype::I8,
+        DType::I16 => Dtype::I16,
+        DType::I32 => Dtype::I32,
+        DType::I64 => Dtype::I64,
+        DType::F16 => Dtype::F16,
+        DType::BF16 => Dtype::BF16,
+        DType::F32 => Dtype::F32,
+        DType::F64 => Dtype::F64,
+    }
+}

@@ -1,0 +1,161 @@
+//! Making a `.pfx` file from the compiler's plans. This serves the `primfuse` crate, and is not a stable interface.
+
+mod scratch;
+mod sizes;
+mod variant;
+
+use primfuse_dialects::plan::PlacedEntry;
+use primfuse_dialects::{self as ir, Expr, Plan, Target, TensorType};
+use rustc_hash::FxHashMap;
+
+use self::sizes::SizeTable;
+pub use self::variant::check_standalone;
+use self::variant::{Converter, is_row_major};
+use super::container::{self, Sections};
+use super::manifest::{Build, Condition, Kernel, Manifest, Region};
+use super::{Dimension, Extent, InputSpec, OutputSpec, SavedProgram, weights};
+use crate::cuda::BlockShape;
+use crate::{Error, Result, Tensor};
+
+/// The value of a parameter that the file stores.
+pub struct Weight {
+    /// The parameter's position.
+    pub param: usize,
+    /// Its name in the file.
+    pub name: String,
+    /// Its elements, in row-major order, are what the parameter's memory holds.
+    pub tensor: Tensor,
+}
+
+/// What all the plans of a file have in common.
+pub struct Interface<'a> {
+    /// The function as it is compiled, with the types of its results known.
+    pub function: &'a ir::Function,
+    /// One for each of the function's symbols.
+    pub dimensions: Vec<Dimension>,
+    /// The other parameters are the inputs.
+    pub weights: Vec<Weight>,
+    /// See [`SavedProgram::note`].
+    pub note: String,
+}
+
+/// The generated code of one entry.
+pub struct Code {
+    /// The entry's name in the code.
+    pub name: String,
+    /// An ELF object or PTX.
+    pub bytes: Vec<u8>,
+}
+
+/// A file that is being put together.
+pub struct Writer {
+    manifest: Manifest,
+    sizes: SizeTable,
+    /// The region of each parameter.
+    params: Vec<Region>,
+    weights: Vec<Tensor>,
+    code: Vec<u8>,
+}
+
+impl Writer {
+    /// Starts a file, or says why the function's parameters cannot be those of one.
+    pub fn new(Interface { function, dimensions, weights, note }: Interface) -> ir::Result<Self> {
+        let sizes = SizeTable::new(dimensions.iter().map(|dimension| dimension.name.clone()).collect());
+        let mut manifest = Manifest { dimensions, note, ..Manifest::default() };
+        let stored: FxHashMap<usize, usize> = (0..).zip(&weights).map(|(at, weight)| (weight.param, at)).collect();
+        let mut params = Vec::new();
+        for (position, &param) in function.body.params.iter().enumerate() {
+            params.push(stored.get(&position).map_or(Region::Input(manifest.inputs.len()), |&at| Region::Weight(at)));
+            if !stored.contains_key(&position) {
+                let name = function.param_names.get(position).filter(|name| !name.is_empty());
+                let name = name.cloned().unwrap_or_else(|| position.to_string());
+                manifest.inputs.push(input_spec(name, function.ty(param), &sizes)?);
+            }
+        }
+        let given: Vec<_> =
+            manifest.inputs.iter().flat_map(|input| &input.shape).filter_map(|own| own.solve(0)).collect();
+        if let Some(missing) = (0..manifest.dimensions.len()).find(|&at| given.iter().all(|&(own, _)| own != at)) {
+            let name = &manifest.dimensions[missing].name;
+            return Err(ir::Error::unsupported(format!("cannot export: no input's shape gives the size `{name}`")));
+        }
+        for (position, &result) in function.body.results.iter().enumerate() {
+            let refusal = || ir::Error::unsupported(format!("cannot export output {position}: it is not a tensor"));
+            manifest.outputs.push(OutputSpec { dtype: function.ty(result).dtype().ok_or_else(refusal)? });
+        }
+        let tensors;
+        (manifest.weights, tensors) = weights.into_iter().map(|weight| (weight.name, weight.tensor)).unzip();
+        Ok(Self { manifest, sizes, params, weights: tensors, code: Vec::new() })
+    }
+
+    /// Makes calls fail unless `size` is at least zero. `text` completes "the program was exported for".
+    pub fn require(&mut self, size: &Expr, text: String) -> ir::Result<()> {
+        let size = self.sizes.id(size)?;
+        if self.manifest.conditions.iter().all(|known| known.size != size) {
+            self.manifest.conditions.push(Condition { size, text });
+        }
+        Ok(())
+    }
+
+    /// Adds the program for one machine, with the best plans first. Beside each plan is, for each of its entries, a
+    /// position in `kernels`.
+    pub fn add_build(
+        &mut self,
+        target: &Target,
+        kernels: &[(&PlacedEntry, Code)],
+        plans: &[(&Plan, Vec<usize>)],
+    ) -> ir::Result<()> {
+        let kernels = kernels.iter().map(|(placed, code)| self.add_kernel(placed, code)).collect::<Result<_>>();
+        let kernels = kernels.map_err(|error| ir::Error::invalid(error.to_string()))?;
+        let variants = plans.iter().map(|(plan, kernels)| {
+            let places = self.params.iter().map(|&region| Some((region, Expr::ZERO))).collect();
+            let (sizes, locations) = (&mut self.sizes, &mut self.manifest.locations);
+            check_standalone(plan)?;
+            Converter { plan, sizes, locations, kernels, places }.convert()
+        });
+        let variants = variants.collect::<ir::Result<_>>()?;
+        self.manifest.builds.push(Build { target: target.to_string(), kernels, variants });
+        Ok(())
+    }
+
+    /// The file, which has been checked as any other would be.
+    pub fn finish(mut self) -> Result<SavedProgram> {
+        self.manifest.sizes = self.sizes.sizes;
+        let manifest = serde_json::to_vec(&self.manifest).map_err(|error| Error::invalid(error.to_string()))?;
+        let weights = weights::Section::new(self.manifest.weights.iter().zip(&self.weights))?;
+        let sections = Sections::with_lengths([manifest.len(), self.code.len(), weights.len()]);
+        let mut file = container::pages(sections.weights.end)?;
+        file[sections.manifest.clone()].copy_from_slice(&manifest);
+        file[sections.code.clone()].copy_from_slice(&self.code);
+        weights.write(&mut file[sections.weights.clone()])?;
+        sections.seal(&mut file);
+        SavedProgram::parse(file, sections)
+    }
+
+    fn add_kernel(&mut self, placed: &PlacedEntry, Code { name, bytes }: &Code) -> Result<Kernel> {
+        let BlockShape { threads, shared_bytes, table } = BlockShape::of(&placed.entry)?;
+        let shared_bytes = if matches!(placed.target, Target::Gpu(_)) { shared_bytes } else { 0 };
+        let (table, start) = (table.map(|table| (table.capacity, table.row_words)), self.code.len());
+        self.code.extend_from_slice(bytes);
+        Ok(Kernel { name: name.clone(), code: start..self.code.len(), threads, shared_bytes, table })
+    }
+}
+
+fn input_spec(name: String, ty: &ir::Type, sizes: &SizeTable) -> ir::Result<InputSpec> {
+    let refuse = |reason: &str| ir::Error::unsupported(format!("cannot export the input `{name}` of {ty}: {reason}"));
+    let tensor: &TensorType = ty.as_tensor().ok_or_else(|| refuse("it is not a tensor"))?;
+    if !is_row_major(tensor) {
+        return Err(refuse("it is not contiguous"));
+    }
+    let extent = |expr: &Expr| match expr.terms() {
+        [] => Some(Extent::Fixed(expr.constant())),
+        [term] if term.factors.len() == 1 && term.coefficient > 0 => {
+            let dimension = sizes.dimension(&term.factors[0])?;
+            Some(Extent::Dynamic { dimension, scale: term.coefficient, offset: expr.constant() })
+        }
+        _ => None,
+    };
+    let shape = tensor.shape.iter().map(extent).collect::<Option<_>>();
+    let shape =
+        shape.ok_or_else(|| refuse("each extent must be a constant, or a multiple of one size plus a constant"))?;
+    Ok(InputSpec { name, dtype: tensor.dtype, shape })
+}

@@ -1,0 +1,248 @@
+"""`primfuse.export` and `primfuse.load`: saved programs give eager's answers over their whole range, or say why not."""
+
+import copy
+import platform
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import primfuse
+from harness import assert_same, run_script
+
+
+class Function(torch.nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, *args):
+        return self.fn(*args)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def export_and_load(module, args, dynamic_shapes=None, **options):
+        if not isinstance(module, torch.nn.Module):
+            module, dynamic_shapes = Function(module), dynamic_shapes and (dynamic_shapes,)
+        primfuse.export(module, args, tmp_path / "model.pfx", dynamic_shapes, **options)
+        return primfuse.load(tmp_path / "model.pfx")
+
+    return export_and_load
+
+
+@torch.no_grad()
+def check(program, eager, *args):
+    """Holds `program` to the numerics contract, and asserts that generated code and nothing of PyTorch's ran."""
+    wide_args = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, args)
+    wide = (copy.deepcopy(eager).double() if isinstance(eager, torch.nn.Module) else eager)(*wide_args)
+    primfuse.reset_stats()
+    results = program(*args)
+    counts = primfuse.stats()
+    assert counts.kernels_launched > 0
+    assert (counts.kernels_compiled, counts.fallback_ops) == (0, {})
+    for got, want, truth in zip(*map(tree_leaves, (results, eager(*args), wide)), strict=True):
+        assert_same(got, want.contiguous(), truth)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
+def test_products_in_every_layout(saved, device, dtype):
+    def products(a, b, bias, batch):
+        return (
+            a @ b,
+            b.T @ a.T,
+            a[1:, 1:] @ b[1:, ::2],
+            a[:1] @ b,
+            a @ b[:, :1],
+            a[:1].expand(3, -1) @ b,
+            torch.addmm(bias, a, b, beta=0.5, alpha=2),
+            F.linear(batch, b.T, bias),
+            batch.mT @ batch,
+            torch.baddbmm(bias, batch, b.expand(3, -1, -1), beta=0),
+        )
+
+    args = [torch.randn(shape, dtype=dtype, device=device) for shape in [(33, 40), (40, 24), (24,), (3, 7, 40)]]
+    check(saved(products, tuple(args)), products, *args)
+
+
+def test_products_of_integers_and_of_nothing(saved):
+    def products(a, x):
+        return a @ a.T, x[:, :0] @ x[:0]
+
+    args = torch.randint(-9, 9, (5, 6)), torch.randn(4, 4)
+    check(saved(products, args), products, *args)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_attention(saved, device, dtype):
+    def attend(q, k, v, kept, bias):
+        return (
+            F.scaled_dot_product_attention(q, k, v, is_causal=True),
+            F.scaled_dot_product_attention(q, k, v, kept, scale=0.1),
+            F.scaled_dot_product_attention(q, k[:, :2], v[:, :2], bias, enable_gqa=True),
+        )
+
+    q, k, v = (torch.randn(2, length, 4, 16, dtype=dtype, device=device).transpose(1, 2) for length in (9, 24, 24))
+    kept = (torch.rand(2, 1, 9, 24, device=device) > 0.3) | (torch.arange(24, device=device) == 0)
+    args = q, k, v, kept, torch.randn(9, 24, dtype=dtype, device=device)
+    check(saved(attend, args), attend, *args)
+
+
+def test_one_file_serves_every_size_class(saved, device):
+    def statistics(x):
+        return x.softmax(1), x.sum(0)
+
+    dims = ({0: Dim("rows"), 1: Dim("width", max=600)},)
+    program = saved(statistics, (torch.randn(8, 32, device=device),), dims)
+    for shape in [(1, 1), (8, 32), (3, 64), (33, 65), (1, 599), (700, 3), (5000, 600)]:
+        check(program, statistics, torch.randn(shape, device=device))
+    with pytest.raises(primfuse.Error, match="exported for width from 1 to 600, but was given rows = 2, width = 601"):
+        program(torch.randn(2, 601, device=device))
+
+
+def embedder(device):
+    """The architecture of all-MiniLM-L6-v2, with random weights. The CPU, which the example covers, gets one layer."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}
+    config = transformers.BertConfig(num_hidden_layers=6 if device == "cuda" else 1, vocab_size=1000, **sizes)
+
+    class Embedder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = transformers.BertModel(config)
+
+        def forward(self, ids, mask):
+            tokens = self.encoder(input_ids=ids, attention_mask=mask).last_hidden_state
+            return F.normalize((tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)), tokens
+
+    return Embedder().to(device).eval()
+
+
+def test_minilm(saved, device):
+    def batch(rows, length):
+        lengths = torch.randint(1, length + 1, (rows, 1), device=device)
+        return torch.randint(1000, (rows, length), device=device), (
+            torch.arange(length, device=device) < lengths
+        ).long()
+
+    model, dims = embedder(device), {0: Dim("batch", max=64), 1: Dim("length", max=128)}
+    program = saved(model, batch(4, 16), (dims, dims))
+    for shape in [(1, 1), (1, 9), (4, 16), (3, 77), (64, 5), (2, 128)]:
+        args = batch(*shape)
+        primfuse.reset_stats()
+        with torch.no_grad():
+            torch.testing.assert_close(program(*args), model(*args), rtol=0, atol=1e-4)
+        assert primfuse.stats().kernels_launched > 0
+
+
+def mlp():
+    return torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.GELU(), torch.nn.LayerNorm(64), torch.nn.Linear(64, 8))
+
+
+def test_code_for_a_gpu_is_made_without_one(saved, device):
+    model = mlp()
+    program = saved(model, (torch.randn(4, 32),), ({0: Dim("batch", max=512)},), target=["cpu", "sm_80"])
+    assert program.targets[1] == "sm_80"
+    model.to(device)
+    # Transposed and misaligned inputs are copied.
+    inputs = torch.randn(32, 300, device=device).T, torch.randn(161, device=device)[1:].view(5, 32)
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(program, inputs * 4))
+    for x, result in zip(inputs * 4, results, strict=True):
+        assert torch.equal(result, program(x))
+    for x in inputs:
+        check(program, model, x)
+
+
+@pytest.mark.cuda
+def test_work_is_queued_on_the_current_stream(saved):
+    model, x = mlp().cuda(), torch.randn(256, 32, device="cuda")
+    program = saved(model, (x,))
+    expected, late = program(x), torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        result = program(late.copy_(x))
+    torch.cuda.synchronize()
+    assert torch.equal(result, expected)
+
+
+@pytest.mark.cuda
+def test_a_call_can_be_captured(saved):
+    model, x = mlp().cuda(), torch.randn(256, 32, device="cuda")
+    program, graph = saved(model, (x,)), torch.cuda.CUDAGraph()
+    program(x)
+    with torch.cuda.graph(graph):
+        result = program(x)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(result, program(x))
+
+
+def test_arguments_and_results_keep_their_nesting(saved):
+    class Nested(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.unused = (torch.nn.Linear(4, 4) for _ in range(3))
+            self.second.weight = self.first.weight
+            self.register_buffer("offset", torch.randn(4, 3).T[1], persistent=False)
+
+        def forward(self, pair, factor, *, extra):
+            y = self.second(self.first(pair[0])) * factor + self.offset + torch.tensor([1.0, 2.0, 3.0, 4.0])
+            return {"y": y, "same": [y, pair[1], extra.T], "nothing": None, "count": 3}
+
+    model, x, y, z = Nested(), *torch.randn(3, 2, 4)
+    program = saved(model, ([x, x], 2), kwargs={"extra": x})
+    torch.testing.assert_close(program([x, y], 2, extra=z), model([x, y], 2, extra=z))
+    with pytest.raises(primfuse.Error, match="exported for the argument 2, but was given 3"):
+        program([x, y], 3, extra=z)
+    with pytest.raises(primfuse.Error, match=r"takes the arguments \(\[_, _\], _, extra=_\), but was given \(_\)"):
+        program(x)
+    with pytest.raises(primfuse.Error, match=r"input `extra` must be f32\[2, 4\], but is f64\[2, 4\]"):
+        program([x, y], 2, extra=z.double())
+
+
+def test_what_the_trace_assumed_of_sizes_is_checked(saved):
+    def branch(x):
+        return x + 1 if x.shape[0] % 3 else x - 1
+
+    program = saved(branch, (torch.randn(4),), ({0: Dim.AUTO},))
+    check(program, branch, torch.randn(50_000))
+    with pytest.raises(primfuse.Error, match=r"exported for sizes at which .*, but was given args_0_dim0 = 6"):
+        program(torch.randn(6))
+
+
+def test_a_fault_names_its_line(saved):
+    program = saved(lambda table, ids: F.embedding(ids, table), (torch.randn(5, 3), torch.tensor([1, 2])))
+    with pytest.raises(IndexError, match=r"test_export.py:\d+: index out of range"):
+        program(torch.randn(5, 3), torch.tensor([1, 5]))
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (Function(lambda x: x.sort().values), r"test_export.py:\d+ .*cannot export `aten.sort"),
+        (Function(lambda x: x.nonzero()), r"test_export.py:\d+ .*cannot export `"),
+        (Function(lambda x: x.add_(1)), "cannot export a module that updates `args_0`"),
+        (torch.nn.BatchNorm1d(4), "updates `running_mean`; is it in eval"),
+        (torch.nn.Dropout(), "cannot export random numbers"),
+    ],
+    ids=["opaque", "data-dependent", "update", "statistics", "random"],
+)
+def test_refusals_name_their_cause_and_keep_the_old_file(tmp_path, module, message):
+    path = tmp_path / "model.pfx"
+    path.write_text("old")
+    with pytest.raises(primfuse.UnsupportedError, match=message):
+        primfuse.export(module, (torch.randn(3, 4),), path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other CPUs have one instruction set")
+def test_a_cpu_that_lacks_the_instructions_is_named(saved, tmp_path):
+    saved(torch.neg, (torch.randn(3),), target="x86-64-v4")
+    source = f"import sys; from primfuse._primfuse import *; sys.argv[1:] = [{str(tmp_path / 'model.pfx')!r}]"
+    printed = run_script(f"{source}; import os; os.dup2(1, 2); run_main()", PRIMFUSE_VECTOR_BYTES="16")
+    assert "has code for x86-64-v4, but this device has only the instructions of x86-64-v2" in printed
