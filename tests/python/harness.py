@@ -70,7 +70,7 @@ def relocate(args, device, widen=False):
     def copy(tensor):
         key = tensor.untyped_storage()._cdata
         if key not in storages:
-            whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+            whole = tensor.new_empty(0).set_(tensor.untyped_storage())
             storages[key] = whole.to(device, torch.float64 if widen and whole.is_floating_point() else None, copy=True)
         view = torch.empty(0, dtype=storages[key].dtype, device=device)
         view.set_(storages[key].untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -4,6 +4,7 @@ By default a seeded slice runs. `PRIMFUSE_OPINFO=all` runs every op in every dty
 `PRIMFUSE_OPINFO=3` does so on three samples each; `-k` picks from those, as in `-k "cuda and bfloat16"`.
 """
 
+import contextlib
 import itertools
 import os
 import random
@@ -63,7 +64,11 @@ def samples(case):
     ordinary = list(case.op.sample_inputs(*arguments))
     random.Random(str(case)).shuffle(ordinary)
     dense = [s for s in reversed(ordinary) if all(t.layout == torch.strided for t in tensors((s.input, s.args)))]
-    reference = list(case.op.reference_inputs(*arguments)) if SCOPE and case.op.reference_inputs_func else []
+    reference = []
+    if SCOPE and case.op.reference_inputs_func:
+        # Some reference sets fail part of the way, by asking for the gradient of an integer.
+        with contextlib.suppress(ValueError):
+            reference.extend(case.op.reference_inputs(*arguments))
     random.Random(str(case)).shuffle(reference)
     mixed = itertools.zip_longest(ordinary, (sample.noncontiguous() for sample in dense), reference)
     usable = (sample for kinds in mixed for sample in kinds if sample is not None)
@@ -188,6 +193,8 @@ def test_op(case, monkeypatch):
         warnings.simplefilter("ignore")
         tested = [check_sample(case, sample) for sample in samples(case)]
     if not any(tested):
+        # PyTorch traces these, so a skip would hide a fault of the suite itself.
+        assert case.op.name not in ("add", "exp", "sum") or case.mode != "forward"
         pytest.skip("PyTorch cannot trace it")
 
 
