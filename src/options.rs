@@ -1,5 +1,7 @@
 //! The settings of a compilation.
 
+use std::collections::BTreeSet;
+
 use primfuse_passes::Lowerings;
 
 /// How to compile a program.
@@ -11,11 +13,14 @@ pub struct Options {
     pub engine: Engine,
     /// The user's own refs, which come before the built-in ones.
     pub lowerings: Lowerings,
+    /// The positions of the inputs that the caller gives up: the program may overwrite them, or return their memory.
+    pub donated_inputs: BTreeSet<usize>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { fast_math: false, engine: Engine::default(), lowerings: Lowerings::without_pytorch() }
+        let (fast_math, engine, donated_inputs) = Default::default();
+        Self { fast_math, engine, lowerings: Lowerings::without_pytorch(), donated_inputs }
     }
 }
 

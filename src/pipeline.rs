@@ -41,6 +41,7 @@ pub(crate) fn lower_for(
         lowerings: options.lowerings.clone(),
         fast_math: options.fast_math,
         misaligned_inputs: misaligned_inputs.into(),
+        donated_inputs: options.donated_inputs.iter().copied().collect(),
         verify_each: cfg!(debug_assertions),
         ..PassManager::new(targets)
     };

@@ -54,6 +54,8 @@ pub struct PassManager {
     pub fast_math: bool,
     /// The positions of the inputs that may not be aligned to 16 bytes.
     pub misaligned_inputs: Vec<usize>,
+    /// The positions, in rising order, of the inputs that the program may overwrite.
+    pub donated_inputs: Vec<usize>,
     /// Whether to run the verifier after each pass.
     pub verify_each: bool,
     /// The fusions that were refused, and why.
@@ -63,8 +65,8 @@ pub struct PassManager {
 impl PassManager {
     /// Eager's numerics and aligned inputs, with every pass verified.
     pub fn new(targets: Targets) -> Self {
-        let (lowerings, fast_math, misaligned_inputs, refusals) = Default::default();
-        Self { targets, lowerings, fast_math, misaligned_inputs, verify_each: true, refusals }
+        let (lowerings, fast_math, misaligned_inputs, donated_inputs, refusals) = Default::default();
+        Self { targets, lowerings, fast_math, misaligned_inputs, donated_inputs, verify_each: true, refusals }
     }
 
     /// Applies one pass.
@@ -75,7 +77,7 @@ impl PassManager {
             Pass::Decompose => decompose(module.main()?, &self.lowerings)?.into(),
             Pass::Simplify => simplify(module.main()?, self.fast_math)?.into(),
             Pass::Fuse => {
-                let fused = fuse(module.main()?)?;
+                let fused = fuse(module.main()?, &self.donated_inputs)?;
                 self.refusals.extend(fused.refusals);
                 fused.module
             }

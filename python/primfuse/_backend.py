@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from . import _decompositions, _primfuse, _torch
+from ._attention import drop_redundant_masks
 from ._compiled import CompiledGraph
 from ._errors import Error, FallbackWarning, OverlapError
 from ._options import Options
@@ -47,6 +48,7 @@ def compile_graph(
         return graph
 
     separate_aliased_members(module)
+    drop_redundant_masks(module)
     decompositions = _decompositions.table(training)
     cached = made is None and _primfuse.BUILD_ID is not None and len(module.graph.nodes) >= _NODES_WORTH_CACHING
     tag = f"primfuse {_primfuse.BUILD_ID} {options} {settings} {sorted(map(str, decompositions))}" if cached else None

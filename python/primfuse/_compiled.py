@@ -1,13 +1,14 @@
 """One graph of ATen ops, as AOTAutograd calls and caches it."""
 
+import dataclasses
 import pickle
-from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
 from . import _fx, _primfuse, _torch
 from ._cuda_graphs import CudaGraph
+from ._donation import Donor, Run
 from ._options import Settings
 
 
@@ -27,12 +28,24 @@ class CompiledGraph(_torch.OutputCode):
 
     def _load(self) -> None:
         self.program = _primfuse.Program.from_fx(self._graph, self._settings)
-        run: Callable[[list[Any]], Any] = self._run_with_sizes if self._graph.derived.names else self.program.run
-        self.run = self._cuda_graph.wrap(run) if self._cuda_graph else run
+        self.run = self._runner(self.program)
+        if self._cuda_graph:
+            self.run = self._cuda_graph.wrap(self.run)
+        elif self.role == "backward":
+            self.run = Donor(self.run, self._overwriting)
 
-    def _run_with_sizes(self, inputs: list[Any]) -> Any:
-        inputs.extend(self._graph.derived.values(inputs))
-        return self.program.run(inputs)
+    def _overwriting(self, donated_inputs: tuple[int, ...]) -> Run:
+        settings = dataclasses.replace(self._settings, donated_inputs=donated_inputs)
+        return self._runner(_primfuse.Program.from_fx(self._graph, settings))
+
+    def _runner(self, program: _primfuse.Program) -> Run:
+        derived = self._graph.derived
+
+        def run_with_sizes(inputs: list[Any]) -> Any:
+            inputs.extend(derived.values(inputs))
+            return program.run(inputs)
+
+        return run_with_sizes if derived.names else program.run
 
     def __call__(self, inputs: Any) -> Any:
         return self.run(inputs)

@@ -1,15 +1,14 @@
 """Replaying a program as a CUDA graph."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import fx
 
 from . import _fx, _torch
+from ._donation import Run
 
-_Run: TypeAlias = Callable[[list[Any]], Any]
 _ALIGNMENT = 16
 
 
@@ -49,9 +48,9 @@ class CudaGraph:
             constants=tuple(constant for constant in graph.constants if isinstance(constant, torch.Tensor)),
         )
 
-    def wrap(self, run: _Run) -> _Run:
+    def wrap(self, run: Run) -> Run:
         """`run`, recorded at its second call and replayed from then on, where that is possible."""
-        replay: _Run | None = None
+        replay: Run | None = None
 
         def run_or_replay(inputs: list[Any]) -> Any:
             nonlocal replay

@@ -62,3 +62,5 @@ class Settings:
     deterministic: bool = dataclasses.field(default_factory=torch.are_deterministic_algorithms_enabled)
     strict: bool = dataclasses.field(default_factory=is_strict)
     lowerings: dict[str, Callable[..., object]] = dataclasses.field(default_factory=dict)
+    donated_inputs: tuple[int, ...] = ()
+    """The positions of the inputs that the program may overwrite."""

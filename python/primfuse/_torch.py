@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from torch._inductor.output_code import OutputCode
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten, treespec_dumps, treespec_loads
 from torch.utils._sympy.functions import Max, Min
 
@@ -203,6 +205,16 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
+def is_plain_fake(value: object) -> bool:
+    """Whether an example stands for an ordinary dense tensor."""
+    return type(value) is FakeTensor and is_addressable(value)
+
+
+def is_unchanged(tensor: torch.Tensor) -> bool:
+    """Whether no op has written to the tensor, or to a view of it."""
+    return not tensor.is_inference() and tensor._version == 0
+
+
 def sympy_expr(size: torch.SymInt) -> sympy.Expr:
     return size.node.expr
 
@@ -240,6 +252,15 @@ def global_state() -> tuple[object, ...]:
     return torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype(), *autocast
 
 
+class only_pure_ops(TorchDispatchMode):
+    """Raises a `ValueError` at an op that might give another result when run again."""
+
+    def __torch_dispatch__(self, op: Any, _types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.name():
+            raise ValueError(f"{op} is not pure")
+        return op(*args, **(kwargs or {}))
+
+
 def trace(
     function: Callable[..., object], tensors: Sequence[torch.Tensor], decompositions: dict[Any, Any]
 ) -> fx.GraphModule:
@@ -258,7 +279,7 @@ def _aot_settings(compiler: GraphCompiler, decompositions: dict[Any, Any], cache
     def for_role(role: str) -> Callable[..., OutputCode]:
         def compile_graph(module: fx.GraphModule, _examples: Sequence[object]) -> OutputCode:
             if role == "forward" and (donated := _forward_metadata().bw_donated_idxs):
-                # Backward graphs never overwrite saved tensors, so `retain_graph=True` need not be refused.
+                # Donation is decided at each call, so `retain_graph=True` need not be refused.
                 donated.clear()
             return compiler(module, role)
 
@@ -349,6 +370,24 @@ def backward_graphs_at_once() -> Iterator[None]:
 def no_recompile_limit() -> Iterator[None]:
     with torch._dynamo.config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30):
         yield
+
+
+# Donation
+
+
+def retains_graph() -> bool:
+    """Whether the running backward pass keeps its saved tensors."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def is_only_in(inputs: list[Any], position: int) -> bool:
+    """Whether nothing but the list can reach the memory of the tensor at `position`."""
+    # Each count includes the temporary through which it is taken.
+    return (
+        sys.getrefcount(inputs[position]) == 2
+        and inputs[position]._use_count() == 1
+        and torch._C._storage_Use_Count(inputs[position].untyped_storage()._cdata) == 2
+    )
 
 
 # Exporting

@@ -24,6 +24,7 @@ pub struct Settings<'py> {
     pub deterministic: bool,
     strict: bool,
     lowerings: Bound<'py, PyDict>,
+    donated_inputs: Vec<usize>,
 }
 
 #[pyclass(frozen, module = "primfuse._primfuse")]
@@ -119,7 +120,9 @@ impl Program {
         let mut lowerings = lowerings::from_python(&settings.lowerings)?;
         lowerings.deterministic = settings.deterministic;
         let interpreted = (settings.engine == "interpreter").then(|| decompose(&function, &lowerings)).transpose()?;
-        let program = primfuse::Program::new(function, Options { fast_math: settings.fast_math, engine, lowerings })?;
+        let donated_inputs = settings.donated_inputs.iter().copied().collect();
+        let options = Options { fast_math: settings.fast_math, engine, lowerings, donated_inputs };
+        let program = primfuse::Program::new(function, options)?;
         Ok(Self { program, constants, strict: settings.strict, interpreted, fallback: OnceLock::new() })
     }
 

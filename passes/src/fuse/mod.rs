@@ -5,6 +5,7 @@
 //! 3. `merge` joins groups that touch the same elements at the same points, which removes most of that memory again.
 //!    `column_sums` then moves sums across rows into the kernels that hold those rows.
 //! 4. `in_place` lets a write-back go straight to its input where no one still needs the old value.
+//!    `overwrite` does the same for a new result, with an operand that dies there.
 //! 5. `pack` orders the steps and lets independent groups share a launch, and `emit` writes the program.
 
 mod column_sums;
@@ -14,6 +15,7 @@ mod in_place;
 mod lower;
 mod merge;
 mod outline;
+mod overwrite;
 mod pack;
 mod placement;
 mod reuse;
@@ -40,12 +42,15 @@ pub struct Refusal {
 }
 
 /// Fuses a program of prims and opaque ops.
-pub fn fuse(function: &Function) -> Result<Fused> {
+///
+/// `donated_inputs` are the positions, in rising order, of the parameters that the program may overwrite.
+pub fn fuse(function: &Function, donated_inputs: &[usize]) -> Result<Fused> {
     let function = reuse::reuse_copies(function);
     let mut graph = roots::build_graph(&function)?;
     column_sums::fold_column_sums(&mut graph);
     graph.remove_dead_writes();
     in_place::resolve_write_backs(&mut graph);
+    overwrite::overwrite_dead_operands(&mut graph, donated_inputs);
     let launches = pack::order_and_pack(&graph);
     Ok(Fused { module: emit::emit(&graph, launches)?, refusals: graph.refusals })
 }

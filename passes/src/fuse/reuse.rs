@@ -7,7 +7,7 @@
 use primfuse_dialects::{Function, Op, OpKind, Prim, TensorType, Value};
 use rustc_hash::FxHashMap;
 
-fn is_library_call(op: &Op) -> bool {
+pub(super) fn is_library_call(op: &Op) -> bool {
     let OpKind::Aten(call) = &op.kind else { return false };
     let name = call.name.strip_prefix("aten.").and_then(|name| name.split('.').next()).unwrap_or_default();
     matches!(name, "mm" | "addmm" | "bmm" | "baddbmm" | "convolution" | "convolution_backward")

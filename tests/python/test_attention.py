@@ -1,0 +1,67 @@
+"""Attention loses the masks that say nothing new, and keeps all others."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+LENGTH = 16
+
+
+def positions(like):
+    return torch.arange(like.shape[2], device=like.device)
+
+
+def changed_later(q, _keep):
+    mask = positions(q)[:, None] >= positions(q)
+    mask[0].fill_(True)
+    return mask
+
+
+# Each mask, and whether the kernel still gets one.
+MASKS = {
+    "open": (lambda q, _: (positions(q) >= 0)[:, None].expand(2, 1, LENGTH, LENGTH), False),
+    "causal": (lambda q, _: positions(q)[:, None] >= positions(q), False),
+    "hidden_queries": (lambda q, keep: keep[:, None].expand(LENGTH, LENGTH), False),
+    "first_key_only": (lambda q, _: positions(q)[None] == 0, True),
+    "window": (lambda q, _: (positions(q)[:, None] - positions(q)).abs() < 3, True),
+    "hidden_keys": (lambda q, keep: keep.expand(LENGTH, LENGTH), True),
+    "changed_later": (changed_later, True),
+    "random": (lambda q, _: torch.rand(LENGTH, LENGTH, device=q.device) < 2, True),
+}
+
+
+class Attention(TorchDispatchMode):
+    """Notes, for each fused attention kernel that runs, whether it has a mask."""
+
+    def __init__(self):
+        super().__init__()
+        self.masked = []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if "scaled_dot_product" in op.name() and "backward" not in op.name():
+            self.masked.append(sum(isinstance(x, torch.Tensor) for x in (*args, *(kwargs or {}).values())) > 3)
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masks(device, name):
+    make_mask, is_kept = MASKS[name]
+
+    def attend(x, keep):
+        q, k, v = x.permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(q, k, v, make_mask(q, keep))
+
+    x = torch.randn(2, LENGTH, 3, 4, 8, device=device, requires_grad=True)
+    keep, seed = torch.arange(LENGTH, device=device) % 3 == 0, torch.randn(2, 4, LENGTH, 8, device=device)
+    compiled = torch.compile(attend, backend="primfuse", fullgraph=True)
+    got, want = compiled(x, keep), attend(x, keep)
+    torch.testing.assert_close(got, want, check_stride=True)
+    torch.testing.assert_close(*(torch.autograd.grad(result, x, seed) for result in (got, want)))
+    with Attention() as kernels:
+        compiled(x, keep)
+    assert kernels.masked == [is_kept]
