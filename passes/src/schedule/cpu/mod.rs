@@ -202,7 +202,7 @@ fn rows(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
             let first = Counter::Block.below(slots) * &each;
             (slots.into(), (group.rows() - &first).minimum(&each).maximum(0), first + Counter::Row.below(each))
         }
-        None => deal_rows(&group.rows(), Some(BLOCK_ELEMENTS / facts.bound(&limit).max(1))),
+        None => deal_rows(&group.rows(), Some(BLOCK_ELEMENTS / facts.bound(&limit.minimum(BLOCK_ELEMENTS)).max(1))),
     };
     let row = Point::new(number.unflatten(group.parallel_axes()), Lanes::line(1), []);
     let length = row_length(task, &row);
@@ -214,7 +214,7 @@ fn rows(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
         }
         None => line_sweeps(&length, &limit, lanes, UNROLL, at),
     };
-    let row_cache = Some(facts.bound(&limit)).filter(|&length| length <= MAX_CACHED_LENGTH);
+    let row_cache = facts.at_most(&limit, MAX_CACHED_LENGTH).then(|| facts.bound(&limit));
     Mapping {
         row_trips: Some(row_trips),
         row_cache,
@@ -235,7 +235,7 @@ fn columns(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
     let (strip, unroll) = if state == 1 { (2 * UNROLL, UNROLL / 2) } else { (UNROLL, UNROLL) };
     let lanes = (strip * lanes).min((facts.hint(across).max(1) as u64).next_power_of_two() as i64);
     let vectors = across.ceil_div(lanes);
-    let each = BLOCK_ELEMENTS / (lanes * facts.bound(&group.row_length())).max(1);
+    let each = BLOCK_ELEMENTS / (lanes * facts.bound(&group.row_length().minimum(BLOCK_ELEMENTS))).max(1);
     let (blocks, row_trips, number) = deal_rows(&(Expr::product(outer) * &vectors), Some(each));
     let column = number.modulo(&vectors) * lanes + Counter::Lane.below(lanes);
     let axes = [number.floor_div(&vectors).unflatten(outer), vec![column.clone()]].concat();
