@@ -1,20 +1,18 @@
 """`export`: from a module to a `.pfx` file, through `torch.export`."""
 
-import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from . import _decompositions, _fx, _primfuse, _torch
+from ._dimensions import Dimensions
 from ._errors import Error, UnsupportedError
 from ._options import Settings
 from ._saved import Nesting
-from ._sizes import InexpressibleError, Symbols
 
 # These stay whole, for refs that need no library beyond a bare matrix product.
 _PRODUCTS = ("aten.linear", "aten.addmm", "aten.baddbmm", "aten.scaled_dot_product_attention")
@@ -51,10 +49,9 @@ def export(
     graph = _fx.describe(program.graph_module)
     _refuse_python_calls(graph)
     weights = _name_weights(program, graph)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    maxima = _describe_dimensions(program, graph, tensors, _dimension_names(module, args, kwargs, dynamic_shapes))
+    maxima = Dimensions(module, args, kwargs, program).describe(graph, dynamic_shapes)
 
-    gpus = [str(tensor.device) for tensor in (*tensors, *weights.values()) if tensor.is_cuda]
+    gpus = [str(x.device) for x in (*leaves, *weights.values()) if isinstance(x, torch.Tensor) and x.is_cuda]
     targets = [target] if isinstance(target, str) else list(target or gpus[:1])
     stored = [(name, weight.detach().resolve_neg().cpu()) for name, weight in weights.items()]
     _primfuse.export(graph, stored, maxima, targets, Settings(fast_math=fast_math), nesting.dumps(), path)
@@ -114,54 +111,3 @@ def _name_weights(program: ExportedProgram, graph: _fx.Graph) -> dict[str, torch
     labels = {node: node if name in taken else name for node, name in names.items()}
     graph.params = [(labels.get(name, name), value) for name, value in graph.params]
     return {labels[node]: held[name] for node, name in names.items() if isinstance(held[name], torch.Tensor)}
-
-
-def _describe_dimensions(
-    program: ExportedProgram, graph: _fx.Graph, tensors: Sequence[torch.Tensor], names: Mapping[tuple[int, int], str]
-) -> dict[str, int]:
-    """Gives the graph's symbols their declared names, minima and conditions, and returns their maxima."""
-    inputs = program.graph_module.graph.find_nodes(op="placeholder")
-    own = [node for node in inputs if node.name in program.graph_signature.user_inputs]
-    if any(isinstance(node.meta["val"], torch.SymInt) for node in own):
-        raise UnsupportedError("cannot export a dynamic integer argument; take it from the shape of a tensor")
-    dynamic = []
-    for node, tensor in zip(own, tensors, strict=True):
-        for axis, size in enumerate(node.meta["val"].shape):
-            if isinstance(size, torch.SymInt):
-                dynamic.append(size)
-                if isinstance(symbol := _torch.sympy_expr(size), sympy.Symbol):
-                    graph.labels.setdefault(symbol.name, names.get((id(tensor), axis), f"{node.name}_dim{axis}"))
-    symbols = Symbols([node.meta["val"] for node in inputs])
-    try:
-        for size in dynamic:
-            symbols.expr(size)
-        graph.guards = [symbols.expr(slack) for size in dynamic[:1] for slack in _torch.size_conditions(size)]
-    except InexpressibleError:
-        advice = "each Dim must itself be the extent of some input, and no shape may depend on data"
-        raise UnsupportedError(f"cannot export a size that the inputs' shapes do not give: {advice}") from None
-    if inexpressible := [*graph.derived.names, *symbols.derived.names]:
-        raise UnsupportedError(f"cannot export the size {inexpressible[0]}, which is not integer arithmetic")
-
-    ranges = {str(symbol): bounds for symbol, bounds in program.range_constraints.items()}
-    # PyTorch traces as if no size were 0 or 1, and then lets its own exported programs take a size of 1.
-    graph.symbols = [(name, least if least and least > 2 else 1, hint) for name, least, hint in graph.symbols]
-    bounded = [name for name in graph.labels if isinstance(ranges[name].upper, sympy.Integer)]
-    return {graph.labels[name]: int(ranges[name].upper) for name in bounded}
-
-
-def _dimension_names(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> dict[tuple[int, int], str]:
-    """The name of each `Dim`, by the identity of its tensor and its axis."""
-
-    def walk(value: Any, spec: Any) -> Iterator[tuple[tuple[int, int], str]]:
-        specs = spec.items() if isinstance(spec, dict) else enumerate(spec) if isinstance(spec, list | tuple) else ()
-        for key, inner in specs:
-            if isinstance(value, torch.Tensor):
-                if name := getattr(inner, "__name__", None):
-                    yield (id(value), key % value.dim()), name
-            elif isinstance(value, dict) and isinstance(key, int) and key not in value:
-                yield from walk(list(value.values())[key], inner)
-            elif isinstance(value, list | tuple) or (isinstance(value, dict) and key in value):
-                yield from walk(value[key], inner)
-
-    arguments = inspect.signature(module.forward).bind(*args, **kwargs).arguments
-    return dict(walk({**arguments, **kwargs}, shapes))

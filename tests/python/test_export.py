@@ -95,12 +95,12 @@ def test_one_file_serves_every_size_class(saved, device):
     def statistics(x):
         return x.softmax(1), x.sum(0)
 
-    dims = ({0: Dim("rows"), 1: Dim("width", max=600)},)
+    dims = ({0: Dim("rows", max=5000), 1: Dim("width", max=200)},)
     program = saved(statistics, (torch.randn(8, 32, device=device),), dims)
-    for shape in [(1, 1), (8, 32), (3, 64), (33, 65), (1, 599), (700, 3), (5000, 600)]:
+    for shape in [(1, 1), (8, 32), (3, 64), (33, 65), (1, 199), (700, 3), (5000, 200)]:
         check(program, statistics, torch.randn(shape, device=device))
-    with pytest.raises(primfuse.Error, match="exported for width from 1 to 600, but was given rows = 2, width = 601"):
-        program(torch.randn(2, 601, device=device))
+    with pytest.raises(primfuse.Error, match="exported for width from 1 to 200, but was given rows = 2, width = 201"):
+        program(torch.randn(2, 201, device=device))
 
 
 def embedder(device):
@@ -213,6 +213,21 @@ def test_what_the_trace_assumed_of_sizes_is_checked(saved):
     check(program, branch, torch.randn(50_000))
     with pytest.raises(primfuse.Error, match=r"exported for sizes at which .*, but was given args_0_dim0 = 6"):
         program(torch.randn(6))
+
+
+def test_a_size_of_one_is_served_only_where_the_trace_holds(saved):
+    def branch(x):
+        return x + 1 if x.shape[0] == 1 else x - 1
+
+    with pytest.warns(UserWarning, match="will not take rows = 1"):
+        program = saved(
+            branch, (torch.randn(4, 4, 4),), ({0: Dim("rows"), 1: Dim("any", max=8), 2: Dim("two", min=2, max=8)},)
+        )
+    check(program, branch, torch.randn(2, 1, 2))
+    with pytest.raises(primfuse.Error, match="exported for rows of at least 2"):
+        program(torch.randn(1, 4, 4))
+    with pytest.raises(primfuse.Error, match="exported for two from 2 to 8"):
+        program(torch.randn(4, 4, 1))
 
 
 def test_a_fault_names_its_line(saved):

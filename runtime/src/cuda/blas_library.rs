@@ -87,8 +87,10 @@ impl Blas {
 
     fn find() -> Result<Self> {
         if let Some(path) = env::var_os("PRIMFUSE_CUBLASLT").filter(|path| !path.is_empty()) {
-            let refusal = |error| Error::Cuda(format!("cannot open cuBLASLt at {}: {error}", path.display()));
-            return Self::open(Path::new(&path)).map_err(refusal);
+            return Self::open(Path::new(&path)).map_err(|error| {
+                let cause = std::error::Error::source(&error).unwrap_or(&error);
+                Error::Cuda(format!("cannot open cuBLASLt at {}: {cause}", path.display()))
+            });
         }
         let newest = driver_version()? / 1000;
         let usable = VERSIONS.iter().filter(|&&version| version <= newest);

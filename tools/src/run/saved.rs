@@ -6,7 +6,7 @@ use std::path::Path;
 
 use primfuse::ir::{Device, Expr, Function, FunctionKind, Symbol, TensorType};
 use primfuse::runtime::cuda::{self, Stream};
-use primfuse::runtime::saved::{Extent, LoadedProgram, MAGIC, PreparedCall, SavedProgram};
+use primfuse::runtime::saved::{Extent, FileError, LoadedProgram, MAGIC, PreparedCall, SavedProgram};
 use primfuse::runtime::{self, Argument, Tensor};
 
 use super::machine::Machine;
@@ -20,7 +20,10 @@ pub(super) fn is_saved(path: &Path) -> bool {
 }
 
 pub(super) fn load(path: &Path, machine: Machine) -> Result<LoadedProgram> {
-    let in_file = |error: runtime::Error| Failure::in_file(path, error);
+    let in_file = |error| match error {
+        runtime::Error::File(FileError::Io(_)) | runtime::Error::Cuda(_) => Failure::from(error),
+        _ => Failure::in_file(path, error),
+    };
     let saved = SavedProgram::open(path).map_err(in_file)?;
     let has_code = |for_gpu: bool| saved.targets().any(|target| target.starts_with("sm_") == for_gpu);
     let device = match machine {
