@@ -1,7 +1,7 @@
 # MLIR_PREFIX names an installation of MLIR 22 to use; PYTHON, the interpreter that makes .venv.
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup test lint demo
+.PHONY: setup test lint demo wheel dist-test
 
 setup:
 	scripts/setup.sh
@@ -12,6 +12,7 @@ test: setup
 
 lint: setup
 	cargo fmt --all --check
+	cargo fmt --manifest-path examples/embed/Cargo.toml --check
 	cargo clippy --workspace --all-targets -- --deny warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -19,3 +20,10 @@ lint: setup
 
 demo: setup
 	$(BIN)/python examples/demo.py
+
+wheel: setup
+	rm -rf dist
+	MATURIN_NO_MISSING_BUILD_BACKEND_WARNING=1 PATH="$(BIN):$$PATH" maturin build --release --out dist
+
+dist-test: wheel
+	scripts/dist-test.sh dist/*.whl

@@ -60,4 +60,4 @@ version=$("$prefix/bin/llvm-config" --version 2>/dev/null || true)
 
 configure_cargo "$prefix"
 install_python_packages
-VIRTUAL_ENV=$PWD/.venv .venv/bin/maturin develop --release --quiet
+MATURIN_NO_MISSING_BUILD_BACKEND_WARNING=1 VIRTUAL_ENV=$PWD/.venv .venv/bin/maturin develop --release --quiet
