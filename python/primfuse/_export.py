@@ -68,9 +68,10 @@ def _trace(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any)
     try:
         with torch.no_grad():
             program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-            return program.run_decompositions({target: rule for target, rule in table.items() if not stays(target)})
+            program = program.run_decompositions({target: rule for target, rule in table.items() if not stays(target)})
     except Exception as failure:
         raise Error(f"torch.export could not trace the module: {failure}") from failure
+    return program
 
 
 def _fixed(leaves: Sequence[object]) -> list[tuple[int, object]]:
@@ -87,7 +88,7 @@ def _keep_only_tensors(program: ExportedProgram) -> list[tuple[int, object]]:
         is_constant = node.op == "placeholder" and not isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt)
         # The dtypes that this op asserts are fixed by the inputs'.
         if is_constant or _torch.operator_name(node.target) == "aten._assert_tensor_metadata.default":
-            node.replace_all_uses_with(node.meta.get("val"))  # type: ignore[arg-type]
+            node.replace_all_uses_with(node.meta.get("val"))
             graph.erase_node(node)
     results = _fx.results(program.graph_module)
     graph.output_node().args = (tuple(result for result in results if isinstance(result, torch.fx.Node)),)
