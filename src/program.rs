@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
-use primfuse_dialects::{Function, Module, verify};
+use primfuse_dialects::{Function, Module, limits, verify};
 use primfuse_runtime::{self as runtime, Argument, DefaultHost, Outcome, Refusal, Tensor};
 
 use crate::{Assumptions, Options, Result, Variant, catch_panic};
@@ -32,6 +32,7 @@ pub enum Dispatch<T> {
 impl Program {
     /// Checks `function`, and compiles nothing until it is needed.
     pub fn new(function: Function, options: Options) -> Result<Self> {
+        limits::check_ops(function.body.ops.len()).map_err(|error| error.at(&function.location))?;
         let module = Module::from(function);
         verify(&module)?;
         let (variants, last_used, compiling) = Default::default();

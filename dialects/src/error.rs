@@ -20,14 +20,6 @@ pub struct Location {
 }
 
 impl Location {
-    /// The position of a byte offset in a file's text.
-    pub fn in_text(file: &Arc<str>, text: &str, offset: usize) -> Self {
-        let before = &text[..offset];
-        let line_start = before.rfind('\n').map_or(0, |newline| newline + 1);
-        let column = before[line_start..].chars().count() as u32 + 1;
-        Self { file: Some(file.clone()), line: before.matches('\n').count() as u32 + 1, column, node: None }
-    }
-
     /// Whether this points anywhere.
     pub fn is_known(&self) -> bool {
         self.file.is_some() || self.node.is_some()

@@ -212,11 +212,6 @@ impl Module {
         Ok(&mut self.functions[position])
     }
 
-    /// The function with this name.
-    pub fn function(&self, name: &str) -> Option<&Function> {
-        self.functions.iter().find(|function| &*function.name == name)
-    }
-
     fn main_position(&self) -> Result<usize> {
         let position = self.functions.iter().position(|function| function.kind == FunctionKind::Program);
         position.ok_or_else(|| Error::invalid("the module has no `func`"))

@@ -10,6 +10,7 @@ mod dtype;
 mod error;
 mod expr;
 mod ir;
+pub mod limits;
 mod ops;
 pub mod plan;
 mod scalar;

@@ -1,5 +1,7 @@
 """`Kernel`: TorchScript graphs and custom lowerings."""
 
+import textwrap
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -153,3 +155,12 @@ def test_tensors_do_not_outlive_their_lowering():
         kept[0] + 1
     with pytest.raises(primfuse.Error, match="another call"):
         own_op(lambda x: x + kept[0], torch.ones(3))
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_as_it_is_pasted_or_saved(newline):
+    text = "\ufeff" + textwrap.indent(TYPED, "\t    ").rstrip().replace("\n", " # zoë.py:1:0" + newline * 2)
+    a, b = torch.randn(3, 4), torch.randn(())
+    check_kernel(primfuse.Kernel(text), [a, b], (a + 2 * b).t())
+    with pytest.raises(primfuse.Error, match=r"graph:9:\d+: error: %e is not defined"):
+        primfuse.Kernel(text.replace("aten::t(%c)", "aten::t(%e)"))

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use primfuse::ir::Location;
+use primfuse::ir::{Location, limits};
 
 use crate::{Failure, Result, note};
 
-const MAX_BYTES: u64 = 256 << 20;
+const MAX_BYTES: u64 = limits::TEXT_BYTES as u64;
 
 /// How much of a long line to quote on each side of the caret, in characters.
 const CONTEXT: usize = 100;
@@ -28,7 +28,7 @@ impl Source {
             File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
         };
         if read.map_err(|error| Failure::in_file(path, format!("cannot read this file: {error}")))? as u64 > MAX_BYTES {
-            return Err(Failure::in_file(path, format!("IR text may be at most {} MiB long", MAX_BYTES >> 20)));
+            return Err(Failure::in_file(path, format!("a program's text is at most {} MiB long", MAX_BYTES >> 20)));
         }
         let name = if is_stdin { "<stdin>".into() } else { path.to_string_lossy().into() };
         Ok(Self { name, text: decode(&bytes).replace("\r\n", "\n").replace('\r', "\n") })

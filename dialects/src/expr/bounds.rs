@@ -1,6 +1,9 @@
 //! Range analysis: what can be proved about an expression from its variables' extents and its symbols' minima.
 
+use smallvec::SmallVec;
+
 use super::{Atom, Binary, Expr, Term};
+use crate::limits;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Side {
@@ -69,10 +72,19 @@ impl Expr {
     fn least_value(&self) -> Option<i64> {
         // With each atom rewritten as its minimum plus something non-negative, the signs of the terms decide.
         let mut shifted = Self::from(self.constant);
+        let only_adds = self.terms().iter().all(|term| term.coefficient > 0);
         for term in self.terms() {
+            let minima = term.factors.iter().map(least_of_atom).collect::<Option<SmallVec<[i64; 4]>>>()?;
+            if only_adds && minima.iter().all(|&least| least >= 0) {
+                shifted = shifted + minima.into_iter().try_fold(term.coefficient, i64::checked_mul)?;
+                continue;
+            }
             let mut product = Self::from(term.coefficient);
-            for atom in &term.factors {
-                product = product * (Self::from(atom.clone()) + least_of_atom(atom)?);
+            for (atom, least) in term.factors.iter().zip(minima) {
+                product = product * (Self::from(atom.clone()) + least);
+                if product.terms().len() > limits::TERMS {
+                    return None;
+                }
             }
             shifted = shifted + product;
         }

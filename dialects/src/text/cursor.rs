@@ -2,13 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::{Error, Location, Result};
+use crate::{Error, Location, Result, limits};
 
-/// Keeps the parser's recursion far from the end of any thread's stack.
-const MAX_NESTING: usize = 64;
-
+/// What Python allows in a name, and the dot.
 pub(super) fn is_name_char(c: char) -> bool {
-    c.is_alphanumeric() || c == '_' || c == '.'
+    unicode_ident::is_xid_continue(c) || c == '.'
 }
 
 /// A reader of tokens, for the IR's text and for others like it.
@@ -19,18 +17,23 @@ pub struct Cursor<'t> {
     comments: &'static [&'static str],
 }
 
-impl<'t> Cursor<'t> {
-    /// Starts at the first token. `file` names the text in errors.
-    pub fn new(text: &'t str, file: &str) -> Self {
-        Self::with_comments(text, file, &["//"])
+impl AsMut<Self> for Cursor<'_> {
+    fn as_mut(&mut self) -> &mut Self {
+        self
     }
+}
 
-    /// As `new`, where each of `comments` starts a comment that runs to the end of the line.
-    pub fn with_comments(text: &'t str, file: &str, comments: &'static [&'static str]) -> Self {
+impl<'t> Cursor<'t> {
+    /// Starts at the first token. `file` names the text in errors, and each of `comments` starts a comment that runs to
+    /// the end of the line.
+    pub fn new(text: &'t str, file: &str, comments: &'static [&'static str]) -> Result<Self> {
         let location = Location { file: Some(Arc::from(file)), line: 1, column: 1, node: None };
         let mut cursor = Self { rest: text.strip_prefix('\u{feff}').unwrap_or(text), location, nesting: 0, comments };
+        if text.len() > limits::TEXT_BYTES {
+            return Err(cursor.error(format!("a program's text is at most {} MiB long", limits::TEXT_BYTES >> 20)));
+        }
         cursor.advance(0);
-        cursor
+        Ok(cursor)
     }
 
     /// The text from the next token on.
@@ -50,9 +53,9 @@ impl<'t> Cursor<'t> {
         while self.comments.iter().any(|comment| after.starts_with(comment)) {
             after = after[after.find(['\n', '\r']).unwrap_or(after.len())..].trim_start();
         }
-        for c in self.rest[..self.rest.len() - after.len()].chars() {
+        for (position, c) in self.rest[..self.rest.len() - after.len()].char_indices() {
             self.location.column += 1;
-            if c == '\n' {
+            if c == '\n' || c == '\r' && !self.rest[position..].starts_with("\r\n") {
                 (self.location.line, self.location.column) = (self.location.line + 1, 1);
             }
         }
@@ -105,18 +108,38 @@ impl<'t> Cursor<'t> {
         if self.eat("-") { Ok(self.digits()?.wrapping_neg()) } else { self.digits() }
     }
 
+    /// Takes `open`, then items separated by commas, then `close`. `reader` is whatever holds the cursor.
+    pub fn list<R: AsMut<Self>, T>(
+        reader: &mut R,
+        open: &str,
+        close: &str,
+        mut item: impl FnMut(&mut R) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        reader.as_mut().expect(open)?;
+        reader.as_mut().enter()?;
+        let mut items = Vec::new();
+        while !reader.as_mut().eat(close) {
+            if !items.is_empty() && !reader.as_mut().eat(",") {
+                return Err(reader.as_mut().expected(&format!("`,` or `{close}`")));
+            }
+            items.push(item(reader)?);
+        }
+        reader.as_mut().leave();
+        Ok(items)
+    }
+
     /// Goes one level deeper, within the limit on nesting.
-    pub fn enter(&mut self) -> Result<()> {
+    pub(super) fn enter(&mut self) -> Result<()> {
         self.nesting += 1;
-        if self.nesting > MAX_NESTING {
-            Err(self.error(format!("nested more than {MAX_NESTING} deep")))
+        if self.nesting > limits::NESTING {
+            Err(self.error(format!("nested more than {} deep", limits::NESTING)))
         } else {
             Ok(())
         }
     }
 
     /// Undoes [`Cursor::enter`].
-    pub fn leave(&mut self) {
+    pub(super) fn leave(&mut self) {
         self.nesting -= 1;
     }
 

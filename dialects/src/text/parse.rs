@@ -5,12 +5,13 @@ use rustc_hash::FxHashMap;
 use super::cursor::Cursor;
 use crate::ops::take_field;
 use crate::{Attr, Block, Error, Function, FunctionKind, Layout, Module, Op, OpKind, Prim, Result, Scalar, Symbol};
-use crate::{Type, Value, verify};
+use crate::{DType, Type, Value, limits, verify};
 
 /// Reads and verifies a module. `file` names it in errors.
 pub fn parse(text: &str, file: &str) -> Result<Module> {
     let function = Function::new("", FunctionKind::Program);
-    let mut parser = Parser { cursor: Cursor::new(text, file), function, values: FxHashMap::default() };
+    let (values, symbols) = Default::default();
+    let mut parser = Parser { cursor: Cursor::new(text, file, &["//"])?, function, values, symbols };
     let mut module = Module::default();
     while module.functions.is_empty() || !parser.cursor.rest().is_empty() {
         module.functions.push(parser.function()?);
@@ -23,6 +24,7 @@ pub(super) struct Parser<'t> {
     pub cursor: Cursor<'t>,
     pub function: Function,
     values: FxHashMap<&'t str, Value>,
+    pub symbols: FxHashMap<&'t str, Symbol>,
 }
 
 #[derive(Default)]
@@ -32,20 +34,15 @@ struct Arguments {
     named: Vec<(String, Attr)>,
 }
 
+impl<'t> AsMut<Cursor<'t>> for Parser<'t> {
+    fn as_mut(&mut self) -> &mut Cursor<'t> {
+        &mut self.cursor
+    }
+}
+
 impl<'t> Parser<'t> {
-    /// Items between `open` and `close`, separated by commas.
-    pub fn list<T>(&mut self, open: &str, close: &str, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
-        self.cursor.expect(open)?;
-        self.cursor.enter()?;
-        let mut items = Vec::new();
-        while !self.cursor.eat(close) {
-            if !items.is_empty() && !self.cursor.eat(",") {
-                return Err(self.cursor.expected(&format!("`,` or `{close}`")));
-            }
-            items.push(item(self)?);
-        }
-        self.cursor.leave();
-        Ok(items)
+    pub fn list<T>(&mut self, open: &str, close: &str, item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        Cursor::list(self, open, close, item)
     }
 
     fn one_or_more<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
@@ -62,7 +59,7 @@ impl<'t> Parser<'t> {
         let keyword = keyword.ok_or_else(|| self.cursor.expected("`func`, `group` or `kernel`"))?;
         self.cursor.expect("@")?;
         self.function.name = self.cursor.name("a function name")?.into();
-        self.values.clear();
+        (self.values, self.symbols) = Default::default();
         if self.cursor.rest().starts_with('[') {
             self.list("[", "]", Self::declare_symbol)?;
         }
@@ -92,8 +89,10 @@ impl<'t> Parser<'t> {
     }
 
     fn declare_symbol(&mut self) -> Result<()> {
-        if self.symbol(self.cursor.peek_name()).is_some() {
+        if self.symbols.contains_key(self.cursor.peek_name()) {
             return Err(self.cursor.error("this size is declared twice"));
+        } else if is_reserved(self.cursor.peek_name()) {
+            return Err(self.cursor.expected("a name that is not a number, an index or a word of the IR"));
         }
         let name = self.cursor.name("the name of a size")?;
         self.cursor.expect("=")?;
@@ -103,6 +102,7 @@ impl<'t> Parser<'t> {
         } else {
             (!self.cursor.eat("signed")).then_some(0)
         };
+        self.symbols.insert(name, Symbol::new(name, min));
         self.function.sizes.symbols.push((Symbol::new(name, min), hint));
         Ok(())
     }
@@ -154,6 +154,7 @@ impl<'t> Parser<'t> {
                 }
                 break;
             }
+            limits::check_ops(block.ops.len() + 1).map_err(|error| error.at(&self.cursor.location()))?;
             block.ops.push(self.op()?);
         }
         self.cursor.leave();
@@ -225,7 +226,7 @@ impl<'t> Parser<'t> {
             (_, "cpu" | "cuda") => Attr::Device(self.device()?),
             (Some(first), _)
                 if first.is_alphabetic()
-                    && self.symbol(word).is_none()
+                    && !self.symbols.contains_key(word)
                     && !rest[word.len()..].starts_with(['(', '[']) =>
             {
                 match self.cursor.advance(word.len()) {
@@ -265,4 +266,14 @@ impl<'t> Parser<'t> {
         }
         Err(self.cursor.error("this string does not end"))
     }
+}
+
+/// Whether a symbol of this name could be read as something else.
+fn is_reserved(name: &str) -> bool {
+    let is_index = name.strip_prefix(['i', 'v']).is_some_and(|id| id.parse::<usize>().is_ok());
+    matches!(name, "none" | "true" | "false" | "cpu" | "cuda" | "div" | "mod" | "min" | "max")
+        || !name.starts_with(char::is_alphabetic)
+        || is_index
+        || name.parse::<f64>().is_ok()
+        || DType::from_name(name).is_some()
 }

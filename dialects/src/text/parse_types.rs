@@ -1,10 +1,8 @@
 //! The parser of types and integer expressions.
 
 use super::parse::Parser;
-use crate::{Binary, DType, Device, Expr, Layout, Result, Space, Symbol, TensorType, Type, VarKind};
+use crate::{Binary, DType, Device, Expr, Layout, Result, Space, TensorType, Type, VarKind, limits};
 
-/// Products of sums multiply out, so a short text could otherwise stand for a vast polynomial.
-const MAX_TERMS: usize = 1024;
 const MAX_LANES: i64 = 1024;
 
 impl Parser<'_> {
@@ -42,6 +40,7 @@ impl Parser<'_> {
         let mut shape = Vec::new();
         while self.cursor.rest().starts_with(|c: char| c.is_ascii_digit() || c == '(') {
             shape.push(self.extent()?);
+            limits::check_shape(&shape).map_err(|error| error.at(&self.cursor.location()))?;
         }
         let mut tensor = TensorType::new(self.dtype()?, shape, Device::Cpu);
         while self.cursor.eat(",") {
@@ -86,10 +85,6 @@ impl Parser<'_> {
         ordinal.try_into().map(Device::Cuda).map_err(|_| self.cursor.error("no such CUDA device"))
     }
 
-    pub fn symbol(&self, name: &str) -> Option<Symbol> {
-        self.function.sizes.symbols.iter().map(|(symbol, _)| symbol).find(|symbol| &*symbol.name == name).cloned()
-    }
-
     pub fn expr(&mut self) -> Result<Expr> {
         let mut sum = if self.cursor.eat("-") { -self.product()? } else { self.product()? };
         loop {
@@ -100,6 +95,7 @@ impl Parser<'_> {
             } else {
                 return Ok(sum);
             }
+            limits::check_product([&sum]).map_err(|error| error.at(&self.cursor.location()))?;
         }
     }
 
@@ -107,9 +103,7 @@ impl Parser<'_> {
         let mut product = self.factor()?;
         while self.cursor.eat("*") {
             let factor = self.factor()?;
-            if product.summands().count() * factor.summands().count() > MAX_TERMS {
-                return Err(self.cursor.error(format!("this expression has more than {MAX_TERMS} terms")));
-            }
+            limits::check_product([&product, &factor]).map_err(|error| error.at(&self.cursor.location()))?;
             product = product * factor;
         }
         Ok(product)
@@ -120,7 +114,7 @@ impl Parser<'_> {
         if rest.starts_with(|c: char| c.is_ascii_digit()) {
             return Ok(self.cursor.digits()?.into());
         }
-        if let Some(symbol) = self.symbol(name) {
+        if let Some(symbol) = self.symbols.get(name).cloned() {
             self.cursor.advance(name.len());
             return Ok(symbol.into());
         }

@@ -1,7 +1,7 @@
 //! The type rules of the kernel dialect.
 
 use super::Signature;
-use crate::{Atom, Block, DType, Device, Expr, GroupOp, HostOp, KernelOp, Prim, Result, Space, Type, VarKind};
+use crate::{Atom, Block, DType, Device, Expr, GroupOp, HostOp, KernelOp, Prim, Result, Space, Type, VarKind, limits};
 
 fn is_index(ty: &Type) -> bool {
     matches!(ty, Type::Vector(DType::I32 | DType::I64, _))
@@ -56,6 +56,11 @@ pub(super) fn check_group(signature: &Signature, op: &GroupOp, axes: &[Expr]) ->
         data.iter().all(|ty| **ty == position) && !exprs.iter().any(|expr| expr.contains(unbound))
     };
     let one = std::slice::from_ref;
+    if let GroupOp::Read { index, .. } | GroupOp::Write { index, .. } = op {
+        let furthest = limits::ELEMENTS.unsigned_abs() * limits::RANK as u64;
+        let is_address = index.summands().all(|term| term.coefficient.unsigned_abs() <= furthest);
+        signature.require(is_address, "has an index beyond any tensor")?;
+    }
     let holds = match (op, &signature.operands[..], &signature.results[..]) {
         (GroupOp::Index { value }, data, [result]) => in_scope(one(value), data) && **result == position,
         (GroupOp::Holds { guard }, data, [result]) => in_scope(guard, data) && **result == flag,

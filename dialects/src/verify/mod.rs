@@ -6,7 +6,8 @@ mod prims;
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Block, DType, Error, Function, FunctionKind, HostOp, Module, Op, OpKind, Prim, Result, Type, Value, ensure,
+    Block, DType, Error, Expr, Function, FunctionKind, HostOp, Module, Op, OpKind, Prim, Result, Type, Value, ensure,
+    limits,
 };
 
 /// Checks a whole module.
@@ -30,6 +31,10 @@ type Functions<'m> = FxHashMap<&'m str, &'m Function>;
 
 fn check_function(functions: &Functions, function: &Function) -> Result<()> {
     let is_program = |function: &Function| function.kind == FunctionKind::Program;
+    ensure!(function.sizes.symbols.len() <= limits::SYMBOLS, "a function has at most {} symbols", limits::SYMBOLS);
+    if let FunctionKind::Group { parallel, reduced } = &function.kind {
+        check_extents(function, &[&parallel[..], reduced].concat())?;
+    }
     for &param in &function.body.params {
         let ty = function.ty(param);
         let accepted = match ty {
@@ -68,26 +73,29 @@ fn check_block(functions: &Functions, function: &Function, block: &Block, visibl
 }
 
 fn check_type(function: &Function, ty: &Type) -> Result<()> {
-    const MAX_RANK: usize = 64;
-    const MAX_ELEMENTS: i64 = 1 << 48;
     let Type::Tensor(tensor) = ty else { return Ok(()) };
-    ensure!(tensor.rank() <= MAX_RANK, "a tensor has at most {MAX_RANK} dimensions");
-    let mut elements: i64 = 1;
-    for extent in &tensor.shape {
-        let hint = function.sizes.hint(extent);
-        ensure!(hint >= 0 && !extent.has_vars(), "{extent} cannot be the extent of a dimension");
-        elements = elements.saturating_mul(hint.max(1));
-    }
-    ensure!(elements <= MAX_ELEMENTS, "{ty} has more than 2^48 elements");
+    check_extents(function, &tensor.shape)?;
     let strides = tensor.layout.as_ref().map_or(tensor.rank(), |layout| layout.strides.len());
     ensure!(strides == tensor.rank(), "{ty} needs one stride for each dimension");
     for (stride, extent) in tensor.layout.iter().flat_map(|layout| layout.strides.iter().zip(&tensor.shape)) {
         let distance = function.sizes.hint(stride).saturating_mul((function.sizes.hint(extent) - 1).max(0));
         ensure!(
-            (0..=MAX_ELEMENTS).contains(&distance),
+            (0..=limits::ELEMENTS).contains(&distance),
             "{ty} has a stride that is negative, or spans over 2^48 elements"
         );
     }
+    Ok(())
+}
+
+fn check_extents(function: &Function, shape: &[Expr]) -> Result<()> {
+    limits::check_shape(shape)?;
+    let mut elements: i64 = 1;
+    for extent in shape {
+        let hint = function.sizes.hint(extent);
+        ensure!(hint >= 0 && !extent.has_vars(), "{extent} cannot be the extent of a dimension");
+        elements = elements.saturating_mul(hint.max(1));
+    }
+    ensure!(elements <= limits::ELEMENTS, "the shape {shape:?} has more than 2^48 elements");
     Ok(())
 }
 

@@ -1,5 +1,7 @@
 //! Ops that return views, and the ops that write through one into a copy.
 
+use primfuse_dialects::limits;
+
 use super::prelude::*;
 use super::promotion::broadcast_shape;
 use crate::decompose::layout;
@@ -207,8 +209,14 @@ pub(super) fn select(x: Tensor, dim: i64, index: Expr) -> Result<Tensor> {
     squeeze(narrow(x, dim, index, Expr::ONE)?, Some(vec![dim]))
 }
 
+fn count_of_parts(count: i64) -> Result<usize> {
+    ensure!((0..=limits::OPS as i64).contains(&count), "an op has at most {} results", limits::OPS);
+    Ok(count as usize)
+}
+
 fn unbind(x: Tensor, dim: i64) -> Result<Vec<Tensor>> {
-    (0..x.builder().pin(&dimension(x, dim)?.1)).map(|index| select(x, dim, index.into())).collect()
+    let count = count_of_parts(x.builder().pin(&dimension(x, dim)?.1))?;
+    (0..count as i64).map(|index| select(x, dim, index.into())).collect()
 }
 
 fn split(x: Tensor, length: Expr, dim: i64) -> Result<Vec<Tensor>> {
@@ -218,7 +226,7 @@ fn split(x: Tensor, length: Expr, dim: i64) -> Result<Vec<Tensor>> {
     }
     ensure!(x.builder().at_most(&Expr::ONE, &length), "the parts of a split cannot be empty");
     let whole_parts = x.builder().pin(&(&extent - 1).floor_div(&length));
-    let mut lengths = vec![length.clone(); whole_parts as usize];
+    let mut lengths = vec![length.clone(); count_of_parts(whole_parts)?];
     lengths.push(extent - length * whole_parts);
     split_with_sizes(x, lengths, dim)
 }
@@ -237,7 +245,7 @@ fn split_with_sizes(x: Tensor, lengths: Vec<Expr>, dim: i64) -> Result<Vec<Tenso
 fn chunk(x: Tensor, count: i64, dim: i64) -> Result<Vec<Tensor>> {
     ensure!(count > 0, "the number of chunks must be positive");
     let extent = dimension(x, dim)?.1;
-    if extent == 0 { Ok(vec![x; count as usize]) } else { split(x, (extent + count - 1).floor_div(count), dim) }
+    if extent == 0 { Ok(vec![x; count_of_parts(count)?]) } else { split(x, (extent + count - 1).floor_div(count), dim) }
 }
 
 /// The factors of an affine index that follows dimension `dim` of `rank`.

@@ -1,6 +1,6 @@
 //! The text that PyTorch prints for a `torch.Graph`.
 
-use primfuse_dialects::{Cursor, DType, Device, Error, Expr, Layout, Location, Result, TensorType};
+use primfuse_dialects::{Cursor, DType, Device, Error, Expr, Layout, Location, Result, TensorType, limits};
 
 /// PyTorch writes source positions after `#`. The other kind is what test files use.
 const COMMENTS: &[&str] = &["#", "//"];
@@ -63,20 +63,21 @@ impl<'t> Node<'t> {
 
 /// Whether `text` is TorchScript IR, and not the project's own.
 pub fn is_torchscript(text: &str) -> bool {
-    Cursor::with_comments(text, "", COMMENTS).peek_name() == "graph"
+    Cursor::new(text, "", COMMENTS).is_ok_and(|cursor| cursor.peek_name() == "graph")
 }
 
 pub(super) fn parse<'t>(text: &'t str, file: &str) -> Result<Graph<'t>> {
-    let cursor = &mut Cursor::with_comments(text, file, COMMENTS);
+    let cursor = &mut Cursor::new(text, file, COMMENTS)?;
     let location = cursor.location();
     cursor.expect("graph")?;
-    let inputs = list(cursor, "(", ")", declaration)?;
+    let inputs = Cursor::list(cursor, "(", ")", declaration)?;
     cursor.expect(":")?;
     let mut nodes = Vec::new();
     while !cursor.eat("return") {
+        limits::check_ops(nodes.len() + 1).map_err(|error| error.at(&cursor.location()))?;
         nodes.push(node(cursor)?);
     }
-    let outputs = list(cursor, "(", ")", name)?;
+    let outputs = Cursor::list(cursor, "(", ")", name)?;
     if !cursor.rest().is_empty() {
         return Err(cursor.expected("the end of the graph"));
     }
@@ -91,25 +92,6 @@ pub(super) fn device(text: &str) -> Result<Device> {
         _ => None,
     };
     device.ok_or_else(|| Error::unsupported(format!("primfuse runs on `cpu` and `cuda`, not on `{text}`")))
-}
-
-fn list<'t, T>(
-    cursor: &mut Cursor<'t>,
-    open: &str,
-    close: &str,
-    mut item: impl FnMut(&mut Cursor<'t>) -> Result<T>,
-) -> Result<Vec<T>> {
-    cursor.expect(open)?;
-    cursor.enter()?;
-    let mut items = Vec::new();
-    while !cursor.eat(close) {
-        if !items.is_empty() && !cursor.eat(",") {
-            return Err(cursor.expected(&format!("`,` or `{close}`")));
-        }
-        items.push(item(cursor)?);
-    }
-    cursor.leave();
-    Ok(items)
 }
 
 fn name<'t>(cursor: &mut Cursor<'t>) -> Result<Name<'t>> {
@@ -141,8 +123,9 @@ fn node<'t>(cursor: &mut Cursor<'t>) -> Result<Node<'t>> {
     let namespace = cursor.name("an operator")?;
     cursor.expect("::")?;
     let operator = cursor.name("an operator")?;
-    let attributes = if cursor.rest().starts_with('[') { list(cursor, "[", "]", attribute)? } else { Vec::new() };
-    let inputs = list(cursor, "(", ")", name)?;
+    let attributes =
+        if cursor.rest().starts_with('[') { Cursor::list(cursor, "[", "]", attribute)? } else { Vec::new() };
+    let inputs = Cursor::list(cursor, "(", ")", name)?;
     if cursor.eat(",") {
         if cursor.peek_name() != "scope" {
             return Err(cursor.expected("`scope`"));
@@ -182,7 +165,7 @@ fn raw_value<'t>(cursor: &mut Cursor<'t>) -> Result<&'t str> {
 
 fn annotation<'t>(cursor: &mut Cursor<'t>) -> Result<Annotation<'t>> {
     let mut parsed = if cursor.rest().starts_with('(') {
-        Annotation::Tuple(list(cursor, "(", ")", annotation)?)
+        Annotation::Tuple(Cursor::list(cursor, "(", ")", annotation)?)
     } else {
         let name = cursor.name("a type")?;
         let dtype = DTYPES.iter().find(|(own, _)| *own == name).map(|&(_, dtype)| dtype);
@@ -190,7 +173,7 @@ fn annotation<'t>(cursor: &mut Cursor<'t>) -> Result<Annotation<'t>> {
             (Some(dtype), true) => Annotation::Tensor(tensor(cursor, dtype)?),
             (_, has_arguments) => {
                 if has_arguments {
-                    list(cursor, "(", ")", raw_value)?;
+                    Cursor::list(cursor, "(", ")", raw_value)?;
                 }
                 if name == "Tensor" || dtype.is_some() { Annotation::Tensor(None) } else { Annotation::Other(name) }
             }
@@ -215,11 +198,11 @@ fn tensor(cursor: &mut Cursor, dtype: DType) -> Result<Option<TensorType>> {
         false if cursor.rest().starts_with('*') || cursor.peek_name() == "SS" => raw_value(cursor).map(|_| None),
         false => Err(cursor.expected("a size")),
     };
-    list(cursor, "(", ")", |cursor| {
+    Cursor::list(cursor, "(", ")", |cursor| {
         let location = cursor.location();
         if cursor.eat("strides") {
             cursor.expect("=")?;
-            strides = list(cursor, "[", "]", size)?.into_iter().collect();
+            strides = Cursor::list(cursor, "[", "]", size)?.into_iter().collect();
         } else if matches!(cursor.peek_name(), "device" | "requires_grad") {
             if let ("device", text) = attribute(cursor)? {
                 place = device(text).map_err(|error| error.at(&location))?;
@@ -230,6 +213,7 @@ fn tensor(cursor: &mut Cursor, dtype: DType) -> Result<Option<TensorType>> {
         Ok(())
     })?;
     let Some(shape) = shape.into_iter().collect::<Option<Vec<_>>>() else { return Ok(None) };
+    limits::check_shape(&shape).map_err(|error| error.at(&cursor.location()))?;
     let ty = TensorType::new(dtype, shape, place);
     Ok(Some(strides.map_or_else(|| ty.contiguous(), |strides| ty.with_layout(Layout { strides, offset: Expr::ZERO }))))
 }

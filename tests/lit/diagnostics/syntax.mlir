@@ -39,3 +39,9 @@ func @main(%x: tensor<2xf32>) {
 func @main(%x: tensor<2xf32>) {
   %0 = aten.gelu(%x, approximate = "tanh) // expected-error {{this string does not end}}
 }
+
+// -----
+
+// expected-error @+1 {{expected a name that is not a number, an index or a word of the IR, found `inf`}}
+func @main[inf = 2]() {
+}

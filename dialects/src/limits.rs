@@ -1,0 +1,37 @@
+//! The most that a program may ask for. Each limit lies far above what models bring, and is checked before the work
+//! that it bounds.
+
+use crate::{Error, Expr, Result, ensure};
+
+/// The length of a program's text.
+pub const TEXT_BYTES: usize = 256 << 20;
+/// The depth of brackets and regions in text, which keeps the parsers far from the end of any thread's stack.
+pub const NESTING: usize = 64;
+/// The ops of a program as it is given, and the results of one op.
+pub const OPS: usize = 1_000_000;
+/// The symbols of a function.
+pub const SYMBOLS: usize = 10_000;
+/// The dimensions of a tensor, as in PyTorch.
+pub const RANK: usize = 64;
+/// The elements of a tensor, and the distance that one of its strides spans.
+pub const ELEMENTS: i64 = 1 << 48;
+/// The terms of an [`Expr`]. Products of sums multiply out, so a short text could stand for a vast polynomial.
+pub const TERMS: usize = 1024;
+
+/// Refuses a program of more than [`OPS`] ops.
+pub fn check_ops(count: usize) -> Result<()> {
+    ensure!(count <= OPS, "a program has at most {OPS} ops");
+    Ok(())
+}
+
+/// Refuses a shape whose rank, or whose product as a polynomial, is too large to work with.
+pub fn check_shape(shape: &[Expr]) -> Result<()> {
+    ensure!(shape.len() <= RANK, "a tensor has at most {RANK} dimensions");
+    check_product(shape)
+}
+
+pub(crate) fn check_product<'e>(factors: impl IntoIterator<Item = &'e Expr>) -> Result<()> {
+    let terms = |factor: &Expr| (factor.terms().len() + usize::from(factor.constant() != 0)).max(1);
+    let total = factors.into_iter().map(terms).fold(1, usize::saturating_mul);
+    if total <= TERMS { Ok(()) } else { Err(Error::invalid(format!("an expression has at most {TERMS} terms"))) }
+}
