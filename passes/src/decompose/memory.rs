@@ -271,7 +271,9 @@ impl<'b> Tensor<'b> {
     fn child(self, step: Step, ty: TensorType) -> Self {
         let tensors = &mut self.context.memory.borrow_mut().tensors;
         let storage = tensors[self.id].storage;
-        tensors.push(Entry { storage, ty: ty.into(), parent: Some((self.id, step)), cached: None });
+        // A write undoes every step of its path, so a chain of views and updates needs the path kept short.
+        let shortcut = tensors[self.id].parent.as_ref().and_then(|(parent, first)| Some((*parent, first.then(&step)?)));
+        tensors.push(Entry { storage, ty: ty.into(), parent: shortcut.or(Some((self.id, step))), cached: None });
         Self { id: tensors.len() - 1, ..self }
     }
 

@@ -31,6 +31,22 @@ impl Step {
         }
     }
 
+    /// The one step that does this and then `next`, where they are of a kind.
+    pub fn then(&self, next: &Self) -> Option<Self> {
+        match (self, next) {
+            (Self::Permute(first), Self::Permute(dims)) => {
+                Some(Self::Permute(dims.iter().map(|&dim| first[dim]).collect()))
+            }
+            (Self::Reshape, Self::Reshape) => Some(Self::Reshape),
+            (Self::Slice { dim: first, start: origin, step: stride }, Self::Slice { dim, start, step })
+                if first == dim =>
+            {
+                Some(Self::Slice { dim: *dim, start: origin + stride * start, step: stride * step })
+            }
+            _ => None,
+        }
+    }
+
     /// The parent, with the viewed elements replaced by `update`.
     pub fn write<'b>(&self, parent: Val<'b>, update: Val<'b>) -> Result<Val<'b>> {
         let (builder, shape) = (parent.builder, parent.shape());

@@ -182,13 +182,27 @@ impl<'a, 'f> Lowering<'a, 'f> {
                 dims.iter().zip(index).for_each(|(&dim, at)| source_index[dim] = at);
                 source_index
             }
-            Prim::Reshape => reshaped_index(&index, &ty.shape, source_shape),
+            Prim::Reshape => {
+                let along = reshaped_index(&index, &ty.shape, source_shape).into_iter().zip(source_shape);
+                along.map(|(at, extent)| self.named_if_large(at, extent, &guard)).collect()
+            }
             Prim::Slice { starts, steps } => {
                 index.iter().zip(starts).zip(steps).map(|((at, start), step)| at * step + start).collect()
             }
             _ => return Err(Error::invalid(format!("`{}` cannot be recomputed", op.kind.name())).at(&op.location)),
         };
         self.element_where(source, source_index, guard)
+    }
+
+    /// A reshape repeats its index for each dimension, so a chain of those that do not simplify would grow without
+    /// bound. A large index becomes a node of its own, which later ones only name.
+    fn named_if_large(&mut self, index: Expr, extent: &Expr, guard: &[Expr]) -> Expr {
+        const MAX_ATOMS: usize = 256;
+        if atoms(&index) <= MAX_ATOMS || !(guard.is_empty() || (extent - 1).is_non_negative()) {
+            return index;
+        }
+        let inside = if guard.is_empty() { index } else { index.minimum(extent - 1).maximum(0) };
+        Expr::var(VarKind::Data, self.group.index(inside), extent)
     }
 
     fn cat(&mut self, parts: &[Value], dim: usize, place: &Place, dtype: DType) -> Result<NodeId> {
@@ -253,9 +267,7 @@ impl<'a, 'f> Lowering<'a, 'f> {
     fn index_arithmetic(&mut self, op: ScalarOp, operands: &[NodeId], dtype: DType) -> Option<NodeId> {
         const MAX_COEFFICIENT: u64 = 1 << 30;
         let is_modest = |expr: &Expr| {
-            let mut atoms = 0;
-            expr.visit(&mut |_| atoms += 1);
-            atoms <= 48 && expr.summands().all(|term| term.coefficient.unsigned_abs() <= MAX_COEFFICIENT)
+            atoms(expr) <= 48 && expr.summands().all(|term| term.coefficient.unsigned_abs() <= MAX_COEFFICIENT)
         };
         let exprs: Vec<Expr> =
             operands.iter().map(|&node| self.as_expr(node).filter(is_modest)).collect::<Option<_>>()?;
@@ -277,6 +289,12 @@ impl<'a, 'f> Lowering<'a, 'f> {
         };
         is_modest(&value).then(|| self.group.index(value))
     }
+}
+
+fn atoms(expr: &Expr) -> usize {
+    let mut count = 0;
+    expr.visit(&mut |_| count += 1);
+    count
 }
 
 /// `kept`, with each of `inserted` placed at its dimension in the rising `dims`.
