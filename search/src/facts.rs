@@ -10,6 +10,7 @@ const VIEWS: &[&str] = &[
     "diagonal",
     "flatten",
     "permute",
+    "reshape",
     "select",
     "slice",
     "squeeze",

@@ -1,7 +1,7 @@
 //! Inputs that make mistakes show: ties, both signs, and in some tensors the ends of each dtype's range.
 
 use fastrand::Rng;
-use primfuse_dialects::{Category, Device, Scalar, Sizes};
+use primfuse_dialects::{Category, Device, Scalar};
 use primfuse_runtime::{Argument, Result, Tensor};
 
 use crate::Program;
@@ -9,7 +9,7 @@ use crate::Program;
 impl Program {
     /// Fresh arguments, on the CPU. They are the same on every call, and for each parameter whichever others there are.
     pub fn inputs(&self) -> Result<Vec<Argument>> {
-        let sizes = Sizes { symbols: self.symbols().collect(), guards: Vec::new() };
+        let sizes = self.sizes();
         let mut inputs: Vec<Argument> = sizes.symbols.iter().map(|&(_, hint)| hint.into()).collect();
         for param in &self.params {
             let tensor = Tensor::of_type(&param.ty(Device::Cpu), &sizes)?;

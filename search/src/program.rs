@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use fastrand::Rng;
-use primfuse_dialects::{Atom, DType, Device, Expr, Function, Layout, Result, Symbol, TensorType, parse};
+use primfuse_dialects::{Atom, DType, Device, Expr, Function, Layout, Result, Sizes, Symbol, TensorType, parse};
 use primfuse_passes::decompose;
 
 use crate::facts::Accuracy;
@@ -122,7 +122,11 @@ impl Program {
             hints: self.hints.iter().map(|hint| (hint - step * random.i64(-1..4)).max(MIN_SIZE)).collect(),
             ..self.clone()
         };
-        steps.iter().map(resized).collect()
+        let has_inputs = |trial: &Self| {
+            let sizes = trial.sizes();
+            trial.params.iter().flat_map(|param| &param.shape).all(|extent| sizes.hint(extent) >= 0)
+        };
+        steps.iter().map(resized).filter(has_inputs).collect()
     }
 
     /// The symbols that the parameters mention, with their values.
@@ -131,6 +135,10 @@ impl Program {
             let mut extents = self.params.iter().flat_map(|param| &param.shape);
             extents.any(|extent| extent.contains(|atom| matches!(atom, Atom::Symbol(own) if own == symbol)))
         })
+    }
+
+    pub(crate) fn sizes(&self) -> Sizes {
+        Sizes { symbols: self.symbols().collect(), guards: Vec::new() }
     }
 
     pub(crate) fn returning(&self, results: Vec<String>) -> Self {

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::sync::Arc;
 
 use primfuse::codegen;
-use primfuse::ir::{CpuTarget, Function, GpuTarget, Module, Target, Targets, Type, parse};
+use primfuse::ir::{CpuTarget, Function, GpuTarget, Module, Target, Targets, Type};
 use primfuse::passes::{self, Pass, PassManager};
 use primfuse::runtime::{self, Argument, Executable, Kernel, Refusal, interpret, run_library_op};
 use primfuse_search::Program;
@@ -69,10 +69,6 @@ impl Subject {
         let mut module = Module::from(function.clone());
         for pass in [Pass::Simplify, Pass::Fuse, Pass::Schedule] {
             module = manager.run(pass, &module)?;
-            let text = module.to_string();
-            if parse(&text, pass.name())?.to_string() != text {
-                return Err(format!("the text after {} does not print back as it was read", pass.name()).into());
-            }
             tamper(pass, &mut module);
             if stage == Stage::Simplified {
                 let simplified = module.main()?.clone();

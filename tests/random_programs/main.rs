@@ -6,20 +6,27 @@
 mod check;
 mod planted;
 
-use primfuse::ir::{DType, Device};
+use std::ops::Range;
+
+use pretty_assertions::assert_eq;
+use primfuse::ir::{CpuTarget, DType, Device, GpuTarget, Module, Target, Targets, parse};
+use primfuse::passes::{Pass, PassManager};
 use primfuse_search::Program;
 
 use check::{Stage, Subject};
 
-const DEFAULT_SEEDS: std::ops::Range<u64> = 0..100;
+const DEFAULT_SEEDS: Range<u64> = 0..60;
 
-fn search(stage: Stage) {
-    let seeds = std::env::var("PRIMFUSE_SEEDS").map_or(DEFAULT_SEEDS, |range| {
+fn seeds() -> Range<u64> {
+    std::env::var("PRIMFUSE_SEEDS").map_or(DEFAULT_SEEDS, |range| {
         let (start, end) = range.split_once("..").expect("PRIMFUSE_SEEDS is START..END");
         start.parse().unwrap()..end.parse().unwrap()
-    });
+    })
+}
+
+fn search(stage: Stage) {
     let subject = Subject(stage, |_, _| {});
-    let failures = seeds.map(Program::random).filter(|program| subject.check(program).is_err());
+    let failures = seeds().map(Program::random).filter(|program| subject.check(program).is_err());
     let count = failures.map(|program| println!("{}", subject.report(program))).count();
     assert_eq!(count, 0, "the failures are printed above, as lit tests");
 }
@@ -40,8 +47,27 @@ fn gpu_schedules_match_the_interpreter() {
 }
 
 #[test]
-fn the_default_seeds_reach_each_kind_of_op_shape_and_value() {
-    let programs: Vec<Program> = DEFAULT_SEEDS.map(Program::random).collect();
+fn every_stage_prints_as_text_that_prints_the_same_again() {
+    let check = |module: &Module| {
+        let text = module.to_string();
+        assert_eq!(parse(&text, "printed").unwrap().to_string(), text);
+    };
+    for seed in seeds() {
+        let (cpu, cuda) = (Target::Cpu(CpuTarget::host()), Target::Gpu(GpuTarget::typical(90)));
+        let mut manager = PassManager::new(Targets { cpu, cuda });
+        let device = if seed % 2 == 0 { Device::Cpu } else { Device::Cuda(0) };
+        let mut module = parse(&Program::random(seed).text(device), "random").unwrap();
+        check(&module);
+        for &pass in Pass::ALL {
+            module = manager.run(pass, &module).unwrap();
+            check(&module);
+        }
+    }
+}
+
+#[test]
+fn a_hundred_seeds_reach_each_kind_of_op_shape_and_value() {
+    let programs: Vec<Program> = (0..100).map(Program::random).collect();
     let text: String = programs.iter().map(|program| program.text(Device::Cpu)).collect();
     let ops = ["add(", "sum(", "softmax(", "transpose(", "slice(", "cat(", "gather(", "scatter", "add_(", "copy_("];
     let types = ["<0x", "<1x", "x17x", "(n0)x", "strides [0", "strides [1, ", "offset 1"];

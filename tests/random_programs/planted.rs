@@ -4,7 +4,6 @@ use primfuse::ir::{Block, DType, FunctionKind, KernelOp, Module, Op, OpKind, Sca
 use primfuse::passes::{Pass, simplify};
 use primfuse_search::Program;
 
-use crate::DEFAULT_SEEDS;
 use crate::check::{Stage, Subject, Tamper};
 
 const INDEX: Type = Type::Vector(DType::I32, 1);
@@ -13,7 +12,7 @@ const INDEX: Type = Type::Vector(DType::I32, 1);
 #[track_caller]
 fn check(stage: Stage, tamper: Tamper, symptoms: &[&str]) {
     let subject = Subject(stage, tamper);
-    let found = DEFAULT_SEEDS.map(Program::random).find(|program| subject.check(program).is_err());
+    let found = (0..200).map(Program::random).find(|program| subject.check(program).is_err());
     let test = subject.report(found.expect("no program exposes the fault"));
     assert!(symptoms.iter().any(|symptom| test.contains(symptom)), "{test}");
     assert!(test.contains("// RUN: primfuse-run") && test.matches("aten.").count() <= 3, "{test}");

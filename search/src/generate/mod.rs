@@ -52,7 +52,9 @@ impl Program {
         let program = Self { seed, ..Self::default() };
         let mut generator = Generator { random: Rng::with_seed(seed), program, vars: Vec::new() };
         let moves: Vec<_> = MOVES.iter().flat_map(|&(weight, kind)| std::iter::repeat_n(kind, weight)).collect();
-        for step in 0..generator.random.usize(2..16) {
+        // A few are long enough to reach the limits on what one kernel holds.
+        let steps = if generator.one_in(64) { 32..96 } else { 2..16 };
+        for step in 0..generator.random.usize(steps) {
             let x = if step == 0 || generator.one_in(12) { generator.unrelated_input() } else { generator.recent() };
             generator.pick(&moves)(&mut generator, &x);
         }

@@ -15,6 +15,7 @@ pub(super) const MOVES: &[(usize, Move)] = &[
     (3, Generator::discontinuous),
     (1, Generator::convert),
     (6, Generator::view),
+    (1, Generator::shuffle),
     (2, Generator::join),
     (4, Generator::reduce),
     (2, Generator::normalize),
@@ -106,6 +107,14 @@ impl Generator {
             _ => format!("expand($, {:?})", [&[factor.into()], &x.ty.shape[..]].concat()),
         };
         self.exact(&call, &[x])
+    }
+
+    /// Views whose indices do not simplify.
+    fn shuffle(&mut self, x: &Var) -> Option<Var> {
+        (0..self.pick(&[1, 1, 2, 6])).try_fold(x.clone(), |shuffled, _| {
+            let transposed = self.exact("transpose($, 0, -1)", &[&shuffled])?;
+            self.exact(&format!("reshape($, {:?})", x.ty.shape), &[&transposed])
+        })
     }
 
     fn join(&mut self, x: &Var) -> Option<Var> {
