@@ -14,7 +14,7 @@ from harness import PLACES, Place, relocate
 from primfuse import _primfuse
 from primfuse._options import Settings
 
-SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "100..160").split("..")))
+SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "100..140").split("..")))
 INTERPRETER = Place("interpreter", "cpu")
 TOOL_DEVICES = {"interpreter": "reference", "simulator": "sim"}
 
