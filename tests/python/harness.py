@@ -85,8 +85,9 @@ def assert_same(got, want, wide=None):
         assert got == want
         return
     got, want = got.detach(), want.detach()
-    assert (got.dtype, got.shape, got.device) == (want.dtype, want.shape, want.device)
-    assert not want.numel() or significant_strides(got) == significant_strides(want)
+    assert (got.dtype, got.shape, got.device) == (want.dtype, want.shape, want.device), f"{got!r} for {want!r}"
+    same_strides = not want.numel() or significant_strides(got) == significant_strides(want)
+    assert same_strides, f"the strides are {got.stride()}, not {want.stride()}"
     if want.is_floating_point():
         zeros = (got == 0) & (want == 0)
         assert torch.equal(got[zeros].signbit(), want[zeros].signbit()), "a zero has the wrong sign"
@@ -94,7 +95,8 @@ def assert_same(got, want, wide=None):
         finite = want.isfinite() & wide.isfinite()
         truth = wide.detach()[finite].double()
         error, eager_error = ((tensor[finite].double() - truth).norm() for tensor in (got, want))
-        assert error <= 2 * eager_error + 4 * torch.finfo(want.dtype).eps * truth.norm()
+        bound = 2 * eager_error + 4 * torch.finfo(want.dtype).eps * truth.norm()
+        assert error <= bound, f"an error of {error:.2e} where eager has {eager_error:.2e}, in {truth.norm():.2e}"
         got, want = got[~finite], want[~finite]
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
