@@ -67,17 +67,32 @@ def test_generation_with_a_growing_cache(device):
 DISTRIBUTED = """
 import copy, os, torch, torch.distributed as dist, primfuse
 from torch.distributed import _functional_collectives as collectives
+from torch.distributed.fsdp import fully_shard
+
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        return torch.nn.functional.gelu(super().forward(x))
 
 def work(rank):
     dist.init_process_group("gloo", init_method="file://" + os.environ["RENDEZVOUS"], rank=rank, world_size=2)
     torch.manual_seed(0)
-    eager = torch.nn.Sequential(*(layer for _ in range(3) for layer in (torch.nn.Linear(600, 600), torch.nn.GELU())))
+    eager = torch.nn.Sequential(*(Block(600, 600) for _ in range(3)))
     parallel = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(eager), bucket_cap_mb=1)
     compiled, batches = torch.compile(parallel, backend="primfuse"), torch.randn(2, 5, 600)
     for _ in range(2):
         compiled(batches[rank]).mean().backward()
         eager(batches).mean().backward()
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (parallel, eager)))
+
+    sharded, mesh = copy.deepcopy(eager), dist.device_mesh.init_device_mesh("cpu", (2,))
+    sharded.zero_grad(), eager.zero_grad(), primfuse.reset_stats()
+    for part in (*sharded, sharded):
+        fully_shard(part, mesh=mesh)
+    torch.compile(sharded, backend="primfuse")(batches[rank]).mean().backward()
+    eager(batches).mean().backward()
+    whole = [p.grad.full_tensor() for p in sharded.parameters()]
+    torch.testing.assert_close(whole, [p.grad for p in eager.parameters()])
+    assert primfuse.stats().kernels_launched > 0
 
     def exchange(x):
         total = collectives.all_reduce(x.sin(), "sum", dist.group.WORLD)
