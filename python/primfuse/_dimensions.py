@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -29,41 +29,45 @@ class Dimensions:
         if any(isinstance(node.meta["val"], torch.SymInt) for node in inputs):
             raise UnsupportedError("cannot export a dynamic integer argument; take it from the shape of a tensor")
         self.inputs = dict(zip(inputs, _tensors((args, kwargs)), strict=True))
-        self.axes = [
-            (node, axis, size)
-            for node in inputs
-            for axis, size in enumerate(node.meta["val"].shape)
-            if isinstance(size, torch.SymInt)
-        ]
+        shapes = ((node, enumerate(node.meta["val"].shape)) for node in inputs)
+        self.axes = [(node, axis, size) for node, shape in shapes for axis, size in shape if _is_dynamic(size)]
+        try:
+            self.roots = [_torch.root_size(size) for *_, size in self.axes]
+        except (ValueError, TypeError):
+            raise UnsupportedError("cannot export an input whose extent is not a linear function of one size") from None
 
-    def describe(self, graph: _fx.Graph, dynamic_shapes: Any) -> dict[str, int]:
+    def describe(self, graph: _fx.Graph, dynamic_shapes: Any, asserted: Sequence[torch.SymBool]) -> dict[str, int]:
         """Gives the graph's symbols their declared names, minima and conditions, and returns their maxima."""
-        self._describe_conditions(graph)
+        self._describe_conditions(graph, asserted)
         arguments = inspect.signature(self.module.forward).bind(*self.args, **self.kwargs).arguments
         dims = dict(_named_dims({**arguments, **self.kwargs}, dynamic_shapes))
+        ranges = self.program.range_constraints
         minima, maxima = {}, {}
-        for node, axis, size in self.axes:
-            symbol, dim = _torch.sympy_expr(size), dims.get((id(self.inputs[node]), axis))
-            if not isinstance(symbol, sympy.Symbol) or symbol.name in graph.labels:
+        for (node, axis, size), root in zip(self.axes, self.roots, strict=True):
+            symbol, dim = _torch.sympy_expr(root), dims.get((id(self.inputs[node]), axis))
+            if symbol.name in graph.labels:
                 continue
-            label = graph.labels[symbol.name] = dim.__name__ if dim else f"{node.name}_dim{axis}"
-            least, greatest = _torch.lower_bound(size, symbol) or 0, self.program.range_constraints[symbol].upper
+            plain = f"{node.name}_dim{axis}" + ("" if _torch.sympy_expr(size) == symbol else "_root")
+            label = graph.labels[symbol.name] = dim.__name__ if dim else plain
+            least = _torch.lower_bound(root, symbol) or 0
             may_be_one = least <= 2 and (dim is None or dim.min < 2)
             minima[symbol.name] = 1 if may_be_one and self._holds_at_one(symbol, label) else max(least, 2)
-            if isinstance(greatest, sympy.Integer):
-                maxima[label] = int(greatest)
+            if symbol in ranges and isinstance(ranges[symbol].upper, sympy.Integer):
+                maxima[label] = int(ranges[symbol].upper)
         graph.symbols = [(name, minima.get(name, least), hint) for name, least, hint in graph.symbols]
         return maxima
 
-    def _describe_conditions(self, graph: _fx.Graph) -> None:
-        symbols, sizes = Symbols([node.meta["val"] for node in self.params]), [size for *_, size in self.axes]
+    def _describe_conditions(self, graph: _fx.Graph, asserted: Sequence[torch.SymBool]) -> None:
+        symbols = Symbols(self.roots)
+        slacks = _torch.size_conditions(self.roots[0], asserted) if self.roots else []
+        # That a size is at least 2 is what tracing assumes of every one. The minima deal with that.
+        slacks = [slack for slack in slacks if not isinstance(_torch.sympy_expr(slack) + 2, sympy.Symbol)]
         try:
-            for size in sizes:
-                symbols.expr(size)
-            graph.guards = [symbols.expr(slack) for size in sizes[:1] for slack in _torch.size_conditions(size)]
+            graph.guards = [symbols.expr(slack) for slack in slacks]
         except InexpressibleError:
-            advice = "each Dim must itself be the extent of some input, and no shape may depend on data"
-            raise UnsupportedError(f"cannot export a size that the inputs' shapes do not give: {advice}") from None
+            raise UnsupportedError(
+                "cannot export a program that assumes something of a size that no input has"
+            ) from None
         if derived := [*graph.derived.names, *symbols.derived.names]:
             raise UnsupportedError(f"cannot export the size {derived[0]}, which is not integer arithmetic")
 
@@ -80,7 +84,7 @@ class Dimensions:
         values = [cut[id(self.inputs[node])] if node in self.inputs else weights[node.name] for node in self.params]
         try:
             with torch.no_grad():
-                traced = torch.fx.Interpreter(self.program.graph_module).run(*values)
+                traced = _CheckedRanks(self.program.graph_module).run(*values)
                 for got, want in zip(_tensors(traced), _tensors(self.module(*args, **kwargs)), strict=True):
                     scale = want.double().nan_to_num(0, 0, 0).abs().mean().nan_to_num().item()
                     slack = _SAME_PROGRAM * want.is_floating_point()
@@ -93,6 +97,20 @@ class Dimensions:
         return True
 
 
+class _CheckedRanks(torch.fx.Interpreter):
+    """Fails where an op such as `squeeze` gives another rank than it was traced with."""
+
+    def run_node(self, n: torch.fx.Node) -> Any:
+        result = super().run_node(n)
+        if isinstance(result, torch.Tensor) and result.dim() != n.meta["val"].dim():
+            raise ValueError(f"`{n.name}` has another number of dimensions")
+        return result
+
+
+def _is_dynamic(size: int | torch.SymInt) -> bool:
+    return isinstance(size, torch.SymInt) and bool(_torch.sympy_expr(size).free_symbols)
+
+
 def _tensors(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in _torch.tree_flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
 
@@ -103,7 +121,7 @@ def _named_dims(value: Any, spec: Any) -> Iterator[tuple[tuple[int, int], Any]]:
     for key, inner in specs:
         if isinstance(value, torch.Tensor):
             if hasattr(inner, "__name__"):
-                yield (id(value), key % value.dim()), inner
+                yield (id(value), key % value.dim()), getattr(inner, "root", inner)
         elif isinstance(value, dict) and isinstance(key, int) and key not in value:
             yield from _named_dims(list(value.values())[key], inner)
         elif isinstance(value, list | tuple) or (isinstance(value, dict) and key in value):

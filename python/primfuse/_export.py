@@ -46,10 +46,12 @@ def export(
     program = _trace(module, args, kwargs, dynamic_shapes)
     leaves, arguments = _torch.tree_flatten((args, kwargs))
     nesting = Nesting(arguments, program.call_spec.out_spec, _fixed(leaves), _keep_only_tensors(program))
-    graph = _fx.describe(program.graph_module)
-    _refuse_python_calls(graph)
+    asserted = _take_assertions(program.graph_module.graph)
+    dimensions = Dimensions(module, args, kwargs, program)
+    graph = _fx.describe(program.graph_module, dimensions.roots)
+    _refuse_untyped_calls(graph)
     weights = _name_weights(program, graph)
-    maxima = Dimensions(module, args, kwargs, program).describe(graph, dynamic_shapes)
+    maxima = dimensions.describe(graph, dynamic_shapes, asserted)
 
     gpus = [str(x.device) for x in (*leaves, *weights.values()) if isinstance(x, torch.Tensor) and x.is_cuda]
     targets = [target] if isinstance(target, str) else list(target or gpus[:1])
@@ -84,10 +86,8 @@ def _keep_only_tensors(program: ExportedProgram) -> list[tuple[int, object]]:
         if spec.kind != OutputKind.USER_OUTPUT:
             raise UnsupportedError(f"cannot export a module that updates `{spec.target}`; is it in eval() mode?")
     graph = program.graph_module.graph
-    for node in list(graph.nodes):
-        is_constant = node.op == "placeholder" and not isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt)
-        # The dtypes that this op asserts are fixed by the inputs'.
-        if is_constant or _torch.operator_name(node.target) == "aten._assert_tensor_metadata.default":
+    for node in graph.find_nodes(op="placeholder"):
+        if not isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt):
             node.replace_all_uses_with(node.meta.get("val"))
             graph.erase_node(node)
     results = _fx.results(program.graph_module)
@@ -95,12 +95,31 @@ def _keep_only_tensors(program: ExportedProgram) -> list[tuple[int, object]]:
     return [(position, result) for position, result in enumerate(results) if not isinstance(result, torch.fx.Node)]
 
 
-def _refuse_python_calls(graph: _fx.Graph) -> None:
+def _take_assertions(graph: torch.fx.Graph) -> list[torch.SymBool]:
+    """Removes the assertions about sizes and dtypes from the graph, and returns those that a call could break."""
+    asserted = []
+    for node in reversed(list(graph.nodes)):
+        name = _torch.operator_name(node.target)
+        if name == "aten._assert_scalar.default" and isinstance(node.args[0], torch.fx.Node):
+            asserted.append(node.args[0].meta["val"])
+        elif name != "aten._assert_tensor_metadata.default":
+            is_condition = node.op == "call_function" and isinstance(node.meta.get("val"), torch.SymBool | bool)
+            if node.users or not is_condition or name is not None:
+                continue
+        graph.erase_node(node)
+    return [fact for fact in asserted if isinstance(fact, torch.SymBool)]
+
+
+def _refuse_untyped_calls(graph: _fx.Graph) -> None:
     for call in graph.calls:
         if call.name.startswith("python."):
-            place = f"{call.source[0]}:{call.source[1]} (node {call.node})" if call.source else f"node {call.node}"
-            name = call.name.removeprefix("python.")
-            raise UnsupportedError(f"{place}: error: cannot export `{name}`: only Python can run it")
+            reason = "only Python can run it"
+        elif call.results and graph.types[call.results[0]] is None:
+            reason = "its result is not a dense tensor of real numbers whose shape follows from the inputs' shapes"
+        else:
+            continue
+        place = f"{call.source[0]}:{call.source[1]} (node {call.node})" if call.source else f"node {call.node}"
+        raise UnsupportedError(f"{place}: error: cannot export `{call.name.removeprefix('python.')}`: {reason}")
 
 
 def _name_weights(program: ExportedProgram, graph: _fx.Graph) -> dict[str, torch.Tensor]:

@@ -6,7 +6,7 @@ Nothing is decided here. Every node becomes a call, typed by its fake tensors.
 import functools
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -102,9 +102,12 @@ class _PythonCall:
         return [result[item] for item in self.items] if self.items else result
 
 
-def describe(module: fx.GraphModule) -> Graph:
-    """Describes a graph whose nodes have fake values in their `meta`. Its results are flattened."""
-    return _Importer(module).run()
+def describe(module: fx.GraphModule, roots: Sequence[torch.SymInt] = ()) -> Graph:
+    """Describes a graph whose nodes have fake values in their `meta`. Its results are flattened.
+
+    `roots` are further symbols, which the inputs' shapes are functions of.
+    """
+    return _Importer(module, roots).run()
 
 
 def results(module: fx.GraphModule) -> list[object]:
@@ -125,10 +128,10 @@ def tensor_type(tensor: torch.Tensor, symbols: Symbols | None = None) -> TensorT
 
 
 class _Importer:
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, roots: Sequence[torch.SymInt]) -> None:
         self.module = module
         self.inputs = module.graph.find_nodes(op="placeholder")
-        self.symbols = Symbols([node.meta.get("val") for node in self.inputs])
+        self.symbols = Symbols([*(node.meta.get("val") for node in self.inputs), *roots])
         self.graph = Graph(self.symbols.derived)
         self.attrs: dict[fx.Node, Attr] = {}
 

@@ -398,10 +398,19 @@ def is_composite(target: Any) -> bool:
     return bool(target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
 
 
-def size_conditions(context: torch.SymInt) -> list[torch.SymInt]:
-    """What the trace of `context` assumed of its sizes, beyond their ranges, as integers that must not be negative."""
+def root_size(size: torch.SymInt) -> torch.SymInt:
+    """The symbol that `size`, an extent of an exported program's input, is a linear function of."""
+    expr = sympy_expr(size)
+    (symbol,) = expr.free_symbols
+    value = (hint(size) - expr.subs(symbol, 0)) / expr.coeff(symbol)
+    root: torch.SymInt = size.node.shape_env.create_symintnode(symbol, hint=int(value))
+    return root
+
+
+def size_conditions(context: torch.SymInt, asserted: Sequence[torch.SymBool]) -> list[torch.SymInt]:
+    """What the trace of `context` assumed or `asserted` of its sizes, as integers that must not be negative."""
     shape_env = context.node.shape_env
-    assumed = [guard.expr for guard in shape_env.guards]
+    assumed = [guard.expr for guard in shape_env.guards] + [fact.node.expr for fact in asserted]
     assumed += [check.expr for checks in shape_env.deferred_runtime_asserts.values() for check in checks]
 
     def slack(fact: Any) -> sympy.Expr:

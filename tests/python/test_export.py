@@ -215,6 +215,17 @@ def test_what_the_trace_assumed_of_sizes_is_checked(saved):
         program(torch.randn(6))
 
 
+def test_an_extent_may_be_a_multiple_of_a_dimension(saved):
+    def pairs(x):
+        return x.view(-1, 2).sum(1)
+
+    program = saved(pairs, (torch.randn(8),), ({0: 2 * Dim("k", max=9)},))
+    for length in (2, 18):
+        check(program, pairs, torch.randn(length))
+    with pytest.raises(primfuse.Error, match=r"must be f32\[2\*k\], but is f32\[7\]"):
+        program(torch.randn(7))
+
+
 def test_a_size_of_one_is_served_only_where_the_trace_holds(saved):
     def branch(x):
         return x + 1 if x.shape[0] == 1 else x - 1
@@ -240,7 +251,7 @@ def test_a_fault_names_its_line(saved):
     ("module", "message"),
     [
         (Function(lambda x: x.sort().values), r"test_export.py:\d+ .*cannot export `aten.sort"),
-        (Function(lambda x: x.nonzero()), r"test_export.py:\d+ .*cannot export `"),
+        (Function(lambda x: x.nonzero()), r"test_export.py:\d+ .*cannot export `aten.nonzero"),
         (Function(lambda x: x.add_(1)), "cannot export a module that updates `args_0`"),
         (torch.nn.BatchNorm1d(4), "updates `running_mean`; is it in eval"),
         (torch.nn.Dropout(), "cannot export random numbers"),
