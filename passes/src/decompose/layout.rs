@@ -123,7 +123,7 @@ pub(crate) fn reshaped_strides(builder: &Builder, tensor: &TensorType, shape: &[
     if tensor.shape == shape {
         return Some(strides(tensor).to_vec());
     }
-    if builder.hint(&tensor.numel()) == 0 {
+    if builder.hint(&tensor.numel()) == 0 && builder.equal(&tensor.numel(), &Expr::ZERO) {
         return Some(Layout::contiguous(shape).strides);
     }
     // Runs of dimensions that are dense among themselves, as (elements, innermost stride), innermost first.
@@ -138,11 +138,23 @@ pub(crate) fn reshaped_strides(builder: &Builder, tensor: &TensorType, shape: &[
             _ => runs.push((extent.clone(), stride.clone())),
         }
     }
-    let mut runs = runs.into_iter();
+    // A view holds wherever its own guards do. A copy also depends on where each run was found to end.
+    cut_runs(builder, &runs, shape, |elements, covered| builder.hint(elements) <= builder.hint(covered))
+        .or_else(|| cut_runs(builder, &runs, shape, |elements, covered| builder.at_most(elements, covered)))
+}
+
+/// The strides of `shape`, if each of its dimensions lies within one of the `runs`.
+fn cut_runs(
+    builder: &Builder,
+    runs: &[(Expr, Expr)],
+    shape: &[Expr],
+    is_used_up: impl Fn(&Expr, &Expr) -> bool,
+) -> Option<Vec<Expr>> {
+    let mut runs = runs.iter().cloned();
     let (mut elements, mut base) = runs.next().unwrap_or((Expr::ONE, Expr::ONE));
     let (mut covered, mut strides) = (Expr::ONE, Vec::new());
     for extent in shape.iter().rev() {
-        if builder.hint(&covered) >= builder.hint(&elements) && !builder.equal(extent, &Expr::ONE) {
+        if is_used_up(&elements, &covered) && !builder.equal(extent, &Expr::ONE) {
             builder.equal(&covered, &elements).then_some(())?;
             ((elements, base), covered) = (runs.next()?, Expr::ONE);
         }

@@ -41,3 +41,14 @@ func @padding_that_only_crops(%x: tensor<4x3xf32, strides [1, 4]>) {
   %0 = aten.constant_pad_nd(%x, [-1, 0])
   return %0
 }
+
+// -----
+
+// This reshape copies, but would be a view if the sizes were equal.
+// CHECK-LABEL: func @copy_only_at_some_sizes
+// CHECK-SAME: guards[{{.*}}m - n - 1
+func @copy_only_at_some_sizes[m = 3 from 2, n = 2 from 2](%x: tensor<(m)x(n)xf32>) {
+  %0 = aten.t(%x)
+  %1 = aten.reshape(%0, [m, n])
+  return %1
+}
