@@ -1,16 +1,16 @@
 //! Loaded kernels, keyed by structure. Each is found in memory, or else on disk, or else compiled.
 
 mod disk;
+mod loaded;
 mod progress;
 
-use std::collections::HashMap;
 use std::fmt::Write;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock, PoisonError};
 use std::thread;
 
+use primfuse_dialects::Entry;
 use primfuse_dialects::plan::PlacedEntry;
-use primfuse_dialects::{Device, Entry};
 use primfuse_runtime::Kernel;
 use primfuse_runtime::saved::Code;
 
@@ -22,11 +22,6 @@ use crate::{Error, Result, catch_panic, stats};
 const WORKER_STACK_BYTES: usize = 64 << 20;
 
 type Key = blake3::Hash;
-
-/// Filled by the first thread that needs the kernel, while others wait.
-type Cell = Arc<Mutex<Option<Arc<Kernel>>>>;
-
-static LOADED: LazyLock<Mutex<HashMap<(Key, Device), Cell>>> = LazyLock::new(Mutex::default);
 
 /// The kernel of each entry. Those that must be compiled are compiled in parallel.
 pub(crate) fn kernels(entries: &[PlacedEntry]) -> Result<Vec<Arc<Kernel>>> {
@@ -66,13 +61,14 @@ fn in_parallel<E: Sync, T: Send + Sync>(entries: &[E], make: impl Fn(&E) -> Resu
         let _ = (0..helpers).try_for_each(|_| spawn().map(drop));
         work();
     });
+    loaded::drop_idle();
     let unclaimed = || Err(Error::Internal("a kernel was left uncompiled".into()));
     results.into_iter().map(|result| result.into_inner().unwrap_or_else(unclaimed)).collect()
 }
 
 fn kernel(placed: &PlacedEntry) -> Result<Arc<Kernel>> {
     let key = key(placed);
-    let cell = LOADED.lock().unwrap_or_else(PoisonError::into_inner).entry((key, placed.device)).or_default().clone();
+    let cell = loaded::cell(key, placed.device);
     let mut slot = cell.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(kernel) = &*slot {
         stats::CACHE_HITS.add(1);

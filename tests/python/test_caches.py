@@ -48,3 +48,34 @@ def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
     monkeypatch.setenv("PRIMFUSE_CACHE_DIR", str(tmp_path / "file"))
     assert torch.compile(lambda x: x + 978, backend="primfuse")(torch.ones(978)).eq(979).all()
     assert primfuse.stats().kernels_compiled == 1
+
+
+def scaling_by(factor, device):
+    return primfuse.Kernel(f"""
+graph(%x : Float(983, device={device})):
+  %factor : int = prim::Constant[value={factor}]()
+  %y : Tensor = aten::mul(%x, %factor)
+  return (%y)
+""")
+
+
+def test_only_idle_kernels_are_unloaded(device, tmp_path, monkeypatch):
+    x, kept = torch.ones(983, device=device), scaling_by(2, device)
+    scaling_by(3, device)
+    if device == "cuda":
+        graph, dropped = torch.cuda.CUDAGraph(), scaling_by(4, device)
+        with torch.cuda.graph(graph):
+            replayed = dropped.run([x])
+        del dropped
+    for factor in range(5, 140):
+        scaling_by(factor, device)
+
+    monkeypatch.setenv("PRIMFUSE_CACHE_DIR", str(tmp_path))
+    for factor, compiles in [(2, 0), (139, 0), (3, 1)]:
+        primfuse.reset_stats()
+        assert scaling_by(factor, device).run([x]).eq(factor).all()
+        assert primfuse.stats().kernels_compiled == compiles
+    assert kept.run([x]).eq(2).all()
+    if device == "cuda":
+        graph.replay()
+        assert replayed.eq(4).all()

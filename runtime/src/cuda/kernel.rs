@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString, c_void};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::{result, sys};
 use primfuse_dialects::{Entry, FunctionKind, TableLayout};
@@ -37,9 +38,11 @@ pub(crate) struct CudaKernel {
     module: sys::CUmodule,
     function: sys::CUfunction,
     shape: BlockShape,
+    /// Whether a CUDA graph has recorded a launch. That graph may outlive the kernel's owner, so the module must stay.
+    is_captured: AtomicBool,
 }
 
-// SAFETY: the driver lets any thread launch a function or unload a module, and nothing here is mutated.
+// SAFETY: the driver lets any thread launch a function or unload a module, and only an atomic is mutated here.
 unsafe impl Send for CudaKernel {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for CudaKernel {}
@@ -55,7 +58,8 @@ impl CudaKernel {
             let module = load_module(&text, name)?;
             let (function, shared_bytes) = (std::ptr::null_mut(), shape.shared_bytes);
             // Built before the lookup, so that a failure unloads the module.
-            let mut kernel = Self { ordinal, name: name.into(), context, module, function, shape };
+            let mut kernel =
+                Self { ordinal, name: name.into(), context, module, function, shape, is_captured: false.into() };
             // SAFETY: the module has just been loaded in the current context.
             kernel.function = unsafe { result::module::get_function(module, symbol) }.describe("loading a kernel")?;
             if shared_bytes > 0 {
@@ -77,6 +81,10 @@ impl CudaKernel {
         let (first, count) = (words.as_mut_ptr(), if self.shape.table.is_some() { 1 } else { words.len() });
         let mut params: SmallVec<[*mut c_void; 32]> = (0..count).map(|at| first.wrapping_add(at).cast()).collect();
         let _current = self.context.enter()?;
+        // SAFETY: the caller vouches for the stream.
+        if unsafe { is_capturing(stream) } {
+            self.is_captured.store(true, Ordering::Relaxed);
+        }
         let (grid, block) = ((blocks, 1, 1), (self.shape.threads, 1, 1));
         // SAFETY: the caller vouches for the words and the stream. The PTX declares its cluster.
         let launched = unsafe {
@@ -84,6 +92,19 @@ impl CudaKernel {
         };
         launched.or_else(|error| Err(error).describe(&format!("launching {}", self.name)))
     }
+}
+
+/// # Safety
+///
+/// `stream` must belong to the current context.
+unsafe fn is_capturing(stream: Stream) -> bool {
+    let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    // The default stream cannot be captured. A failure leaves the status as it is, and the launch then reports it.
+    if !stream.0.is_null() {
+        // SAFETY: the caller vouches for the stream, and the pointer is to a live status.
+        unsafe { sys::cuStreamIsCapturing(stream.0.cast(), &mut status) };
+    }
+    status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
 }
 
 /// Compiles and loads `ptx` in the current context. A failure carries the assembler's own message.
@@ -107,7 +128,9 @@ fn load_module(ptx: &CStr, name: &str) -> Result<sys::CUmodule> {
 impl Drop for CudaKernel {
     fn drop(&mut self) {
         // Both calls fail once the driver has shut down, which has then freed the module.
-        if let Ok(_current) = self.context.enter() {
+        if !*self.is_captured.get_mut()
+            && let Ok(_current) = self.context.enter()
+        {
             // SAFETY: only this kernel holds the module, and the driver lets queued launches finish first.
             let _ = outside_capture(|| unsafe { result::module::unload(self.module) });
         }
