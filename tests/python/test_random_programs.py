@@ -14,7 +14,7 @@ from harness import PLACES, Place, relocate
 from primfuse import _primfuse
 from primfuse._options import Settings
 
-SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "100..140").split("..")))
+SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "100..160").split("..")))
 INTERPRETER = Place("interpreter", "cpu")
 TOOL_DEVICES = {"interpreter": "reference", "simulator": "sim"}
 
@@ -24,11 +24,11 @@ class EagerRefusesError(Exception):
 
 
 def load(program, engine, device):
-    """A function from a trial of `program` to its results and then its inputs, on the CPU."""
+    """A function from inputs to `program`'s results and then its inputs, on the CPU."""
     loaded = _primfuse.Program.from_text(program.text(cuda=device == "cuda"), Settings(engine))
 
-    def run(trial):
-        inputs = relocate(trial.inputs(), device)
+    def run(pristine):
+        inputs = relocate(pristine, device)
         return relocate([*loaded.run(list(inputs)), *inputs], "cpu")
 
     return run
@@ -36,19 +36,19 @@ def load(program, engine, device):
 
 def find_problem(program, place):
     engine = place.name if place.name in TOOL_DEVICES else "native"
-    eager, compiled = load(program, "pytorch", place.device), load(program, engine, place.device)
-    eager_on_cpu = load(program, "pytorch", "cpu")
+    compiled, eager = load(program, engine, place.device), load(program, "pytorch", "cpu")
     for number, trial in enumerate(program.trials()[: 1 if place == INTERPRETER else None]):
+        inputs = trial.inputs()
         try:
             # An index out of range is an exception on the CPU, and would end the process on a GPU.
-            expected_on_cpu = eager_on_cpu(trial)
-            expected = eager(trial) if place.device == "cuda" else expected_on_cpu
+            expected_on_cpu = eager(inputs)
+            expected = load(program, "pytorch", "cuda")(inputs) if place.device == "cuda" else expected_on_cpu
         except (RuntimeError, IndexError) as refusal:
             if number == 0:
                 raise EagerRefusesError(refusal) from refusal
             continue
         try:
-            actual = compiled(trial)
+            actual = compiled(inputs)
         except primfuse.Error as error:
             return f"{place.name} fails: {error}"
         difference = trial.difference(actual, expected)

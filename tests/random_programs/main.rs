@@ -15,7 +15,7 @@ use primfuse_search::Program;
 
 use check::{Stage, Subject};
 
-const DEFAULT_SEEDS: Range<u64> = 0..60;
+const DEFAULT_SEEDS: Range<u64> = 0..100;
 
 fn seeds() -> Range<u64> {
     std::env::var("PRIMFUSE_SEEDS").map_or(DEFAULT_SEEDS, |range| {

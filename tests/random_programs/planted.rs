@@ -12,7 +12,7 @@ const INDEX: Type = Type::Vector(DType::I32, 1);
 #[track_caller]
 fn check(stage: Stage, tamper: Tamper, symptoms: &[&str]) {
     let subject = Subject(stage, tamper);
-    let found = (0..200).map(Program::random).find(|program| subject.check(program).is_err());
+    let found = (0..500).map(Program::random).find(|program| subject.check(program).is_err());
     let test = subject.report(found.expect("no program exposes the fault"));
     assert!(symptoms.iter().any(|symptom| test.contains(symptom)), "{test}");
     assert!(test.contains("// RUN: primfuse-run") && test.matches("aten.").count() <= 3, "{test}");

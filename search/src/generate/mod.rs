@@ -11,7 +11,9 @@ use crate::program::{Line, MIN_SIZE, Param, Program, Spacing, symbol};
 
 const SMALL_EXTENTS: &[i64] = &[1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 12, 16, 17];
 const LARGE_EXTENTS: &[i64] = &[0, 31, 32, 33, 49, 64, 100, 128, 197, 256, 768, 1000, 1024, 4099, 8192, 20000, 50257];
+/// Only large tensors reach the schedules for long rows, but small ones find other mistakes many times faster.
 pub(crate) const MAX_ELEMENTS: i64 = 120_000;
+const USUAL_MAX_ELEMENTS: i64 = 4000;
 
 /// The ops that may return either zero when they are given both.
 const CHOOSE_A_ZERO: &[&str] = &["amax", "amin", "clamp", "max_pool2d", "maximum", "minimum", "relu", "scatter_reduce"];
@@ -44,13 +46,15 @@ struct Generator {
     random: Rng,
     program: Program,
     vars: Vec<Var>,
+    max_elements: i64,
 }
 
 impl Program {
     /// The program for `seed`.
     pub fn random(seed: u64) -> Self {
         let program = Self { seed, ..Self::default() };
-        let mut generator = Generator { random: Rng::with_seed(seed), program, vars: Vec::new() };
+        let max_elements = if seed.is_multiple_of(5) { MAX_ELEMENTS } else { USUAL_MAX_ELEMENTS };
+        let mut generator = Generator { random: Rng::with_seed(seed), program, vars: Vec::new(), max_elements };
         let moves: Vec<_> = MOVES.iter().flat_map(|&(weight, kind)| std::iter::repeat_n(kind, weight)).collect();
         // A few are long enough to reach the limits on what one kernel holds.
         let steps = if generator.one_in(64) { 32..96 } else { 2..16 };
@@ -89,8 +93,8 @@ impl Generator {
         let (mut shape, mut elements) = (Vec::new(), 1);
         for _ in 0..self.pick(&[0, 1, 1, 2, 2, 2, 2, 3, 3, 4]) {
             let (small, large) = (self.pick(SMALL_EXTENTS), self.pick(LARGE_EXTENTS));
-            let is_large = self.one_in(2) && elements * large <= MAX_ELEMENTS / 2;
-            let extent = if is_large { large } else { small.min(MAX_ELEMENTS / elements) };
+            let is_large = self.one_in(2) && elements * large <= self.max_elements / 2;
+            let extent = if is_large { large } else { small.min(self.max_elements / elements) };
             elements *= extent.max(1);
             shape.push(if extent >= MIN_SIZE && self.one_in(4) { self.symbol(extent) } else { extent.into() });
         }
@@ -159,7 +163,7 @@ impl Generator {
         let function = Facts::of(&extended).and_then(|_| extended.decomposed().ok())?;
         let ty = (**function.ty(function.body.results[0]).as_tensor()?).clone();
         let is_opaque = function.body.ops.iter().any(|op| matches!(op.kind, OpKind::Aten(_)));
-        if is_opaque || function.sizes.hint(&ty.numel()) > MAX_ELEMENTS {
+        if is_opaque || function.sizes.hint(&ty.numel()) > self.max_elements {
             return None;
         }
         self.program.lines = extended.lines;
