@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Fills fuzz/corpus from tests/lit: each program as written, and after each pass that accepts it.
+# Fills fuzz/corpus with the saved programs that the tests keep, and with each program of tests/lit at every stage.
 set -euo pipefail
 cd "$(dirname "$0")"
 opt=${PRIMFUSE_OPT:-primfuse-opt}
-mkdir -p corpus/{ir,torchscript}
+mkdir -p corpus/{ir,torchscript,pfx}
+cp ../runtime/tests/data/*.pfx corpus/pfx
 
 # Writes the parts of standard input between `// -----` lines, without comments, as files that start with $1.
 split_into() {
