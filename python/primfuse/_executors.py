@@ -162,6 +162,14 @@ class _Trace:
             # AOTAutograd would have nothing to do, and refuses the views among PyTorch's prims.
             self.compiled: Callable[[list[torch.Tensor]], Any] = self._compile(module, "inference")
             return
+        if any(tensor.layout != torch.strided for tensor in (*captured, *tensors)):
+            # AOTAutograd ends the process on some of these.
+            message = "primfuse cannot differentiate or update through sparse tensors"
+            if executor == "strict":
+                raise UnsupportedError(message)
+            warnings.warn(f"{message}, and left the function to PyTorch", FallbackWarning, stacklevel=3)
+            self.compiled = lambda tensors: function(*tensors)
+            return
         separate_aliased_members(module)
         # The trace has lost what only autograd sees, such as custom backward functions and `no_grad` regions.
         closed = _Closed(function if training else lambda *tensors: module(*tensors), captured)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Excuse:
     check: str
-    """What is not asked: "all", "strides", "zero signs", "accuracy", "aliasing", "fallback" or "refusal"."""
+    """What is not asked: all, strides, zero signs, overflow, accuracy, aliasing, fallback or refusal."""
     reason: str
     ops: str = ".*"
     """A pattern for the whole name of an OpInfo."""
@@ -33,6 +33,7 @@ EXCEPTIONS = [
         ops=r"rand.*|.*dropout.*|bernoulli|normal.*|log_normal|multinomial|uniform|cauchy|exponential|geometric"
         r"|.*rrelu|.*fractional_max.*|.*_lowrank",
     ),
+    Excuse("all", "AOTAutograd cannot take sparse inputs", ops=r"sparse\..*", cases="-gradient-"),
     Excuse("all", "it compiles CUDA C of its own, outside any graph", ops=r"jiterator.*"),
     Excuse(
         "all",
@@ -106,6 +107,12 @@ EXCEPTIONS = [
         "eager's own vector and scalar code differ, or the zero is a cancellation",
         ops=r".*layer_norm|.*(soft|tanh)shrink|.*relu6?|.*hardtanh|clamp.*|.*grid_sample.*",
     ),
-    Excuse("accuracy", "the sample is a short sum that cancels", ops=r"addr|.*multilabel_margin_loss", cases="float32"),
+    Excuse(
+        "overflow",
+        "eager's vector code gives NaN where the quotient overflows, and its scalar code does not",
+        ops=r"remainder|__rmod__|fmod",
+        cases=r"float\d+-\w+-(cpu|simulator)",
+    ),
+    Excuse("accuracy", "the sample is a short sum that cancels", ops=r"addr|addbmm|.*multilabel_margin_loss", cases="float32"),
     Excuse("accuracy", "eager's series has few terms", ops=r"special\.bessel_.*|polygamma.*_n_1", cases="float64"),
 ]

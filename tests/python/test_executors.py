@@ -148,3 +148,13 @@ def test_misuse():
         primfuse.make_traced(torch.neg)(torch.ones(1), executor="fast")
     with pytest.raises(primfuse.Error, match="GraphModule"):
         primfuse.execute(torch.neg, torch.ones(1))
+
+
+def test_gradients_through_a_sparse_input_are_left_to_pytorch():
+    sparse, dense = torch.eye(3).to_sparse_csr(), torch.randn(3, 2, requires_grad=True)
+    traced = primfuse.make_traced(lambda sparse, dense: sparse.to_dense() @ dense)
+    with pytest.warns(primfuse.FallbackWarning, match="sparse"):
+        traced(sparse, dense).sum().backward()
+    assert torch.equal(dense.grad, torch.ones(3, 2))
+    with pytest.raises(primfuse.UnsupportedError, match="sparse"):
+        traced(sparse, dense, executor="strict")

@@ -64,8 +64,8 @@ def samples(case):
     ordinary = list(case.op.sample_inputs(*arguments))
     random.Random(str(case)).shuffle(ordinary)
     dense = [s for s in reversed(ordinary) if all(t.layout == torch.strided for t in tensors((s.input, s.args)))]
-    reference = []
-    if SCOPE and case.op.reference_inputs_func:
+    count, reference = None if SCOPE == "all" else int(SCOPE or QUICK_SAMPLES), []
+    if case.op.reference_inputs_func and (count is None or count > 2):
         # Some reference sets fail part of the way, by asking for the gradient of an integer.
         with contextlib.suppress(ValueError):
             reference.extend(case.op.reference_inputs(*arguments))
@@ -74,7 +74,7 @@ def samples(case):
     usable = (sample for kinds in mixed for sample in kinds if sample is not None)
     if case.place.name == "simulator":
         usable = (s for s in usable if sum(t.numel() for t in tensors((s.input, s.args))) <= LARGEST_SIMULATED)
-    return itertools.islice(usable, None if SCOPE == "all" else int(SCOPE or QUICK_SAMPLES))
+    return itertools.islice(usable, count)
 
 
 def tensors(tree):
@@ -137,6 +137,8 @@ def compare(case, actual, expected, wide):
             got, want = got.contiguous(), want.contiguous()
         if case.excused("zero signs") or position >= len(expected[0]):
             got, want = (x + 0 if x.is_floating_point() else x for x in (got, want))
+        if case.excused("overflow"):
+            want = want.where(~want.isnan(), tree_leaves(wide)[position].to(want.dtype))
         tolerance = LOOSE if case.excused("accuracy") else FLOAT64 if want.dtype == torch.float64 else None
         if tolerance is None:
             assert_same(got, want, tree_leaves(wide)[position])
