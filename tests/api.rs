@@ -1,5 +1,7 @@
 //! The embedding API, end to end.
 
+mod docs;
+
 use pretty_assertions::assert_eq;
 use primfuse::ir::{Call, Device};
 use primfuse::runtime::saved::HostSlice;
