@@ -88,6 +88,7 @@ def assert_same(got, want, wide=None):
     assert (got.dtype, got.shape, got.device) == (want.dtype, want.shape, want.device), f"{got!r} for {want!r}"
     same_strides = not want.numel() or significant_strides(got) == significant_strides(want)
     assert same_strides, f"the strides are {got.stride()}, not {want.stride()}"
+    got, want, wide = got.cpu(), want.cpu(), None if wide is None else wide.cpu()
     if want.is_floating_point():
         zeros = (got == 0) & (want == 0)
         assert torch.equal(got[zeros].signbit(), want[zeros].signbit()), "a zero has the wrong sign"
