@@ -13,7 +13,7 @@ pub struct Options {
     pub engine: Engine,
     /// The user's own refs, which come before the built-in ones.
     pub lowerings: Lowerings,
-    /// The positions of the inputs that the caller gives up: the program may overwrite them, or return their memory.
+    /// The positions of the inputs that the caller gives up, and that the program may overwrite.
     pub donated_inputs: BTreeSet<usize>,
 }
 

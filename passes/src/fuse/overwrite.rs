@@ -63,7 +63,9 @@ fn dead_operand(graph: &Graph, usages: &[Usage], step: StepId, position: usize) 
     let write = &group.writes[position];
     let result = &graph.buffers[write.buffer];
     let is_plain = !write.per_row && write.combine.is_none() && write.slots.is_none();
-    if !is_plain || !matches!(result.origin, Origin::Fresh) || usages[write.buffer].writes != 1 {
+    // What the program returns stays a tensor of its own, whose memory the caller may supply.
+    let own = &usages[write.buffer];
+    if !is_plain || !matches!(result.origin, Origin::Fresh) || own.writes != 1 || own.is_observable {
         return None;
     }
     group.read_buffers().find(|&operand| {

@@ -7,6 +7,17 @@
 func @dead_operand(%x: tensor<8x8xf32>) {
   %0 = aten.mm(%x, %x)
   %1 = aten.relu(%0)
+  %2 = aten.mm(%1, %x)
+  return %2
+}
+
+// -----
+
+// CHECK-LABEL: func @returned_result
+// CHECK: kernel.alloc
+func @returned_result(%x: tensor<8x8xf32>) {
+  %0 = aten.mm(%x, %x)
+  %1 = aten.relu(%0)
   return %1
 }
 
@@ -29,7 +40,8 @@ func @operand_read_elsewhere(%x: tensor<8x8xf32>) {
   %0 = aten.mm(%x, %x)
   %1 = aten.t(%0)
   %2 = aten.add(%0, %1)
-  return %2
+  %3 = aten.mm(%2, %x)
+  return %3
 }
 
 // -----
@@ -40,5 +52,6 @@ func @operand_read_elsewhere(%x: tensor<8x8xf32>) {
 func @operand_of_unknown_origin(%x: tensor<8x8xf32>) {
   %0 = mine.cached(%x) : tensor<8x8xf32, contiguous>
   %1 = aten.relu(%0)
-  return %1
+  %2 = aten.mm(%1, %x)
+  return %2
 }
