@@ -60,8 +60,6 @@ class Dimensions:
     def _describe_conditions(self, graph: _fx.Graph, asserted: Sequence[torch.SymBool]) -> None:
         symbols = Symbols(self.roots)
         slacks = _torch.size_conditions(self.roots[0], asserted) if self.roots else []
-        # That a size is at least 2 is what tracing assumes of every one. The minima deal with that.
-        slacks = [slack for slack in slacks if not isinstance(_torch.sympy_expr(slack) + 2, sympy.Symbol)]
         try:
             graph.guards = [symbols.expr(slack) for slack in slacks]
         except InexpressibleError:

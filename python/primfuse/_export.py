@@ -69,7 +69,9 @@ def _trace(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any)
     table = {**torch.export.default_decompositions().materialize(), **_decompositions.long_tail()}
     try:
         with torch.no_grad():
-            program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+            program: ExportedProgram = torch.export.export(
+                module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
+            )
             program = program.run_decompositions({target: rule for target, rule in table.items() if not stays(target)})
     except Exception as failure:
         raise Error(f"torch.export could not trace the module: {failure}") from failure

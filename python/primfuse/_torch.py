@@ -424,7 +424,10 @@ def size_conditions(context: torch.SymInt, asserted: Sequence[torch.SymBool]) ->
         raise UnsupportedError(f"cannot export a program that assumes {fact} of its sizes")
 
     facts = [sympy.to_nnf(shape_env.replace(fact), simplify=False) for fact in dict.fromkeys(assumed)]
-    return [shape_env.create_symintnode(slack(fact), hint=None) for fact in facts if fact is not sympy.true]
+    # Tracing assumes of every size that it is not 1, and records that only now and then.
+    symbols = {symbol for fact in facts for symbol in fact.free_symbols}
+    implied = {sympy.true, *(sympy.Ne(symbol, 1) for symbol in symbols), *(symbol >= 2 for symbol in symbols)}
+    return [shape_env.create_symintnode(slack(fact), hint=None) for fact in facts if fact not in implied]
 
 
 # CUDA graphs

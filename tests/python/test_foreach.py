@@ -140,6 +140,8 @@ def test_reductions(place, name, dynamic):
     def fn(xs):
         return getattr(torch.ops.aten, f"_foreach_{name}")(xs)
 
+    if name == "max" and dynamic and torch.__version__ >= "2.16":
+        pytest.skip("Dynamo cannot trace this op with dynamic shapes")
     compiled = place.compile(fn, dynamic=dynamic)
     check(place, fn, members([*SHAPES, (70_000,)]), compiled=compiled, launches=range(1, 3))
 

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.jit._trace import trace  # PyTorch 2.16 no longer offers it as torch.jit.trace.
 
 import primfuse
 from harness import assert_same
@@ -35,7 +36,7 @@ def check_kernel(kernel, inputs, expected, launches=1, left=()):
 
 
 def traced(fn, *inputs, **settings):
-    return primfuse.Kernel(torch.jit.trace(fn, inputs, check_trace=False).graph, **settings)
+    return primfuse.Kernel(trace(fn, inputs, check_trace=False).graph, **settings)
 
 
 def test_typed_text():
