@@ -5,9 +5,6 @@ use primfuse_passes::{Pass, PassManager, Refusal, plan};
 
 use crate::{Engine, Options, Result};
 
-/// The architecture that the simulator's schedules are made for: the one with the most features.
-const SIMULATED_SM: u32 = 90;
-
 /// A program at each stage.
 pub(crate) struct Stages {
     pub aten: Module,
@@ -62,7 +59,7 @@ pub(crate) fn plan_for_host(function: Function) -> Result<Plan> {
 }
 
 fn targets(function: &Function, engine: Engine) -> Result<Targets> {
-    let simulated = GpuTarget::typical(SIMULATED_SM);
+    let simulated = GpuTarget::default();
     let ordinal = function.types.iter().find_map(|ty| match ty.as_tensor()?.device {
         Device::Cuda(ordinal) => Some(ordinal),
         Device::Cpu => None,

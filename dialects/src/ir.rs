@@ -154,6 +154,11 @@ impl Function {
         &self.types[value.index()]
     }
 
+    /// What messages call the parameter at `position`: the user's name for it, or else that position.
+    pub fn param_label(&self, position: usize) -> String {
+        self.param_names.get(position).filter(|name| !name.is_empty()).cloned().unwrap_or_else(|| position.to_string())
+    }
+
     /// Adds a value to the arena.
     pub fn new_value(&mut self, ty: Type) -> Value {
         self.types.push(ty);

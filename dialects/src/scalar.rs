@@ -20,6 +20,7 @@ pub enum Scalar {
 
 impl Scalar {
     /// The nearest `f64`.
+    #[inline]
     pub fn as_f64(self) -> f64 {
         match self {
             Self::Float(value) => value,
@@ -28,6 +29,7 @@ impl Scalar {
     }
 
     /// The value as an integer, truncated and saturated.
+    #[inline]
     pub fn as_i64(self) -> i64 {
         match self {
             Self::Bool(value) => value.into(),
@@ -47,6 +49,7 @@ impl Scalar {
     }
 
     /// The bits that store this value as `dtype`, in the low `dtype.size()` bytes.
+    #[inline]
     pub fn to_bits(self, dtype: DType) -> u64 {
         let single = || match self {
             Self::Float(value) => value as f32,
@@ -63,6 +66,7 @@ impl Scalar {
     }
 
     /// The value that the low `dtype.size()` bytes of `bits` store.
+    #[inline]
     pub fn from_bits(bits: u64, dtype: DType) -> Self {
         match dtype {
             DType::Bool => Self::Bool(bits as u8 != 0),

@@ -41,6 +41,13 @@ pub struct GpuTarget {
     pub multiprocessors: usize,
 }
 
+/// The GPU that is meant where none is named or present. It has every feature that a schedule can use.
+impl Default for GpuTarget {
+    fn default() -> Self {
+        Self::typical(90)
+    }
+}
+
 impl GpuTarget {
     /// A typical data-centre GPU of this compute capability.
     pub fn typical(sm: u32) -> Self {

@@ -30,6 +30,11 @@ impl Layout {
         Self::in_order(shape, &(0..shape.len()).collect::<Vec<_>>())
     }
 
+    /// How far the last element of `shape` lies from the first, under these `strides`.
+    pub fn reach(shape: &[Expr], strides: &[Expr]) -> Expr {
+        shape.iter().zip(strides).map(|(extent, stride)| (extent - 1) * stride).sum()
+    }
+
     /// No gaps, with the dimensions nested as `order` lists them, outermost first.
     pub fn in_order(shape: &[Expr], order: &[usize]) -> Self {
         let mut strides = vec![Expr::ONE; shape.len()];

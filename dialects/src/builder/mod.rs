@@ -52,6 +52,13 @@ impl Builder {
         self.val(value)
     }
 
+    /// Adds the parameters of `function`, and returns each with its counterpart here.
+    pub fn copy_params(&self, function: &Function) -> Vec<(Value, Val<'_>)> {
+        let names = function.param_names.iter().map(String::as_str).chain(std::iter::repeat(""));
+        let copy = |(&param, name): (&Value, &str)| (param, self.param(name, function.ty(param).clone()));
+        function.body.params.iter().zip(names).map(copy).collect()
+    }
+
     /// A handle on a value that this builder made.
     pub fn val(&self, value: Value) -> Val<'_> {
         Val { builder: self, value }

@@ -18,7 +18,8 @@ impl Expr {
     }
 
     /// An expression free of indices that this one is never above.
-    pub fn upper_bound(&self) -> Option<Self> {
+    #[cfg(test)]
+    pub(super) fn upper_bound(&self) -> Option<Self> {
         self.bound(Side::Upper)
     }
 

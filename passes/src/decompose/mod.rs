@@ -98,9 +98,7 @@ struct Decomposer<'b> {
 impl<'b> Decomposer<'b> {
     fn run(mut self) -> Result<Function> {
         let (function, builder) = (self.function, &self.context.builder);
-        for (position, &param) in function.body.params.iter().enumerate() {
-            let name = function.param_names.get(position).map_or("", String::as_str);
-            let val = builder.param(name, function.ty(param).clone());
+        for (param, val) in builder.copy_params(function) {
             let is_tensor = val.ty().as_tensor().is_some();
             self.slots[param.index()] =
                 Some(if is_tensor { Slot::Tensor(self.context.input(val)) } else { Slot::Host(val) });

@@ -25,16 +25,12 @@ pub(super) fn emit(graph: &Graph, actions: Vec<Action>) -> Result<Module> {
         graph,
         builder: &builder,
         definitions: function.definitions(),
-        values: FxHashMap::default(),
+        values: builder.copy_params(function).into_iter().collect(),
         buffers: FxHashMap::default(),
         bodies: FxHashMap::default(),
         names: [function.name.clone()].into_iter().collect(),
         groups: Vec::new(),
     };
-    for (position, &param) in function.body.params.iter().enumerate() {
-        let name = function.param_names.get(position).map_or("", String::as_str);
-        emitter.values.insert(param, builder.param(name, function.ty(param).clone()));
-    }
     for action in actions {
         let (Action::Single(step) | Action::Launch(_, step)) = action;
         builder.set_location(&graph.steps[step].location);

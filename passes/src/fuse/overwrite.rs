@@ -2,7 +2,7 @@
 //!
 //! This lowers the peak of memory, and a store to a line that has just been read is cheaper than one to a cold line.
 
-use primfuse_dialects::{Expr, Prim, TensorType, Value};
+use primfuse_dialects::{Expr, Layout, Prim, TensorType, Value};
 
 use super::graph::{Graph, Origin, StepId, Work};
 use super::reuse::is_library_call;
@@ -80,8 +80,7 @@ fn dead_operand(graph: &Graph, usages: &[Usage], step: StepId, position: usize) 
 fn have_equal_room(left: &TensorType, right: &TensorType) -> bool {
     let is_dense = |ty: &TensorType| {
         let Some(layout) = &ty.layout else { return false };
-        let last: Expr = ty.shape.iter().zip(&layout.strides).map(|(extent, stride)| (extent - 1) * stride).sum();
-        layout.offset == 0 && last + 1 == ty.numel()
+        layout.offset == 0 && Layout::reach(&ty.shape, &layout.strides) + 1 == ty.numel()
     };
     (left.dtype, left.device) == (right.dtype, right.device)
         && left.numel() == right.numel()

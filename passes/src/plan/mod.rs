@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use primfuse_dialects::plan::{Buffer, Input, OpaqueCall, Pointer, Slot, SlotId, Step};
 use primfuse_dialects::{
-    Attr, Call, Error, Expr, Function, HostOp, Module, Op, OpKind, Plan, Prim, Result, Targets, TensorType, Type, Value,
+    Attr, Call, Error, Expr, Function, HostOp, Layout, Module, Op, OpKind, Plan, Prim, Result, Targets, TensorType,
+    Type, Value,
 };
 
 use self::launch::Kernels;
@@ -51,8 +52,7 @@ impl<'m> Planner<'m> {
         let params = &self.program.body.params;
         self.plan.binding = self.sizes.bind(params.iter().map(|&param| self.program.ty(param)), 0)?;
         for (position, &param) in params.iter().enumerate() {
-            let name = self.program.param_names.get(position).filter(|name| !name.is_empty());
-            let name = name.cloned().unwrap_or_else(|| position.to_string());
+            let name = self.program.param_label(position);
             self.plan.inputs.push(Input { name, written: false });
             self.new_slot(param)?;
         }
@@ -194,6 +194,5 @@ impl<'m> Planner<'m> {
 /// The number of elements from a tensor's first to just past its last; zero if it has none.
 fn span(ty: &TensorType) -> Expr {
     let Some(layout) = &ty.layout else { return Expr::ZERO };
-    let last: Expr = ty.shape.iter().zip(&layout.strides).map(|(extent, stride)| (extent - 1) * stride).sum();
-    ty.shape.iter().fold(last + 1, |span, extent| span * extent.minimum(1))
+    ty.shape.iter().fold(Layout::reach(&ty.shape, &layout.strides) + 1, |span, extent| span * extent.minimum(1))
 }

@@ -157,8 +157,8 @@ impl Windows {
     /// The most windows that span one input.
     fn overlap(&self) -> Expr {
         match &self.sliding {
-            Some(sliding) => ceil_div(&self.reach(sliding), &sliding.stride),
-            None => ceil_div(&self.outputs, &self.inputs) + 1,
+            Some(sliding) => self.reach(sliding).ceil_div(&sliding.stride),
+            None => self.outputs.ceil_div(&self.inputs) + 1,
         }
     }
 
@@ -171,10 +171,6 @@ impl Windows {
         let [start, end] = self.bounds(output);
         [output, output.ge(0) & output.lt(&self.outputs) & start.le(input) & input.lt(end)]
     }
-}
-
-fn ceil_div(dividend: &Expr, divisor: &Expr) -> Expr {
-    (dividend + divisor - 1).floor_div(divisor)
 }
 
 /// The windows over the last dimensions of a tensor.
@@ -219,8 +215,7 @@ impl Pool {
                 return Err(Error::unsupported("it has no windows"));
             }
             let even = inputs.modulo(&outputs) == 0;
-            let taps =
-                if even { inputs.floor_div(&outputs) } else { (ceil_div(&inputs, &outputs) + 1).minimum(&inputs) };
+            let taps = if even { inputs.floor_div(&outputs) } else { (inputs.ceil_div(&outputs) + 1).minimum(&inputs) };
             let sliding = even.then(|| Sliding { stride: taps.clone(), padding: 0, dilation: 1 });
             Ok(Windows { inputs, outputs, taps, sliding })
         })

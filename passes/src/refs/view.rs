@@ -285,7 +285,7 @@ pub(super) fn as_strided(x: Tensor, shape: Vec<Expr>, strides: Vec<Expr>, offset
     let (owner, builder) = (x.owner(), x.builder());
     let (order, numel) = (layout::storage_order(builder, &owner.ty()), owner.ty().numel());
     let first = offset.unwrap_or(x.layout().offset) - owner.layout().offset;
-    let last = &first + shape.iter().zip(&strides).map(|(extent, stride)| (extent - 1) * stride).sum::<Expr>();
+    let last = &first + Layout::reach(&shape, &strides);
     let slacks = [first.clone(), &numel - 1 - last];
     let inside = || slacks.iter().chain(&strides).all(|slack| builder.at_most(&Expr::ZERO, slack));
     if !layout::is_dense_in(builder, &owner.ty(), &order) || !(Expr::product(&shape) == 0 || inside()) {

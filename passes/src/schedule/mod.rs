@@ -39,19 +39,12 @@ pub fn schedule(module: &Module, targets: &Targets, misaligned_inputs: &[usize])
         functions: module.functions.iter().map(|function| (&*function.name, function)).collect(),
         targets,
         builder: &builder,
-        values: FxHashMap::default(),
-        alignments: FxHashMap::default(),
+        values: builder.copy_params(program).into_iter().collect(),
+        alignments: misaligned_inputs.iter().filter_map(|&at| Some((*program.body.params.get(at)?, 1))).collect(),
         schedules: FxHashMap::default(),
         kernels: IndexMap::new(),
         names: FxHashSet::default(),
     };
-    for (position, &param) in program.body.params.iter().enumerate() {
-        let name = program.param_names.get(position).map_or("", String::as_str);
-        scheduler.values.insert(param, builder.param(name, program.ty(param).clone()));
-        if misaligned_inputs.contains(&position) {
-            scheduler.alignments.insert(param, 1);
-        }
-    }
     for op in &program.body.ops {
         builder.set_location(&op.location);
         scheduler.visit(program, op).map_err(|error| error.at(&op.location))?;

@@ -129,10 +129,7 @@ impl<'a> Saturation<'a> {
 
         let builder = Builder::new(function);
         let mut built = Built { of_value: vec![None; function.types.len()], of_class: vec![None; graph.len()] };
-        for (position, &param) in function.body.params.iter().enumerate() {
-            let name = function.param_names.get(position).map_or("", String::as_str);
-            built.of_value[param.index()] = Some(builder.param(name, function.ty(param).clone()));
-        }
+        builder.copy_params(function).into_iter().for_each(|(param, val)| built.of_value[param.index()] = Some(val));
         for &step in &self.steps {
             if let Step::Pinned(position) = step {
                 let op = &function.body.ops[position];

@@ -72,8 +72,7 @@ impl<'a> Interpreter<'a> {
         self.symbols.learn(&types, inputs);
         for (position, (ty, input)) in types.into_iter().zip(inputs).enumerate() {
             if !self.symbols.has_shape(ty, input) || self.misplaced(ty, input).is_some() {
-                let name = self.program.param_names.get(position).filter(|name| !name.is_empty());
-                let name = name.cloned().unwrap_or_else(|| position.to_string());
+                let name = self.program.param_label(position);
                 return Err(Refusal::Input {
                     position,
                     name,

@@ -13,7 +13,7 @@ pub(super) fn render(program: &Function) -> String {
         defines.iter().for_each(|value| producers[value.index()] = id.clone());
     };
     for (position, &param) in program.body.params.iter().enumerate() {
-        let name = program.param_names.get(position).map_or("", String::as_str);
+        let name = program.param_label(position);
         add(format!("input{position}"), format!("%{name}"), "lightgrey", &[], &[param], "");
     }
     for (position, op) in program.body.ops.iter().enumerate() {

@@ -19,9 +19,6 @@ use crate::{Failure, Result, note};
 
 const SEPARATOR: &str = "// -----";
 
-/// The GPU that is meant where none is named.
-const DEFAULT_SM: u32 = 90;
-
 /// Reads primfuse's IR or TorchScript IR, runs passes on it, and prints the result.
 #[derive(Parser)]
 #[command(name = "primfuse-opt", bin_name = "primfuse-opt", version)]
@@ -184,7 +181,7 @@ impl Args {
     }
 
     fn targets(&self) -> Targets {
-        let gpu = Target::Gpu(GpuTarget::typical(DEFAULT_SM));
+        let gpu = Target::Gpu(GpuTarget::default());
         match self.target.first() {
             Some(target) => Targets::all(target.clone()),
             None if self.emit == Emit::Ptx => Targets::all(gpu),

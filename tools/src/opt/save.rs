@@ -5,7 +5,7 @@ use std::path::Path;
 use primfuse::ir::{Device, GpuTarget, Target, Type};
 use primfuse::{ExportOptions, passes};
 
-use super::{Args, DEFAULT_SM};
+use super::Args;
 use crate::run::files;
 use crate::source::Source;
 use crate::{Failure, Result};
@@ -23,7 +23,7 @@ pub(super) fn save(args: &Args, source: &Source) -> Result<()> {
     let mut options = ExportOptions { targets: args.target.clone(), fast_math: args.fast_math, ..Default::default() };
     let mut tensors = function.types.iter().filter_map(Type::as_tensor);
     if options.targets.is_empty() && tensors.any(|tensor| tensor.device != Device::Cpu) {
-        options.targets.push(Target::Gpu(GpuTarget::typical(DEFAULT_SM)));
+        options.targets.push(Target::Gpu(GpuTarget::default()));
     }
     for text in &args.weight {
         let (name, file) = assignment(text, "--weight", "NAME=FILE")?;

@@ -14,9 +14,6 @@ use rayon::prelude::*;
 use super::{inputs, saved};
 use crate::Result;
 
-/// The architecture with the most features to simulate.
-const SIMULATED_SM: u32 = 90;
-
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(super) enum Machine {
     /// The GPU if there is one, and otherwise the CPU
@@ -55,7 +52,7 @@ impl Runner {
         let cpu = Target::Cpu(CpuTarget::host());
         let targets = match machine {
             Machine::Reference => return Ok(Self { program, code: Code::Interpreted }),
-            Machine::Sim => Targets::all(Target::Gpu(GpuTarget::typical(SIMULATED_SM))),
+            Machine::Sim => Targets::all(Target::Gpu(GpuTarget::default())),
             _ if on_gpu => Targets { cpu, cuda: Target::Gpu(cuda::target(ordinal.unwrap_or(0))?) },
             _ => Targets::all(cpu),
         };

@@ -67,8 +67,7 @@ impl Writer {
         for (position, &param) in function.body.params.iter().enumerate() {
             params.push(stored.get(&position).map_or(Region::Input(manifest.inputs.len()), |&at| Region::Weight(at)));
             if !stored.contains_key(&position) {
-                let name = function.param_names.get(position).filter(|name| !name.is_empty());
-                let name = name.cloned().unwrap_or_else(|| position.to_string());
+                let name = function.param_label(position);
                 manifest.inputs.push(input_spec(name, function.ty(param), &sizes)?);
             }
         }
