@@ -18,6 +18,9 @@ struct Place {
 
 type PlaceId = usize;
 
+/// An index with more is not composed any further: simplifying it would cost more than it could save.
+const MAX_ATOMS: usize = 48;
+
 /// What the program has decided about its values so far.
 pub(super) struct Values<'f> {
     pub definitions: Vec<Option<&'f Op>>,
@@ -197,7 +200,6 @@ impl<'a, 'f> Lowering<'a, 'f> {
     /// A reshape repeats its index for each dimension, so a chain of those that do not simplify would grow without
     /// bound. A large index becomes a node of its own, which later ones only name.
     fn named_if_large(&mut self, index: Expr, extent: &Expr, guard: &[Expr]) -> Expr {
-        const MAX_ATOMS: usize = 256;
         if atoms(&index) <= MAX_ATOMS || !(guard.is_empty() || (extent - 1).is_non_negative()) {
             return index;
         }
@@ -267,7 +269,7 @@ impl<'a, 'f> Lowering<'a, 'f> {
     fn index_arithmetic(&mut self, op: ScalarOp, operands: &[NodeId], dtype: DType) -> Option<NodeId> {
         const MAX_COEFFICIENT: u64 = 1 << 30;
         let is_modest = |expr: &Expr| {
-            atoms(expr) <= 48 && expr.summands().all(|term| term.coefficient.unsigned_abs() <= MAX_COEFFICIENT)
+            atoms(expr) <= MAX_ATOMS && expr.summands().all(|term| term.coefficient.unsigned_abs() <= MAX_COEFFICIENT)
         };
         let exprs: Vec<Expr> =
             operands.iter().map(|&node| self.as_expr(node).filter(is_modest)).collect::<Option<_>>()?;

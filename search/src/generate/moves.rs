@@ -111,7 +111,7 @@ impl Generator {
 
     /// Views whose indices do not simplify.
     fn shuffle(&mut self, x: &Var) -> Option<Var> {
-        (0..self.pick(&[1, 1, 2, 6])).try_fold(x.clone(), |shuffled, _| {
+        (0..self.pick(&[1, 1, 1, 2, 4])).try_fold(x.clone(), |shuffled, _| {
             let transposed = self.exact("transpose($, 0, -1)", &[&shuffled])?;
             self.exact(&format!("reshape($, {:?})", x.ty.shape), &[&transposed])
         })
