@@ -35,15 +35,17 @@ def compile_graph(
     """Compiles a graph from Dynamo. Its forward and backward graphs are appended to `made`, if that is given."""
 
     settings, training = options.settings(), needs_gradients(examples)
-    # The wrapper turns these off for the ops that PyTorch runs.
-    needs_modes_off = training or _torch.is_autocasting()
+    # The wrapper turns gradients and autocast off for the ops that PyTorch runs.
+    may_unwrap = not training and not _torch.is_autocasting()
+    # `compiler` lives until the backward graph is compiled, so it must not hold the examples.
+    input_types = [type(example) for example in examples]
     unwrapped: list[CompiledGraph] = []
 
     def compiler(aten_module: fx.GraphModule, role: str) -> CompiledGraph:
         graph = CompiledGraph(aten_module, role, settings, options.cuda_graphs)
         if made is not None:
             made.append(graph)
-        if role == "inference" and not needs_modes_off and _torch.needs_no_wrapper(module, examples, aten_module):
+        if role == "inference" and may_unwrap and _torch.needs_no_wrapper(module, input_types, aten_module):
             unwrapped.append(graph)
         return graph
 

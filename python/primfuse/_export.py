@@ -1,5 +1,6 @@
 """`export`: from a module to a `.pfx` file, through `torch.export`."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import _decompositions, _fx, _primfuse, _torch
 from ._dimensions import Dimensions
@@ -67,8 +69,11 @@ def _trace(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any)
         return name in _PRODUCTS or (_primfuse.has_ref(name) and not _torch.is_composite(target))
 
     table = {**torch.export.default_decompositions().materialize(), **_decompositions.long_tail()}
+    # Attention stays whole, but tracing it through a GPU's fused kernels would assume that lengths are aligned.
+    leaves = _torch.tree_flatten((args, kwargs, list(module.parameters())))[0]
+    on_gpu = any(isinstance(leaf, torch.Tensor) and leaf.is_cuda for leaf in leaves)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH) if on_gpu else contextlib.nullcontext():
             program: ExportedProgram = torch.export.export(
                 module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
             )

@@ -338,7 +338,7 @@ def _forward_metadata() -> Any:
     return torch._guards.TracingContext.get().fw_metadata
 
 
-def needs_no_wrapper(outer: fx.GraphModule, examples: Sequence[object], inner: fx.GraphModule) -> bool:
+def needs_no_wrapper(outer: fx.GraphModule, input_types: Sequence[type], inner: fx.GraphModule) -> bool:
     """Whether AOTAutograd's wrapper around `inner`, the inference graph that it is handing over, would do nothing.
 
     `outer` is Dynamo's graph. The wrapper costs more than a small kernel does.
@@ -349,8 +349,8 @@ def needs_no_wrapper(outer: fx.GraphModule, examples: Sequence[object], inner: f
     ]
     plain = (torch.Tensor, torch.nn.Parameter, FakeTensor)
     return (
-        all(type(value) in plain for value in (*examples, *results))
-        and len(inner.graph.find_nodes(op="placeholder")) == len(examples)
+        all(kind in plain for kind in (*input_types, *map(type, results)))
+        and len(inner.graph.find_nodes(op="placeholder")) == len(input_types)
         and len(tree_flatten(inner.graph.output_node().args)[0]) == len(results)
         and not any(x.mutates_data or x.mutates_metadata or x.mutates_storage_metadata for x in found.input_info)
         and not (found.num_outputs_aliased or found.num_unsafe_view_outputs or found.dynamic_outputs or found.tokens)

@@ -53,6 +53,8 @@ EXCEPTIONS = [
         r"|geqrf|ormqr|pinverse|logdet|matrix_exp|triangular_solve|norm\.nuc|sparse\..*|to_sparse|view_as_complex"
         r"|complex|polar|cdouble|cfloat|chalf",
     ),
+    Excuse("fallback", "the seed of dropout comes from PyTorch", ops=r".*attention.*", detail=r"randint"),
+    Excuse("fallback", "a zero tensor has no memory", detail=r"_efficientzerotensor"),
     Excuse("fallback", "it sorts", ops=r"(arg|m)?sort|topk|kthvalue|mode|.*median|.*quantile|isin"),
     Excuse(
         "fallback",
@@ -113,6 +115,11 @@ EXCEPTIONS = [
         ops=r"remainder|__rmod__|fmod",
         cases=r"float\d+-\w+-(cpu|simulator)",
     ),
-    Excuse("accuracy", "the sample is a short sum that cancels", ops=r"addr|addbmm|.*multilabel_margin_loss", cases="float32"),
+    Excuse(
+        "accuracy",
+        "the sample is a short sum that cancels",
+        ops=r"addr|addbmm|addcdiv|.*multilabel_margin_loss",
+        cases="float32",
+    ),
     Excuse("accuracy", "eager's series has few terms", ops=r"special\.bessel_.*|polygamma.*_n_1", cases="float64"),
 ]

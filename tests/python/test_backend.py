@@ -1,8 +1,10 @@
 """Options, failures, threads, streams and CUDA graphs."""
 
 import copy
+import gc
 import multiprocessing
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -69,6 +71,17 @@ def test_a_failure_of_the_compiler_otherwise_warns_once(monkeypatch):
     assert len(caught) == 1
     assert results == [[-1, -1, -1]] * 2
     assert primfuse.stats().fallback_ops == {"aten.neg": 2}
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_first_inputs_are_not_kept_alive(training):
+    compiled, x = torch.compile(normalize, backend="primfuse"), torch.randn(4, 9, requires_grad=training)
+    result, alive = compiled(x), weakref.ref(x)
+    if training:
+        result.sum().backward()
+    del x, result
+    gc.collect()
+    assert alive() is None
 
 
 def test_threads_share_a_program(device):
