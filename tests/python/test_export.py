@@ -121,15 +121,18 @@ def embedder(device):
     return Embedder().to(device).eval()
 
 
-def test_minilm(saved, device):
+@pytest.mark.parametrize(("device", "traced_on"), [("cpu", "cpu"), ("cuda", "cuda"), ("cuda", "cpu")])
+def test_minilm(saved, device, traced_on):
     def batch(rows, length):
         lengths = torch.randint(1, length + 1, (rows, 1), device=device)
         return torch.randint(1000, (rows, length), device=device), (
             torch.arange(length, device=device) < lengths
         ).long()
 
-    model, dims = embedder(device), {0: Dim("batch", max=64), 1: Dim("length", max=128)}
-    program = saved(model, batch(4, 16), (dims, dims))
+    model, dims = embedder(device).to(traced_on), {0: Dim("batch", max=64), 1: Dim("length", max=128)}
+    examples = tuple(x.to(traced_on) for x in batch(4, 16))
+    program = saved(model, examples, (dims, dims), target=None if traced_on == device else "sm_80")
+    model.to(device)
     for shape in [(1, 1), (1, 9), (4, 16), (3, 77), (64, 5), (2, 128)]:
         args = batch(*shape)
         primfuse.reset_stats()
