@@ -66,7 +66,7 @@ EXCEPTIONS = [
         "fallback",
         "indexing by a mask gives a shape that depends on data",
         ops=r"__getitem__|index_put|masked_scatter|masked_fill",
-        detail=r"index|nonzero|masked_scatter_backward",
+        detail=r"index|nonzero|masked_scatter_backward|sum",
     ),
     Excuse("fallback", "it reaches memory outside its input", ops=r"as_strided.*", detail=r"as_strided"),
     Excuse(
@@ -121,5 +121,6 @@ EXCEPTIONS = [
         ops=r"addr|addbmm|addcdiv|.*multilabel_margin_loss",
         cases="float32",
     ),
+    Excuse("accuracy", "a trace calls another routine of the library than eager does", ops=r"linalg\.cond"),
     Excuse("accuracy", "eager's series has few terms", ops=r"special\.bessel_.*|polygamma.*_n_1", cases="float64"),
 ]
