@@ -4,7 +4,7 @@
     leaks.py [--device cuda] [--calls 100000] [--compilations 1000]
 
 After a warm-up that fills the caches, each row gives the growth in MiB at every fifth of the run.
-  host    the resident size.
+  host    the resident size, without the pages of files.
   device  what the GPU's driver has handed out, code included.
 Exits 1 if anything grows by more than 16 MiB.
 """
@@ -31,7 +31,8 @@ READINGS = 5
 def usage(device: str) -> dict[str, float]:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    used = {"host": int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()}
+    _, resident, of_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    used = {"host": (resident - of_files) * resource.getpagesize()}
     if device != "cpu":
         torch.cuda.synchronize()
         free, total = torch.cuda.mem_get_info()
