@@ -78,7 +78,7 @@ fn run(program: &impl Program, dynamic: bool, target: Target) -> Module {
         results.iter().map(|result| result.materialize(&Layout::contiguous(&result.shape()).strides)).collect();
     let function = builder.finish(&results).unwrap();
     let targets = Targets::all(target);
-    let fused = parse(&fuse(&function).unwrap().module.to_string(), "fused").unwrap();
+    let fused = parse(&fuse(&function, &[]).unwrap().module.to_string(), "fused").unwrap();
     let scheduled = schedule(&fused, &targets, &[]).unwrap_or_else(|error| panic!("{error}\n{fused}"));
     verify(&scheduled).unwrap();
 

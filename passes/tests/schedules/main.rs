@@ -175,7 +175,7 @@ fn library_calls_share_equal_copies() {
       return %a, %c, %0
     }";
     let program = primfuse_dialects::parse(text, "test").unwrap();
-    assert_eq!(allocations(&primfuse_passes::fuse(program.main().unwrap()).unwrap().module), 2);
+    assert_eq!(allocations(&primfuse_passes::fuse(program.main().unwrap(), &[]).unwrap().module), 2);
 }
 
 #[test]
