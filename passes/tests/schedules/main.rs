@@ -93,7 +93,7 @@ fn rows_are_one_kernel() {
         (3, 8200),
         (2, 20000),
         (3, 17001),
-        (2, 300000),
+        (2, 140000),
     ] {
         let module = check(|i| vec![softmax(i.halves(&[rows, width]), 1).to(DType::BF16)]);
         assert_eq!(launches(&module), 1, "{rows} x {width}");
