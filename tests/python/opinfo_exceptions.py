@@ -55,6 +55,7 @@ EXCEPTIONS = [
     ),
     Excuse("fallback", "the seed of dropout comes from PyTorch", ops=r".*attention.*", detail=r"randint"),
     Excuse("fallback", "a zero tensor has no memory", detail=r"_efficientzerotensor"),
+    Excuse("fallback", "a trace copies a list of indices to the GPU", "__getitem__", "torchscript-cuda", r"\.to$"),
     Excuse("fallback", "it sorts", ops=r"(arg|m)?sort|topk|kthvalue|mode|.*median|.*quantile|isin"),
     Excuse(
         "fallback",
