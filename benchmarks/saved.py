@@ -2,12 +2,13 @@
 
 saved.py examples/embed/target/release/embed FOLDER
 
-FOLDER is what examples/embed/export.py wrote. Each engine is a process that reads sentences and prints embeddings, with
-its default number of threads. The two in Python are this file again, and import only what they need.
+FOLDER is what examples/embed/export.py wrote. Each engine is a process that reads sentences and prints embeddings. The
+two in Python are this file again, and import only what they need.
 """
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -39,7 +40,9 @@ def onnx_model(path: str) -> Model:
     import numpy as np
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0"))
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def embed(ids: Any, mask: Any) -> Any:
         tokens = session.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})[0]
@@ -126,9 +129,12 @@ def main() -> None:
     parser.add_argument("program", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rounds", type=int, default=3, help="the engines take turns, and each figure is the median")
+    parser.add_argument("--threads", type=int, help="for each engine; by default, its own choice")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     parser.add_argument("--time", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.threads:
+        os.environ.update(dict.fromkeys(["RAYON_NUM_THREADS", "OMP_NUM_THREADS"], str(args.threads)))
     if args.serve:
         serve(pytorch_model() if args.serve == "pytorch" else onnx_model(args.serve), args.folder, args.time)
     else:

@@ -73,11 +73,8 @@ pub(super) fn verify_checksum(file: &[u8]) -> Result<(), FileError> {
     if blake3::hash(&file[CHECKSUM.end..]) == file[CHECKSUM] { Ok(()) } else { Err(FileError::Checksum) }
 }
 
-/// Zeroed memory that starts on a page.
+/// Zeroed memory that starts on a page. Huge pages are not asked for: in a virtual machine, they made loading four
+/// times slower.
 pub(super) fn pages(bytes: usize) -> Result<MmapMut> {
-    let memory = MmapMut::map_anon(bytes).map_err(|_| Error::OutOfMemory(bytes))?;
-    // Huge pages fill faster and spare the TLB during products. Where the system has none, small ones do.
-    #[cfg(target_os = "linux")]
-    let _ = memory.advise(memmap2::Advice::HugePage);
-    Ok(memory)
+    MmapMut::map_anon(bytes).map_err(|_| Error::OutOfMemory(bytes))
 }
