@@ -32,16 +32,24 @@ pub mod report;
 mod stats;
 mod variant;
 
+#[doc(hidden)]
 pub use cache::build_id;
-pub use error::{Error, Result, catch_panic};
+#[doc(hidden)]
+pub use error::catch_panic;
+pub use error::{Error, Result};
 pub use export::{ExportOptions, export};
 pub use options::{Engine, Options};
+#[doc(hidden)]
 pub use primfuse_codegen as codegen;
 pub use primfuse_dialects as ir;
-pub use primfuse_passes::{self as passes, Lowerings};
+#[doc(hidden)]
+pub use primfuse_passes as passes;
+pub use primfuse_passes::Lowerings;
 pub use primfuse_runtime::{self as runtime, Tensor};
 pub use program::{Dispatch, Program};
-pub use stats::{Stats, count_launches, count_opaque_call, op_label, reset_stats, stats};
+pub use stats::{Stats, reset_stats, stats};
+#[doc(hidden)]
+pub use stats::{count_launches, count_opaque_call, op_label};
 pub use variant::{Assumptions, Variant};
 
 /// Reads a function from the IR's text, or from TorchScript IR. `file` names the text in errors.

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use primfuse_passes::Lowerings;
 
-/// How to compile a program.
+/// How to compile a program. Start from the default, and set fields.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Options {
     /// Allows rewrites that change results: `x * 0 -> 0`, reassociation and dropped roundings.
     pub fast_math: bool,
@@ -26,6 +27,7 @@ impl Default for Options {
 
 /// What runs a program.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Engine {
     /// Generated code, on each tensor's own device.
     #[default]

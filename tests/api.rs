@@ -30,7 +30,9 @@ fn check_row_sums(program: &Program, device: Device, [rows, width]: [i64; 2], of
 #[test]
 fn one_program_serves_every_size_and_alignment_from_several_threads() {
     for engine in [Engine::Native, Engine::Simulator] {
-        let program = &compile(ROW_SUMS, Options { engine, ..Options::default() });
+        let mut options = Options::default();
+        options.engine = engine;
+        let program = &compile(ROW_SUMS, options);
         std::thread::scope(|scope| {
             for shape in [[2, 8], [5, 3], [1, 9000], [0, 4], [3, 0]] {
                 scope.spawn(move || (0..2).for_each(|offset| check_row_sums(program, Device::Cpu, shape, offset)));
@@ -118,8 +120,9 @@ fn products_and_attention_need_no_host() {
 
 #[test]
 fn an_exported_program_runs_at_other_sizes() {
-    let (weights, maxima) = (vec![("w".into(), projection())], [("n".into(), 16)].into());
-    let options = ExportOptions { weights, maxima, ..ExportOptions::default() };
+    let mut options = ExportOptions::default();
+    options.weights.push(("w".into(), projection()));
+    options.maxima.insert("n".into(), 16);
     let saved = primfuse::export(&primfuse::parse(ATTENTION, "test.mlir").unwrap(), &options).unwrap();
     // SAFETY: the program has just been made.
     let program = unsafe { saved.load(Device::Cpu) }.unwrap();

@@ -45,7 +45,7 @@ def _example(node: fx.Node) -> Any:
 def _is_plain_mask(mask: object, call: fx.Node) -> bool:
     if not isinstance(mask, fx.Node) or not all(_torch.is_plain_fake(_example(x)) for x in (mask, call)):
         return False
-    return _example(mask).dtype == torch.bool and _example(mask).dim() >= 2
+    return bool(_example(mask).dtype == torch.bool and _example(mask).dim() >= 2)
 
 
 def _kind(example: torch.Tensor, value: torch.Tensor | None) -> str | None:

@@ -252,9 +252,12 @@ def global_state() -> tuple[object, ...]:
     return torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype(), *autocast
 
 
-class only_pure_ops(TorchDispatchMode):
+def only_pure_ops() -> contextlib.AbstractContextManager[object]:
     """Raises a `ValueError` at an op that might give another result when run again."""
+    return _PureOps()  # type: ignore[no-untyped-call]
 
+
+class _PureOps(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _types: object, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.name():
             raise ValueError(f"{op} is not pure")

@@ -120,8 +120,9 @@ impl Program {
         let mut lowerings = lowerings::from_python(&settings.lowerings)?;
         lowerings.deterministic = settings.deterministic;
         let interpreted = (settings.engine == "interpreter").then(|| decompose(&function, &lowerings)).transpose()?;
-        let donated_inputs = settings.donated_inputs.iter().copied().collect();
-        let options = Options { fast_math: settings.fast_math, engine, lowerings, donated_inputs };
+        let mut options = Options::default();
+        (options.fast_math, options.engine, options.lowerings) = (settings.fast_math, engine, lowerings);
+        options.donated_inputs.extend(&settings.donated_inputs);
         let program = primfuse::Program::new(function, options)?;
         Ok(Self { program, constants, strict: settings.strict, interpreted, fallback: OnceLock::new() })
     }
@@ -164,7 +165,8 @@ impl Program {
         if self.strict || program.options().engine == Engine::Host {
             return Err(failure.into());
         }
-        let options = Options { engine: Engine::Host, ..Options::default() };
+        let mut options = Options::default();
+        options.engine = Engine::Host;
         if self.fallback.set(primfuse::Program::new(program.function().clone(), options)?).is_ok() {
             let message = format!("primfuse left a graph to PyTorch: {failure}").replace('\0', "");
             PyErr::warn(py, &py.get_type::<FallbackWarning>(), &CString::new(message).unwrap_or_default(), 1)?;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use primfuse::ir::{Device, Target};
 use primfuse::runtime::saved::{self, LoadedProgram};
 use primfuse::runtime::{Geometry, Host, Tensor, TensorInfo, cuda};
-use primfuse::{ExportOptions, Lowerings, catch_panic};
+use primfuse::{ExportOptions, catch_panic};
 use pyo3::prelude::*;
 
 use crate::error::{Error, Result};
@@ -38,15 +38,16 @@ pub fn export<'py>(
         Ok((name.clone(), info.ok_or_else(|| Error::new_err(format!("the weight `{name}` is not a dense tensor")))?))
     });
     let inspected = inspected.collect::<Result<Vec<_>>>()?;
-    let (fast_math, mut lowerings) = (settings.fast_math, Lowerings::default());
-    lowerings.deterministic = settings.deterministic;
+    let Settings { fast_math, deterministic, .. } = settings;
     Ok(py.detach(|| -> primfuse::Result<()> {
         let borrow = |(name, info): (String, TensorInfo)| {
             // SAFETY: `weights` keeps the tensors alive, and they are only read.
             unsafe { Tensor::from_raw(&info.geometry, info.address) }.map(|tensor| (name, tensor))
         };
-        let weights = inspected.into_iter().map(borrow).collect::<std::result::Result<_, _>>()?;
-        let options = ExportOptions { targets, weights, maxima, fast_math, lowerings, note };
+        let mut options = ExportOptions::default();
+        (options.targets, options.maxima, options.note) = (targets, maxima, note);
+        (options.fast_math, options.lowerings.deterministic) = (fast_math, deterministic);
+        options.weights = inspected.into_iter().map(borrow).collect::<std::result::Result<_, _>>()?;
         Ok(primfuse::export(&function, &options)?.save(path)?)
     })?)
 }

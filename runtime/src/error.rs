@@ -10,6 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a program cannot take these inputs. Nothing has run, so the caller may try another.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum Refusal {
     /// There are too many or too few inputs.
     #[error("the program takes {expected} inputs, but was given {found}")]
@@ -67,6 +68,7 @@ pub enum Refusal {
 
 /// Why loading or running failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// The program cannot take these inputs.
     #[error(transparent)]

@@ -21,8 +21,9 @@ use crate::{Error, Options, Result, cache, catch_panic, pipeline};
 /// dimension that has no maximum.
 const MAX_ELEMENTS: i64 = 1 << 40;
 
-/// What to make of a function in [`export`].
+/// What to make of a function in [`export`]. Start from the default, and set fields.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct ExportOptions {
     /// The machines to generate code for, none of which has to be present. Empty means this CPU.
     pub targets: Vec<Target>,

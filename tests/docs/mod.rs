@@ -45,12 +45,10 @@ fn the_examples_run() -> Result<(), Box<dyn std::error::Error>> {
 
     let function = program.function().clone();
     let scale = Tensor::from_slice(&[2], &[10.0f32, 0.5])?;
-    let options = ExportOptions {
-        targets: vec!["x86-64-v3".parse()?, "sm_80".parse()?],
-        weights: vec![("scale".into(), scale)],
-        maxima: [("n".into(), 1024)].into(),
-        ..ExportOptions::default()
-    };
+    let mut options = ExportOptions::default();
+    options.targets = vec!["x86-64-v3".parse()?, "sm_80".parse()?];
+    options.weights.push(("scale".into(), scale));
+    options.maxima.insert("n".into(), 1024);
     primfuse::export(&function, &options)?.save("scaled_relu.pfx")?;
     assert_eq!(SavedProgram::open("scaled_relu.pfx")?.targets().count(), 2);
 
@@ -69,7 +67,7 @@ fn the_examples_run() -> Result<(), Box<dyn std::error::Error>> {
     assert_eq!(outputs[0].tensor()?.to_vec::<f32>()?, [20.0]);
 
     let text = "func @f(%x: tensor<2x3xf32>) { %0 = aten.sum(%x, [1]) return %0 }";
-    let options = ExportOptions { targets: vec!["cpu".parse()?], ..ExportOptions::default() };
+    let options = ExportOptions::default();
     primfuse::export(&primfuse::parse(text, "f.mlir")?, &options)?.save("model.pfx")?;
     use primfuse_runtime::Device;
     use primfuse_runtime::saved::{HostSlice, SavedProgram};

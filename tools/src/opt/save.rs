@@ -20,7 +20,8 @@ pub(super) fn save(args: &Args, source: &Source) -> Result<()> {
     }
     let module = args.timed("read", || passes::read(&source.text, &source.name))?;
     let function = module.main()?;
-    let mut options = ExportOptions { targets: args.target.clone(), fast_math: args.fast_math, ..Default::default() };
+    let mut options = ExportOptions::default();
+    (options.targets, options.fast_math) = (args.target.clone(), args.fast_math);
     let mut tensors = function.types.iter().filter_map(Type::as_tensor);
     if options.targets.is_empty() && tensors.any(|tensor| tensor.device != Device::Cpu) {
         options.targets.push(Target::Gpu(GpuTarget::default()));
