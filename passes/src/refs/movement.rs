@@ -164,7 +164,7 @@ pub(super) fn flip(x: Val, dims: Vec<i64>) -> Result<Val> {
 }
 
 fn roll(x: Val, shifts: Vec<Expr>, dims: Vec<i64>) -> Result<Val> {
-    if x.tensor().numel() == 0 || x.rank() == 0 {
+    if x.builder.equal(&x.tensor().numel(), &Expr::ZERO) || x.rank() == 0 {
         return Ok(x);
     }
     if dims.is_empty() {
