@@ -134,7 +134,7 @@ fn what_a_target_cannot_run_is_an_error_with_a_location() {
     assert_eq!(refusal("threads = 32, cluster = 1", "", &gpu(75)), "error: sm_75 is older than sm_80");
     assert_eq!(
         refusal("threads = 32, cluster = 1", hoard, &gpu(90)),
-        "error: sm_90 has less than 240000 bytes of shared memory for a block"
+        "test.mlir:1:1: error: sm_90 has less than 240000 bytes of shared memory for a block"
     );
 }
 
