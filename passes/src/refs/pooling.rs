@@ -201,7 +201,7 @@ impl Pool {
             if rounds_up && x.builder.at_most(&(&inputs + padding), &((&outputs - 1) * stride)) {
                 outputs = outputs - 1;
             }
-            ensure!(x.builder.hint(&outputs) > 0, "a window of {size} does not fit in {inputs} elements");
+            ensure!(x.builder.at_most(&Expr::ONE, &outputs), "a window of {size} does not fit in {inputs} elements");
             let sliding = Some(Sliding { stride: stride.into(), padding, dilation });
             Ok(Windows { inputs, outputs, taps: size.into(), sliding })
         })
