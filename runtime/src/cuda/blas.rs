@@ -169,6 +169,10 @@ unsafe fn multiply_stored(
         let preference = Owned::new(blas, |preference| (blas.create_preference)(preference), blas.destroy_preference)?;
         let limit = Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
         blas.check(preference.set(blas.set_preference, limit, WORKSPACE_BYTES as u64))?;
+        // The other schemes for joining a split product keep its partial sums in the result's dtype.
+        let schemes = Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK;
+        let in_compute_type = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+        blas.check(preference.set(blas.set_preference, schemes, in_compute_type))?;
         for (attribute, matrix) in [
             (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, a),
             (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, b),

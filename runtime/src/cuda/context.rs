@@ -110,7 +110,7 @@ impl Drop for Current {
     }
 }
 
-/// Runs `work`, which uses no stream, so that it does not spoil a graph capture in progress.
+/// Runs `work`, which uses no stream that is being captured, so that it does not spoil a graph capture in progress.
 pub(super) fn outside_capture<T>(work: impl FnOnce() -> T) -> T {
     let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
     // SAFETY: the pointer is to a live mode, and the second call restores what the first replaced.

@@ -8,8 +8,8 @@ use cudarc::driver::{result, sys};
 use primfuse_dialects::{Entry, FunctionKind, TableLayout};
 use smallvec::SmallVec;
 
-use super::Stream;
 use super::context::{Context, Describe, outside_capture};
+use super::{Stream, is_capturing};
 use crate::{Error, Result};
 
 /// What every launch of an entry has in common.
@@ -92,19 +92,6 @@ impl CudaKernel {
         };
         launched.or_else(|error| Err(error).describe(&format!("launching {}", self.name)))
     }
-}
-
-/// # Safety
-///
-/// `stream` must belong to the current context.
-unsafe fn is_capturing(stream: Stream) -> bool {
-    let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    // The default stream cannot be captured. A failure leaves the status as it is, and the launch then reports it.
-    if !stream.0.is_null() {
-        // SAFETY: the caller vouches for the stream, and the pointer is to a live status.
-        unsafe { sys::cuStreamIsCapturing(stream.0.cast(), &mut status) };
-    }
-    status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
 }
 
 /// Compiles and loads `ptx` in the current context. A failure carries the assembler's own message.

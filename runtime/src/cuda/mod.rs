@@ -7,6 +7,7 @@ mod context;
 mod kernel;
 mod memory;
 mod pool;
+mod tail;
 
 use std::ffi::c_void;
 
@@ -16,7 +17,7 @@ use primfuse_dialects::GpuTarget;
 pub(crate) use self::blas::{WORKSPACE_BYTES, multiply, prepare_blas};
 use self::context::{Context, Describe};
 pub(crate) use self::kernel::{BlockShape, CudaKernel};
-pub(crate) use self::memory::{DeviceMemory, download, upload};
+pub(crate) use self::memory::{DeviceMemory, download, finish_uploads, upload};
 pub(crate) use self::pool::Pool;
 use crate::{Error, Result};
 
@@ -27,6 +28,19 @@ pub struct Stream(pub *mut c_void);
 impl Stream {
     /// The legacy default stream.
     pub const DEFAULT: Self = Self(std::ptr::null_mut());
+}
+
+/// # Safety
+///
+/// `stream` must belong to the current context.
+unsafe fn is_capturing(stream: Stream) -> bool {
+    let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    // The default stream cannot be captured. A failure leaves the status as it is, and the launch then reports it.
+    if !stream.0.is_null() {
+        // SAFETY: the caller vouches for the stream, and the pointer is to a live status.
+        unsafe { sys::cuStreamIsCapturing(stream.0.cast(), &mut status) };
+    }
+    status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
 }
 
 /// The machine to compile for, for the GPU with this ordinal. The error says what is missing if there is none.

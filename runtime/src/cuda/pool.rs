@@ -4,12 +4,16 @@ use cudarc::driver::{result, sys};
 
 use super::Stream;
 use super::context::{Context, Describe, outside_capture};
+use super::tail::Tail;
 use crate::Result;
 
 /// A pool that keeps what it has handed out, so that calls after the first get their memory without waiting.
+///
+/// Dropping it waits for the work that it has lent memory to.
 pub(crate) struct Pool {
     context: Context,
     pool: sys::CUmemoryPool,
+    tail: Tail,
 }
 
 // SAFETY: the driver lets any number of threads use one pool.
@@ -26,13 +30,16 @@ impl Pool {
         properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
         properties.location.id = ordinal.into();
-        let mut pool = std::ptr::null_mut();
+        let (mut pool, tail) = (std::ptr::null_mut(), Tail::new(context)?);
         // SAFETY: both pointers are to live values.
-        unsafe { sys::cuMemPoolCreate(&mut pool, &properties) }.result().describe("making a memory pool")?;
-        let (created, mut kept_bytes) = (Self { context, pool }, u64::MAX);
+        outside_capture(|| unsafe { sys::cuMemPoolCreate(&mut pool, &properties) })
+            .result()
+            .describe("making a memory pool")?;
+        let (created, mut kept_bytes) = (Self { context, pool, tail }, u64::MAX);
         let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
         // SAFETY: the pool has just been made, and this attribute is a 64-bit integer.
-        let status = unsafe { sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut kept_bytes).cast()) };
+        let status =
+            outside_capture(|| unsafe { sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut kept_bytes).cast()) });
         status.result().describe("making a memory pool").map(|()| created)
     }
 
@@ -49,7 +56,9 @@ impl Pool {
         status.result().describe("allocating memory")?;
         let outcome = work(address);
         // SAFETY: everything that uses the memory has been queued on this stream.
-        outcome.and(unsafe { result::free_async(address, stream.0.cast()) }.describe("freeing memory"))
+        let freed = unsafe { result::free_async(address, stream.0.cast()) }.describe("freeing memory");
+        // SAFETY: the caller vouches for the stream, and the context is current.
+        outcome.and(freed).and(unsafe { self.tail.follow(stream) })
     }
 }
 

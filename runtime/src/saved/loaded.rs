@@ -47,11 +47,12 @@ pub struct LoadedProgram {
     saved: SavedProgram,
     /// A position in the manifest's builds.
     build: usize,
-    /// Each is loaded when a call first needs it: most belong to other sizes, and a GPU's driver has to compile them.
-    kernels: Vec<OnceLock<Result<Code>>>,
     /// The address of each weight on the device.
     pub(super) weights: Vec<u64>,
+    /// Dropped before the kernels, as it waits for the calls that run them.
     pub(super) memory: Memory,
+    /// Each is loaded when a call first needs it: most belong to other sizes, and a GPU's driver has to compile them.
+    kernels: Vec<OnceLock<Result<Code>>>,
 }
 
 /// Where calls get their scratch memory.
@@ -60,6 +61,7 @@ pub(super) enum Memory {
     Host(Mutex<Vec<MmapMut>>),
     Gpu {
         ordinal: u8,
+        /// Dropped before the weights, as it waits for the calls that read them.
         pool: Pool,
         _weights: DeviceMemory,
     },
@@ -121,7 +123,7 @@ impl SavedProgram {
             address += padded as u64;
         }
         // Calls may come on streams that do not wait for the default one.
-        cuda::synchronize(ordinal)?;
+        cuda::finish_uploads(ordinal)?;
         Ok((addresses, memory))
     }
 }
@@ -182,15 +184,6 @@ impl LoadedProgram {
             })
         };
         self.kernels[position].get_or_init(load).as_ref().map_err(Error::clone)
-    }
-}
-
-impl Drop for LoadedProgram {
-    fn drop(&mut self) {
-        // Kernels on the callers' streams may still be reading the weights. If this fails, they have stopped.
-        if let Device::Cuda(ordinal) = self.device() {
-            let _ = cuda::synchronize(ordinal);
-        }
     }
 }
 
