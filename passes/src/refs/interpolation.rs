@@ -1,5 +1,7 @@
 //! Resizing images: nearest, linear and cubic interpolation, one dimension after another.
 
+use primfuse_dialects::Builder;
+
 use super::indexing::{add_along, positions, take_along};
 use super::prelude::*;
 
@@ -7,8 +9,8 @@ pub(super) fn register(table: &mut Table) {
     macro_rules! interpolation_rows {
         ($($($forward:ident)|+, $($backward:ident)|+ $(, $corners:ident)? => $method:expr;)*) => {$(
             rows! { table, aten, Channels:
-                $($forward)|+(self, output_size, $($corners,)? scales = None, second = None, third = None) =>
-                    |x, outputs, $($corners,)? a, b, c| resize(x, outputs, [a, b, c], $method);
+                $($forward)|+(context, self, output_size, $($corners,)? scales = None, second = None, third = None) =>
+                    |cx, x, outputs, $($corners,)? a, b, c| resize(cx, x, outputs, [a, b, c], $method);
                 $($backward)|+(
                     context, grad_output, output_size, input_size, $($corners,)? scales = None, second = None, third = None
                 ) => |cx, grad, _: Ignored, inputs, $($corners,)? a, b, c| resize_backward(cx, grad, inputs, [a, b, c], $method);
@@ -63,6 +65,17 @@ impl Stretch {
         (is_exact && factor > 0 && (factor as u64).is_power_of_two()).then_some(factor)
     }
 
+    /// Whether eager's kernels disagree on this stretch. Some ignore the factor where the size stays or doubles.
+    fn is_ambiguous(&self, builder: &Builder, method: Method) -> bool {
+        let ignorable = if matches!(method, Method::Nearest { .. }) { 1..=2 } else { 1..=1 };
+        let hides = |factor: f64, whole: i64| {
+            factor.floor() == whole as f64
+                && factor.fract() != 0.0
+                && builder.equal(&(&self.inputs * whole), &self.outputs)
+        };
+        self.factor.is_some_and(|factor| ignorable.into_iter().any(|whole| hides(factor, whole)))
+    }
+
     fn taps<'b>(&self, beside: Val<'b>, method: Method) -> Vec<Tap<'b>> {
         let output = positions(beside, self.outputs.clone());
         let at = output.to(if beside.dtype() == DType::F64 { DType::F64 } else { DType::F32 });
@@ -78,7 +91,7 @@ impl Stretch {
         match (method, self.whole_factor()) {
             (Method::Nearest { .. }, Some(factor)) => vec![(output / factor, None)],
             (Method::Nearest { offset }, None) => vec![(((at + offset) * ratio).to(DType::I64), None)],
-            (Method::Linear { .. }, _) if self.inputs == self.outputs => vec![(output, None)],
+            (Method::Linear { .. }, _) if beside.builder.equal(&self.inputs, &self.outputs) => vec![(output, None)],
             (Method::Linear { align_corners }, _) => {
                 let source = source(align_corners).max(0.0);
                 let beyond = source - source.floor();
@@ -93,7 +106,7 @@ impl Stretch {
 }
 
 /// Keys' cubic convolution kernel at the four inputs around a point that lies `beyond` the second.
-fn cubic_weights(beyond: Val) -> [Val; 4] {
+pub(super) fn cubic_weights(beyond: Val) -> [Val; 4] {
     const SHARPNESS: f64 = -0.75;
     let near = |gap| Val::fma(gap, SHARPNESS + 2.0, -(SHARPNESS + 3.0)).fma(gap * gap, 1.0);
     let far = |gap| Val::fma(gap - 5.0, gap, 8.0).fma(gap, -4.0) * SHARPNESS;
@@ -119,7 +132,24 @@ fn scaled<'b>(x: Val<'b>, dim: usize, weight: Option<Val<'b>>) -> Val<'b> {
     weight.map_or(x, |weight| x * weight.broadcast(&x.shape(), &[dim]))
 }
 
-fn resize(x: Val, mut outputs: Vec<Expr>, factors: [Vec<f64>; 3], method: Method) -> Result<Val> {
+/// Leaves to PyTorch what only its own choice of kernel defines. Without PyTorch, the sizes decide.
+fn settle_factor(context: &Context, stretch: &mut Stretch, method: Method) -> Result<()> {
+    if stretch.is_ambiguous(&context.builder, method) {
+        if !context.lowerings.standalone {
+            return Err(Error::unsupported("eager's kernels disagree on this factor"));
+        }
+        stretch.factor = None;
+    }
+    Ok(())
+}
+
+fn resize<'b>(
+    context: &Context,
+    x: Val<'b>,
+    mut outputs: Vec<Expr>,
+    factors: [Vec<f64>; 3],
+    method: Method,
+) -> Result<Val<'b>> {
     let (factors, copies) = (factors.concat(), matches!(method, Method::Nearest { .. }));
     if !copies && !x.dtype().is_float() {
         return Err(Error::unsupported("eager interpolates integers in fixed point"));
@@ -129,7 +159,8 @@ fn resize(x: Val, mut outputs: Vec<Expr>, factors: [Vec<f64>; 3], method: Method
         outputs = factors.iter().enumerate().map(extent).collect();
     }
     let mut image = if copies { x } else { x.to(x.dtype().computed_as()) };
-    for stretch in stretches(&x.shape(), &outputs, &factors)? {
+    for mut stretch in stretches(&x.shape(), &outputs, &factors)? {
+        settle_factor(context, &mut stretch, method)?;
         let dim = stretch.dim;
         let terms = stretch
             .taps(x, method)
@@ -148,13 +179,17 @@ fn resize_backward<'b>(
     method: Method,
 ) -> Result<Val<'b>> {
     let mut image = grad.to(grad.dtype().computed_as());
-    for stretch in stretches(&inputs, grad.shape().get(2..).unwrap_or_default(), &factors.concat())? {
+    for mut stretch in stretches(&inputs, grad.shape().get(2..).unwrap_or_default(), &factors.concat())? {
+        settle_factor(context, &mut stretch, method)?;
         let (dim, mut shape) = (stretch.dim, image.shape());
         shape[dim] = stretch.inputs.clone();
         if let (Method::Nearest { .. }, Some(factor)) = (method, stretch.whole_factor()) {
             shape.insert(dim + 1, factor.into());
             image = image.reshape(&shape).reduce(Reduction::Sum, &[dim + 1]);
             continue;
+        }
+        if matches!(method, Method::Nearest { .. }) && grad.device() != Device::Cpu && !context.lowerings.standalone {
+            return Err(Error::unsupported("on a GPU, eager rounds the positions of this gradient in its own way"));
         }
         let zeros = grad.builder.constant(0, TensorType::new(image.dtype(), shape, grad.device()));
         image = stretch.taps(grad, method).into_iter().try_fold(zeros, |sum, (input, weight)| {

@@ -27,6 +27,7 @@ mod pooling;
 mod promotion;
 mod random;
 mod reduction;
+mod sampling;
 mod search;
 mod series;
 mod special;
@@ -57,6 +58,7 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
     pooling::register(&mut table);
     random::register(&mut table);
     reduction::register(&mut table);
+    sampling::register(&mut table);
     search::register(&mut table);
     special::register(&mut table);
     standalone::register(&mut table);

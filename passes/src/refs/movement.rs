@@ -29,7 +29,7 @@ pub(super) fn register(table: &mut Table) {
     }
     rows! { table, aten, Contiguous:
         stack(tensors, dim = 0) => stack;
-        roll(self, shifts, dims = None) => roll;
+        roll(self, shifts, dims = None) => rolled;
         repeat(self, repeats) => repeat;
         tril(self, diagonal = 0) => |x, diagonal| triangle(x, diagonal, Val::le);
         triu(self, diagonal = 0) => |x, diagonal| triangle(x, diagonal, Val::ge);
@@ -161,6 +161,13 @@ pub(super) fn flip(x: Val, dims: Vec<i64>) -> Result<Val> {
             x.slice(dim, x.extent(dim) - 1, x.extent(dim), -1)
         })
     })
+}
+
+/// On the CPU, eager joins two slices for each dimension, and so keeps an image channels-last.
+fn rolled(x: Tensor, shifts: Vec<Expr>, dims: Vec<i64>) -> Result<Output> {
+    let keeps_format = x.ty().device == Device::Cpu && !dims.is_empty();
+    let order = layout::channel_order(x.builder(), x.rank(), &Vec::from_iter(keeps_format.then(|| x.ty())));
+    Ok(Output::New(x.context.fresh(roll(x.read(), shifts, dims)?, Layout::in_order(&x.shape(), &order))))
 }
 
 fn roll(x: Val, shifts: Vec<Expr>, dims: Vec<i64>) -> Result<Val> {
