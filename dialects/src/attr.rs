@@ -59,6 +59,15 @@ impl Attr {
         DType::from_attr(self)
     }
 
+    /// The positions of the operands that this is or holds.
+    pub fn operands(&self) -> Vec<usize> {
+        match self {
+            Self::Operand(position) => vec![*position],
+            Self::List(items) => items.iter().flat_map(Self::operands).collect(),
+            _ => Vec::new(),
+        }
+    }
+
     /// Prints with each operand spelt by `operand`.
     pub(crate) fn spell(&self, operand: &dyn Fn(usize) -> String) -> String {
         match self {

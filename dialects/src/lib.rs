@@ -25,7 +25,7 @@ pub use dtype::{Category, DType};
 pub use error::{Error, Location, Result};
 pub use expr::{Atom, Binary, Expr, Linear, Symbol, Term, Var, VarKind};
 pub use ir::{Block, Function, FunctionKind, Module, Op, Sizes, Value};
-pub use ops::{Call, Combine, Fault, GroupOp, HostOp, KernelOp, Member, OpKind, Prim, Reduction, ScalarOp};
+pub use ops::{Call, Combine, Effects, Fault, GroupOp, HostOp, KernelOp, Member, OpKind, Prim, Reduction, ScalarOp};
 pub use plan::Plan;
 pub use scalar::Scalar;
 pub use target::{CpuTarget, Entry, GpuTarget, TableLayout, Target, Targets};

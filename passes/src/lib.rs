@@ -14,7 +14,7 @@ pub use decompose::{Argument, Lowerings, decompose, has_ref, infer};
 pub use fuse::{Fused, Refusal, fuse};
 pub use manager::{Pass, PassManager};
 pub use plan::plan;
-pub use refs::ref_names;
+pub use refs::{eager_takes, ref_names};
 pub use schedule::schedule;
 pub use simplify::simplify;
 pub use torchscript::{import_torchscript, is_torchscript, read};

@@ -76,7 +76,7 @@ impl Reader {
         let mut operands = SmallVec::new();
         let args = node.args.iter().map(|arg| self.attr(arg, &mut operands)).collect::<PyResult<_>>()?;
         let keywords = node.keywords.iter().map(|(name, arg)| Ok((name.clone(), self.attr(arg, &mut operands)?)));
-        let call = Call { name: node.name.as_str().into(), args, keywords: keywords.collect::<PyResult<_>>()? };
+        let call = Call::new(node.name.as_str(), args, keywords.collect::<PyResult<_>>()?);
         let (file, line) = node.source.as_ref().map_or((None, 0), |(file, line)| (Some(file.as_str().into()), *line));
         let location = Location { file, line, column: 0, node: Some(node.node.as_str().into()) };
         let results = node.results.iter().copied().map(Value).collect();

@@ -7,7 +7,7 @@ use primfuse_dialects::{Attr, Call, Device, Function, Op, OpKind, Type};
 /// Makes each result a new row-major tensor, which the caller can then allocate. A copy fuses into its producer.
 pub(super) fn copy_results(function: &mut Function) {
     let keywords = vec![("memory_format".into(), Attr::Word("contiguous_format".into()))];
-    let clone = Arc::new(Call { name: "aten.clone.default".into(), args: vec![Attr::Operand(0)], keywords });
+    let clone = Arc::new(Call::new("aten.clone.default", vec![Attr::Operand(0)], keywords));
     for position in 0..function.body.results.len() {
         let result = function.body.results[position];
         if matches!(function.ty(result), Type::Size(_) | Type::Object) {

@@ -1,5 +1,6 @@
 //! The ops of the three dialects.
 
+mod call;
 mod kernel;
 mod prims;
 mod scalar;
@@ -7,22 +8,12 @@ mod scalar;
 use std::borrow::Cow;
 use std::sync::Arc;
 
+pub use call::{Call, Effects};
 pub use kernel::{GroupOp, HostOp, KernelOp, Member};
 pub use prims::{Combine, Fault, Prim, Reduction};
 pub use scalar::ScalarOp;
 
 use crate::{Attr, Error, Result};
-
-/// A call of one of PyTorch's operators, or of one that a user registered with PyTorch.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Call {
-    /// `namespace.name` or `namespace.name.overload`. PyTorch's own prims have the namespace `torch_prims`.
-    pub name: Arc<str>,
-    /// The positional arguments; tensors are [`Attr::Operand`].
-    pub args: Vec<Attr>,
-    /// The keyword arguments.
-    pub keywords: Vec<(String, Attr)>,
-}
 
 /// What an op does, with its attributes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -114,7 +105,7 @@ impl OpKind {
             Some(("kernel", name)) => (HostOp::from_text(name, &mut attrs)?.map(Self::Host))
                 .or(GroupOp::from_text(name, &mut attrs)?.map(Self::Group))
                 .or(KernelOp::from_text(name, &mut attrs)?.map(Self::Kernel)),
-            Some(_) => return Ok(Self::Aten(Arc::new(Call { name: name.into(), args, keywords: attrs }))),
+            Some(_) => return Ok(Call::new(name, args, attrs).into()),
             None => None,
         };
         let kind = kind.ok_or_else(|| Error::invalid(format!("unknown op `{name}`")))?;

@@ -1,10 +1,14 @@
 //! The parser of functions, ops and attributes.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
 use super::cursor::Cursor;
 use crate::ops::take_field;
-use crate::{Attr, Block, Error, Function, FunctionKind, Layout, Module, Op, OpKind, Prim, Result, Scalar, Symbol};
+use crate::{
+    Attr, Block, Effects, Error, Function, FunctionKind, Layout, Module, Op, OpKind, Prim, Result, Scalar, Symbol,
+};
 use crate::{DType, Type, Value, limits, verify};
 
 /// Reads and verifies a module. `file` names it in errors.
@@ -172,6 +176,11 @@ impl<'t> Parser<'t> {
         let name = self.cursor.name("an op")?;
         let Arguments { operands, positional, named } = self.arguments()?;
         let mut kind = OpKind::from_text(name, positional, named).map_err(|error| error.at(&location))?;
+        if let OpKind::Aten(call) = &mut kind
+            && self.cursor.peek_name() == "effects"
+        {
+            Arc::make_mut(call).effects = Some(self.effects()?);
+        }
         let types = if self.cursor.eat(":") { self.one_or_more(Self::ty)? } else { vec![Type::Unknown; names.len()] };
         if types.len() != names.len() {
             return Err(Error::Syntax(location, format!("{} results have {} types", names.len(), types.len())));
@@ -187,6 +196,16 @@ impl<'t> Parser<'t> {
         }
         let results = names.into_iter().zip(types).map(|(name, ty)| self.define(name, ty)).collect();
         Ok(Op { kind, operands: operands.into(), results, regions, location })
+    }
+
+    fn effects(&mut self) -> Result<Effects> {
+        let location = self.cursor.location();
+        self.cursor.expect("effects")?;
+        let Arguments { positional, named, .. } = self.arguments()?;
+        if !positional.is_empty() {
+            return Err(Error::Syntax(location, "the effects of a call need names".into()));
+        }
+        Effects::from_text(named).map_err(|error| error.at(&location))
     }
 
     fn arguments(&mut self) -> Result<Arguments> {

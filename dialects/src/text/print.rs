@@ -93,6 +93,11 @@ impl<W: Write> Printer<'_, W> {
         };
         let named = op.kind.attrs().into_iter().map(|(name, attr)| format!("{name} = {}", spell(&attr)));
         write!(self.out, "{}({})", op.kind.name(), join(positional.into_iter().chain(named)))?;
+        if let OpKind::Aten(call) = &op.kind
+            && let Some(effects) = &call.effects
+        {
+            write!(self.out, " {effects}")?;
+        }
         if !op.results.is_empty() {
             write!(self.out, " : {}", join(op.results.iter().map(|&result| self.function.ty(result).to_string())))?;
         }

@@ -156,7 +156,9 @@ pub(crate) fn check_op(function: &Function, op: &Op) -> Result<()> {
     };
     ensure!(op.regions.len() == regions, "`{}` has {regions} regions", op.kind.name());
     match (&op.kind, &function.kind) {
-        (OpKind::Aten(_), FunctionKind::Program) => Ok(()),
+        (OpKind::Aten(call), FunctionKind::Program) => {
+            call.effects.as_ref().map_or(Ok(()), |effects| effects.check(op.operands.len(), op.results.len()))
+        }
         (OpKind::Scalar { op, .. }, _) => prims::check_scalar(&signature, *op),
         (OpKind::Prim(prim), FunctionKind::Program) => prims::check_tensor_prim(&signature, prim),
         (OpKind::Prim(prim @ (Prim::Constant { .. } | Prim::Size { .. } | Prim::Iota { .. })), _) => {

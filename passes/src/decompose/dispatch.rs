@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use primfuse_dialects::{Attr, Builder, Call, DType, Device, Error, Layout, Result, TensorType, Type, ensure};
+use primfuse_dialects::{Attr, Builder, Call, DType, Device, Effects, Error, Layout, Result, TensorType, Type, ensure};
 
 use super::{Context, Tensor, layout};
 use crate::refs::{self, Arguments, Output, Strides};
@@ -15,6 +15,8 @@ pub(super) struct Invocation<'c> {
     overload: Option<&'c str>,
     args: Vec<Attr>,
     keywords: Vec<(&'c str, Attr)>,
+    /// Whether its schema says that it writes nothing, whatever its name suggests.
+    is_pure: bool,
 }
 
 /// The namespace, name and overload.
@@ -28,23 +30,19 @@ fn functional_name(name: &str) -> Option<&str> {
     name.strip_suffix('_').filter(|rest| !rest.ends_with('_'))
 }
 
-/// The arguments that a call overwrites, going by PyTorch's naming conventions.
-pub(super) fn mutated_arguments(call: &Call) -> impl Iterator<Item = &Attr> {
-    let in_place = call.args.first().filter(|_| functional_name(split_name(&call.name).1).is_some());
-    in_place.into_iter().chain(call.keywords.iter().filter(|(name, _)| name == "out").map(|(_, arg)| arg))
+/// What a call with so many results does to its operands: by its schema, or else by PyTorch's naming conventions.
+pub(super) fn effects(call: &Call, results: usize) -> Effects {
+    call.effects.clone().unwrap_or_else(|| {
+        let in_place = call.args.first().filter(|_| functional_name(split_name(&call.name).1).is_some());
+        let out = call.keywords.iter().filter(|(name, _)| name == "out").map(|(_, arg)| arg);
+        let writes: Vec<usize> = in_place.into_iter().chain(out).flat_map(Attr::operands).collect();
+        Effects { aliases: writes.iter().take(results).copied().map(Some).collect(), writes }
+    })
 }
 
 /// Whether an in-place call points its tensor at other memory, rather than writing to it.
 pub(super) fn changes_storage(call: &Call) -> bool {
     matches!(split_name(&call.name), ("aten", "set_" | "resize_" | "resize_as_" | "as_strided_", _))
-}
-
-pub(super) fn collect_operands(arg: &Attr, operands: &mut Vec<usize>) {
-    match arg {
-        Attr::Operand(operand) => operands.push(*operand),
-        Attr::List(items) => items.iter().for_each(|item| collect_operands(item, operands)),
-        _ => {}
-    }
 }
 
 /// How an op without a ref of its own follows from another.
@@ -76,9 +74,11 @@ pub fn has_ref(name: &str) -> bool {
 }
 
 impl<'c> Invocation<'c> {
-    pub fn new(name: &'c str, args: Vec<Attr>, keywords: Vec<(&'c str, Attr)>) -> Self {
-        let (namespace, name, overload) = split_name(name);
-        Self { namespace, name, overload, args, keywords }
+    /// `args` and `keywords` take the place of the call's own.
+    pub fn new(call: &'c Call, args: Vec<Attr>, keywords: Vec<(&'c str, Attr)>) -> Self {
+        let (namespace, name, overload) = split_name(&call.name);
+        let is_pure = call.effects.as_ref().is_some_and(|effects| effects.writes.is_empty());
+        Self { namespace, name, overload, args, keywords, is_pure }
     }
 
     pub fn run<'b>(&self, context: &'b Context) -> Result<Vec<Output<'b>>> {
@@ -94,29 +94,43 @@ impl<'c> Invocation<'c> {
             let as_given = || self.args.iter().chain(self.keywords.iter().map(|(_, arg)| arg)).cloned().collect();
             let args: Vec<Attr> = bindings.next().map_or_else(as_given, |(_, args)| args);
             let outputs = lowering.apply(context, &args)?.into_iter().map(Output::Fresh).collect();
-            return Ok(lay_out(context, outputs, Strides::Elementwise, &args, None));
+            return Ok(lay_out(context, outputs, Strides::Elementwise, &operand_types(context, &args), None));
         }
         let mut refusal = Error::unsupported("no ref takes these arguments");
         for (row, args) in bindings {
+            let operands = operand_types(context, &args);
+            if self.namespace == "aten" && !self.is_taken_by_eager(context, &operands) {
+                return Err(Error::unsupported("eager refuses these dtypes"));
+            }
             match (row.build)(&mut Arguments::new(context, &args)) {
                 Err(error @ Error::Unsupported(..)) => refusal = error,
                 outputs => {
                     context.builder.take_error()?;
                     let format = row.signature.position("memory_format").map(|position| &args[position]);
-                    return Ok(lay_out(context, outputs?, row.strides, &args, format));
+                    return Ok(lay_out(context, outputs?, row.strides, &operands, format));
                 }
             }
         }
         match Derivation::of(self.name) {
             _ if !rows.is_empty() => Err(refusal),
             Some(Derivation::Foreach(member)) => self.foreach(context, member),
-            Some(Derivation::InPlace(name)) => Self { name, ..self.clone() }.in_place(context),
+            Some(Derivation::InPlace(name)) if !self.is_pure => Self { name, ..self.clone() }.in_place(context),
             Some(Derivation::ViewCopy(name)) => {
                 let copy =
                     |output: Output<'b>| output.placed(context).map_or(output, |view| Output::Fresh(view.read()));
                 Ok(Self { name, ..self.clone() }.run(context)?.into_iter().map(copy).collect())
             }
-            None => Err(Error::unsupported("it has no ref")),
+            _ => Err(Error::unsupported("it has no ref")),
+        }
+    }
+
+    fn is_taken_by_eager(&self, context: &Context, operands: &[Arc<TensorType>]) -> bool {
+        let dtypes: Vec<DType> = operands.iter().map(|operand| operand.dtype).collect();
+        let takes = |device| refs::eager_takes(self.name, &dtypes, device);
+        match context.lowerings.standalone {
+            // A saved program may have been traced on the other kind of device.
+            true => takes(Device::Cpu) || takes(Device::Cuda(0)),
+            false => takes(operands.iter().map(|operand| operand.device).max().unwrap_or_default()),
         }
     }
 
@@ -169,11 +183,14 @@ impl<'c> Invocation<'c> {
             };
             let args = self.args.iter().map(pick).collect::<Result<_>>()?;
             let keywords = self.keywords.clone();
-            outputs
-                .extend(Self { namespace: self.namespace, name: member, overload: None, args, keywords }.run(context)?);
+            outputs.extend(Self { name: member, overload: None, args, keywords, ..*self }.run(context)?);
         }
         Ok(outputs)
     }
+}
+
+fn operand_types(context: &Context, args: &[Attr]) -> Vec<Arc<TensorType>> {
+    args.iter().flat_map(Attr::operands).map(|operand| Tensor::ty(context.tensor(operand))).collect()
 }
 
 /// Gives each computed result a storage of its own, with the strides that eager would choose.
@@ -181,12 +198,9 @@ fn lay_out<'b>(
     context: &'b Context,
     outputs: Vec<Output<'b>>,
     rule: Strides,
-    args: &[Attr],
+    operands: &[Arc<TensorType>],
     format: Option<&Attr>,
 ) -> Vec<Output<'b>> {
-    let mut operands = Vec::new();
-    args.iter().for_each(|arg| collect_operands(arg, &mut operands));
-    let operands: Vec<_> = operands.into_iter().map(|operand| Tensor::ty(context.tensor(operand))).collect();
     let format = format.and_then(layout::MemoryFormat::from_attr).unwrap_or_default();
     let place = |output| match output {
         Output::Fresh(val) => {
@@ -194,10 +208,10 @@ fn lay_out<'b>(
             let order = format.order(shape.len()).unwrap_or_else(|| match rule {
                 Strides::Contiguous => (0..shape.len()).collect(),
                 Strides::Elementwise | Strides::Selection => {
-                    let promoted = as_promoted(&context.builder, &operands, &val.tensor(), rule);
+                    let promoted = as_promoted(&context.builder, operands, &val.tensor(), rule);
                     layout::elementwise_order(&context.builder, &shape, &promoted)
                 }
-                Strides::Channels => layout::channel_order(&context.builder, shape.len(), &operands),
+                Strides::Channels => layout::channel_order(&context.builder, shape.len(), operands),
             });
             Output::New(context.fresh(val, Layout::in_order(&shape, &order)))
         }

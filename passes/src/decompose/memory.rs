@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use primfuse_dialects::{Attr, Builder, Expr, Layout, Location, Prim, Result, TensorType, Val, Value, ensure};
+use primfuse_dialects::{Attr, Builder, Call, Expr, Layout, Location, Prim, Result, TensorType, Val, Value, ensure};
 use rustc_hash::FxHashMap;
 
 use super::view::Step;
@@ -94,7 +94,7 @@ impl Context {
                 (target.view(patch.step.clone(), shape), old.value, patch.update)
             });
             let parts: Vec<_> = parts.collect();
-            if parts.iter().all(|(part, ..)| part.shares_storage(target)) {
+            if parts.iter().all(|(part, ..)| part.storage_id() == target.storage_id()) {
                 pending.extend(parts.into_iter().map(|(part, old, new)| (part.id, old, new)));
             } else {
                 self.builder.effect(Prim::WriteBack, &[target.returned(), self.builder.val(new)]);
@@ -179,7 +179,7 @@ impl<'b> Tensor<'b> {
             target = Self { id, ..self };
             let base = target.read();
             let patched = step.write(base, update)?;
-            if patched.value > base.value.max(update.value) {
+            if patched.value > base.value.max(update.value) && !matches!(step, Step::Bitcast(_)) {
                 let patch = Patch { base: base.value, step, update: update.value };
                 self.context.memory.borrow_mut().patches.insert(patched.value, patch);
             }
@@ -201,6 +201,14 @@ impl<'b> Tensor<'b> {
 
     /// The current value in memory, with eager's strides.
     pub fn in_memory(self) -> Val<'b> {
+        if self.is_reinterpreted() {
+            return self.cloned().in_memory();
+        }
+        self.within(self.stored())
+    }
+
+    /// The current value of the storage's owner, in memory.
+    fn stored(self) -> Val<'b> {
         let (builder, owner) = (self.builder(), self.owner());
         let stored = self.with_storage(|storage| storage.stored).unwrap_or_else(|| {
             let here = builder.location();
@@ -209,15 +217,44 @@ impl<'b> Tensor<'b> {
             builder.set_location(&here);
             self.with_storage(|storage| *storage.stored.insert(stored))
         });
-        self.within(builder.val(stored))
+        builder.val(stored)
     }
 
-    /// What the caller receives: a view of an input stays one, even if the input is updated.
-    pub(super) fn returned(self) -> Val<'b> {
-        match self.with_storage(|storage| storage.input) {
-            Some(param) => self.within(self.builder().val(param)),
-            None => self.in_memory(),
+    /// What the caller receives. With `is_shared`, it also receives another view of the storage.
+    pub(super) fn result(self, is_shared: bool) -> Val<'b> {
+        if !self.is_reinterpreted() {
+            return self.returned();
         }
+        let (owner, dtype) = (self.owner(), self.ty().dtype);
+        match (is_shared || self.input().is_some(), self.context.lowerings.standalone) {
+            (false, _) => self.within(owner.read().bitcast(dtype).materialize(&owner.layout().strides)),
+            (true, true) => self.in_memory(),
+            // A buffer has one dtype, so only the host can give it another.
+            (true, false) => {
+                let view = self.returned();
+                let call = Call::new("aten.view.dtype", vec![Attr::Operand(0), dtype.into()], Vec::new());
+                self.builder().op(call, &[view], TensorType { dtype, ..(*view.tensor()).clone() })
+            }
+        }
+    }
+
+    /// The memory that the caller will find this view in, with the owner's dtype. An input stays where it is.
+    fn returned(self) -> Val<'b> {
+        self.within(self.input().map_or_else(|| self.stored(), |param| self.builder().val(param)))
+    }
+
+    /// The parameter, if this is a view of an input.
+    pub(super) fn input(self) -> Option<Value> {
+        self.with_storage(|storage| storage.input)
+    }
+
+    /// Equal for all the views of one storage.
+    pub(super) fn storage_id(self) -> usize {
+        self.context.memory.borrow().tensors[self.id].storage
+    }
+
+    fn is_reinterpreted(self) -> bool {
+        self.ty().dtype != self.owner().ty().dtype
     }
 
     /// The argument that stands for this tensor in a call.
@@ -262,8 +299,9 @@ impl<'b> Tensor<'b> {
 
     pub(super) fn view(self, step: Step, shape: Vec<Expr>) -> Self {
         let ty = self.ty();
+        let dtype = if let Step::Bitcast(dtype) = step { dtype } else { ty.dtype };
         match step.layout(self.builder(), &ty, &shape) {
-            Some(layout) => self.child(step, TensorType::new(ty.dtype, shape, ty.device).with_layout(layout)),
+            Some(layout) => self.child(step, TensorType::new(dtype, shape, ty.device).with_layout(layout)),
             None => self.context.fresh(step.read(self.read(), &shape), Layout::contiguous(&shape)),
         }
     }
@@ -282,10 +320,6 @@ impl<'b> Tensor<'b> {
         let Layout { strides, offset } = self.layout();
         let first = memory.tensor().layout.as_ref().map_or(Expr::ZERO, |layout| layout.offset.clone());
         memory.as_strided(&self.shape(), Layout { strides, offset: offset - self.owner().layout().offset + first })
-    }
-
-    fn shares_storage(self, other: Self) -> bool {
-        self.owner().id == other.owner().id
     }
 
     fn entry(self) -> Entry {

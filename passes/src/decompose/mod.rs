@@ -4,6 +4,7 @@ mod dispatch;
 pub(crate) mod layout;
 mod lowerings;
 mod memory;
+mod opaque;
 mod sizes;
 mod view;
 
@@ -21,6 +22,7 @@ pub(crate) use sizes::SizeQueries;
 
 use self::dispatch::Invocation;
 use self::memory::Memory;
+use self::opaque::Loans;
 use crate::refs::Output;
 
 /// Replaces every aten op that has a ref or a custom lowering by prims. The others stay, opaque.
@@ -32,7 +34,8 @@ pub fn decompose(function: &Function, lowerings: &Lowerings) -> Result<Function>
     let mut used = vec![false; function.types.len()];
     let uses = function.body.ops.iter().flat_map(|op| &op.operands).chain(&function.body.results);
     uses.for_each(|value| used[value.index()] = true);
-    Decomposer { context: &context, function, used, slots: vec![None; function.types.len()] }.run()
+    let (slots, loans) = (vec![None; function.types.len()], Loans::new(function));
+    Decomposer { context: &context, function, used, slots, loans }.run()
 }
 
 /// The types, with eager's layouts, of the results of `call` on tensors of constant shapes.
@@ -93,6 +96,7 @@ struct Decomposer<'b> {
     function: &'b Function,
     used: Vec<bool>,
     slots: Vec<Option<Slot<'b>>>,
+    loans: Loans<'b>,
 }
 
 impl<'b> Decomposer<'b> {
@@ -111,15 +115,26 @@ impl<'b> Decomposer<'b> {
             };
             done.and_then(|()| builder.take_error()).map_err(|error| error.at(&op.location))?;
         }
-        let results = function.body.results.iter().map(|&result| {
-            Ok(match self.slot(result)? {
-                Slot::Tensor(tensor) => tensor.returned(),
-                Slot::Host(val) => val,
-            })
-        });
-        let results = results.collect::<Result<Vec<_>>>()?;
+        let results = self.results()?;
         self.context.write_back_inputs();
         builder.finish(&results)
+    }
+
+    fn results(&self) -> Result<Vec<Val<'b>>> {
+        self.loans.check_unwritten()?;
+        let slots = self.function.body.results.iter().map(|&result| self.slot(result)).collect::<Result<Vec<_>>>()?;
+        let mut returns: FxHashMap<usize, usize> = FxHashMap::default();
+        for &slot in &slots {
+            self.loans.check_returned(slot)?;
+            if let Slot::Tensor(tensor) = slot {
+                *returns.entry(tensor.storage_id()).or_default() += 1;
+            }
+        }
+        let results = slots.into_iter().map(|slot| match slot {
+            Slot::Tensor(tensor) => tensor.result(returns[&tensor.storage_id()] > 1),
+            Slot::Host(val) => val,
+        });
+        Ok(results.collect())
     }
 
     fn slot(&self, value: Value) -> Result<Slot<'b>> {
@@ -132,6 +147,7 @@ impl<'b> Decomposer<'b> {
     fn call(&mut self, op: &Op, call: &Call) -> Result<()> {
         let builder = &self.context.builder;
         let operands = op.operands.iter().map(|&operand| self.slot(operand)).collect::<Result<Vec<_>>>()?;
+        operands.iter().try_for_each(|&operand| self.loans.check_read(operand))?;
         self.context.declared_dtype.set(op.results.first().and_then(|&result| self.function.ty(result).dtype()));
         let outputs = invocation(call, &operands).and_then(|invocation| invocation.run(self.context));
         builder.set_approximate(false);
@@ -188,50 +204,6 @@ impl<'b> Decomposer<'b> {
         }))
     }
 
-    fn keep_opaque(&mut self, op: &Op, call: &Call, slots: &[Slot<'b>], reason: &str) -> Result<()> {
-        let refuse =
-            |problem: &str| Error::unsupported(format!("cannot compile `{}`: {reason}, and {problem}", call.name));
-
-        let mut mutated = Vec::new();
-        dispatch::mutated_arguments(call).for_each(|arg| dispatch::collect_operands(arg, &mut mutated));
-        mutated.retain(|&position| matches!(slots.get(position), Some(Slot::Tensor(_))));
-        if !mutated.is_empty() && dispatch::changes_storage(call) {
-            return Err(refuse("it changes which memory a tensor holds"));
-        }
-        if mutated.len() > op.results.len() {
-            return Err(refuse("it updates tensors that it does not return"));
-        }
-        // An update goes to a copy, because ops that read the old contents may be scheduled later.
-        let operands = slots.iter().enumerate().map(|(position, slot)| match *slot {
-            Slot::Tensor(tensor) if mutated.contains(&position) => tensor.cloned().in_memory(),
-            Slot::Tensor(tensor) => tensor.in_memory(),
-            Slot::Host(val) => val,
-        });
-        let operands: Vec<Val> = operands.collect();
-        let types = op.results.iter().enumerate().map(|(position, &result)| {
-            match (self.function.ty(result), mutated.get(position)) {
-                (_, Some(&updated)) => Ok(operands[updated].ty()),
-                // Tracing is often wrong about side results, such as the bookkeeping of `embedding_bag`.
-                _ if position > 0 && !self.used[result.index()] => Ok(Type::Object),
-                (Type::Unknown, _) => {
-                    let inferred = invocation(call, slots)?.opaque_type(self.context)?;
-                    inferred.ok_or_else(|| refuse("the types of its results are not known"))
-                }
-                (Type::Tensor(tensor), _) if tensor.layout.is_none() => Ok(tensor.contiguous().into()),
-                (ty, _) => Ok(ty.clone()),
-            }
-        });
-        let types = types.collect::<Result<_>>()?;
-        let results = self.context.builder.op_with(op.kind.clone(), &operands, types, Vec::new());
-        for (position, (&result, val)) in op.results.iter().zip(results).enumerate() {
-            self.slots[result.index()] = Some(match mutated.get(position).map(|&updated| slots[updated]) {
-                Some(Slot::Tensor(target)) => target.write(val).map(|()| Slot::Tensor(target))?,
-                _ => self.adopt(val),
-            });
-        }
-        Ok(())
-    }
-
     /// Carries over a prim that the program already holds.
     fn copy_prim(&mut self, op: &Op) -> Result<()> {
         let addresses_memory = matches!(op.kind, OpKind::Prim(Prim::AsStrided | Prim::WriteBack));
@@ -266,7 +238,7 @@ impl<'b> Decomposer<'b> {
 fn invocation<'c>(call: &'c Call, operands: &[Slot]) -> Result<Invocation<'c>> {
     let args = call.args.iter().map(|arg| resolve(arg, operands)).collect::<Result<_>>()?;
     let keywords = call.keywords.iter().map(|(name, arg)| Ok((name.as_str(), resolve(arg, operands)?)));
-    Ok(Invocation::new(&call.name, args, keywords.collect::<Result<_>>()?))
+    Ok(Invocation::new(call, args, keywords.collect::<Result<_>>()?))
 }
 
 fn resolve(arg: &Attr, operands: &[Slot]) -> Result<Attr> {

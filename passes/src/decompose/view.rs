@@ -18,6 +18,8 @@ pub(super) enum Step {
     },
     /// For each dimension of the parent, its index: a start, plus a multiple of each of the view's indices.
     Affine(Vec<(Expr, Vec<Expr>)>),
+    /// The same bits, as another dtype of the same size.
+    Bitcast(DType),
 }
 
 impl Step {
@@ -28,6 +30,7 @@ impl Step {
             Self::Expand => parent.expand(shape),
             Self::Slice { dim, start, step } => parent.slice(*dim, start, &shape[*dim], step),
             Self::Affine(map) => parent.gather(&affine_indices(parent.builder, map, shape, parent.device()), false),
+            Self::Bitcast(dtype) => parent.bitcast(*dtype),
         }
     }
 
@@ -80,6 +83,7 @@ impl Step {
             Self::Affine(map) => {
                 parent.scatter(update, &affine_indices(builder, map, &update.shape(), parent.device()), None)
             }
+            Self::Bitcast(_) => update.bitcast(parent.dtype()),
         })
     }
 
@@ -108,6 +112,7 @@ impl Step {
                 let stride = |dim: usize| parts().map(|((_, factors), stride)| &factors[dim] * stride).sum();
                 strides = (0..shape.len()).map(stride).collect();
             }
+            Self::Bitcast(_) => {}
         }
         Some(Layout { strides, offset })
     }
@@ -127,6 +132,11 @@ impl Tensor<'_> {
     pub fn permute(self, dims: &[usize]) -> Self {
         let shape = self.shape();
         self.view(Step::Permute(dims.to_vec()), dims.iter().map(|&dim| shape[dim].clone()).collect())
+    }
+
+    /// The view of the same bits as `dtype`, which must have the same size.
+    pub fn viewed_as(self, dtype: DType) -> Self {
+        if dtype == self.ty().dtype { self } else { self.view(Step::Bitcast(dtype), self.shape()) }
     }
 
     /// A view with this shape where the strides allow one, and otherwise a row-major copy.

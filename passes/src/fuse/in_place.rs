@@ -1,7 +1,7 @@
 //! Write-backs: straight into the input where no thread can still need the old value, and by a copy otherwise.
 
-use primfuse_dialects::Expr;
-use rustc_hash::FxHashMap;
+use primfuse_dialects::{Expr, OpKind};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::graph::{Graph, Home, StepId, WriteBack};
 use crate::group::{BufferId, Copier, Group, Kind, Node, Write};
@@ -11,14 +11,31 @@ pub(super) fn resolve_write_backs(graph: &mut Graph) {
     let mut updates: FxHashMap<BufferId, usize> = FxHashMap::default();
     write_backs.iter().for_each(|write_back| *updates.entry(write_back.target.buffer).or_default() += 1);
     let mut copies = Vec::new();
+    let lent = lent_buffers(graph);
     for write_back in &write_backs {
-        let is_only_update = updates[&write_back.target.buffer] == 1;
-        match is_only_update.then(|| first_writer_if_safe(graph, write_back)).flatten() {
+        let input = write_back.target.buffer;
+        if lent.contains(&input) {
+            graph.buffers[input].readers = (0..graph.steps.len()).collect();
+        }
+        let may_go_in_place = updates[&input] == 1 && !lent.contains(&input);
+        match may_go_in_place.then(|| first_writer_if_safe(graph, write_back)).flatten() {
             Some(writer) => redirect(graph, write_back, writer),
             None => copies.push(write_back),
         }
     }
     copies.into_iter().for_each(|write_back| add_copy(graph, write_back));
+}
+
+/// The buffers of which an opaque op may have returned a view. Any later step may read through that.
+fn lent_buffers(graph: &Graph) -> FxHashSet<BufferId> {
+    let mut lent = FxHashSet::default();
+    for op in &graph.function.body.ops {
+        let OpKind::Aten(call) = &op.kind else { continue };
+        let Some(effects) = &call.effects else { continue };
+        let bases = (0..op.results.len()).filter_map(|result| effects.viewed_by(result));
+        lent.extend(bases.filter_map(|base| Some(graph.homes[op.operands[base].index()].as_ref()?.buffer)));
+    }
+    lent
 }
 
 /// The steps that read the input's old contents.

@@ -86,6 +86,10 @@ const SCALAR_TYPES: [(i64, DType); 10] = [
     (15, DType::BF16),
 ];
 
+pub(crate) fn scalar_type(code: &Expr) -> Option<DType> {
+    SCALAR_TYPES.iter().find(|(own, _)| code == own).map(|(_, dtype)| *dtype)
+}
+
 macro_rules! from_attr {
     ($($ty:ty => |$context:pat_param, $attr:ident| $read:expr;)*) => {$(
         impl<'b> FromAttr<'b> for $ty {
@@ -110,7 +114,7 @@ from_attr! {
     Device => |_, attr| if let Attr::Device(device) = attr { Some(*device) } else { None };
     MemoryFormat => |_, attr| MemoryFormat::from_attr(attr);
     DType => |_, attr| match attr {
-        Attr::Int(code) => SCALAR_TYPES.iter().find(|(own, _)| code == own).map(|(_, dtype)| *dtype),
+        Attr::Int(code) => scalar_type(code),
         _ => attr.as_dtype(),
     };
     Tensor<'b> => |context, attr| if let Attr::Operand(id) = attr { Some(context.tensor(*id)) } else { None };

@@ -153,11 +153,12 @@ fn eye(context: &Context, rows: Expr, columns: Expr, options: Options) -> Val<'_
     row.eq(column).to(ty.dtype)
 }
 
-fn reinterpret(x: Val, dtype: DType) -> Result<Val> {
-    if dtype.size() != x.dtype().size() || (dtype == DType::Bool) != (x.dtype() == DType::Bool) {
+fn reinterpret(x: Tensor, dtype: DType) -> Result<Tensor> {
+    let own = x.ty().dtype;
+    if dtype.size() != own.size() || (dtype == DType::Bool) != (own == DType::Bool) {
         return Err(Error::unsupported("it regroups the bytes of its elements"));
     }
-    Ok(x.bitcast(dtype))
+    Ok(x.viewed_as(dtype))
 }
 
 /// `x` on `device`, unless that takes a copy between devices.

@@ -45,7 +45,7 @@ fn product<'b>(name: &str, operands: &[Tensor<'b>]) -> Result<Tensor<'b>> {
         _ => return standalone::multiply(a, b, a.ty().dtype),
     }
     let ty = product_type(a, b)?.contiguous();
-    let call = Call { name: name.into(), args: (0..operands.len()).map(Attr::Operand).collect(), keywords: Vec::new() };
+    let call = Call::new(name, (0..operands.len()).map(Attr::Operand).collect(), Vec::new());
     let operands: Vec<Val> = operands.iter().map(|operand| operand.in_memory()).collect();
     Ok(a.context.stored(a.builder().op(call, &operands, ty)))
 }

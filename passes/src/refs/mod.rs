@@ -16,6 +16,7 @@ mod arguments;
 mod arithmetic;
 mod bessel;
 mod composite;
+mod dtypes;
 mod factory;
 mod indexing;
 mod interpolation;
@@ -38,7 +39,8 @@ mod view;
 
 use std::sync::LazyLock;
 
-pub(crate) use arguments::{Arguments, Output};
+pub(crate) use arguments::{Arguments, Output, scalar_type};
+pub use dtypes::eager_takes;
 pub(crate) use table::Strides;
 use table::{Row, Table};
 

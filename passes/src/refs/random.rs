@@ -62,7 +62,7 @@ fn seed(context: &Context, device: Device) -> Val<'_> {
         let args = vec![Attr::Int(i64::MIN.into()), Attr::Int(i64::MAX.into()), Attr::List(Vec::new())];
         let keywords = vec![("dtype".into(), DType::I64.into()), ("device".into(), Attr::Device(device))];
         let ty = TensorType::new(DType::I64, [], device).contiguous();
-        context.builder.op(Call { name: "aten.randint.low".into(), args, keywords }, &[], ty).value
+        context.builder.op(Call::new("aten.randint.low", args, keywords), &[], ty).value
     };
     context.builder.val(*context.seeds.borrow_mut().entry(device).or_insert_with(draw))
 }

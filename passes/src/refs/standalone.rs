@@ -43,9 +43,9 @@ pub(super) fn multiply<'b>(a: Tensor<'b>, b: Tensor<'b>, dtype: DType) -> Result
         return Ok(row_major(a, multiply(a, b, DType::F32)?.read().to(dtype)));
     }
     let overload = if dtype == ty.dtype { "default" } else { "dtype" };
-    let name = format!("aten.{}.{overload}", if a.rank() == 2 { "mm" } else { "bmm" }).into();
+    let name = format!("aten.{}.{overload}", if a.rank() == 2 { "mm" } else { "bmm" });
     let args = [Attr::Operand(0), Attr::Operand(1)].into_iter().chain((dtype != ty.dtype).then(|| dtype.into()));
-    let call = Call { name, args: args.collect(), keywords: Vec::new() };
+    let call = Call::new(name, args.collect(), Vec::new());
     let operands = [a, b].map(|x| if has_library_layout(x) { x } else { row_major(x, x.read()) }.in_memory());
     Ok(a.context.stored(a.builder().op(call, &operands, TensorType { dtype, ..ty }.contiguous())))
 }

@@ -282,7 +282,7 @@ fn unfold(x: Tensor, dim: i64, window: Expr, step: i64) -> Result<Tensor> {
 
 pub(super) fn as_strided(x: Tensor, shape: Vec<Expr>, strides: Vec<Expr>, offset: Option<Expr>) -> Result<Tensor> {
     ensure!(shape.len() == strides.len(), "each dimension needs one stride");
-    let (owner, builder) = (x.owner(), x.builder());
+    let (owner, builder) = (x.owner().viewed_as(x.ty().dtype), x.builder());
     let (order, numel) = (layout::storage_order(builder, &owner.ty()), owner.ty().numel());
     let first = offset.unwrap_or(x.layout().offset) - owner.layout().offset;
     let last = &first + Layout::reach(&shape, &strides);
@@ -301,7 +301,7 @@ fn as_strided_scatter<'b>(
     strides: Vec<Expr>,
     offset: Option<Expr>,
 ) -> Result<Val<'b>> {
-    let storage = x.context.fresh(x.owner().read(), x.owner().layout());
+    let storage = x.context.fresh(x.owner().viewed_as(x.ty().dtype).read(), x.owner().layout());
     let own = x.layout();
     let result = as_strided(storage, x.shape(), own.strides, Some(own.offset.clone()))?;
     as_strided(storage, shape, strides, offset.or(Some(own.offset)))?.write(update.to(x.ty().dtype))?;

@@ -21,6 +21,7 @@ pub use syntax::is_torchscript;
 use self::item::Item;
 use self::syntax::{Annotation, Declaration, Name, Node};
 use crate::decompose::infer;
+use crate::refs::scalar_type;
 
 /// The ops that take Python's numbers where their schema says tensor. A trace shows such a number as a 0-d constant,
 /// but it promotes as a number does.
@@ -228,9 +229,15 @@ impl<'b, 't> Importer<'b, 't> {
             }
             _ => self.argument(arg, &mut operands),
         });
-        let args = attrs.collect::<Result<_>>()?;
+        let mut args: Vec<Attr> = attrs.collect::<Result<_>>()?;
+        // A shape is always a list here, so a lone number is a dtype.
+        if let ("aten", "view", [_, argument]) = (node.namespace, node.name, &mut args[..])
+            && let Attr::Int(code) = argument
+        {
+            *argument = scalar_type(code).ok_or_else(|| Error::unsupported("the view has an unknown dtype"))?.into();
+        }
         let namespace = if node.namespace == "prims" { "torch_prims" } else { node.namespace };
-        Ok((Call { name: format!("{namespace}.{}", node.name).into(), args, keywords: Vec::new() }, operands))
+        Ok((Call::new(format!("{namespace}.{}", node.name), args, Vec::new()), operands))
     }
 
     fn argument(&self, item: &Item<'b>, operands: &mut Vec<Operand<'b>>) -> Result<Attr> {
@@ -270,15 +277,11 @@ impl<'b, 't> Importer<'b, 't> {
 
     fn full(&self, shape: Attr, value: Scalar, dtype: DType, device: Device) -> Val<'b> {
         let keywords = vec![("dtype".into(), dtype.into()), ("device".into(), Attr::Device(device))];
-        self.builder.op(
-            Call { name: "aten.full".into(), args: vec![shape, value.into()], keywords },
-            &[],
-            Type::Unknown,
-        )
+        self.builder.op(Call::new("aten.full", vec![shape, value.into()], keywords), &[], Type::Unknown)
     }
 
     fn emit(&self, name: &str, args: Vec<Attr>, operands: &[Val]) -> Val<'b> {
-        self.builder.op(Call { name: name.into(), args, keywords: Vec::new() }, operands, Type::Unknown)
+        self.builder.op(Call::new(name, args, Vec::new()), operands, Type::Unknown)
     }
 
     fn lookup(&self, name: &Name) -> Result<&Item<'b>> {

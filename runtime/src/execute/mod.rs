@@ -180,6 +180,7 @@ impl<'a, H: Host> Frame<'a, H> {
         let sizes: SmallVec<[i64; 8]> = call.sizes.iter().map(|&(_, size)| self.sizes[size]).collect();
         let mut results = std::mem::take(&mut self.results);
         self.host.call(index, call, &operands, &sizes, &mut results)?;
+        call.call.complete_results(&operands, &mut results);
         self.receive(call, &mut results)?;
         self.results = results;
         Ok(())

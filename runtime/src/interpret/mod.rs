@@ -148,7 +148,9 @@ impl<'a> Interpreter<'a> {
     }
 
     fn call(&mut self, op: &Op, call: &Call, opaque: &mut OpaqueOps) -> Result<()> {
-        let results = opaque(&resolve(call, &|size| self.symbols.try_value(size)), &self.arguments(&op.operands)?)?;
+        let operands = self.arguments(&op.operands)?;
+        let mut results = opaque(&resolve(call, &|size| self.symbols.try_value(size)), &operands)?;
+        call.complete_results(&operands, &mut results);
         let failure = |what: String| Error::Opaque(Location::default(), format!("`{}` returned {what}", call.name));
         if results.len() != op.results.len() {
             return Err(failure(format!("{} values, not {}", results.len(), op.results.len())));

@@ -18,7 +18,7 @@ fn values(tensor: &Tensor) -> Vec<f64> {
 }
 
 fn bmm(left: &Tensor, right: &Tensor) -> primfuse_runtime::Result<Tensor> {
-    let call = Call { name: "aten.bmm".into(), args: vec![Attr::Operand(0), Attr::Operand(1)], keywords: Vec::new() };
+    let call = Call::new("aten.bmm", vec![Attr::Operand(0), Attr::Operand(1)], Vec::new());
     run_library_op(&call, &[left.clone().into(), right.clone().into()])?[0].tensor().cloned()
 }
 

@@ -1,0 +1,109 @@
+//! The dtypes for which eager has no kernel, though a ref could compute something and tracing does not object.
+//!
+//! Such a call stays opaque, so PyTorch raises its own error. A rule that is too strict therefore costs only speed.
+
+use primfuse_dialects::{DType, Device};
+
+/// Whether eager takes tensors of these dtypes, of which there is at least one, on a GPU or else the CPU.
+type Rule = fn(&[DType], bool) -> bool;
+
+const RULES: &[(Rule, &str)] = &[
+    (
+        |dtypes, _| dtypes[0].is_float(),
+        "adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool3d
+         adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d max_pool1d prelu _prelu_kernel hardshrink
+         softshrink normal _softmax_backward_data grid_sampler grid_sampler_2d multi_margin_loss
+         multilabel_margin_loss_forward nll_loss nll_loss_forward nll_loss2d nll_loss2d_forward nll_loss_nd huber_loss
+         soft_margin_loss binary_cross_entropy max_pool2d_with_indices_backward max_pool3d_with_indices_backward",
+    ),
+    (|dtypes, _| dtypes.iter().all(|dtype| dtype.is_float()), "binary_cross_entropy_with_logits normal"),
+    (|dtypes, _| dtypes[0].is_float() || dtypes[0] == DType::Bool, "im2col col2im"),
+    (
+        |dtypes, _| dtypes[0].is_float() || dtypes[0] == DType::U8,
+        "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+         _upsample_nearest_exact3d",
+    ),
+    (|dtypes, on_gpu| dtypes[0].is_float() || (dtypes[0] == DType::I64 && !on_gpu), "avg_pool1d avg_pool2d avg_pool3d"),
+    (
+        |dtypes, on_gpu| dtypes[0].is_float() || (dtypes[0].is_int() && !on_gpu),
+        "max_pool1d_with_indices max_pool2d max_pool2d_with_indices max_pool3d max_pool3d_with_indices matmul mv dot
+         vdot addmv",
+    ),
+    (|dtypes, on_gpu| dtypes[0].is_float() || (dtypes[0].is_int() && on_gpu), "max_unpool2d max_unpool3d"),
+    (
+        |dtypes, _| dtypes.iter().any(|dtype| *dtype != DType::Bool),
+        "addcmul argmax argmin bucketize searchsorted clamp clip ceil floor round trunc fix mvlgamma relu threshold
+         reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d",
+    ),
+    (|dtypes, _| !dtypes.contains(&DType::Bool), "sub subtract rsub dist isin index_reduce soft_margin_loss"),
+    (|dtypes, on_gpu| on_gpu || dtypes.last() != Some(&DType::Bool), "ldexp trace"),
+    (
+        |dtypes, _| !is_half(dtypes),
+        "special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1 special_spherical_bessel_j0
+         special_modified_bessel_i0 special_modified_bessel_i1 special_modified_bessel_k0 special_modified_bessel_k1
+         special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1 special_erfcx special_log_ndtr
+         special_ndtri special_zeta special_chebyshev_polynomial_t special_chebyshev_polynomial_u
+         special_chebyshev_polynomial_v special_chebyshev_polynomial_w special_shifted_chebyshev_polynomial_t
+         special_shifted_chebyshev_polynomial_u special_shifted_chebyshev_polynomial_v
+         special_shifted_chebyshev_polynomial_w",
+    ),
+    (|dtypes, on_gpu| on_gpu || !is_half(dtypes), "avg_pool3d multi_margin_loss multilabel_margin_loss_forward trace"),
+    (|dtypes, on_gpu| !on_gpu || !is_half(dtypes), "angle"),
+    (
+        |dtypes, _| are_alike(dtypes),
+        "matmul mv dot vdot addmv linalg_cross heaviside grid_sampler grid_sampler_2d binary_cross_entropy prelu
+         _prelu_kernel",
+    ),
+    // On a GPU the gradient may be wider than the result that it belongs to.
+    (|dtypes, on_gpu| on_gpu || are_alike(dtypes), "_softmax_backward_data"),
+    (
+        |dtypes, _| dtypes.get(2).is_none_or(|source| *source == dtypes[0]),
+        "index_add index_copy index_reduce put multi_margin_loss nll_loss nll_loss_forward nll_loss2d
+         nll_loss2d_forward nll_loss_nd",
+    ),
+    // One value under a mask is a fill, which converts it.
+    (
+        |dtypes, _| dtypes.last() == dtypes.first() || dtypes[1..].starts_with(&[DType::Bool]),
+        "index_put _unsafe_index_put _index_put_impl",
+    ),
+    (|dtypes, _| dtypes.last() == dtypes.first(), "_unsafe_masked_index_put_accumulate"),
+    (
+        |dtypes, _| dtypes.get(1) == Some(&DType::I64),
+        "index_copy index_fill put take max_unpool2d max_unpool3d multi_margin_loss multilabel_margin_loss_forward
+         nll_loss2d nll_loss2d_forward",
+    ),
+    (|dtypes, _| matches!(dtypes.get(1), Some(DType::I64 | DType::U8)), "nll_loss nll_loss_forward nll_loss_nd"),
+    (|dtypes, _| dtypes[0] == DType::I64, "one_hot"),
+    (
+        |dtypes, on_gpu| dtypes[0].is_float() && (are_alike(dtypes) || (!on_gpu && has_wide_parameters(dtypes))),
+        "layer_norm native_layer_norm group_norm native_group_norm",
+    ),
+    (
+        |dtypes, on_gpu| {
+            let fits = |own: &DType| [dtypes[0], dtypes[0].computed_as()].contains(own);
+            dtypes[0].is_float() && dtypes.iter().all(fits) && (on_gpu || are_alike(&dtypes[1..]))
+        },
+        "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
+         _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update
+         _batch_norm_with_update_functional cudnn_batch_norm",
+    ),
+];
+
+fn are_alike(dtypes: &[DType]) -> bool {
+    dtypes.windows(2).all(|pair| pair[0] == pair[1])
+}
+
+fn is_half(dtypes: &[DType]) -> bool {
+    dtypes.iter().copied().reduce(DType::promote).is_some_and(DType::is_half)
+}
+
+fn has_wide_parameters(dtypes: &[DType]) -> bool {
+    dtypes[1..].iter().all(|own| *own == dtypes[0].computed_as())
+}
+
+/// Whether eager runs the aten op `name` on tensor arguments of these dtypes, in the order of its schema.
+pub fn eager_takes(name: &str, dtypes: &[DType], device: Device) -> bool {
+    let mut rules =
+        RULES.iter().filter(|(_, names)| names.contains(name) && names.split_whitespace().any(|own| own == name));
+    dtypes.is_empty() || rules.all(|(rule, _)| rule(dtypes, device != Device::Cpu))
+}
