@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import _decompositions, _primfuse, _torch
+from . import _composites, _decompositions, _primfuse, _torch
 from ._attention import drop_redundant_masks
 from ._compiled import CompiledGraph
 from ._errors import Error, FallbackWarning, OverlapError
 from ._options import Options
-from ._repairs import assumed_offsets, separate_aliased_members
+from ._partition import partition
+from ._preconditions import preconditions
+from ._repairs import op_name, repair
 
 # Below this many nodes, tracing again is about as quick as hashing the graph and saving its trace.
 _NODES_WORTH_CACHING = 64
@@ -40,35 +42,43 @@ def compile_graph(
     # `compiler` lives until the backward graph is compiled, so it must not hold the examples.
     input_types = [type(example) for example in examples]
     unwrapped: list[CompiledGraph] = []
+    records = options.cuda_graphs
 
     def compiler(aten_module: fx.GraphModule, role: str) -> CompiledGraph:
-        graph = CompiledGraph(aten_module, role, settings, options.cuda_graphs)
+        nonlocal records
+        graph = CompiledGraph(aten_module, role, settings, records, _torch.inputs_updated_afterwards(role))
+        # A backward graph is recorded for saved tensors at the addresses that a recorded forward graph gives them.
+        records = graph.is_recorded
         if made is not None:
             made.append(graph)
         if role == "inference" and may_unwrap and _torch.needs_no_wrapper(module, input_types, aten_module):
             unwrapped.append(graph)
         return graph
 
-    separate_aliased_members(module)
+    repair(module)
+    assumed = preconditions(module, examples)
     drop_redundant_masks(module)
-    decompositions = _decompositions.table(training)
-    cached = made is None and _primfuse.BUILD_ID is not None and len(module.graph.nodes) >= _NODES_WORTH_CACHING
-    tag = f"primfuse {_primfuse.BUILD_ID} {options} {settings} {sorted(map(str, decompositions))}" if cached else None
+    if _has_attention(module):
+        _torch.guard_attention_switches()
+    tag = None
+    if made is None and _primfuse.BUILD_ID is not None and len(module.graph.nodes) >= _NODES_WORTH_CACHING:
+        tag = f"primfuse {_primfuse.BUILD_ID} {options} {settings} {training} {_torch.global_state()}"
     try:
-        compiled = _torch.compile_dynamo_graph(module, examples, compiler, decompositions, tag)
+        with _composites.as_in_eager():
+            decompositions = _decompositions.table(training)
+            compiled = _torch.compile_dynamo_graph(module, examples, compiler, partition, decompositions, tag)
     except Error as failure:
         if settings.strict:
             raise
         warnings.warn(f"primfuse left a graph to PyTorch: {failure}", FallbackWarning, stacklevel=2)
         return module.forward
 
-    offsets = assumed_offsets(module, examples)
-    if unwrapped and not offsets:
+    if unwrapped and not assumed:
         run_graph = unwrapped[0].run
-        return lambda *args: run_graph([*args])
+        return lambda *args: module(*args) if _torch.has_duals(args) else run_graph([*args])
 
     def run(*args: Any) -> Any:
-        if offsets and any(args[position].storage_offset() != offset for position, offset in offsets):
+        if _torch.has_duals(args) or (assumed and not all(holds(args) for holds in assumed)):
             return module(*args)
         try:
             return compiled(*args)
@@ -77,6 +87,11 @@ def compile_graph(
             return module(*args)
 
     return run
+
+
+def _has_attention(module: fx.GraphModule) -> bool:
+    graphs = (inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule))
+    return any("attention" in op_name(node) for graph in graphs for node in graph.nodes)
 
 
 def needs_gradients(inputs: Sequence[object]) -> bool:

@@ -1,14 +1,17 @@
 """One graph of ATen ops, as AOTAutograd calls and caches it."""
 
 import dataclasses
+import functools
 import pickle
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
 
-from . import _fx, _primfuse, _torch
+from . import _donation, _fx, _primfuse, _torch
+from ._aliasing import Aliasing
 from ._cuda_graphs import CudaGraph
-from ._donation import Donor, Run
+from ._donation import Run
 from ._options import Settings
 
 
@@ -18,25 +21,56 @@ class CompiledGraph(_torch.OutputCode):
     Kernels are compiled at the first call, so a backward graph that never runs costs little.
     """
 
-    def __init__(self, module: fx.GraphModule, role: str, settings: Settings, cuda_graphs: bool = False) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        role: str,
+        settings: Settings,
+        cuda_graphs: bool = False,
+        updated_afterwards: Sequence[int] = (),
+    ) -> None:
         self._boxed_call = True  # On the instance, from where the wrappers of AOTAutograd copy it.
         self.role = role
         self._graph = _fx.describe(module)
         self._settings = settings
         self._cuda_graph = CudaGraph.plan(module, role, self._graph) if cuda_graphs else None
+        self._aliasing = Aliasing.of(module, role, updated_afterwards)
+        self._private_results = _donation.private_results(module) if role == "forward" else []
         self._load()
+
+    @property
+    def is_recorded(self) -> bool:
+        return self._cuda_graph is not None and self._cuda_graph.capturable
 
     def _load(self) -> None:
         self.program = _primfuse.Program.from_fx(self._graph, self._settings)
-        self.run = self._runner(self.program)
+        run = self._runner(self.program)
         if self._cuda_graph:
-            self.run = self._cuda_graph.wrap(self.run)
+            run = self._cuda_graph.wrap(run)
         elif self.role == "backward":
-            self.run = Donor(self.run, self._overwriting)
+            run = _donation.Donor(run, lambda donated: self._variant(donated_inputs=donated))
+        if self._private_results and not self.is_recorded:
+            run = _donation.marking(run, self._private_results)
+        run = self._aliasing.wrap(run)
+        self.run = self._taking_any_gradient(run) if self.role == "backward" else run
 
-    def _overwriting(self, donated_inputs: tuple[int, ...]) -> Run:
-        settings = dataclasses.replace(self._settings, donated_inputs=donated_inputs)
-        return self._runner(_primfuse.Program.from_fx(self._graph, settings))
+    def _taking_any_gradient(self, run: Run) -> Run:
+        """Nothing guards a backward graph's inputs. PyTorch runs it for those that are negated, batched or dual."""
+        types, count = self._graph.types, len(self._graph.params)
+        tensors = [at for at in range(count) if isinstance(types[self._graph.params[at][1]], _fx.TensorType)]
+        in_pytorch = functools.cache(lambda: self._variant(engine="pytorch"))
+
+        def run_anywhere(inputs: list[Any]) -> Any:
+            if not _primfuse.any_is_lazy(inputs, tensors) and not _torch.has_duals(inputs):
+                return run(inputs)
+            if self._cuda_graph:
+                _torch.note_unrecorded_backward(self._cuda_graph.gpu)
+            return in_pytorch()(inputs)
+
+        return run_anywhere
+
+    def _variant(self, **changes: Any) -> Run:
+        return self._runner(_primfuse.Program.from_fx(self._graph, dataclasses.replace(self._settings, **changes)))
 
     def _runner(self, program: _primfuse.Program) -> Run:
         derived = self._graph.derived

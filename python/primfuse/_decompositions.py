@@ -5,22 +5,23 @@ whose decomposition consists of ops that do.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from . import _torch
+from . import _primfuse, _torch
+from ._layouts import keeping_layout
 from ._padding import padded_addmm, padded_mm
 
 _aten = torch.ops.aten
-_MEAN = 1
+_EACH, _MEAN = 0, 1
 
 _LONG_TAIL = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _chunk_cat _fused_dropout
     _prelu_kernel_backward _unsafe_masked_index _unsafe_masked_index_put_accumulate _weight_norm_interface addmv addr
     affine_grid_generator batch_norm_backward block_diag channel_shuffle col2im cudnn_batch_norm
-    cudnn_batch_norm_backward diag_embed dist grid_sampler_2d im2col isin linalg_cross logit_backward
+    cudnn_batch_norm_backward diag_embed dist im2col isin linalg_cross logit_backward
     multi_margin_loss multilabel_margin_loss_forward mvlgamma renorm rot90 rrelu_with_noise_backward
     soft_margin_loss_backward trace tril_indices triu_indices unfold_backward
 """
@@ -33,7 +34,22 @@ _OPENED_FOR_TRAINING = "_log_softmax _log_softmax_backward_data detach"
 
 def long_tail() -> dict[Any, Callable[..., Any]]:
     """The decompositions of the ops that have no ref."""
-    return _named(_LONG_TAIL)
+    decompositions = _named(_LONG_TAIL)
+    if _torch.is_older_than("2.16"):
+        decompositions[_aten.multilabel_margin_loss_forward.default] = multilabel_margin_loss
+    return decompositions
+
+
+def eager_takes(op: Any, args: Sequence[object]) -> bool:
+    """False if eager has no kernel for the dtypes of these tensors."""
+    tensors = [arg for arg in _torch.tree_flatten(args)[0] if isinstance(arg, torch.Tensor)]
+    dtypes = [_torch.NAMES.get(tensor.dtype, "") for tensor in tensors]
+    return _primfuse.eager_takes(op.overloadpacket.__name__, dtypes, any(tensor.is_cuda for tensor in tensors))
+
+
+def _unless_refused(op: Any, decomposition: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """An op that stays whole runs in PyTorch, which raises its own error."""
+    return decomposition(*args, **kwargs) if eager_takes(op, args) else NotImplemented
 
 
 def _named(names: str) -> dict[Any, Callable[..., Any]]:
@@ -43,12 +59,38 @@ def _named(names: str) -> dict[Any, Callable[..., Any]]:
 @functools.cache
 def table(training: bool) -> dict[Any, Callable[..., Any]]:
     """The decompositions for a graph that will be differentiated, or for one that will not."""
-    decompositions = long_tail() | _named(_OPENED_FOR_TRAINING if training else "")
+    decompositions = {op: functools.partial(_unless_refused, op, rule) for op, rule in long_tail().items()}
+    decompositions |= _named(_OPENED_FOR_TRAINING if training else "")
+    if _torch.is_dead_when_unused(_aten._assert_async.default):
+        decompositions[_aten._assert_async.default] = _assertion_with_message
     decompositions |= {_aten.mm.default: padded_mm, _aten.addmm.default: padded_addmm}
     if training:
         decompositions[_aten.nll_loss_backward.default] = _nll_loss_backward
         decompositions[_aten.nll_loss2d_backward.default] = _nll_loss_backward
-    return decompositions
+    return {op: keeping_layout(op, decomposition) for op, decomposition in decompositions.items()}
+
+
+def _assertion_with_message(condition: torch.Tensor) -> None:
+    _aten._assert_async.msg(condition, "Expected Tensor with single nonzero value, but got zero")
+
+
+def multilabel_margin_loss(scores: torch.Tensor, labels: torch.Tensor, reduction: int) -> tuple[torch.Tensor, ...]:
+    """The loss, and which classes are among the labels. A sample's labels end at the first negative one."""
+    if scores.dim() > 2 or scores.shape != labels.shape or (scores.dim() and not scores.shape[-1]):
+        raise RuntimeError(f"labels of shape {list(labels.shape)} do not fit scores of shape {list(scores.shape)}")
+    rows, labels = torch.atleast_2d(scores, labels)
+    classes = torch.arange(rows.shape[1], device=rows.device)
+    is_listed = (labels < 0).cumsum(1) == 0
+    labels = labels.where(is_listed, 0)
+    is_label = ((labels[:, :, None] == classes) & is_listed[:, :, None]).any(1)
+    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    margins = 1 - wide.gather(1, labels)[:, :, None] + wide[:, None]
+    counted = is_listed[:, :, None] & ~is_label[:, None] & (margins > 0)
+    losses = margins.where(counted, 0).sum((1, 2)) / rows.shape[1]
+    loss = (
+        losses.view(scores.shape[:-1]) if reduction == _EACH else losses.mean() if reduction == _MEAN else losses.sum()
+    )
+    return loss.to(scores.dtype), is_label.to(scores.dtype).view(scores.shape)
 
 
 def _nll_loss_backward(

@@ -11,18 +11,20 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
-from . import _decompositions, _torch
+from . import _composites, _decompositions, _torch
 from ._backend import needs_gradients
 from ._compiled import CompiledGraph
 from ._errors import Error, FallbackWarning, OverlapError, UnsupportedError
 from ._options import Settings, is_strict
-from ._repairs import assumed_offsets, separate_aliased_members
+from ._partition import partition
+from ._preconditions import preconditions
+from ._repairs import separate_aliased_members
 
 Executor: TypeAlias = Literal["fused", "strict", "aten", "reference"]
 
 _ENGINES = {"fused": "native", "strict": "native", "aten": "pytorch", "reference": "interpreter"}
-# How compiled random ops draw their key from PyTorch's generator.
-_SEED_OP = "aten.randint.low"
+# How compiled random ops draw their key from PyTorch's generator, and how a result gets a view of another dtype.
+_NO_WORK = ("aten.randint.low", "aten.view.dtype")
 _aten = torch.ops.aten
 _traced_graphs: weakref.WeakKeyDictionary[fx.GraphModule, tuple[str, Callable[..., Any]]] = weakref.WeakKeyDictionary()
 
@@ -45,10 +47,15 @@ def make_traced(function: Callable[..., Any]) -> Callable[..., Any]:
         if executor not in _ENGINES:
             raise Error(f"unknown executor {executor!r}; the executors are {', '.join(_ENGINES)}")
         leaves, structure = _torch.tree_flatten((args, kwargs))
-        key = (executor, structure, _signature(leaves), _torch.global_state())
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        if _torch.has_duals(tensors) or any(map(_torch.is_transformed, tensors)):
+            if executor == "strict":
+                raise UnsupportedError("primfuse cannot trace dual, batched or zero tensors")
+            return function(*args, **kwargs)
+        key = (executor, structure, _signature(leaves), _torch.global_state())
         if key not in traces:
-            traces[key] = _Trace(_FlatFunction(function, leaves, structure), tensors, executor)
+            with _composites.as_in_eager():
+                traces[key] = _Trace(_FlatFunction(function, leaves, structure), tensors, executor)
         return traces[key].run(tensors)
 
     return traced
@@ -155,12 +162,12 @@ class _Trace:
     def __init__(self, function: _FlatFunction, tensors: Sequence[torch.Tensor], executor: Executor) -> None:
         self.function, self.executor = function, executor
         module = _torch.trace(lambda *tensors: function(*tensors), tensors, self._decompositions(training=False))
-        self.offsets = assumed_offsets(module, tensors)
+        self.assumed = preconditions(module, tensors)
         captured = _captured_tensors(module)
         training = needs_gradients([*captured, *tensors])
         if not training and not any(any(_torch.writes_argument(node)) for node in module.graph.nodes):
             # AOTAutograd would have nothing to do, and refuses the views among PyTorch's prims.
-            self.compiled: Callable[[list[torch.Tensor]], Any] = self._compile(module, "inference")
+            self.compiled: Callable[[list[torch.Tensor]], Any] = self._compile(module, "inference", [])
             return
         if any(tensor.layout != torch.strided for tensor in (*captured, *tensors)):
             # AOTAutograd ends the process on some of these.
@@ -173,18 +180,23 @@ class _Trace:
         separate_aliased_members(module)
         # The trace has lost what only autograd sees, such as custom backward functions and `no_grad` regions.
         closed = _Closed(function if training else lambda *tensors: module(*tensors), captured)
-        compiled = _torch.compile_module(closed, [*captured, *tensors], self._compile, self._decompositions(training))
+
+        def compiler(graph: fx.GraphModule, role: str) -> CompiledGraph:
+            return self._compile(graph, role, _torch.inputs_updated_afterwards(role))
+
+        decompositions = self._decompositions(training)
+        compiled = _torch.compile_module(closed, [*captured, *tensors], compiler, partition, decompositions)
         self.compiled = lambda tensors: compiled(*captured, *tensors)
 
     def _decompositions(self, training: bool) -> dict[Any, Any]:
         return {} if self.executor == "aten" else _decompositions.table(training)
 
-    def _compile(self, module: fx.GraphModule, role: str) -> CompiledGraph:
+    def _compile(self, module: fx.GraphModule, role: str, updated_afterwards: Sequence[int]) -> CompiledGraph:
         settings = Settings(_ENGINES[self.executor], strict=self.executor == "strict" or is_strict())
-        graph = CompiledGraph(module, role, settings)
+        graph = CompiledGraph(module, role, settings, updated_afterwards=updated_afterwards)
         if self.executor in ("fused", "strict"):
             computes, opaque = graph.program.coverage()
-            opaque = [(name, place) for name, place in opaque if name != _SEED_OP]
+            opaque = [(name, place) for name, place in opaque if name not in _NO_WORK]
             if opaque and self.executor == "strict":
                 raise UnsupportedError(f"{opaque[0][1]}: error: primfuse cannot compile `{opaque[0][0]}`")
             if opaque and not computes and role != "backward":
@@ -193,9 +205,9 @@ class _Trace:
         return graph
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        moved = any(tensors[position].storage_offset() != offset for position, offset in self.offsets)
+        fits = all(holds(tensors) for holds in self.assumed)
         try:
-            results = self.function(*tensors) if moved else self.compiled(list(tensors))
+            results = self.compiled(list(tensors)) if fits else self.function(*tensors)
         except OverlapError:
             results = self.function(*tensors)
         return self.function.results.fill(results)

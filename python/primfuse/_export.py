@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from . import _decompositions, _fx, _primfuse, _torch
+from . import _composites, _decompositions, _fx, _primfuse, _torch
 from ._dimensions import Dimensions
 from ._errors import Error, UnsupportedError
 from ._options import Settings
@@ -45,7 +45,8 @@ def export(
     args, kwargs = _torch.tree_map_only(
         torch.Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), (args, kwargs)
     )
-    program = _trace(module, args, kwargs, dynamic_shapes)
+    with _composites.as_in_eager():
+        program = _trace(module, args, kwargs, dynamic_shapes)
     leaves, arguments = _torch.tree_flatten((args, kwargs))
     nesting = Nesting(arguments, program.call_spec.out_spec, _fixed(leaves), _keep_only_tensors(program))
     asserted = _take_assertions(program.graph_module.graph)

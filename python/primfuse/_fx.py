@@ -22,7 +22,6 @@ from ._sizes import DerivedSizes, Expr, InexpressibleError, Symbols
 # "device".
 Attr: TypeAlias = Any
 
-_WORD_OF = {value: word for word, value in _torch.WORDS.items()}
 _SIZE_QUERIES = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH_SOURCES = f"{Path(torch.__file__).parent}/"
@@ -49,6 +48,8 @@ class Call(NamedTuple):
     args: list[Attr]
     keywords: list[tuple[str, Attr]]
     results: list[int]
+    effects: tuple[list[int], list[int | None]] | None
+    """The values that it overwrites, and for each result the one that it is a view of. None says neither."""
     node: str
     source: tuple[str, int] | None
 
@@ -115,6 +116,32 @@ def results(module: fx.GraphModule) -> list[object]:
     return list(_leaves(module.graph.output_node().args[0]))
 
 
+def storages(node: fx.Node) -> list[int]:
+    """The storage of each tensor that the node gives."""
+    return [_torch.storage_id(leaf) for leaf in _leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+
+
+def storage(result: object) -> int | None:
+    """The storage of a node that gives one tensor."""
+    example = result.meta.get("val") if isinstance(result, fx.Node) else None
+    return _torch.storage_id(example) if isinstance(example, torch.Tensor) else None
+
+
+def producer(node: fx.Node) -> fx.Node:
+    """The call that gave the node's value, alone or among others."""
+    while node.target is operator.getitem:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def view_path(node: fx.Node) -> list[fx.Node]:
+    """A node that gives a tensor, the one that this is a view of, and so on to the owner of the storage."""
+    path, own = [node], storage(node)
+    while base := next((read for read in producer(path[-1]).all_input_nodes if storage(read) == own), None):
+        path.append(base)
+    return path
+
+
 def tensor_type(tensor: torch.Tensor, symbols: Symbols | None = None) -> TensorType | None:
     """The type of a real or fake tensor, or None if kernels cannot work on it."""
     if not _torch.is_addressable(tensor):
@@ -122,7 +149,7 @@ def tensor_type(tensor: torch.Tensor, symbols: Symbols | None = None) -> TensorT
     expr = (symbols or Symbols()).expr
     try:
         layout = [expr(size) for size in tensor.shape], [expr(stride) for stride in tensor.stride()]
-        return TensorType(_WORD_OF[tensor.dtype], _ordinal(tensor.device), *layout, expr(tensor.storage_offset()))
+        return TensorType(_torch.NAMES[tensor.dtype], _ordinal(tensor.device), *layout, expr(tensor.storage_offset()))
     except InexpressibleError:
         return None
 
@@ -153,11 +180,11 @@ class _Importer:
         return self.graph
 
     def _needed_nodes(self) -> list[fx.Node]:
-        """All but the arithmetic on floats that leads only to sizes, which are taken from their expressions."""
+        """All but the arithmetic that leads only to sizes, which are taken from their expressions."""
         needed, read = [], set[fx.Node]()
         for node in reversed(self.module.graph.nodes):
             is_arithmetic = node.op == "call_function" and _torch.operator_name(node.target) is None
-            if node in read or not (is_arithmetic and isinstance(node.meta.get("val"), torch.SymFloat)):
+            if node in read or not (is_arithmetic and isinstance(node.meta.get("val"), torch.SymFloat | torch.SymInt)):
                 needed.append(node)
                 read.update(node.all_input_nodes if self._folded(node) is None else ())
         return needed[::-1]
@@ -225,8 +252,20 @@ class _Importer:
             # The fakes of such ops are careless about the other results too.
             for value in values:
                 self.graph.types[value] = None
-        self.graph.calls.append(Call(name, args, keywords, values, node.name, _source(node.meta.get("stack_trace"))))
+        effects = self._effects(node, name, list(_leaves(list(items.values()) or example))[: len(values)])
+        source = _source(node.meta.get("stack_trace"))
+        self.graph.calls.append(Call(name, args, keywords, values, effects, node.name, source))
         return attr
+
+    def _effects(self, node: fx.Node, name: str, results: list[object]) -> tuple[list[int], list[int | None]] | None:
+        """Writes are taken from the schema. Views are taken from the examples, as some schemas hide them."""
+        bases = {own: self.attrs[read][1] for read in node.all_input_nodes if (own := storage(read)) is not None}
+        writes = [self.attrs[target][1] for target in _torch.writes_argument(node)]
+        aliases = [bases.get(_torch.storage_id(x)) if isinstance(x, torch.Tensor) else None for x in results]
+        if any(base is not None for base in aliases):
+            return writes, aliases
+        looks_pure = not name.split(".")[1].endswith("_") and "out" not in node.kwargs
+        return None if looks_pure and not writes else (writes, [])
 
     def _results(self, example: object, values: list[int]) -> Attr:
         if isinstance(example, list | tuple):
@@ -253,8 +292,8 @@ class _Importer:
             return ("size", self.symbols.expr(arg))
         if isinstance(arg, torch.device) and arg.type in ("cpu", "cuda"):
             return ("device", _ordinal(arg))
-        if isinstance(arg, torch.dtype | torch.layout | torch.memory_format) and arg in _WORD_OF:
-            return ("word", _WORD_OF[arg])
+        if isinstance(arg, torch.dtype | torch.layout | torch.memory_format) and arg in _torch.NAMES:
+            return ("word", _torch.NAMES[arg])
         raise InexpressibleError
 
 

@@ -1,7 +1,6 @@
 """Compiling a TorchScript graph."""
 
 import contextlib
-import dataclasses
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -53,7 +52,7 @@ class Kernel:
 
     def _call(self, inputs: Sequence[object], engine: str) -> Any:
         leaves = _flatten(inputs)
-        key = (engine, *(_describe(leaf) for leaf in leaves))
+        key = (engine, _torch.global_state(), *(_describe(leaf) for leaf in leaves))
         if key not in self._programs:
             self._programs[key] = self._program_for(leaves, engine)
         with torch.no_grad():
@@ -61,12 +60,13 @@ class Kernel:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _program_for(self, inputs: Sequence[object], engine: str) -> _primfuse.Program:
-        program = self._import(inputs, dataclasses.replace(self._settings, engine=engine))
+        settings = Settings(engine, strict=self._settings.strict, lowerings=self._settings.lowerings)
+        program = self._import(inputs, settings)
         declared, given = self._declared.signature(), program.signature()
         for (name, expected, _), (_, found, _) in zip(declared, given, strict=True):
             if found != expected:
                 raise Error(f"input `{name}` must be {expected}, but is {found}")
-        return self._declared if (engine, given) == (self._settings.engine, declared) else program
+        return self._declared if (settings, given) == (self._settings, declared) else program
 
     def _import(self, examples: Sequence[object] | None, settings: Settings) -> _primfuse.Program:
         types = None if examples is None else [_type(example) for example in (*examples, *self._constants)]

@@ -1,33 +1,52 @@
 """Repairs for what PyTorch's own tracing would get wrong."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
 from . import _torch
 
-# The ops that can name an absolute position in a storage, with how many arguments come before it.
-_ARGUMENTS_BEFORE_OFFSET = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
+
+def repair(module: fx.GraphModule) -> None:
+    """Repairs a graph from Dynamo, and those inside it."""
+    separate_aliased_members(module)
+    for inner in module.modules():
+        if isinstance(inner, fx.GraphModule):
+            for node in list(inner.graph.nodes):
+                if op_name(node) == "autograd_function_apply":
+                    _return_each_tensor_once(inner, node)
 
 
-def assumed_offsets(module: fx.GraphModule, inputs: Sequence[object]) -> list[tuple[int, int]]:
-    """The positions and storage offsets of the inputs, if the graph is right only for those offsets.
+def _return_each_tensor_once(module: fx.GraphModule, application: fx.Node) -> None:
+    """Dynamo has a custom function return its intermediate tensors too, and some of them are a result itself.
 
-    No tracer guards an offset, which matters only where a graph names an absolute position in a storage.
+    Autograd then sends that result's gradient to the later position, where the backward graph ignores it.
     """
-
-    def names_offset(node: fx.Node) -> bool:
-        before = _ARGUMENTS_BEFORE_OFFSET.get(_op_name(node))
-        return before is not None and any(
-            x is not None for x in (*node.args[before:], node.kwargs.get("storage_offset"))
-        )
-
-    if not any(map(names_offset, module.graph.nodes)):
-        return []
-    dense = [(at, x) for at, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
-    return [(at, offset) for at, x in dense if isinstance(offset := x.storage_offset(), int)]
+    getters: Any = application.args[:2]
+    forward, backward = (module.get_submodule(getter.target) for getter in getters)
+    assert isinstance(forward, fx.GraphModule) and isinstance(backward, fx.GraphModule)
+    output: Any = forward.graph.output_node()
+    returned, *saved = output.args[0]
+    if not isinstance(returned, list | tuple):
+        return
+    results, first_positions = list(returned), dict[int, int]()
+    for position, (result, gradient) in enumerate(
+        zip(returned, backward.graph.find_nodes(op="placeholder"), strict=False)
+    ):
+        example = result.meta.get("example_value") if isinstance(result, fx.Node) else None
+        first = first_positions.setdefault(id(example), position)
+        if isinstance(example, torch.Tensor) and first != position and gradient.name.startswith("unused"):
+            with forward.graph.inserting_before(output):
+                results[position] = forward.graph.call_method("detach", (result,))
+            for item in application.users:
+                if item.args[1:] == (position,):
+                    item.update_arg(1, first)
+    if results != list(returned):
+        output.args = ((tuple(results), *saved),)
+        forward.recompile()
+        module.recompile()
 
 
 def separate_aliased_members(module: fx.GraphModule) -> None:
@@ -46,13 +65,13 @@ def separate_aliased_members(module: fx.GraphModule) -> None:
             inner.recompile()
 
 
-def _op_name(node: fx.Node) -> str:
+def op_name(node: fx.Node) -> str:
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     return str(name).partition(".")[0]
 
 
 def _is_in_place_foreach(node: fx.Node) -> bool:
-    name = _op_name(node)
+    name = op_name(node)
     in_place = name.startswith("_foreach_") and name.endswith("_")
     return in_place and bool(node.args) and isinstance(node.args[0], list | tuple)
 

@@ -15,9 +15,13 @@ Expr: TypeAlias = int | str | tuple[Any, ...]
 _ASSOCIATIVE = {"Add": "add", "Mul": "mul", "Min": "min", "Max": "max"}
 _DIVISIONS = {"FloorDiv": "div", "CleanDiv": "div", "Mod": "mod", "PythonMod": "mod"}
 
+# The magnitudes below which a program can compute with an integer, and can be handed one. Python has no limit.
+COMPUTED_LIMIT, PASSED_LIMIT = 2**48, 2**63
+_REMEMBERED_CALLS = 1024
+
 
 class InexpressibleError(Exception):
-    """The integer depends on data, or on a symbol that no input gives."""
+    """The integer depends on data or on a symbol that no input gives, or needs more than 64 bits."""
 
 
 class _Source(NamedTuple):
@@ -29,7 +33,7 @@ class _Source(NamedTuple):
 
 @dataclass
 class DerivedSizes:
-    """The integers that the IR cannot spell, such as a size times a float. They are passed as extra inputs."""
+    """The integers that the IR cannot spell, such as a size times a float, or a hash. They become extra inputs."""
 
     names: dict[sympy.Expr, str] = field(default_factory=dict)
     sources: dict[sympy.Symbol, _Source] = field(default_factory=dict)
@@ -37,9 +41,12 @@ class DerivedSizes:
 
     def values(self, inputs: Sequence[object]) -> list[int]:
         given = tuple(int(_sizes(inputs[source.position])[source.size]) for source in self.sources.values())
-        if given not in self._known:
-            self._known[given] = [_evaluate(expr, dict(zip(self.sources, given, strict=True))) for expr in self.names]
-        return self._known[given]
+        if (values := self._known.get(given)) is None:
+            if len(self._known) >= _REMEMBERED_CALLS:
+                self._known.clear()
+            symbols = dict(zip(self.sources, given, strict=True))
+            values = self._known[given] = [_evaluate(expr, symbols) for expr in self.names]
+        return values
 
 
 class Symbols:
@@ -50,6 +57,7 @@ class Symbols:
         """The least value and the hint of each."""
         self.derived = DerivedSizes()
         self._sources: dict[sympy.Symbol, _Source] = {}
+        self._converted: dict[sympy.Expr, Expr] = {}
         for position, example in enumerate(examples):
             for which, size in enumerate(_sizes(example)):
                 if isinstance(size, torch.SymInt):
@@ -60,13 +68,29 @@ class Symbols:
         if isinstance(size, int):
             return size
         expr = _torch.sympy_expr(size)
-        if not expr.free_symbols <= self._sources.keys():
-            raise InexpressibleError
-        return self._convert(expr, size)
+        if expr not in self._converted:
+            if not expr.free_symbols <= self._sources.keys() or abs(self._hint(expr)) >= PASSED_LIMIT:
+                raise InexpressibleError
+            self._converted[expr] = self._derive(expr, size) if self._is_wide(expr) else self._convert(expr, size)
+        return self._converted[expr]
+
+    def _hint(self, expr: sympy.Expr) -> int:
+        return _evaluate(expr, {symbol: self.declared[symbol.name][1] for symbol in expr.free_symbols})
+
+    def _is_wide(self, expr: sympy.Expr) -> bool:
+        """Whether any step towards its value is too large for a program. Slicing to the end compares with 2^63 - 1."""
+        steps = (step for step in sympy.preorder_traversal(expr) if getattr(step, "is_integer", False))
+        large = (step for step in steps if abs(self._hint(step)) >= COMPUTED_LIMIT)
+        return bool(expr.args) and any(step != PASSED_LIMIT - 1 for step in large)
 
     def _declare(self, size: torch.SymInt, source: _Source) -> None:
         symbol, hint = _torch.sympy_expr(size), _torch.hint(size)
-        if isinstance(symbol, sympy.Symbol) and hint is not None and symbol not in self._sources:
+        if (
+            isinstance(symbol, sympy.Symbol)
+            and hint is not None
+            and abs(hint) < PASSED_LIMIT
+            and symbol not in self._sources
+        ):
             self._sources[symbol] = source
             self.declared[symbol.name] = (_torch.lower_bound(size, symbol), hint)
 
@@ -89,8 +113,7 @@ class Symbols:
         if expr not in self.derived.names:
             name = self.derived.names[expr] = f"derived{len(self.derived.names)}"
             self.derived.sources |= {symbol: self._sources[symbol] for symbol in expr.free_symbols}
-            hints = {symbol: self.declared[symbol.name][1] for symbol in expr.free_symbols}
-            self.declared[name] = (_torch.lower_bound(whole, expr), _evaluate(expr, hints))
+            self.declared[name] = (_torch.lower_bound(whole, expr), self._hint(expr))
         return self.derived.names[expr]
 
 

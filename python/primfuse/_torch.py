@@ -6,6 +6,7 @@ The extension module reads the names under "Entry points" once, when it first ru
 import contextlib
 import ctypes
 import functools
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -16,20 +17,28 @@ import sympy
 import torch
 import torch._dynamo
 import torch._functorch.config
+import torch.utils._device
 from torch import fx
 from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, ImportSource
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.output_code import OutputCode
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten, treespec_dumps, treespec_loads
 from torch.utils._sympy.functions import Max, Min
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils.checkpoint import CheckpointPolicy
 
 from ._errors import UnsupportedError
 
@@ -47,6 +56,8 @@ __all__ = [
 
 # Compiles one graph of ATen ops, given its role: "inference", "forward" or "backward".
 GraphCompiler = Callable[[fx.GraphModule, str], OutputCode]
+# Splits a joint graph into forward and backward.
+Partitioner = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 
 DTYPES = {
     "bool": torch.bool,
@@ -68,6 +79,7 @@ WORDS: dict[str, object] = {
     "channels_last": torch.channels_last,
     "channels_last_3d": torch.channels_last_3d,
 }
+NAMES = {value: word for word, value in WORDS.items()}
 _DTYPES = frozenset(DTYPES.values())
 _matches_schema = torch._C._check_schema_allow_fake_script_object
 _interpret_graph = torch._C._jit_interpret_graph  # type: ignore[attr-defined]
@@ -110,6 +122,56 @@ def handle_offset() -> int:
     probe, word = torch.empty(0, device="cpu"), ctypes.sizeof(ctypes.c_void_p)
     offsets = range(object.__basicsize__, torch._C.TensorBase.__basicsize__, word)
     return next(at for at in offsets if ctypes.c_void_p.from_address(id(probe) + at).value == probe._cdata)
+
+
+def key_set_offset() -> int:
+    """Where, in what an `at::Tensor` points at, its dispatch keys lie."""
+    with outside_tracing():
+        probe, word = torch.empty(0, device="cpu"), ctypes.sizeof(ctypes.c_uint64)
+    keys = torch._C._dispatch_keys(probe).raw_repr()
+    return next(at for at in range(0, 256, word) if ctypes.c_uint64.from_address(probe._cdata + at).value == keys)
+
+
+def lazy_keys() -> int:
+    """The dispatch keys of a tensor that is more than its memory."""
+    names = "Negative Conjugate ZeroTensor Batched FuncTorchBatched FuncTorchGradWrapper Functionalize Python"
+    keys = (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)).raw_repr() for name in names.split())
+    return functools.reduce(operator.or_, keys)
+
+
+def declared_effects(
+    name: str, args: Sequence[Sequence[int]], results: int
+) -> tuple[list[int], list[int | None]] | None:
+    """The operands that a call of TorchScript writes, and the one that each result may be a view of.
+
+    `args` has the operands in each argument. None if no schema fits.
+    """
+    try:
+        packet = operator.attrgetter(name.replace("torch_prims.", "prims.", 1))(torch.ops)
+        schemas = [getattr(packet, overload)._schema for overload in packet.overloads()]
+    except AttributeError:
+        return None
+    for schema in sorted(schemas, key=lambda schema: schema.is_mutable):
+        formals = list(zip(schema.arguments, args, strict=False))
+        if len(schema.arguments) != len(args) or not all(_fits(formal, operands) for formal, operands in formals):
+            continue
+        writes = [operand for formal, operands in formals if formal.is_write for operand in operands]
+        shared = [(formal.alias_info.before_set, operands) for formal, operands in formals if formal.alias_info]
+        aliases: list[int | None] = []
+        for position in range(results if schema.returns else 0):
+            info = schema.returns[min(position, len(schema.returns) - 1)].alias_info
+            # The members of a list of views are not labelled.
+            bases = (
+                own for labels, own in shared if info and own and (not info.before_set or labels & info.before_set)
+            )
+            aliases.append(next(bases, [None])[0])
+        return writes, aliases if any(base is not None for base in aliases) else []
+    return None
+
+
+def _fits(formal: Any, operands: Sequence[int]) -> bool:
+    """A number may stand for a tensor that is only read, but no tensor for a number."""
+    return "Tensor" in str(formal.type) if operands else not formal.is_write or "Optional" in str(formal.type)
 
 
 def find_operator(name: str) -> Callable[..., object]:
@@ -210,18 +272,53 @@ def is_plain_fake(value: object) -> bool:
     return type(value) is FakeTensor and is_addressable(value)
 
 
-def is_unchanged(tensor: torch.Tensor) -> bool:
-    """Whether no op has written to the tensor, or to a view of it."""
-    return not tensor.is_inference() and tensor._version == 0
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether the tensor, of any dtype, is real and has strides into a storage of its own."""
+    is_plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta or is_transformed(tensor))
+    return is_plain and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is batched, belongs to `torch.func`, or stands for zeros."""
+    functorch = torch._C._functorch
+    wrapped = functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+    return wrapped or tensor._is_zerotensor()
+
+
+def has_duals(values: Sequence[object]) -> bool:
+    """Whether any of the values has a tangent, for forward-mode differentiation."""
+    if forward_ad._current_level < 0:
+        return False
+    return any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd takes this for a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of
 
 
 def sympy_expr(size: torch.SymInt) -> sympy.Expr:
     return size.node.expr
 
 
-def hint(size: torch.SymInt) -> int | None:
-    """The value that `size` had while tracing, unless it depends on data."""
-    return int(size.node.hint) if size.node.has_hint() else None
+def hint(size: int | torch.SymInt) -> int | None:
+    """The value that `size` had while tracing, unless it depends on data or is a jagged tensor's ragged extent."""
+    value = size if isinstance(size, int) else getattr(size.node, "hint", None)
+    return int(value) if isinstance(value, int | sympy.Integer) else None
+
+
+def magnitude_check(
+    limits: Sequence[tuple[sympy.Expr, int]], positions: dict[sympy.Expr, int]
+) -> Callable[[Sequence[Any]], bool]:
+    """Whether each expression is of less than its limit's magnitude, given inputs with the symbols at `positions`."""
+    printer = PythonPrinter()
+    printer._print_Symbol = lambda symbol: f"inputs[{positions[symbol]}]"  # type: ignore[method-assign]
+    tests = " and ".join(f"{-limit} < ({printer.doprint(expr)}) < {limit}" for expr, limit in limits)
+    check: Callable[[Sequence[Any]], bool] = eval(f"lambda inputs: {tests}", {"math": math, "torch": torch})
+    return check
 
 
 def lower_bound(context: torch.SymInt, expr: sympy.Expr) -> int | None:
@@ -230,13 +327,60 @@ def lower_bound(context: torch.SymInt, expr: sympy.Expr) -> int | None:
     return int(lower) if isinstance(lower, sympy.Integer) else None
 
 
+def written_positions(overload: Any) -> list[int]:
+    return [position for position, formal in enumerate(overload._schema.arguments) if formal.is_write]
+
+
 def writes_argument(node: fx.Node) -> Iterator[fx.Node]:
     """The nodes whose tensors this node overwrites."""
-    if isinstance(node.target, torch._ops.OpOverload):
-        for position, formal in enumerate(node.target._schema.arguments):
-            if formal.is_write:
-                actual = node.args[position] if position < len(node.args) else node.kwargs.get(formal.name)
-                yield from (leaf for leaf in tree_flatten(actual)[0] if isinstance(leaf, fx.Node))
+    if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        for position in written_positions(node.target):
+            name = node.target._schema.arguments[position].name
+            actual = node.args[position] if position < len(node.args) else node.kwargs.get(name)
+            yield from (leaf for leaf in tree_flatten(actual)[0] if isinstance(leaf, fx.Node))
+
+
+def aten_overload(name: str) -> Any:
+    """The aten op `name`, in its default overload unless one is named."""
+    return operator.attrgetter(name if "." in name else f"{name}.default")(torch.ops.aten)
+
+
+def overloads_behind(target: object) -> list[Any]:
+    """The operators that one of PyTorch's functions, or a method by name, may call when it is given no `out`."""
+    if isinstance(target, torch._ops.OpOverload):
+        return [target]
+    packet: Any = target
+    if not isinstance(target, torch._ops.OpOverloadPacket):
+        name = target if isinstance(target, str) else getattr(target, "__name__", "")
+        homes = (torch, torch.nn.functional, torch._C._nn)
+        if not isinstance(target, str) and all(getattr(home, name, None) is not target for home in homes):
+            return []
+        packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, name) for name in getattr(packet, "overloads", list)()]
+    return [own for own in overloads if not any(formal.is_out for formal in own._schema.arguments)]
+
+
+def changes_layout(overload: Any) -> bool:
+    """Whether an in-place op gives its tensor another shape, strides or storage."""
+    return torch.Tag.inplace_view in overload.tags or overload.name().startswith(("aten::set_", "aten::resize"))
+
+
+def returns_fresh(overload: Any) -> bool:
+    """Whether an op's results have memory of their own. Composite and unsafe ones do not declare all their views."""
+    name = overload.name()
+    if not torch._C._dispatch_has_kernel(name):  # TorchScript's own overload, for numbers or lists.
+        return True
+    may_hide = overload.namespace != "aten" or "unsafe" in name or "::lift" in name or is_composite(overload)
+    return not may_hide and all(returned.alias_info is None for returned in overload._schema.returns)
+
+
+def is_random(target: object) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def is_dead_when_unused(overload: Any) -> bool:
+    """Whether tracing drops a call whose result nothing uses."""
+    return not fx.Graph().call_function(overload).is_impure()
 
 
 # Tracing
@@ -246,10 +390,100 @@ def is_autocasting() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+def is_older_than(version: str) -> bool:
+    return bool(torch.__version__ < version)
+
+
+_ATTENTION_SWITCHES = (
+    "_get_flash_sdp_enabled",
+    "_get_mem_efficient_sdp_enabled",
+    "_get_math_sdp_enabled",
+    "_get_cudnn_sdp_enabled",
+    "_get_overrideable_sdp_enabled",
+    "_get_math_sdp_allow_fp16_bf16_reduction",
+    "_get_sdp_priority_order",
+)
+_SWITCHES: list[Callable[[], object]] = [
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    torch.get_default_dtype,
+    torch._C._get_deterministic_algorithms,
+    torch._C._get_deterministic_algorithms_warn_only,
+    torch._C._get_deterministic_fill_uninitialized_memory,
+    torch._C._get_cudnn_enabled,
+    torch._C._get_mkldnn_enabled,
+    torch.backends.mha.get_fastpath_enabled,
+    lambda: [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")],
+    lambda: getattr(torch.utils._device, "CURRENT_DEVICE", None),
+    *(getattr(torch._C, name) for name in _ATTENTION_SWITCHES),
+]
+
+
 def global_state() -> tuple[object, ...]:
-    """The switches of PyTorch that change what a trace holds."""
-    autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
-    return torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype(), *autocast
+    """The switches of PyTorch that change what a trace holds. Every cache of traces has them in its key."""
+    values = [read() for read in _SWITCHES]
+    return tuple([tuple(value) if isinstance(value, list) else value for value in values])
+
+
+def guard_attention_switches() -> None:
+    """Has Dynamo compile the current frame again when another attention kernel would be chosen."""
+    if torch._guards.CompileContext.try_get() is None or torch._guards.TracingContext.try_get() is None:
+        return
+    for name in _ATTENTION_SWITCHES:
+        switch = CallFunctionNoArgsSource(AttrSource(AttrSource(ImportSource("torch"), "_C"), name))
+        install_guard(switch.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+@contextlib.contextmanager
+def replaced_kernels(
+    definitions: dict[Any, Callable[..., Any] | None],
+    shape_rules: dict[Any, Callable[..., Any]],
+    corrections: dict[Any, Callable[..., Any]],
+) -> Iterator[None]:
+    """Changes what ops do in a trace. `definitions` replace or remove those in Python, which only tracing uses.
+
+    `shape_rules` serve fake tensors where PyTorch has none. A correction takes a fake result and the op's arguments.
+    """
+    keys = torch._C.DispatchKey
+    defining = (keys.Autograd, keys.CompositeImplicitAutograd)
+
+    def corrected(op: Any, mode: FakeTensorMode, /, *args: Any, **kwargs: Any) -> Any:
+        with mode:
+            result = op._op_dk(keys.Python, *args, **kwargs)
+            return corrections[op](result, *args, **kwargs)
+
+    # The tables are global. Dynamo traces only under this lock, so other back ends never see the change.
+    with compile_lock, contextlib.ExitStack() as restorers:
+        for op in {*definitions, *shape_rules, *corrections}:
+            kernels, by_mode = dict(op.py_kernels), dict(op.python_key_table)
+            restorers.callback(_install, op, kernels, by_mode)
+            if op in definitions:
+                replaced = [key for key in defining if key in kernels] or defining[1:]
+                kernels = {key: kernel for key, kernel in kernels.items() if key not in defining}
+                kernels |= dict.fromkeys(replaced if definitions[op] else (), definitions[op])
+            if op in shape_rules:
+                kernels = {keys.Meta: shape_rules[op]} | kernels
+            if op in corrections:
+                by_mode = by_mode | {FakeTensorMode: functools.partial(corrected, op)}
+            _install(op, kernels, by_mode)
+        yield
+
+
+def _install(op: Any, kernels: dict[Any, Any], by_mode: dict[Any, Any]) -> None:
+    op.py_kernels, op.python_key_table = kernels, by_mode
+    op._dispatch_cache.clear()
+
+
+def native_definition(op: Any) -> Callable[..., Any]:
+    """PyTorch's C++ definition of a composite op."""
+    return functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Runs ops on real tensors, unseen by any trace in progress."""
+    with _disable_current_modes(), no_python_dispatcher(), torch._C._DisableFuncTorch(), torch._C._DisableAutocast():
+        yield
 
 
 def only_pure_ops() -> contextlib.AbstractContextManager[object]:
@@ -272,18 +506,23 @@ def trace(
         function, decompositions, tracing_mode="fake", _allow_non_fake_inputs=True, record_stack_traces=True
     )
     try:
-        return tracer(*tensors)
+        # As AOTAutograd traces, so that both see the same definitions of composite ops.
+        with enable_python_dispatcher():
+            return tracer(*tensors)
     except (GuardOnDataDependentSymNode, DataDependentOutputException) as failure:
         advice = "use torch.where, or torch.compile, which can split a function there"
         raise UnsupportedError(f"cannot trace control flow that depends on a tensor's values; {advice}") from failure
 
 
-def _aot_settings(compiler: GraphCompiler, decompositions: dict[Any, Any], cached: bool) -> dict[str, Any]:
+def _aot_settings(
+    compiler: GraphCompiler, partitioner: Partitioner, decompositions: dict[Any, Any], cached: bool
+) -> dict[str, Any]:
     def for_role(role: str) -> Callable[..., OutputCode]:
         def compile_graph(module: fx.GraphModule, _examples: Sequence[object]) -> OutputCode:
-            if role == "forward" and (donated := _forward_metadata().bw_donated_idxs):
+            if role == "forward":
                 # Donation is decided at each call, so `retain_graph=True` need not be refused.
-                donated.clear()
+                (_forward_metadata().bw_donated_idxs or []).clear()
+                _keep_versions_of_saved_results(module)
             return compiler(module, role)
 
         return SerializableAOTDispatchCompiler(OutputCode, compile_graph) if cached else compile_graph
@@ -292,7 +531,7 @@ def _aot_settings(compiler: GraphCompiler, decompositions: dict[Any, Any], cache
         "inference_compiler": for_role("inference"),
         "fw_compiler": for_role("forward"),
         "bw_compiler": for_role("backward"),
-        "partition_fn": functools.partial(min_cut_rematerialization_partition, compiler="inductor"),
+        "partition_fn": partitioner,
         "decompositions": decompositions,
         "keep_inference_input_mutations": True,
     }
@@ -302,6 +541,7 @@ def compile_dynamo_graph(
     module: fx.GraphModule,
     examples: Sequence[object],
     compiler: GraphCompiler,
+    partitioner: Partitioner,
     decompositions: dict[Any, Any],
     cache_tag: str | None,
 ) -> Callable[..., Any]:
@@ -314,19 +554,25 @@ def compile_dynamo_graph(
             patches.enter_context(backward_graphs_at_once())
             tag = torch.compiler.config.cache_key_tag + cache_tag
             patches.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
-        compiled = aot_autograd(**_aot_settings(compiler, decompositions, cache_tag is not None))(module, examples)
+        compiled = aot_autograd(**_aot_settings(compiler, partitioner, decompositions, cache_tag is not None))(
+            module, examples
+        )
     # Without the layer that turns Dynamo off, as Dynamo puts another around whatever a back end returns.
     return getattr(compiled, "_torchdynamo_orig_callable", compiled)
 
 
 def compile_module(
-    module: torch.nn.Module, tensors: Sequence[torch.Tensor], compiler: GraphCompiler, decompositions: dict[Any, Any]
+    module: torch.nn.Module,
+    tensors: Sequence[torch.Tensor],
+    compiler: GraphCompiler,
+    partitioner: Partitioner,
+    decompositions: dict[Any, Any],
 ) -> Callable[..., Any]:
     """Runs AOTAutograd outside Dynamo. The result holds for the shapes, strides and aliasing of `tensors` only."""
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(tensor) for tensor in tensors]
     with torch._guards.tracing(torch._guards.TracingContext(mode)), _default_generator_only():
-        return aot_module_simplified(module, fakes, **_aot_settings(compiler, decompositions, False))  # type: ignore[arg-type]
+        return aot_module_simplified(module, fakes, **_aot_settings(compiler, partitioner, decompositions, False))  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager
@@ -339,6 +585,22 @@ def _default_generator_only() -> Iterator[None]:
 def _forward_metadata() -> Any:
     """What AOTAutograd has found out about the forward or inference graph that it is handing over."""
     return torch._guards.TracingContext.get().fw_metadata
+
+
+def _keep_versions_of_saved_results(forward: fx.GraphModule) -> None:
+    """AOTAutograd gives a result that is a view its own version, which would hide a change of a saved one."""
+    found, results = _forward_metadata(), tree_flatten(forward.graph.output_node().args)[0]
+    first = len(found.tokens) + found.num_mutated_inp_runtime_indices
+    saved = results[first + found.num_outputs :]
+    found.unsafe_view_out_indices[:] = [at for at in found.unsafe_view_out_indices if results[first + at] not in saved]
+
+
+def inputs_updated_afterwards(role: str) -> list[int]:
+    """The inputs of the graph that AOTAutograd is handing over which its wrapper updates, from the graph's results."""
+    if role == "backward":
+        return []
+    found = _forward_metadata()
+    return [len(found.tokens) + at for at in found.mutated_inp_runtime_indices if found.input_info[at].mutates_data]
 
 
 def needs_no_wrapper(outer: fx.GraphModule, input_types: Sequence[type], inner: fx.GraphModule) -> bool:
@@ -375,6 +637,35 @@ def no_recompile_limit() -> Iterator[None]:
         yield
 
 
+# Partitioning
+
+
+def partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """PyTorch's own split, without its merging of repeated calls."""
+    with torch._functorch.config.patch(cse=False):
+        return min_cut_rematerialization_partition(joint, inputs, compiler="inductor", **settings)
+
+
+def is_backward(node: fx.Node) -> bool:
+    """Whether a node of a joint graph was traced in the backward pass."""
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
+def is_saved_with_version(node: fx.Node) -> bool:
+    """Whether eager, if its backward pass reads this node, checks that it has not changed."""
+    is_unchecked = node.meta.get("saved_tensor_with_no_vc_check", False) or is_recomputed(node)
+    return not (is_unchecked or is_backward(node) or node.name.startswith("tangents"))
+
+
+def is_recomputed(node: fx.Node) -> bool:
+    """Whether the node is checkpointed, so that repeating it restores the state of the generator."""
+    return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+def mark_recomputed(node: fx.Node) -> None:
+    node.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": 0}
+
+
 # Donation
 
 
@@ -384,13 +675,21 @@ def retains_graph() -> bool:
 
 
 def is_only_in(inputs: list[Any], position: int) -> bool:
-    """Whether nothing but the list can reach the memory of the tensor at `position`."""
-    # Each count includes the temporary through which it is taken.
-    return (
-        sys.getrefcount(inputs[position]) == 2
-        and inputs[position]._use_count() == 1
-        and torch._C._storage_Use_Count(inputs[position].untyped_storage()._cdata) == 2
-    )
+    """Whether nothing but the list refers to the tensor at `position`, or to its storage."""
+    return _references(inputs, position) == _references_to_a_lone_tensor()
+
+
+def _references(inputs: list[Any], position: int) -> tuple[int, ...]:
+    storage = inputs[position].untyped_storage()
+    in_python = sys.getrefcount(inputs[position]), sys.getrefcount(storage)
+    return *in_python, inputs[position]._use_count(), torch._C._storage_Use_Count(storage._cdata)
+
+
+@functools.cache
+def _references_to_a_lone_tensor() -> tuple[int, ...]:
+    with outside_tracing():
+        lone = [torch.empty(1, device="cpu")]
+    return _references(lone, 0)
 
 
 # Exporting
@@ -436,11 +735,34 @@ def size_conditions(context: torch.SymInt, asserted: Sequence[torch.SymBool]) ->
 # CUDA graphs
 
 
+# Control flow waits for a value on the GPU, and a replay skips side effects. These others only launch kernels.
+_REPLAYABLE_HIGHER_ORDER_OPS = (
+    "auto_functionalized",
+    "flex_attention",
+    "invoke_subgraph",
+    "map_impl",
+    "out_dtype",
+    "scan",
+    "triton_kernel_wrapper",
+)
+
+
 def is_capturable(module: fx.GraphModule) -> bool:
-    """Whether no op of the graph waits for the GPU or has a result whose shape depends on data."""
+    """Whether no op, in the graph or in those inside it, waits for the GPU or is tagged as unsafe."""
     from torch._inductor.utils import get_first_incompatible_cudagraph_node
 
-    return get_first_incompatible_cudagraph_node(module) is None
+    def is_replayable(node: fx.Node) -> bool:
+        if not isinstance(node.target, torch._ops.HigherOrderOperator):
+            return True
+        wrapped = [arg for arg in node.args if isinstance(arg, torch._ops.OpOverload)]
+        is_tagged = any(torch.Tag.cudagraph_unsafe in op.tags for op in wrapped)
+        return node.target.name().startswith(_REPLAYABLE_HIGHER_ORDER_OPS) and not is_tagged
+
+    graphs = [inner for inner in module.modules() if isinstance(inner, fx.GraphModule)]
+    return all(
+        get_first_incompatible_cudagraph_node(inner) is None and all(map(is_replayable, inner.graph.nodes))
+        for inner in graphs
+    )
 
 
 def static_inputs(module: fx.GraphModule, role: str) -> list[int]:

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use primfuse::ir::{
-    Attr, Binary, Call, DType, Device, Expr, Function, FunctionKind, Layout, Location, Op, Prim, Scalar, Symbol,
-    TensorType, Type, Value,
+    Attr, Binary, Call, DType, Device, Effects, Expr, Function, FunctionKind, Layout, Location, Op, Prim, Scalar,
+    Symbol, TensorType, Type, Value,
 };
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString, PyTuple};
@@ -33,6 +33,7 @@ struct Node<'py> {
     args: Vec<Object<'py>>,
     keywords: Vec<(String, Object<'py>)>,
     results: Vec<u32>,
+    effects: Option<(Vec<u32>, Vec<Option<u32>>)>,
     node: String,
     source: Option<(String, u32)>,
 }
@@ -76,7 +77,12 @@ impl Reader {
         let mut operands = SmallVec::new();
         let args = node.args.iter().map(|arg| self.attr(arg, &mut operands)).collect::<PyResult<_>>()?;
         let keywords = node.keywords.iter().map(|(name, arg)| Ok((name.clone(), self.attr(arg, &mut operands)?)));
-        let call = Call::new(node.name.as_str(), args, keywords.collect::<PyResult<_>>()?);
+        let mut call = Call::new(node.name.as_str(), args, keywords.collect::<PyResult<_>>()?);
+        let position = |value: &u32| operands.iter().position(|operand| *operand == Value(*value));
+        call.effects = node.effects.as_ref().map(|(writes, aliases)| Effects {
+            writes: writes.iter().filter_map(position).collect(),
+            aliases: aliases.iter().map(|base| base.as_ref().and_then(position)).collect(),
+        });
         let (file, line) = node.source.as_ref().map_or((None, 0), |(file, line)| (Some(file.as_str().into()), *line));
         let location = Location { file, line, column: 0, node: Some(node.node.as_str().into()) };
         let results = node.results.iter().copied().map(Value).collect();

@@ -9,12 +9,14 @@ mod program;
 mod reference;
 mod report;
 mod saved;
+mod schemas;
 mod search;
 mod torch;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
+use primfuse::ir::{DType, Device};
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
@@ -32,6 +34,13 @@ fn reset_stats() {
 #[pyfunction]
 fn has_ref(name: &str) -> bool {
     primfuse::passes::has_ref(name)
+}
+
+#[pyfunction]
+fn eager_takes(name: &str, dtypes: Vec<String>, on_gpu: bool) -> bool {
+    let known: Option<Vec<DType>> = dtypes.iter().map(|dtype| DType::from_name(dtype)).collect();
+    let device = if on_gpu { Device::Cuda(0) } else { Device::Cpu };
+    known.is_some_and(|dtypes| primfuse::passes::eager_takes(name, &dtypes, device))
 }
 
 /// The console script `primfuse-opt`.
@@ -69,6 +78,8 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(stats, module)?)?;
     module.add_function(wrap_pyfunction!(reset_stats, module)?)?;
     module.add_function(wrap_pyfunction!(has_ref, module)?)?;
+    module.add_function(wrap_pyfunction!(eager_takes, module)?)?;
+    module.add_function(wrap_pyfunction!(torch::any_is_lazy, module)?)?;
     module.add_function(wrap_pyfunction!(opt_main, module)?)?;
     module.add_function(wrap_pyfunction!(run_main, module)?)?;
     // Read now, while the file on disk is surely the one that was loaded.

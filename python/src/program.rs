@@ -14,7 +14,7 @@ use crate::error::{Error, FallbackWarning, Result};
 use crate::fx::{Graph, Reader};
 use crate::host::{Object, TorchHost};
 use crate::report::Report;
-use crate::{lowerings, reference};
+use crate::{lowerings, reference, schemas};
 
 /// `primfuse._options.Settings`.
 #[derive(FromPyObject)]
@@ -62,7 +62,10 @@ impl Program {
     ) -> Result<Self> {
         let read = |examples: Vec<Object>| examples.iter().map(|ty| Reader::default().ty(ty)).collect();
         let examples: Option<Vec<Type>> = examples.map::<PyResult<_>, _>(read).transpose()?;
-        catch_panic(|| Self::new(import_torchscript(text, "graph", examples.as_deref())?, constants, &settings))
+        catch_panic(|| {
+            let function = import_torchscript(text, "graph", examples.as_deref())?;
+            Self::new(schemas::annotate(settings.lowerings.py(), function)?, constants, &settings)
+        })
     }
 
     /// Each parameter's name, its type but for the layout, and its strides or value.

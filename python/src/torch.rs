@@ -9,7 +9,7 @@ use primfuse::runtime::{Dims, Geometry, TensorInfo};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyType;
+use pyo3::types::{PyList, PyType};
 
 /// The address of an `at::Tensor`.
 type Handle = *const c_void;
@@ -28,6 +28,13 @@ pub fn note_fork() {
     FORKED.store(true, Ordering::Relaxed);
 }
 
+/// Whether any of `values` at these `positions` is a tensor that only PyTorch can read.
+#[pyfunction]
+pub fn any_is_lazy(values: &Bound<PyList>, positions: Vec<usize>) -> PyResult<bool> {
+    let torch = Torch::get(values.py())?;
+    Ok(positions.into_iter().any(|position| values.get_item(position).is_ok_and(|value| torch.is_lazy(&value))))
+}
+
 pub struct Torch {
     pub module: Py<PyModule>,
     pub empty_cpu: Py<PyAny>,
@@ -40,6 +47,9 @@ pub struct Torch {
     dtypes: Vec<Py<PyAny>>,
     tensor_class: Py<PyType>,
     handle_offset: usize,
+    key_set_offset: usize,
+    /// The dispatch keys of a tensor whose elements are not simply what its memory holds.
+    lazy_keys: u64,
     layout: Getter<i32>,
     dtype: Getter<i32>,
     device_type: Getter<i32>,
@@ -80,6 +90,8 @@ impl Torch {
             dtypes: DType::ALL.iter().map(dtype).collect::<PyResult<_>>()?,
             tensor_class: py.import("torch")?.getattr("Tensor")?.cast_into()?.unbind(),
             handle_offset: module.call_method0("handle_offset")?.extract()?,
+            key_set_offset: module.call_method0("key_set_offset")?.extract()?,
+            lazy_keys: module.call_method0("lazy_keys")?.extract()?,
             layout: c_function!("aoti_torch_get_layout"),
             dtype: c_function!("aoti_torch_get_dtype"),
             device_type: c_function!("aoti_torch_get_device_type"),
@@ -103,7 +115,7 @@ impl Torch {
     /// Describes `object`, if it is a strided tensor with memory, of a dtype and on a device that primfuse knows.
     pub fn inspect(&self, object: &Bound<PyAny>) -> Option<TensorInfo> {
         // The numbers are those of `c10::Layout`, `c10::ScalarType` and `c10::DeviceType`.
-        if self.read(object, self.layout, 0)? != 0 {
+        if self.is_lazy(object) || self.read(object, self.layout, 0)? != 0 {
             return None;
         }
         let dtype = match self.read(object, self.dtype, 0)? {
@@ -141,12 +153,24 @@ impl Torch {
         self.read(tensor, self.data, ptr::null()).map(|pointer| pointer as u64)
     }
 
+    /// Whether `object` is a tensor that is negated, batched, all zeros or otherwise more than its memory.
+    fn is_lazy(&self, object: &Bound<PyAny>) -> bool {
+        self.handle(object).is_some_and(|handle| {
+            // SAFETY: an `at::Tensor` is a pointer to its `TensorImpl`, which holds its dispatch keys at that offset.
+            let keys = unsafe { handle.cast::<*const u64>().read().byte_add(self.key_set_offset).read() };
+            keys & self.lazy_keys != 0
+        })
+    }
+
+    fn handle(&self, object: &Bound<PyAny>) -> Option<Handle> {
+        // SAFETY: both are live objects.
+        let is_tensor = unsafe { ffi::PyObject_TypeCheck(object.as_ptr(), self.tensor_class.as_ptr().cast()) != 0 };
+        is_tensor.then(|| object.as_ptr().wrapping_byte_add(self.handle_offset).cast_const().cast())
+    }
+
     fn read<T>(&self, object: &Bound<PyAny>, getter: Getter<T>, mut value: T) -> Option<T> {
-        // SAFETY: both are live objects. An instance of `torch.Tensor` holds an `at::Tensor` at that offset.
-        let succeeded = unsafe {
-            ffi::PyObject_TypeCheck(object.as_ptr(), self.tensor_class.as_ptr().cast()) != 0
-                && getter(object.as_ptr().byte_add(self.handle_offset).cast(), &mut value) == 0
-        };
+        // SAFETY: an instance of `torch.Tensor` holds an `at::Tensor` at its handle, and `object` keeps it alive.
+        let succeeded = unsafe { getter(self.handle(object)?, &mut value) == 0 };
         succeeded.then_some(value)
     }
 

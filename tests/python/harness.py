@@ -1,10 +1,13 @@
 """`check`: compiles a function, holds it to the numerics contract against eager, and asserts what ran."""
 
+import functools
+import inspect
 import os
 import subprocess
 import sys
 from dataclasses import dataclass
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -47,6 +50,51 @@ def check(place, fn, *args, launches=None, left=(), exact=False, compiled=None):
     assert counts.kernels_compiled == 0
 
 
+def check_scenario(scenario, *args, generated=True, raises=None):
+    """Runs `scenario(compile, *args)` in eager and compiled, and compares what it returns, strides included.
+
+    With `raises`, a pattern, both must fail instead. `generated` says whether generated code runs.
+    """
+
+    def run(compile):
+        torch.manual_seed(0)
+        if raises is None:
+            return tree_leaves(scenario(compile, *args))
+        with pytest.raises((RuntimeError, IndexError), match=raises):
+            scenario(compile, *args)
+        return []
+
+    expected = run(lambda fn, **_: fn)
+    primfuse.reset_stats()
+    actual = run(functools.partial(torch.compile, backend="primfuse"))
+    for got, want in zip(actual, expected, strict=True):
+        if isinstance(want, torch.Tensor):
+            torch.testing.assert_close(got, want, equal_nan=True)
+            assert significant_strides(got) == significant_strides(want) or not want.numel()
+            assert got.requires_grad == want.requires_grad
+        else:
+            assert got == want
+    assert generated is None or (primfuse.stats().kernels_launched > 0) == generated, primfuse.stats()
+
+
+def scenario(function=None, **expectations):
+    """Makes a test of a function that takes `compile`, and then fixtures and parameters. See `check_scenario`."""
+    if function is None:
+        return functools.partial(scenario, **expectations)
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+
+    def test(**given):
+        check_scenario(function, *(given[parameter.name] for parameter in parameters), **expectations)
+
+    test.__signature__ = inspect.Signature(parameters)
+    return test
+
+
+def channels_last(*shape, **options):
+    memory_format = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    return torch.randn(shape, **options).contiguous(memory_format=memory_format)
+
+
 def observe(fn, args):
     """The results, the gradients and the inputs after a call; and which input each result shares storage with."""
     inputs = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
@@ -56,11 +104,15 @@ def observe(fn, args):
     sharing = [[storage == result.untyped_storage().data_ptr() for storage in storages] for result in dense]
     gradients = []
     if differentiable := [result for result in dense if result.requires_grad]:
-        seeds = [
-            torch.arange(r.numel(), device=r.device).cos().bfloat16().to(r.dtype).view(r.shape) for r in differentiable
-        ]
+        seeds = [seed_for(result) for result in differentiable]
         gradients = torch.autograd.grad(differentiable, [tensor for tensor in inputs if tensor.requires_grad], seeds)
     return [*results, *gradients, *inputs], sharing
+
+
+def seed_for(result):
+    """A gradient for `result`, laid out as it is, with values that every float dtype holds exactly."""
+    values = torch.arange(result.numel(), device=result.device).cos().bfloat16().view(result.shape)
+    return torch.empty_like(result).copy_(values)
 
 
 def relocate(args, device, widen=False):

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from harness import scenario
+
 LENGTH = 16
 
 
@@ -65,3 +67,70 @@ def test_masks(device, name):
     with Attention() as kernels:
         compiled(x, keep)
     assert kernels.masked == [is_kept]
+
+
+@torch.compiler.allow_in_graph
+def hide_last_keys(mask):
+    mask.data[:, 4:] = False
+
+
+def through_data(mask):
+    mask.data[:, 4:] = False
+
+
+def through_a_detached_view(mask):
+    mask.t().detach()[4:].fill_(False)
+
+
+def through_out(mask):
+    torch.eq(torch.arange(6, device=mask.device), 0, out=mask.data[5])
+
+
+def through_an_operator(mask):
+    keys = mask.data
+    keys &= torch.arange(6, device=mask.device) < 4
+
+
+@pytest.mark.parametrize("start", [lambda x: x, torch.tril], ids=["open", "causal"])
+@pytest.mark.parametrize(
+    "edit", [through_data, through_a_detached_view, through_out, through_an_operator, hide_last_keys]
+)
+@scenario(generated=None)
+def test_an_edited_mask_is_kept(compile, device, start, edit):
+    def attend(q):
+        source = start(torch.ones(6, 6, dtype=torch.bool, device=device))
+        mask = source[None]
+        edit(source)
+        return F.scaled_dot_product_attention(q, q, q, mask)
+
+    return compile(attend, fullgraph=True)(torch.randn(1, 2, 6, 8, device=device))
+
+
+@pytest.mark.parametrize("scale", [-0.3, 0.0, 1e-60, 0.4])
+@scenario(generated=None)
+def test_a_causal_mask_with_any_scale(compile, device, scale):
+    def attend(q):
+        mask = torch.ones(8, 8, dtype=torch.bool, device=device).tril()
+        return F.scaled_dot_product_attention(q, q, q, mask, scale=scale)
+
+    return compile(attend)(torch.randn(1, 2, 8, 16, device=device))
+
+
+@scenario(generated=None)
+def test_a_mask_that_is_transposed_after_the_call(compile, device):
+    def attend(q, keep):
+        mask = keep.expand(6, 6)
+        result = F.scaled_dot_product_attention(q, q, q, mask)
+        mask.t_()
+        return result
+
+    return compile(attend)(torch.randn(1, 2, 6, 8, device=device), torch.arange(6, device=device) % 2 == 0)
+
+
+@pytest.mark.parametrize("reshape", [lambda x: x.transpose_(1, 2), lambda x: x.squeeze_(0)])
+@scenario(generated=None)
+def test_a_result_that_is_reshaped_after_the_call(compile, device, reshape):
+    def attend(q):
+        return reshape(F.scaled_dot_product_attention(q, q, q, torch.ones(6, 6, dtype=torch.bool, device=device)))
+
+    return compile(attend)(torch.randn(1, 2, 6, 8, device=device))

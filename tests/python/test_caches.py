@@ -1,9 +1,12 @@
 """Kernels and traces are reused, within a process and between processes."""
 
+import contextlib
 import json
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import primfuse
 from harness import run_script
@@ -79,3 +82,49 @@ def test_only_idle_kernels_are_unloaded(device, tmp_path, monkeypatch):
     if device == "cuda":
         graph.replay()
         assert replayed.eq(4).all()
+
+
+def long_enough_to_cache(x):
+    for _ in range(35):
+        x = (x @ x).tanh()
+    return x
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def attend(x):
+    """The fused kernel's result is laid out as the queries are, and the plain one's is row-major."""
+    q = long_enough_to_cache(x).view(1, 4, 2, 8).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, q, q)
+
+
+SWITCHES = {
+    "autocast": (long_enough_to_cache, lambda dtype: torch.autocast("cpu", dtype), [torch.bfloat16, torch.float16]),
+    "default_dtype": (lambda x: long_enough_to_cache(x).gt(0) * 0.1, default_dtype, [torch.float32, torch.float64]),
+    "attention": (attend, sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]),
+}
+
+
+@pytest.mark.parametrize("cache", ["dynamo", "disk", "make_traced"])
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_every_cache_follows_the_switches_that_change_a_trace(switch, cache):
+    fn, context, values = SWITCHES[switch]
+    x, seen = torch.eye(8), set()
+    compiled = primfuse.make_traced(fn) if cache == "make_traced" else torch.compile(fn, backend="primfuse")
+    for value in values:
+        if cache == "disk":
+            torch.compiler.reset()
+        primfuse.reset_stats()
+        with context(value):
+            got, want = compiled(x), fn(x)
+        torch.testing.assert_close(got, want, check_stride=True)
+        assert primfuse.stats().kernels_launched > 0
+        seen.add((want.dtype, want.stride()))
+    assert len(seen) == len(values)

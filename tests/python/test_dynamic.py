@@ -1,10 +1,11 @@
 """One program for many sizes."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
 import primfuse
-from harness import check
+from harness import check, scenario
 
 
 def test_a_new_batch_size_compiles_nothing(place):
@@ -78,3 +79,58 @@ def test_training(place):
     for rows, width in [(4, 6), (9, 33)]:
         args = torch.randn(rows, width, requires_grad=True), torch.randn(width, requires_grad=True)
         check(place, fn, *args, compiled=compiled)
+
+
+ARITHMETIC = {
+    "hash": lambda n: n * 6364136223846793005 % 1000003,
+    "power": lambda n: n**7 // 10**40 % 97,
+    "shift": lambda n: (n << 62) % 11,
+    "square": lambda n: n * n % 1009,
+    "large_modulus": lambda n: (n + 5) % 2**55 // 2**50,
+    "comparison": lambda n: min(n * n * n, 77),
+}
+
+
+@pytest.mark.parametrize("steps", [(2, 3, 2**21 + 1, 2**33, 2**56, -(2**40), 2**70, 5), (2**33, 2**34, 7, 2**70)])
+@pytest.mark.parametrize("name", ARITHMETIC)
+@scenario
+def test_python_integers_do_not_wrap(compile, device, name, steps):
+    fn = compile(lambda x, n: x + ARITHMETIC[name](abs(n)))
+    return [fn(torch.zeros(3, dtype=torch.int64, device=device), step) for step in steps]
+
+
+@scenario
+def test_an_integer_beyond_64_bits_is_returned_whole(compile):
+    fn = compile(lambda x, n: (x + 1, n * n * n, x.shape[0] ** 12), dynamic=True)
+    return [fn(torch.zeros(length), n) for length, n in [(2, 3), (100, 2**30), (3, 2**70)]]
+
+
+def test_a_hash_stays_in_generated_code():
+    fn = torch.compile(lambda x, n: x + n * 6364136223846793005 % 1000003, backend="primfuse")
+    for step in range(2, 7):
+        assert fn(torch.zeros(1, dtype=torch.int64), step).item() == step * 6364136223846793005 % 1000003
+    assert (primfuse.stats().kernels_launched, primfuse.stats().fallback_ops) == (5, {})
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+@scenario
+def test_resizing_and_its_gradient_at_any_size(compile, device, mode):
+    fn, results = compile(lambda x: F.interpolate(x, scale_factor=(2, 1.5), mode=mode).sin(), dynamic=True), []
+    for side in (6, 9):
+        x = torch.randn(2, 3, side, side + 2, device=device, dtype=torch.float64, requires_grad=True)
+        results += [result := fn(x), *torch.autograd.grad(result.sum(), x)]
+    return results
+
+
+@pytest.mark.parametrize("training", [False, True])
+@scenario
+def test_jagged_rows(compile, device, training):
+    norm, results = torch.nn.LayerNorm(4, device=device), []
+    fn = compile(lambda rows: norm(rows.sin() * 2) + rows)
+    for offsets in ([0, 3, 4, 9], [0, 5, 7], [0, 1, 2, 3, 12]):
+        values = torch.randn(offsets[-1], 4, device=device, requires_grad=training)
+        with torch.set_grad_enabled(training):
+            result = fn(torch.nested.nested_tensor_from_jagged(values, torch.tensor(offsets, device=device)))
+        results += [result.values().detach(), result.offsets()]
+        results += torch.autograd.grad(result.values().square().sum(), values) if training else []
+    return results

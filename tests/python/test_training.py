@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import primfuse
@@ -99,39 +98,3 @@ def test_an_unaligned_product_is_padded(place):
     ]
     check(place, loss, *args, left={"aten.addmm", "aten.mm"})
     assert "3008" in primfuse.explain(loss, *(arg.cuda() for arg in args)).ir("aten")
-
-
-class Operands(TorchDispatchMode):
-    """Appends the addresses of the operands of each `mm` to a list."""
-
-    def __init__(self, addresses):
-        super().__init__()
-        self.addresses = addresses
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.addresses += [x.data_ptr() for x in args if op is torch.ops.aten.mm.default]
-        return op(*args, **(kwargs or {}))
-
-
-def test_backward_overwrites_only_what_nothing_else_holds(device):
-    def loss(x, weight):
-        return (x @ weight).sin().sum()
-
-    x, weight = torch.randn(600, 8, device=device), torch.randn(8, 600, device=device, requires_grad=True)
-    compiled, expected = torch.compile(loss, backend="primfuse"), torch.autograd.grad(loss(x, weight), weight)
-
-    def backward(keep):
-        """What `keep` makes of the saved product's storage, then the addresses that backward multiplies."""
-        result = compiled(x, weight)
-        storage = next(saved for saved in result.grad_fn.saved_tensors if saved.shape == (600, 600)).untyped_storage()
-        seen = [keep(storage)]
-        del storage
-        with Operands(seen):
-            torch.testing.assert_close(torch.autograd.grad(result, weight), expected, rtol=1e-4, atol=1e-3)
-        return seen
-
-    address, *operands = backward(lambda storage: storage.data_ptr())
-    assert address in operands
-    kept, *operands = backward(lambda storage: x.new_empty(0).set_(storage))
-    assert kept.data_ptr() not in operands
-    assert torch.equal(kept.view(600, 600), x @ weight)

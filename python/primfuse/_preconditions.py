@@ -1,0 +1,87 @@
+"""What a trace assumes of its inputs, and no tracer guards. A call that breaks an assumption runs in eager."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import fx
+
+from . import _sizes, _torch
+from ._aliasing import overlap, span
+from ._effects import Effects
+from ._repairs import op_name
+
+Precondition: TypeAlias = Callable[[Sequence[Any]], bool]
+
+# The ops that can name an absolute position in a storage, with how many arguments come before it.
+_ARGUMENTS_BEFORE_OFFSET = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
+
+
+def preconditions(module: fx.GraphModule, examples: Sequence[object]) -> list[Precondition]:
+    """Those of a graph from Dynamo or `make_fx`. Most graphs have none."""
+    found = (find(module, examples) for find in (_same_offsets, _same_overlap, _narrow_integers))
+    return [precondition for precondition in found if precondition is not None]
+
+
+def _same_offsets(module: fx.GraphModule, examples: Sequence[object]) -> Precondition | None:
+    """An input's offset matters only where a graph names an absolute position in a storage."""
+
+    def names_offset(node: fx.Node) -> bool:
+        before = _ARGUMENTS_BEFORE_OFFSET.get(op_name(node))
+        given = () if before is None else (*node.args[before:], node.kwargs.get("storage_offset"))
+        return any(argument is not None for argument in given)
+
+    if not any(map(names_offset, module.graph.nodes)):
+        return None
+    dense = [(at, x) for at, x in enumerate(examples) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+    offsets = [(at, offset) for at, x in dense if isinstance(offset := x.storage_offset(), int)]
+    return lambda inputs: all(inputs[position].storage_offset() == offset for position, offset in offsets)
+
+
+def _same_overlap(module: fx.GraphModule, examples: Sequence[Any]) -> Precondition | None:
+    """AOTAutograd replaces updated inputs that overlap by their base, and fixes where each lies in that."""
+    by_storage: defaultdict[int, list[int]] = defaultdict(list)
+    for position, example in enumerate(examples):
+        if isinstance(example, torch.Tensor) and _torch.has_memory(example):
+            by_storage[_torch.storage_id(example)].append(position)
+    groups = [group for group in by_storage.values() if len(group) > 1 and _any_overlap([examples[at] for at in group])]
+    if not groups:
+        return None
+    effects, nodes = Effects(module.graph), module.graph.find_nodes(op="placeholder")
+    updated = [group for group in groups if not all(effects.keeps_elements(nodes[at]) for at in group)]
+    placements = [(group, _placement([examples[at] for at in group])) for group in updated]
+
+    def holds(inputs: Sequence[Any]) -> bool:
+        return all(_placement([inputs[at] for at in group]) == placement for group, placement in placements)
+
+    return holds if placements else None
+
+
+def _any_overlap(tensors: Sequence[torch.Tensor]) -> bool:
+    spans = sorted(filter(None, map(span, tensors)), key=lambda own: own.start)
+    return any(map(overlap, spans, spans[1:]))
+
+
+def _placement(tensors: Sequence[torch.Tensor]) -> Hashable:
+    """Where the tensors lie, in each other's storage and in their bases."""
+    storage, bases = _torch.storage_id(tensors[0]), [_torch.base_of(tensor) for tensor in tensors]
+    own = [(_torch.storage_id(tensor) == storage, tensor.storage_offset()) for tensor in tensors]
+    layouts = [(base is bases[0], base.dtype, base.shape, base.stride(), base.storage_offset()) for base in bases]
+    return *own, *layouts, tensors[0].untyped_storage().nbytes()
+
+
+def _narrow_integers(module: fx.GraphModule, examples: Sequence[object]) -> Precondition | None:
+    """Python's integers have no limit. The program's have, where those of the trace were within it."""
+    symbols = {_torch.sympy_expr(x): position for position, x in enumerate(examples) if isinstance(x, torch.SymInt)}
+    values = [node.meta.get("example_value") for node in module.graph.nodes]
+    hints = {_torch.sympy_expr(x): _torch.hint(x) for x in values if isinstance(x, torch.SymInt)}
+    known = {expr: hint for expr, hint in hints.items() if hint is not None and expr.free_symbols <= symbols.keys()}
+    operands = {symbol for expr in known if not expr.is_Symbol for symbol in expr.free_symbols}
+    conditions = []
+    for expr, hint in known.items():
+        is_computed_with = not expr.is_Symbol or expr in operands
+        limit = _sizes.COMPUTED_LIMIT if is_computed_with and abs(hint) < _sizes.COMPUTED_LIMIT else _sizes.PASSED_LIMIT
+        if expr.free_symbols and abs(hint) < limit:
+            conditions.append((expr, limit))
+    return _torch.magnitude_check(conditions, symbols) if conditions else None
