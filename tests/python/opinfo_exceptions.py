@@ -7,7 +7,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Excuse:
     check: str
-    """What is not asked: all, strides, zero signs, overflow, accuracy, aliasing, fallback or refusal."""
+    """What is not asked: all, strides, gradient strides, zero signs, overflow, accuracy, fallback or unsupported."""
     reason: str
     ops: str = ".*"
     """A pattern for the whole name of an OpInfo."""
@@ -35,12 +35,6 @@ EXCEPTIONS = [
     ),
     Excuse("all", "AOTAutograd cannot take sparse inputs", ops=r"sparse\..*", cases="-gradient-"),
     Excuse("all", "it compiles CUDA C of its own, outside any graph", ops=r"jiterator.*"),
-    Excuse(
-        "all",
-        "tracing gives wrong types to the results of `unique`",
-        ops=r"unique.*|index_fill",
-        cases=r"^unique|-gradient-",
-    ),
     Excuse(
         "fallback",
         "a library does it",
@@ -88,21 +82,16 @@ EXCEPTIONS = [
         "a trace keeps this composite whole, and it has no ref",
         ops=r"_batch_norm_with_update|_chunk_cat|_unsafe_masked_index.*|addmv|addr|atleast_.d|block_diag|cartesian_prod"
         r"|cdist|column_stack|(linalg\.)?cross|(cumulative_)?trap.*|diag|diag_embed|diagflat|diff|dist|[dhv]split|einsum"
-        r"|fft\..*shift|float_power|gradient|grid_sampler_2d|inner|kron|linalg\.(vecdot|diagonal|vander)|mvlgamma.*"
+        r"|fft\..*shift|float_power|gradient|inner|kron|linalg\.(vecdot|diagonal|vander)|mvlgamma.*"
         r"|nanmean|renorm|rot90|tensordot|trace|tri[lu]_indices|masked\..*|signal\..*|nn\.functional\.(.*_loss|bilinear"
-        r"|channel_shuffle|cross_entropy|grid_sample|instance_norm|kl_div|unfold)",
+        r"|channel_shuffle|cross_entropy|instance_norm|kl_div|unfold)",
         cases=r"-torchscript-",
     ),
     Excuse(
-        "refusal",
+        "unsupported",
         "Kernel takes dense real tensors of known shapes",
         cases=r"-torchscript-",
         detail=r"is not supported here|depends on a tensor's data|must be an int, or a dense tensor",
-    ),
-    Excuse(
-        "strides",
-        "tracing predicts other strides than eager's, and the trace's are kept",
-        ops=r"div\.floor_rounding|floor_divide|nn\.functional\.max_unpool.*",
     ),
     Excuse("strides", "eager keeps the gaps of its input", ops=r"\w+_scatter", cases=r"-torchscript-"),
     Excuse(

@@ -1,10 +1,10 @@
-"""PyTorch's operator database against eager: results, gradients, and TorchScript traces.
+"""PyTorch's operator database against eager: results, gradients, TorchScript traces, and the dtypes that it refuses.
 
 By default a seeded slice runs. `PRIMFUSE_OPINFO=all` runs every op in every dtype on all its samples, and
 `PRIMFUSE_OPINFO=3` does so on three samples each; `-k` picks from those, as in `-k "cuda and bfloat16"`.
+`PRIMFUSE_SHARD=2/16` runs the third sixteenth of the cases.
 """
 
-import contextlib
 import itertools
 import os
 import random
@@ -12,20 +12,27 @@ import re
 import traceback
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
+from functorch.compile import aot_function, nop
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit._trace import trace  # PyTorch 2.16 no longer offers it as torch.jit.trace.
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import primfuse
-from harness import PLACES, Place, assert_same, relocate
+from harness import PLACES, Place, assert_same, relocate, seed_for
 from opinfo_exceptions import EXCEPTIONS
+from opinfo_samples import calls, describe, in_dtype, tensors
 from primfuse import _executors, _torch
 
 SCOPE = os.environ.get("PRIMFUSE_OPINFO", "")
-QUICK_CASES, QUICK_SAMPLES = 240, 2
+SHARD, SHARDS = map(int, os.environ.get("PRIMFUSE_SHARD", "0/1").split("/"))
+QUICK_CASES, QUICK_SAMPLES = 320, 3
 LARGEST_SIMULATED = 5000
+TRACES = ("forward", "gradient", "torchscript")
 # Distances from eager, where there is no wider answer to measure both against, or an exception says not to.
 FLOAT64, LOOSE = 1e-11, 1e-5
 
@@ -46,44 +53,32 @@ class Case:
 
 def all_cases():
     for op, dtype, place in itertools.product(op_db, _torch.DTYPES.values(), PLACES):
-        if dtype not in op.supported_dtypes(place.device):
-            continue
+        is_supported, is_real = dtype in op.supported_dtypes(place.device), place.name != "simulator"
         differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(place.device)
-        modes = ["forward"] + ["gradient"] * differentiable + ["torchscript"] * (place.name != "simulator")
+        modes = ["forward"] + ["gradient"] * differentiable + ["torchscript"] * is_real if is_supported else []
+        modes += ["refusal"] * is_real
         yield from (case for mode in modes if not (case := Case(op, dtype, mode, place)).excused("all"))
 
 
 def chosen_cases():
     cases = list(all_cases())
-    return cases if SCOPE else random.Random(0).sample(cases, QUICK_CASES)
+    random.Random(0).shuffle(cases)
+    return cases[: None if SCOPE else QUICK_CASES][SHARD::SHARDS]
 
 
 def samples(case):
-    """Samples of each kind in turn: ordinary, non-contiguous, and from the larger reference set."""
-    arguments = case.place.device, case.dtype, case.mode == "gradient"
-    ordinary = list(case.op.sample_inputs(*arguments))
-    random.Random(str(case)).shuffle(ordinary)
-    dense = [s for s in reversed(ordinary) if all(t.layout == torch.strided for t in tensors((s.input, s.args)))]
-    count, reference = None if SCOPE == "all" else int(SCOPE or QUICK_SAMPLES), []
-    if case.op.reference_inputs_func and (count is None or count > 2):
-        # Some reference sets fail part of the way, by asking for the gradient of an integer.
-        with contextlib.suppress(ValueError):
-            reference.extend(case.op.reference_inputs(*arguments))
-    random.Random(str(case)).shuffle(reference)
-    mixed = itertools.zip_longest(ordinary, (sample.noncontiguous() for sample in dense), reference)
-    usable = (sample for kinds in mixed for sample in kinds if sample is not None)
+    if case.mode == "refusal":
+        return in_dtype(case.op, case.place.device, case.dtype, str(case))
+    count = None if SCOPE == "all" else int(SCOPE or QUICK_SAMPLES)
+    usable = calls(case.op, case.place.device, case.dtype, case.mode == "gradient", str(case), (count or 4) > 3)
     if case.place.name == "simulator":
-        usable = (s for s in usable if sum(t.numel() for t in tensors((s.input, s.args))) <= LARGEST_SIMULATED)
+        usable = (call for call in usable if sum(x.numel() for x in tensors(call)) <= LARGEST_SIMULATED)
     return itertools.islice(usable, count)
-
-
-def tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def on_tensors(case, sample):
     """The op as a function of the sample's tensors, and those."""
-    leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    leaves, structure = tree_flatten(sample)
 
     def function(*given):
         supply = iter(given)
@@ -100,12 +95,10 @@ def observe(function, inputs, case, widen=False):
     results = [results] if isinstance(results, torch.Tensor) else list(results)
     gradients = []
     if differentiable := [result for result in results if result.requires_grad]:
-        seeds = [
-            torch.arange(r.numel(), device=r.device).cos().bfloat16().to(r.dtype).view(r.shape) for r in differentiable
-        ]
+        seeds = [seed_for(result) for result in differentiable]
         wanted = [x for x in inputs if x.requires_grad]
         gradients = torch.autograd.grad(differentiable, wanted, seeds, allow_unused=True, materialize_grads=True)
-    return results, [gradient.contiguous() for gradient in gradients], inputs
+    return results, list(gradients), inputs
 
 
 def in_float64(function, inputs, case):
@@ -119,13 +112,27 @@ def in_float64(function, inputs, case):
         torch.set_default_dtype(torch.float32)
 
 
-def prepare(function, inputs, case):
-    """What runs the function in primfuse, and what runs the same trace in PyTorch."""
+def compiled(function, inputs, case):
+    """What runs the function in primfuse, and what traces and runs it with PyTorch alone."""
     if case.mode == "torchscript":
-        trace = torch.jit.trace(function, tuple(relocate(inputs, case.place.device)), check_trace=False)
-        return lambda *given: primfuse.Kernel(trace.graph, given).run(given), trace
-    traced = primfuse.make_traced(function)
-    return traced, lambda *given: traced(*given, executor="aten")
+        script = trace(function, tuple(relocate(inputs, case.place.device)), check_trace=False)
+        return lambda *given: primfuse.Kernel(script.graph, given).run(given), script
+    if case.mode == "gradient":
+        return primfuse.make_traced(function), aot_function(function, nop)
+    alone = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)
+    return primfuse.make_traced(function), lambda *given: alone(*given)(*given)
+
+
+def fails(action):
+    try:
+        action()
+    except Exception:
+        return True
+    return False
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, equal_nan=True)
 
 
 def compare(case, actual, expected, wide):
@@ -133,7 +140,8 @@ def compare(case, actual, expected, wide):
         if not _torch.is_addressable(want):
             torch.testing.assert_close(got, want, equal_nan=True)
             continue
-        if case.excused("strides"):
+        is_gradient = len(expected[0]) <= position < len(expected[0]) + len(expected[1])
+        if case.excused("strides") or (is_gradient and case.excused("gradient strides")):
             got, want = got.contiguous(), want.contiguous()
         if case.excused("zero signs") or position >= len(expected[0]):
             got, want = (x + 0 if x.is_floating_point() else x for x in (got, want))
@@ -148,41 +156,56 @@ def compare(case, actual, expected, wide):
 
 
 def check_sample(case, sample):
-    """Returns whether the sample tested anything: not if PyTorch cannot trace it, with no compiler involved."""
+    """Returns whether the sample tested anything: not if PyTorch fails on it, with no part of primfuse involved."""
     function, inputs = on_tensors(case, sample)
     try:
         expected = observe(function, inputs, case)
-        compiled, uncompiled = prepare(function, inputs, case)
-    except Exception:
+        in_primfuse, alone = compiled(function, inputs, case)
+    except (RuntimeError, IndexError, ValueError, TypeError, AssertionError):
         return False
     wide = in_float64(function, inputs, case) or expected
+    primfuse.reset_stats()
     try:
-        primfuse.reset_stats()
-        actual = observe(compiled, inputs, case)
-        counts = primfuse.stats()
-        compare(case, actual, expected, wide)
+        actual = observe(in_primfuse, inputs, case)
     except Exception as failure:
-        try:
-            torch.testing.assert_close(observe(uncompiled, inputs, case), expected, equal_nan=True)
-        except Exception:
+        is_excused = isinstance(failure, primfuse.UnsupportedError) and case.excused("unsupported", str(failure))
+        if is_excused or fails(lambda: observe(alone, inputs, case)):
             return False
-        if isinstance(failure, primfuse.UnsupportedError) and case.excused("refusal", str(failure)):
+        raise
+    counts = primfuse.stats()
+    try:
+        compare(case, actual, expected, wide)
+    except AssertionError:
+        # A trace of TorchScript is the user's own program. The faults of any other trace reach our users.
+        if case.mode == "torchscript" and fails(lambda: assert_equal(observe(alone, inputs, case), expected)):
             return False
-        raise AssertionError(
-            f"{str(failure) or traceback.extract_tb(failure.__traceback__)[-1].line}\non {sample.summary()}"
-        ) from failure
+        raise
 
     left = [name for name in counts.fallback_ops if not case.excused("fallback", name)]
-    assert not left, f"{left} ran in PyTorch on {sample.summary()}"
+    assert not left, f"{left} ran in PyTorch"
     computed = [x for x in actual[0] if x.numel() and not aliased(x, actual[2])]
     assert counts.kernels_launched or counts.fallback_ops or not computed, "no generated code ran"
-    sharing = [[aliased(x, given) for x in results if x.numel()] for results, _, given in (actual, expected)]
-    assert sharing[0] == sharing[1] or case.excused("aliasing"), "results share storage with inputs differently"
+    assert sharing(actual) == sharing(expected) or case.excused("aliasing"), "results share storage differently"
     return True
 
 
-def aliased(tensor, inputs):
-    return _torch.storage_id(tensor) in map(_torch.storage_id, inputs)
+def check_refusal(case, sample):
+    """Returns whether eager refuses the sample."""
+    function, inputs = on_tensors(case, sample)
+    if not fails(lambda: observe(function, inputs, case)):
+        return False
+    assert fails(lambda: observe(primfuse.make_traced(function), inputs, case)), "eager refuses these dtypes"
+    return True
+
+
+def aliased(tensor, others):
+    return _torch.storage_id(tensor) in map(_torch.storage_id, others)
+
+
+def sharing(observed):
+    """For each result, whether it shares storage with an input, and with an earlier result."""
+    results, _, inputs = observed
+    return [(aliased(x, inputs), aliased(x, results[:at])) for at, x in enumerate(results) if x.numel()]
 
 
 @pytest.mark.parametrize("case", chosen_cases(), ids=str)
@@ -191,13 +214,29 @@ def test_op(case, monkeypatch):
         pytest.skip("needs a GPU")
     if case.place.name == "simulator":
         monkeypatch.setitem(_executors._ENGINES, "fused", "simulator")
+    tested = 0
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        tested = [check_sample(case, sample) for sample in samples(case)]
-    if not any(tested):
-        # PyTorch traces these, so a skip would hide a fault of the suite itself.
-        assert case.op.name not in ("add", "exp", "sum") or case.mode != "forward"
-        pytest.skip("PyTorch cannot trace it")
+        for sample in samples(case):
+            try:
+                tested += (check_refusal if case.mode == "refusal" else check_sample)(case, sample)
+            except Exception as failure:
+                problem = str(failure) or traceback.extract_tb(failure.__traceback__)[-1].line
+                raise AssertionError(f"{problem}\non {describe(sample)}") from failure
+    if not tested:
+        pytest.skip("eager refuses none" if case.mode == "refusal" else "PyTorch alone fails on every sample")
+
+
+@pytest.mark.parametrize(("mode", "dtype"), [*((mode, torch.float32) for mode in TRACES), ("refusal", torch.bool)])
+def test_no_mode_skips_what_pytorch_can_do(mode, dtype):
+    case = Case(next(op for op in op_db if op.full_name == "sub"), dtype, mode, PLACES[0])
+    check = check_refusal if mode == "refusal" else check_sample
+    assert all(check(case, sample) for sample in itertools.islice(samples(case), 3))
+
+
+def test_every_exception_stands_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs" / "numerics.md").read_text().lower()
+    assert [rule.reason for rule in EXCEPTIONS if rule.reason.lower() not in manual] == []
 
 
 def test_every_exception_names_some_case():

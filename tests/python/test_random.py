@@ -66,3 +66,74 @@ def test_backward_sees_the_mask_of_forward(place):
     result.sum().backward()
     assert torch.equal(x.grad, result) and set(result.unique().tolist()) == {0.0, 2.0}
     assert primfuse.stats().kernels_launched == 2
+
+
+def table(device, *shape):
+    return torch.arange(math.prod(shape), device=device, dtype=torch.float32).view(shape) % 7 - 5
+
+
+# Ops that draw for whole channels, pick positions or run in PyTorch, each with an input for it.
+DRAWS = {
+    "dropout1d": (lambda x: F.dropout1d(x, 0.3)[..., 0], (100, 200, 2)),
+    "dropout2d": (lambda x: F.dropout2d(x, 0.3)[..., 0, 0], (100, 200, 2, 2)),
+    "dropout3d": (lambda x: F.dropout3d(x, 0.3)[..., 0, 0, 0], (100, 200, 1, 2, 2)),
+    "alpha_dropout": (lambda x: F.alpha_dropout(x, 0.3, training=True), (COUNT,)),
+    "feature_alpha_dropout": (lambda x: F.feature_alpha_dropout(x, 0.3, training=True)[..., 0], (100, 200, 2)),
+    "rrelu": (lambda x: F.rrelu(x, 0.1, 0.6, training=True), (COUNT,)),
+    "multinomial": (lambda x: torch.multinomial(x.softmax(-1), 1) + 1, (COUNT, 7)),
+    "multinomial_with_replacement": (lambda x: torch.multinomial(x.softmax(-1), COUNT, True) + 1, (7,)),
+    "fractional_max_pool2d": (lambda x: F.fractional_max_pool2d(x + 1, 1, (3, 3))[..., 1, 1], (100, 200, 8, 8)),
+    "fractional_max_pool3d": (
+        lambda x: F.fractional_max_pool3d(x + 1, 1, (2, 2, 3))[..., 0, 0, 1],
+        (100, 200, 3, 3, 8),
+    ),
+    "randperm": (lambda x: x[torch.randperm(len(x), device=x.device)][: COUNT // 2] + 1, (COUNT,)),
+    "gumbel_softmax": (lambda x: F.gumbel_softmax(x, dim=-1)[:, 5], (COUNT, 7)),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_draw_has_eagers_distribution_and_is_new_at_each_call(device, name):
+    fn, shape = DRAWS[name]
+    x, compiled = table(device, *shape), torch.compile(fn, backend="primfuse", fullgraph=True)
+    first, second, eagers = compiled(x), compiled(x), fn(x)
+    assert (first.dtype, first.shape) == (eagers.dtype, eagers.shape)
+    assert not torch.equal(first, second)
+    assert primfuse.stats().kernels_launched >= 2
+    # Rounded, so that a value which many elements share counts as one.
+    samples = (sample.flatten().double().round(decimals=3) for sample in (first, eagers))
+    assert distribution_gap(*samples) < 2.7 * math.sqrt(2 / first.numel())
+
+
+@pytest.mark.parametrize("drop", [F.dropout1d, F.dropout2d, F.dropout3d, F.feature_alpha_dropout])
+def test_a_channel_is_dropped_whole(device, drop):
+    rank = {F.dropout1d: 3, F.dropout3d: 5}.get(drop, 4)
+    x = torch.ones((8, 16, 3, 3, 3)[:rank], device=device)
+    channels = torch.compile(lambda x: drop(x, 0.5, True), backend="primfuse")(x).flatten(2)
+    assert channels.eq(channels[..., :1]).all() and channels.unique().numel() == 2
+    assert primfuse.stats().kernels_launched > 0
+
+
+# Each is linear in its input once its draws are made, so the sum of its result is the input times that sum's gradient.
+LINEAR = {
+    "dropout2d": lambda x: F.dropout2d(x, 0.5),
+    "rrelu": lambda x: F.rrelu(x, training=True),
+    "fractional_max_pool2d": lambda x: F.fractional_max_pool2d(x, 2, (4, 4)),
+    "multinomial": lambda x: x.flatten()[torch.multinomial(x.detach().abs().flatten(), 50)],
+}
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_backward_sees_the_draws_of_forward(device, name):
+    x = torch.randn(4, 6, 9, 9, device=device, dtype=torch.float64, requires_grad=True)
+    total = torch.compile(lambda x: LINEAR[name](x).sum(), backend="primfuse")(x)
+    torch.testing.assert_close((torch.autograd.grad(total, x)[0] * x).sum(), total)
+    assert primfuse.stats().kernels_launched > 0
+
+
+@pytest.mark.parametrize("factor", [torch.svd_lowrank, lambda x, q: torch.pca_lowrank(x, q, center=False)])
+def test_a_random_factorisation_recovers_its_matrix(device, factor):
+    matrix = torch.randn(20, 3, device=device).double() @ torch.randn(3, 12, device=device).double()
+    left, values, right = primfuse.make_traced(lambda x: factor(x, 3))(matrix)
+    torch.testing.assert_close(left * values @ right.t(), matrix)
+    assert primfuse.stats().kernels_launched > 0
