@@ -47,6 +47,17 @@ struct Recipe {
     bytes: Tally,
 }
 
+impl Recipe {
+    /// Reading `value` from memory.
+    fn read(value: Value, bytes: f64) -> Self {
+        Self { reads: Tally(vec![(value, 1.0)]), bytes: Tally(vec![(value, bytes)]), ..Self::default() }
+    }
+
+    fn tallies(&mut self) -> [&mut Tally; 4] {
+        [&mut self.instructions, &mut self.ops, &mut self.reads, &mut self.bytes]
+    }
+}
+
 /// The number of elements that a reduction combines, if it is to be unrolled. A result that `spreads` back over a
 /// larger tensor does better as a row, and so does a lone result, which may share a launch with longer rows.
 fn unrolled_length(operand: &TensorType, dims: &[usize], spreads: bool) -> Option<i64> {
@@ -82,19 +93,22 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
         let &[result] = &op.results[..] else { continue };
         let Some(work) = own_work(function, op, spreads[result.index()]) else { continue };
         let mut recipe = Recipe::default();
-        for &operand in &op.operands {
-            match &recipes[operand.index()] {
-                Some(inlined) => {
-                    recipe.instructions.include(&inlined.instructions);
-                    recipe.ops.include(&inlined.ops);
-                    recipe.reads.include(&inlined.reads);
-                    recipe.bytes.include(&inlined.bytes);
+        for (position, &operand) in op.operands.iter().enumerate() {
+            let mut part = recipes[operand.index()].clone().unwrap_or_else(|| Recipe::read(operand, bytes(operand)));
+            // Operands share work only where they are needed at the same index.
+            match op.kind {
+                OpKind::Prim(Prim::Gather { .. }) if position == 0 => {
+                    part.tallies().into_iter().for_each(|tally| tally.collapse(result, 1.0));
                 }
-                None => {
-                    recipe.reads.include(&Tally(vec![(operand, 1.0)]));
-                    recipe.bytes.include(&Tally(vec![(operand, bytes(operand))]));
+                // An element reads only one part, but the code of each is there.
+                OpKind::Prim(Prim::Cat { .. }) => {
+                    for (tally, own) in [(&mut recipe.ops, &mut part.ops), (&mut recipe.reads, &mut part.reads)] {
+                        *tally = Tally(vec![(result, tally.total() + std::mem::take(own).total())]);
+                    }
                 }
+                _ => {}
             }
+            recipe.tallies().into_iter().zip(part.tallies()).for_each(|(tally, more)| tally.include(more));
         }
         if let (OpKind::Prim(prim), Some(&source)) = (&op.kind, op.operands.first()) {
             let ratio = numel(result) / numel(source).max(1.0);
