@@ -40,7 +40,8 @@ pub(super) fn order_and_pack(graph: &Graph) -> Vec<Action> {
     let candidates: Vec<Option<Candidate>> = graph.steps.iter().map(|step| candidate(&step.work)).collect();
 
     let mut waiting: Vec<usize> = graph.steps.iter().map(|step| step.predecessors.len()).collect();
-    let mut ready: BTreeSet<StepId> = (0..waiting.len()).filter(|&step| waiting[step] == 0).collect();
+    let is_ready = |&step: &StepId| waiting[step] == 0 && !matches!(graph.steps[step].work, Work::Merged(_));
+    let mut ready: BTreeSet<StepId> = (0..waiting.len()).filter(is_ready).collect();
     let mut actions = Vec::new();
     while let Some(&first) = ready.first() {
         let mut done = vec![first];
