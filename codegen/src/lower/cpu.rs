@@ -1,6 +1,7 @@
 //! The entry point and the target-specific ops of a CPU kernel.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 
 use primfuse_dialects::{Combine, CpuTarget, DType, Entry, Error, Fault, Location, Result, ScalarOp, ensure};
@@ -13,6 +14,9 @@ const POINTER: Ty = Ty::pointer(0);
 /// A kernel runs on threads that others created, and must fit in their stacks.
 const MAX_STACK_BYTES: usize = 1 << 20;
 
+/// The loader strips this. It lets a kernel be named `exp`, and keeps LLVM from rewriting the calls.
+const LIBRARY_PREFIX: &str = "libm.";
+
 struct Cpu<'w> {
     writer: &'w Writer,
     /// The address of the union of the faults so far.
@@ -22,6 +26,8 @@ struct Cpu<'w> {
     /// Memory in which a masked access that has no instruction handles its lanes, and how much of it is needed.
     spill: Reg,
     spill_bytes: Cell<usize>,
+    /// The operand types of each function of the math library that is called on vectors, by its name and lanes.
+    vector_functions: RefCell<BTreeMap<(String, usize), Vec<Ty>>>,
 }
 
 pub(super) fn write_module(writer: &Writer, entry: &Entry, target: &CpuTarget) -> Result<()> {
@@ -32,10 +38,13 @@ pub(super) fn write_module(writer: &Writer, entry: &Entry, target: &CpuTarget) -
     writer.nest("module", || {
         let own @ [_block, faults, spill] = [Ty::I64, POINTER, POINTER].map(|ty| writer.fresh(ty));
         let params: Vec<Reg> = arguments.iter().map(|&ty| writer.fresh(ty)).chain(own).collect();
-        let (vector_bytes, spill_bytes) = (target.vector_bytes, Cell::new(0));
-        let mut cpu = Cpu { writer, faults, stack_bytes: 0, vector_bytes, spill, spill_bytes };
+        let (vector_bytes, spill_bytes, vector_functions) = (target.vector_bytes, Cell::new(0), RefCell::default());
+        let mut cpu = Cpu { writer, faults, stack_bytes: 0, vector_bytes, spill, spill_bytes, vector_functions };
         body::write_function(writer, &mut cpu, kernel, 0, &params)?;
         write_entry_point(writer, &entry.name, &arguments, cpu.spill_bytes.get());
+        for ((name, _), operands) in cpu.vector_functions.take() {
+            write_vector_function(writer, &name, &operands);
+        }
         writer.write_declarations();
         Ok(())
     })
@@ -57,6 +66,16 @@ fn write_entry_point(writer: &Writer, name: &str, arguments: &[Ty], spill_bytes:
             writer.line(format_args!("llvm.return {} : i32", writer.load(faults, Ty::I32, 4)));
         },
     );
+}
+
+fn write_vector_function(writer: &Writer, name: &str, operands: &[Ty]) {
+    let (ty, params) = (operands[0], Vec::from_iter(operands.iter().map(|&ty| writer.fresh(ty))));
+    let signature = format!("@{name}.{}({}) -> {ty}", ty.lanes, body::parameter_list(&params));
+    writer.nest(format!("llvm.func internal {signature} attributes {{no_inline, no_unwind}}"), || {
+        let result =
+            writer.each_lane(&params, |lane| writer.call(&format!("{LIBRARY_PREFIX}{name}"), lane, lane[0].ty));
+        writer.line(format_args!("llvm.return {result} : {ty}"));
+    });
 }
 
 fn allocate(writer: &Writer, bytes: usize, align: usize) -> Reg {
@@ -194,8 +213,16 @@ impl Backend for Cpu<'_> {
         None
     }
 
-    /// The loader strips this. It lets a kernel be named `exp`, and keeps LLVM from rewriting the calls.
-    fn library_prefix(&self) -> &'static str {
-        "libm."
+    /// Vector registers are saved around every call, which LLVM takes long to work out. So the calls for the lanes of a
+    /// vector are written once, in a function of their own.
+    fn call_library(&self, name: &str, operands: &[Reg]) -> Reg {
+        let (writer, ty) = (self.writer, operands[0].ty);
+        if ty.lanes == 1 {
+            return writer.call(&format!("{LIBRARY_PREFIX}{name}"), operands, ty);
+        }
+        let name_and_lanes = (name.to_owned(), ty.lanes);
+        self.vector_functions.borrow_mut().insert(name_and_lanes, operands.iter().map(|operand| operand.ty).collect());
+        writer
+            .op(ty, format_args!("llvm.call @{name}.{}({}) : ({}) -> {ty}", ty.lanes, list(operands), types(operands)))
     }
 }

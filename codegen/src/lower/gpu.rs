@@ -291,7 +291,8 @@ impl Backend for Gpu<'_> {
         Some(self.writer.each_lane(&[x], |lane| self.writer.intrinsic(name, lane, lane[0].ty)))
     }
 
-    fn library_prefix(&self) -> &'static str {
-        libdevice::PREFIX
+    fn call_library(&self, name: &str, operands: &[Reg]) -> Reg {
+        let name = format!("{}{name}", libdevice::PREFIX);
+        self.writer.each_lane(operands, |lane| self.writer.call(&name, lane, lane[0].ty))
     }
 }

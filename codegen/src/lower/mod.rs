@@ -45,8 +45,8 @@ trait Backend {
     fn assert(&self, ok: Reg, fault: Fault, location: &Location);
     /// The machine's own way to do an elementwise op that gives `result`, where it has one.
     fn instruction(&self, op: ScalarOp, approx: bool, operands: &[Reg], dtypes: [DType; 2]) -> Option<Reg>;
-    /// What comes before the C name of a function of the math library.
-    fn library_prefix(&self) -> &'static str;
+    /// Applies the math library's function of this C name to each lane.
+    fn call_library(&self, name: &str, operands: &[Reg]) -> Reg;
 }
 
 /// The MLIR text of `entry`.

@@ -53,7 +53,7 @@ pub(super) fn lower(
         Select => return writer.select(x, operands[1], operands[2]),
         Convert => return convert(writer, x, from, to),
         Bitcast => return writer.bitcast(x, Ty::of(to, x.ty.lanes)),
-        _ => return call_library(writer, backend, op, operands),
+        _ => return call_library(backend, op, operands),
     };
     writer.uniform(name, operands)
 }
@@ -63,11 +63,10 @@ fn is_signed(dtype: DType) -> bool {
 }
 
 /// Calls the function that C names as the op is named, lane by lane.
-fn call_library(writer: &Writer, backend: &dyn Backend, op: ScalarOp, operands: &[Reg]) -> Reg {
+fn call_library(backend: &dyn Backend, op: ScalarOp, operands: &[Reg]) -> Reg {
     let name = if op == ScalarOp::Rem { "fmod" } else { op.name() };
     let suffix = if operands[0].ty.bits() == 32 { "f" } else { "" };
-    let name = format!("{}{name}{suffix}", backend.library_prefix());
-    writer.each_lane(operands, |lane| writer.call(&name, lane, lane[0].ty))
+    backend.call_library(&format!("{name}{suffix}"), operands)
 }
 
 fn convert(writer: &Writer, x: Reg, from: DType, to: DType) -> Reg {
