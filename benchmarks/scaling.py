@@ -36,8 +36,8 @@ class Graph:
         self.lines: list[str] = []
         self.constants: dict[str, str] = {}
 
-    def input(self, *shape: int) -> str:
-        self.inputs.append(f"%x{len(self.inputs)} : Float({', '.join(map(str, shape))}, device={self.device})")
+    def input(self, *shape: int, dtype: str = "Float") -> str:
+        self.inputs.append(f"%x{len(self.inputs)} : {dtype}({', '.join(map(str, shape))}, device={self.device})")
         return f"%x{len(self.inputs) - 1}"
 
     def op(self, name: str, *args: object) -> str:
@@ -106,7 +106,30 @@ def updates(graph: Graph, ops: int) -> list[str]:
     return []
 
 
-SHAPES: list[Callable[[Graph, int], list[str]]] = [chain, wide, fan, layers, updates]
+def jumps(graph: Graph, ops: int) -> list[str]:
+    """Pointer jumping: `x, p = x[p] + x, p[p]`. Each step needs both values at two indices."""
+    x, p = graph.input(WIDTH), graph.input(WIDTH, dtype="Long")
+    while graph.ops < ops:
+        x, p = graph.op("add", graph.op("index", x, graph.pack([p])), x, 1), graph.op("index", p, graph.pack([p]))
+    return [x, p]
+
+
+def adjoint(graph: Graph, ops: int) -> list[str]:
+    """The steps `v -= 0.01 * k * sin(x); x += 0.01 * v`, and then their gradients, which need every `x` again."""
+    x, v, k, x_grad, v_grad, k_grad = (graph.input(WIDTH, WIDTH) for _ in range(6))
+    angles = []
+    for _ in range(ops // 12):
+        angles.append(x)
+        v = graph.op("add", v, graph.op("mul", k, graph.op("sin", x)), -0.01)
+        x = graph.op("add", x, v, 0.01)
+    for angle in reversed(angles):
+        v_grad = graph.op("add", v_grad, x_grad, 0.01)
+        k_grad = graph.op("add", k_grad, graph.op("mul", v_grad, graph.op("sin", angle)), -0.01)
+        x_grad = graph.op("add", x_grad, graph.op("mul", graph.op("mul", v_grad, k), graph.op("cos", angle)), -0.01)
+    return [x, x_grad, v_grad, k_grad]
+
+
+SHAPES: list[Callable[[Graph, int], list[str]]] = [chain, wide, fan, layers, updates, jumps, adjoint]
 
 
 class Cost(NamedTuple):

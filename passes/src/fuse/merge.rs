@@ -10,6 +10,8 @@ use crate::group::{Access, BufferId, Copier, Group, Kind, Node};
 
 /// Larger groups cost more in compile time and registers than they save in traffic.
 const MAX_NODES: usize = 640;
+/// Instructions an element. A node may stand for dozens, and code generation slows down with the square of their number.
+const MAX_INSTRUCTIONS: u32 = 1536;
 const MAX_WRITES: usize = 256;
 const MAX_BUFFERS: usize = 64;
 const MAX_PASSES: usize = 4;
@@ -242,7 +244,11 @@ fn check_worth(
     hint: &dyn Fn(&Expr) -> i64,
 ) -> Result<Group, Reason> {
     let buffers: BTreeSet<BufferId> = merged.read_buffers().collect();
-    if buffers.len() > MAX_BUFFERS || merged.timings().iter().any(|timing| timing.level > MAX_PASSES) {
+    let cost = |node: &Node| if let Kind::Map { op, .. } = node.kind { op.cost() } else { 0 };
+    if buffers.len() > MAX_BUFFERS
+        || merged.nodes.iter().map(cost).sum::<u32>() > MAX_INSTRUCTIONS
+        || merged.timings().iter().any(|timing| timing.level > MAX_PASSES)
+    {
         return Err("the kernel would be too large");
     }
     // A pointwise kernel can serve two directions in memory by a tile, and a reduction only one.
