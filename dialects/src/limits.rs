@@ -1,7 +1,7 @@
 //! The most that a program may ask for. Each limit lies far above what models bring, and is checked before the work
 //! that it bounds.
 
-use crate::{Error, Expr, Result, ensure};
+use crate::{Expr, Result, ensure};
 
 /// The length of a program's text.
 pub const TEXT_BYTES: usize = 256 << 20;
@@ -17,6 +17,8 @@ pub const RANK: usize = 64;
 pub const ELEMENTS: i64 = 1 << 48;
 /// The terms of an [`Expr`]. Products of sums multiply out, so a short text could stand for a vast polynomial.
 pub const TERMS: usize = 1024;
+/// The factors in all the terms of a product that is multiplied out, with those inside each `div`, `mod`, `min` and `max`.
+pub const FACTORS: usize = 1 << 16;
 
 /// Refuses a program of more than [`OPS`] ops.
 pub fn check_ops(count: usize) -> Result<()> {
@@ -27,11 +29,15 @@ pub fn check_ops(count: usize) -> Result<()> {
 /// Refuses a shape whose rank, or whose product as a polynomial, is too large to work with.
 pub fn check_shape(shape: &[Expr]) -> Result<()> {
     ensure!(shape.len() <= RANK, "a tensor has at most {RANK} dimensions");
-    check_product(shape)
+    check_terms(shape.iter().map(Expr::width).fold(1, usize::saturating_mul))
 }
 
-pub(crate) fn check_product<'e>(factors: impl IntoIterator<Item = &'e Expr>) -> Result<()> {
-    let terms = |factor: &Expr| (factor.terms().len() + usize::from(factor.constant() != 0)).max(1);
-    let total = factors.into_iter().map(terms).fold(1, usize::saturating_mul);
-    if total <= TERMS { Ok(()) } else { Err(Error::invalid(format!("an expression has at most {TERMS} terms"))) }
+pub(crate) fn check_terms(count: usize) -> Result<()> {
+    ensure!(count <= TERMS, "an expression has at most {TERMS} terms");
+    Ok(())
+}
+
+pub(crate) fn check_atoms(count: usize) -> Result<()> {
+    ensure!(count <= FACTORS, "a product has at most {FACTORS} factors in all its terms");
+    Ok(())
 }

@@ -2,8 +2,10 @@
 
 use smallvec::SmallVec;
 
-use super::{Atom, Binary, Expr, Term};
+use super::{Atom, Binary, Expr, Product, Term};
 use crate::limits;
+
+const MAX_PRODUCT_DEPTH: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Side {
@@ -80,6 +82,9 @@ impl Expr {
                 shifted = shifted + minima.into_iter().try_fold(term.coefficient, i64::checked_mul)?;
                 continue;
             }
+            if term.factors.len() > limits::RANK {
+                return None;
+            }
             let mut product = Self::from(term.coefficient);
             for (atom, least) in term.factors.iter().zip(minima) {
                 product = product * (Self::from(atom.clone()) + least);
@@ -111,8 +116,13 @@ fn term_bound(term: &Term, side: Side) -> Option<Expr> {
     if varying == 0 {
         return Some(term.clone().into());
     }
+    // Both bounds of each factor are needed then, which doubles the work at every level.
+    if varying > 1 && term.factors.iter().any(|atom| atom.depth() > MAX_PRODUCT_DEPTH) {
+        return None;
+    }
     let side = if (term.coefficient > 0) == (side == Side::Upper) { Side::Upper } else { Side::Lower };
-    term.factors.iter().try_fold(Expr::from(term.coefficient), |product, atom| {
+    let mut product = Product::of(term.coefficient);
+    for atom in &term.factors {
         // A product is monotonic in one factor only while the others are not negative.
         let may_be_signed = varying == 1 && atom.has_vars();
         if !may_be_signed && atom_bound(atom, Side::Lower)?.least_value()? < 0 {
@@ -123,8 +133,12 @@ fn term_bound(term: &Term, side: Side) -> Option<Expr> {
             .as_const()
             .zip(bound.as_const())
             .is_some_and(|(a, b)| a.checked_mul(b).is_none_or(|product| product.unsigned_abs() > 1 << 60));
-        (!overflows).then(|| product * bound)
-    })
+        if overflows {
+            return None;
+        }
+        product.multiply(&bound);
+    }
+    Some(product.finish())
 }
 
 fn atom_bound(atom: &Atom, side: Side) -> Option<Expr> {

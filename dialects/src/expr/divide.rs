@@ -1,5 +1,7 @@
 //! Division and remainder, simplified so that chains of views leave as few of them as possible.
 
+use smallvec::SmallVec;
+
 use super::{Atom, Binary, Expr, Term};
 
 impl Expr {
@@ -116,14 +118,8 @@ impl Expr {
         let Some(leading) = divisor.summands().max_by_key(|term| term.factors.len()) else {
             return (Self::ZERO, self.clone());
         };
-        let (mut quotient, mut rest) = (Self::ZERO, self.clone());
-        for term in self.summands() {
-            let Some(part) = divide_term(&term, &leading) else { continue };
-            let reduced = &rest - divisor * part.clone();
-            if reduced.summands().count() < rest.summands().count() {
-                (quotient, rest) = (quotient + part, reduced);
-            }
-        }
+        let (quotient, rest) =
+            if divisor.width() == 1 { self.split_by_term(&leading) } else { self.split_by_sum(divisor, &leading) };
         // A dividend that may go negative costs a correction at run time, so a constant that prevents it stays.
         if let Some(divisor) = divisor.as_const().filter(|&divisor| divisor > 0) {
             if rest.terms().iter().any(|term| term.coefficient < 0) {
@@ -132,6 +128,29 @@ impl Expr {
             }
             let whole = rest.constant.div_euclid(divisor);
             return (quotient + whole, rest - whole.wrapping_mul(divisor));
+        }
+        (quotient, rest)
+    }
+
+    fn split_by_term(&self, divisor: &Term) -> (Self, Self) {
+        let (mut quotient, mut rest) = (Vec::new(), Vec::new());
+        for term in self.summands() {
+            match divide_term(&term, divisor) {
+                Some(part) => quotient.push(part),
+                None => rest.push(term),
+            }
+        }
+        (Self::from_terms(quotient), Self::from_terms(rest))
+    }
+
+    fn split_by_sum(&self, divisor: &Self, leading: &Term) -> (Self, Self) {
+        let (mut quotient, mut rest) = (Self::ZERO, self.clone());
+        for term in self.summands() {
+            let Some(part) = divide_term(&term, leading) else { continue };
+            let reduced = &rest - divisor * part.clone();
+            if reduced.summands().count() < rest.summands().count() {
+                (quotient, rest) = (quotient + part, reduced);
+            }
         }
         (quotient, rest)
     }
@@ -169,11 +188,9 @@ fn divide_term(term: &Term, divisor: &Term) -> Option<Term> {
     if term.coefficient.checked_rem(divisor.coefficient)? != 0 {
         return None;
     }
-    let mut factors = term.factors.clone();
-    for factor in &divisor.factors {
-        factors.remove(factors.iter().position(|own| own == factor)?);
-    }
-    Some(Term { coefficient: term.coefficient / divisor.coefficient, factors })
+    let (shared, factors) = split_factors(term, divisor);
+    (shared.len() == divisor.factors.len())
+        .then(|| Term { coefficient: term.coefficient / divisor.coefficient, factors })
 }
 
 fn common_factor(term: &Term, other: &Term) -> Term {
@@ -181,8 +198,14 @@ fn common_factor(term: &Term, other: &Term) -> Term {
     while b != 0 {
         (a, b) = (b, a % b);
     }
-    let mut unmatched = other.factors.clone();
-    let mut factors = term.factors.clone();
-    factors.retain(|factor| unmatched.iter().position(|own| own == factor).map(|at| unmatched.remove(at)).is_some());
-    Term { coefficient: a as i64, factors }
+    Term { coefficient: a as i64, factors: split_factors(term, other).0 }
+}
+
+/// The factors of `term` that `other` has too, and the rest. Both terms are sorted, so one walk finds them.
+fn split_factors(term: &Term, other: &Term) -> (SmallVec<[Atom; 1]>, SmallVec<[Atom; 1]>) {
+    let mut unmatched = other.factors.iter().peekable();
+    term.factors.iter().cloned().partition(|factor| {
+        while unmatched.next_if(|own| *own < factor).is_some() {}
+        unmatched.next_if_eq(&factor).is_some()
+    })
 }

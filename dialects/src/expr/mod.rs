@@ -6,11 +6,14 @@
 mod bounds;
 mod divide;
 mod print;
+mod product;
 mod solve;
 
 use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::Arc;
 
+pub(crate) use product::CheckedProduct;
+use product::Product;
 use smallvec::SmallVec;
 pub use solve::Linear;
 
@@ -91,6 +94,10 @@ pub struct Expr {
 }
 
 impl Atom {
+    fn depth(&self) -> usize {
+        if let Self::Binary(_, left, right) = self { 1 + left.depth().max(right.depth()) } else { 0 }
+    }
+
     fn has_vars(&self) -> bool {
         match self {
             Self::Symbol(_) => false,
@@ -129,7 +136,9 @@ impl Expr {
 
     /// The product of all `factors`.
     pub fn product<'a>(factors: impl IntoIterator<Item = &'a Self>) -> Self {
-        factors.into_iter().fold(Self::ONE, |product, factor| product * factor)
+        let mut product = Product::of(1);
+        factors.into_iter().for_each(|factor| product.multiply(factor));
+        product.finish()
     }
 
     /// The sum of pairwise products: an address from indices and strides.
@@ -171,6 +180,11 @@ impl Expr {
         self.terms().iter().cloned().chain(constant)
     }
 
+    /// The number of terms, the constant one included, and at least 1.
+    pub(crate) fn width(&self) -> usize {
+        (self.terms().len() + usize::from(self.constant != 0)).max(1)
+    }
+
     /// Whether any index occurs in it.
     pub fn has_vars(&self) -> bool {
         self.terms().iter().flat_map(|term| &term.factors).any(Atom::has_vars)
@@ -191,6 +205,18 @@ impl Expr {
         }
     }
 
+    /// The number of atoms, counted as [`Expr::visit`] meets them.
+    pub fn atoms(&self) -> usize {
+        let mut count = 0;
+        self.visit(&mut |_| count += 1);
+        count
+    }
+
+    /// How deep its divisions, remainders, minima and maxima nest.
+    pub fn depth(&self) -> usize {
+        self.terms().iter().flat_map(|term| &term.factors).map(Atom::depth).max().unwrap_or(0)
+    }
+
     /// Whether `test` holds for some atom, at any depth.
     pub fn contains(&self, test: impl Fn(&Atom) -> bool) -> bool {
         let mut found = false;
@@ -202,18 +228,17 @@ impl Expr {
     pub fn substitute(&self, replace: &mut impl FnMut(&Atom) -> Option<Self>) -> Self {
         let mut summands = Vec::new();
         for term in self.terms() {
-            let mut product = Self::from(term.coefficient);
+            let mut product = Product::of(term.coefficient);
             for atom in &term.factors {
-                product = product
-                    * replace(atom).unwrap_or_else(|| match atom {
-                        Atom::Symbol(_) => atom.clone().into(),
-                        Atom::Var(var) => Self::var(var.kind, var.id, var.extent.substitute(replace)),
-                        Atom::Binary(op, left, right) => {
-                            Self::binary(*op, &left.substitute(replace), &right.substitute(replace))
-                        }
-                    });
+                product.multiply(&replace(atom).unwrap_or_else(|| match atom {
+                    Atom::Symbol(_) => atom.clone().into(),
+                    Atom::Var(var) => Self::var(var.kind, var.id, var.extent.substitute(replace)),
+                    Atom::Binary(op, left, right) => {
+                        Self::binary(*op, &left.substitute(replace), &right.substitute(replace))
+                    }
+                }));
             }
-            summands.extend(product.summands());
+            summands.extend(product.finish().summands());
         }
         Self::from_terms(summands) + self.constant
     }
@@ -322,7 +347,7 @@ impl PartialEq<i64> for Expr {
 
 impl std::iter::Sum for Expr {
     fn sum<I: Iterator<Item = Self>>(summands: I) -> Self {
-        summands.fold(Self::ZERO, |sum, summand| sum + summand)
+        Self::from_terms(summands.flat_map(|summand| summand.summands().collect::<SmallVec<[Term; 2]>>()))
     }
 }
 

@@ -1,7 +1,10 @@
 //! The parser of types and integer expressions.
 
+use rustc_hash::FxHashMap;
+
 use super::parse::Parser;
-use crate::{Binary, DType, Device, Expr, Layout, Result, Space, TensorType, Type, VarKind, limits};
+use crate::expr::CheckedProduct;
+use crate::{Binary, DType, Device, Expr, Layout, Result, Space, TensorType, Term, Type, VarKind, limits};
 
 const MAX_LANES: i64 = 1024;
 
@@ -86,27 +89,41 @@ impl Parser<'_> {
     }
 
     pub fn expr(&mut self) -> Result<Expr> {
-        let mut sum = if self.cursor.eat("-") { -self.product()? } else { self.product()? };
+        let mut summand = if self.cursor.eat("-") { -self.product()? } else { self.product()? };
+        if !self.cursor.rest().starts_with(['+', '-']) {
+            return Ok(summand);
+        }
+        // Adding to an `Expr` would copy all its terms each time.
+        let mut coefficients = FxHashMap::<_, i64>::default();
         loop {
-            if self.cursor.eat("+") {
-                sum = sum + self.product()?;
-            } else if self.cursor.eat("-") {
-                sum = sum - self.product()?;
-            } else {
-                return Ok(sum);
+            for Term { factors, coefficient } in summand.summands() {
+                let total = coefficients.remove(&factors).unwrap_or(0).wrapping_add(coefficient);
+                coefficients.extend((total != 0).then_some((factors, total)));
             }
-            limits::check_product([&sum]).map_err(|error| error.at(&self.cursor.location()))?;
+            limits::check_terms(coefficients.len()).map_err(|error| error.at(&self.cursor.location()))?;
+            summand = if self.cursor.eat("+") {
+                self.product()?
+            } else if self.cursor.eat("-") {
+                -self.product()?
+            } else {
+                let terms = coefficients.into_iter().map(|(factors, coefficient)| Term { factors, coefficient });
+                return Ok(Expr::from_terms(terms));
+            };
         }
     }
 
     fn product(&mut self) -> Result<Expr> {
-        let mut product = self.factor()?;
+        let first = self.factor()?;
+        if !self.cursor.rest().starts_with('*') {
+            return Ok(first);
+        }
+        let mut product = CheckedProduct::new();
+        product.multiply(&first).map_err(|error| error.at(&self.cursor.location()))?;
         while self.cursor.eat("*") {
             let factor = self.factor()?;
-            limits::check_product([&product, &factor]).map_err(|error| error.at(&self.cursor.location()))?;
-            product = product * factor;
+            product.multiply(&factor).map_err(|error| error.at(&self.cursor.location()))?;
         }
-        Ok(product)
+        Ok(product.finish())
     }
 
     fn factor(&mut self) -> Result<Expr> {

@@ -200,7 +200,7 @@ impl<'a, 'f> Lowering<'a, 'f> {
     /// A reshape repeats its index for each dimension, so a chain of those that do not simplify would grow without
     /// bound. A large index becomes a node of its own, which later ones only name.
     fn named_if_large(&mut self, index: Expr, extent: &Expr, guard: &[Expr]) -> Expr {
-        if atoms(&index) <= MAX_ATOMS || !(guard.is_empty() || (extent - 1).is_non_negative()) {
+        if index.atoms() <= MAX_ATOMS || !(guard.is_empty() || (extent - 1).is_non_negative()) {
             return index;
         }
         let inside = if guard.is_empty() { index } else { index.minimum(extent - 1).maximum(0) };
@@ -269,7 +269,7 @@ impl<'a, 'f> Lowering<'a, 'f> {
     fn index_arithmetic(&mut self, op: ScalarOp, operands: &[NodeId], dtype: DType) -> Option<NodeId> {
         const MAX_COEFFICIENT: u64 = 1 << 30;
         let is_modest = |expr: &Expr| {
-            atoms(expr) <= MAX_ATOMS && expr.summands().all(|term| term.coefficient.unsigned_abs() <= MAX_COEFFICIENT)
+            expr.atoms() <= MAX_ATOMS && expr.summands().all(|term| term.coefficient.unsigned_abs() <= MAX_COEFFICIENT)
         };
         let exprs: Vec<Expr> =
             operands.iter().map(|&node| self.as_expr(node).filter(is_modest)).collect::<Option<_>>()?;
@@ -291,12 +291,6 @@ impl<'a, 'f> Lowering<'a, 'f> {
         };
         is_modest(&value).then(|| self.group.index(value))
     }
-}
-
-fn atoms(expr: &Expr) -> usize {
-    let mut count = 0;
-    expr.visit(&mut |_| count += 1);
-    count
 }
 
 /// `kept`, with each of `inserted` placed at its dimension in the rising `dims`.
