@@ -23,6 +23,7 @@ pub(crate) use sizes::SizeQueries;
 use self::dispatch::Invocation;
 use self::memory::Memory;
 use self::opaque::Loans;
+use self::sizes::with_modest_type;
 use crate::refs::Output;
 
 /// Replaces every aten op that has a ref or a custom lowering by prims. The others stay, opaque.
@@ -45,7 +46,7 @@ pub fn infer(call: &Call, operands: &[&TensorType]) -> Result<Vec<Type>> {
         let ty = if ty.layout.is_some() { (*ty).clone() } else { ty.contiguous() };
         Slot::Tensor(context.input(context.builder.param("", ty)))
     };
-    let invocation = invocation(call, &operands.iter().map(param).collect::<Vec<_>>())?;
+    let invocation = invocation(&context.builder, call, &operands.iter().map(param).collect::<Vec<_>>())?;
     let types = match invocation.clone().opaque_type(&context)? {
         Some(ty) => vec![ty],
         None => {
@@ -105,7 +106,7 @@ impl<'b> Decomposer<'b> {
         for (param, val) in builder.copy_params(function) {
             let is_tensor = val.ty().as_tensor().is_some();
             self.slots[param.index()] =
-                Some(if is_tensor { Slot::Tensor(self.context.input(val)) } else { Slot::Host(val) });
+                Some(if is_tensor { Slot::Tensor(self.context.input(with_modest_type(val))) } else { Slot::Host(val) });
         }
         for op in &function.body.ops {
             builder.set_location(&op.location);
@@ -149,7 +150,7 @@ impl<'b> Decomposer<'b> {
         let operands = op.operands.iter().map(|&operand| self.slot(operand)).collect::<Result<Vec<_>>>()?;
         operands.iter().try_for_each(|&operand| self.loans.check_read(operand))?;
         self.context.declared_dtype.set(op.results.first().and_then(|&result| self.function.ty(result).dtype()));
-        let outputs = invocation(call, &operands).and_then(|invocation| invocation.run(self.context));
+        let outputs = invocation(builder, call, &operands).and_then(|invocation| invocation.run(self.context));
         builder.set_approximate(false);
         match builder.take_error().and(outputs).and_then(|outputs| self.define_results(op, outputs)) {
             Err(Error::Unsupported(_, reason)) => self.keep_opaque(op, call, &operands, &reason),
@@ -170,7 +171,11 @@ impl<'b> Decomposer<'b> {
         }
         for (position, (&result, output)) in op.results.iter().zip(outputs).enumerate() {
             if self.used[result.index()] {
-                self.slots[result.index()] = Some(self.annotated(output, self.function.ty(result), position > 0)?);
+                self.slots[result.index()] =
+                    Some(match self.annotated(output, self.function.ty(result), position > 0)? {
+                        Slot::Tensor(tensor) => Slot::Tensor(tensor.with_modest_extents()?),
+                        host => host,
+                    });
             }
         }
         Ok(())
@@ -200,7 +205,7 @@ impl<'b> Decomposer<'b> {
         Ok(Slot::Tensor(match &declared.layout {
             None => tensor,
             Some(layout) if is_view => tensor.with_idle_strides(&layout.strides),
-            Some(layout) => tensor.laid_out(&layout.strides),
+            Some(layout) => tensor.laid_out(&builder.modest_all(&layout.strides)),
         }))
     }
 
@@ -227,7 +232,7 @@ impl<'b> Decomposer<'b> {
     /// The slot of a result that no ref made.
     fn adopt(&self, val: Val<'b>) -> Slot<'b> {
         match val.ty().as_tensor() {
-            Some(tensor) if tensor.layout.is_some() => Slot::Tensor(self.context.stored(val)),
+            Some(tensor) if tensor.layout.is_some() => Slot::Tensor(self.context.stored(with_modest_type(val))),
             Some(tensor) => Slot::Tensor(self.context.fresh(val, Layout::contiguous(&tensor.shape))),
             None => Slot::Host(val),
         }
@@ -235,23 +240,26 @@ impl<'b> Decomposer<'b> {
 }
 
 /// The call, with tensors named by their handles and sizes by their values.
-fn invocation<'c>(call: &'c Call, operands: &[Slot]) -> Result<Invocation<'c>> {
-    let args = call.args.iter().map(|arg| resolve(arg, operands)).collect::<Result<_>>()?;
-    let keywords = call.keywords.iter().map(|(name, arg)| Ok((name.as_str(), resolve(arg, operands)?)));
+fn invocation<'c>(builder: &Builder, call: &'c Call, operands: &[Slot]) -> Result<Invocation<'c>> {
+    let args = call.args.iter().map(|arg| resolve(builder, arg, operands)).collect::<Result<_>>()?;
+    let keywords = call.keywords.iter().map(|(name, arg)| Ok((name.as_str(), resolve(builder, arg, operands)?)));
     Ok(Invocation::new(call, args, keywords.collect::<Result<_>>()?))
 }
 
-fn resolve(arg: &Attr, operands: &[Slot]) -> Result<Attr> {
+fn resolve(builder: &Builder, arg: &Attr, operands: &[Slot]) -> Result<Attr> {
     Ok(match arg {
-        Attr::List(items) => Attr::List(items.iter().map(|item| resolve(item, operands)).collect::<Result<_>>()?),
+        Attr::List(items) => {
+            Attr::List(items.iter().map(|item| resolve(builder, item, operands)).collect::<Result<_>>()?)
+        }
         Attr::Operand(position) => match operands.get(*position) {
             Some(Slot::Tensor(tensor)) => tensor.as_argument(),
             Some(Slot::Host(val)) => match val.ty() {
-                Type::Size(size) => Attr::Int(size),
+                Type::Size(size) => Attr::Int(builder.modest(&size)),
                 _ => return Err(Error::unsupported("an operand is an object that only PyTorch understands")),
             },
             None => return Err(Error::invalid("an operand is missing")),
         },
+        Attr::Int(size) => Attr::Int(builder.modest(size)),
         constant => constant.clone(),
     })
 }

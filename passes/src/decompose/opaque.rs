@@ -165,7 +165,7 @@ impl<'b> Decomposer<'b> {
         Ok(match self.function.ty(result) {
             // Tracing is often wrong about side results, such as the bookkeeping of `embedding_bag`.
             _ if position > 0 && !self.used[result.index()] => Some(Type::Object),
-            Type::Unknown => invocation(call, slots)?.opaque_type(self.context)?,
+            Type::Unknown => invocation(&self.context.builder, call, slots)?.opaque_type(self.context)?,
             Type::Tensor(tensor) if tensor.layout.is_none() => Some(tensor.contiguous().into()),
             ty => Some(ty.clone()),
         })
