@@ -11,7 +11,7 @@ pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
-    #[error("{}error: {}", if .0.is_known() { format!("{}: ", .0) } else { String::new() }, .1)]
+    #[error("{}error: {}", if .0.is_known() { format!("{}: ", .0) } else { String::new() }, abridged(.1))]
     At(Location, String),
     #[error("error: see above")]
     Reported,
@@ -53,6 +53,25 @@ impl From<runtime::Error> for Failure {
 impl From<codegen::Error> for Failure {
     fn from(error: codegen::Error) -> Self {
         if let codegen::Error::Kernel(error) = error { error.into() } else { Self::new(error) }
+    }
+}
+
+/// `message`, without its middle if it quotes a vast type or header.
+fn abridged(message: &str) -> String {
+    const KEPT_AT_EACH_END: usize = 500;
+    let mut positions = message.char_indices().map(|(position, _)| position);
+    match (positions.nth(KEPT_AT_EACH_END), positions.nth_back(KEPT_AT_EACH_END)) {
+        (Some(from), Some(to)) => format!("{} ... {}", &message[..from], &message[to..]),
+        _ => message.into(),
+    }
+}
+
+/// The first few of `names`, and how many more there are.
+pub(crate) fn some_of(names: &[String]) -> String {
+    const SHOWN: usize = 8;
+    match names.split_at_checked(SHOWN) {
+        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
+        _ => names.join(", "),
     }
 }
 

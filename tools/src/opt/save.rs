@@ -6,7 +6,7 @@ use primfuse::ir::{Device, GpuTarget, Target, Type};
 use primfuse::{ExportOptions, passes};
 
 use super::Args;
-use crate::run::files;
+use crate::run::stored::StoredTensor;
 use crate::source::Source;
 use crate::{Failure, Result};
 
@@ -28,7 +28,7 @@ pub(super) fn save(args: &Args, source: &Source) -> Result<()> {
     }
     for text in &args.weight {
         let (name, file) = assignment(text, "--weight", "NAME=FILE")?;
-        options.weights.push((name.into(), files::load(Path::new(file), name)?));
+        options.weights.push((name.into(), StoredTensor::open(Path::new(file), name)?.read()?));
     }
     for text in &args.max {
         let (name, size) = assignment(text, "--max", "NAME=SIZE")?;

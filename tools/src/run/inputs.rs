@@ -7,7 +7,8 @@ use fastrand::Rng;
 use primfuse::ir::{Category, Device, Expr, Function, Scalar, TensorType, Type};
 use primfuse::runtime::{Argument, Dims, Tensor};
 
-use super::files;
+use super::stored::StoredTensor;
+use crate::failure::some_of;
 use crate::{Failure, Result};
 
 /// Random integers stay below this, and below the inputs' extents, so that they are valid as indices.
@@ -16,7 +17,13 @@ const MAX_RANDOM_INTEGER: i64 = 100;
 /// One `--input`.
 pub(super) struct Given {
     name: String,
-    value: Argument,
+    value: Value,
+}
+
+enum Value {
+    /// Read only once it is known to fit its parameter.
+    Tensor(StoredTensor),
+    Size(i64),
 }
 
 impl Given {
@@ -26,20 +33,19 @@ impl Given {
         };
         let name = name.trim_start_matches('%');
         let value = match source.parse::<i64>() {
-            Ok(integer) => integer.into(),
-            Err(_) => files::load(Path::new(source), name)?.into(),
+            Ok(integer) => Value::Size(integer),
+            Err(_) => Value::Tensor(StoredTensor::open(Path::new(source), name)?),
         };
         Ok(Self { name: name.into(), value })
     }
 
     pub(super) fn ty(&self) -> Type {
         match &self.value {
-            Argument::Tensor(tensor) => {
+            Value::Tensor(tensor) => {
                 let shape: Vec<Expr> = tensor.shape().iter().map(|&extent| extent.into()).collect();
                 TensorType::new(tensor.dtype(), shape, Device::Cpu).into()
             }
-            &Argument::Size(size) => Type::Size(size.into()),
-            Argument::Object(_) => Type::Object,
+            &Value::Size(size) => Type::Size(size.into()),
         }
     }
 }
@@ -51,8 +57,7 @@ pub(super) fn assign<'g>(program: &Function, given: &'g [Given]) -> Result<Vec<O
     for input in given {
         let is_numbered = |name: &String| name.rsplit_once('.').is_some_and(|(stem, _)| stem == input.name);
         let position = names.iter().position(|name| *name == input.name).or_else(|| names.iter().position(is_numbered));
-        let unknown =
-            || Failure::new(format!("there is no input `{}`: the inputs are {}", input.name, names.join(", ")));
+        let unknown = || Failure::new(format!("there is no input `{}`: the inputs are {}", input.name, some_of(names)));
         if chosen[position.ok_or_else(unknown)?].replace(input).is_some() {
             return Err(Failure::new(format!("the input `{}` is given twice", input.name)));
         }
@@ -65,8 +70,8 @@ pub(super) fn adopt_sizes(program: &mut Function, chosen: &[Option<&Given>]) {
     let mut equations = Vec::new();
     for (&param, given) in program.body.params.iter().zip(chosen) {
         match (&program.types[param.index()], given.map(|given| &given.value)) {
-            (Type::Tensor(ty), Some(Argument::Tensor(tensor))) => equations.extend(ty.shape.iter().zip(tensor.shape())),
-            (Type::Size(size), Some(Argument::Size(value))) => equations.push((size, value)),
+            (Type::Tensor(ty), Some(Value::Tensor(tensor))) => equations.extend(ty.shape.iter().zip(tensor.shape())),
+            (Type::Size(size), Some(Value::Size(value))) => equations.push((size, value)),
             _ => {}
         }
     }
@@ -124,15 +129,19 @@ pub(super) fn make(
             (Type::Tensor(ty), Some(given)) => {
                 let shape: Vec<Expr> = hints(program, &ty.shape).into_iter().map(Expr::from).collect();
                 let expected = Type::from(TensorType::new(ty.dtype, shape, Device::Cpu));
-                if given.ty() != expected {
-                    return Err(mismatch(expected.to_string(), given.ty().to_string()));
-                }
+                let stored = match &given.value {
+                    Value::Tensor(stored) if given.ty() == expected => stored,
+                    _ => return Err(mismatch(expected.to_string(), given.ty().to_string())),
+                };
                 let tensor = allocate(program, ty)?;
-                tensor.copy_from(given.value.tensor()?)?;
+                tensor.copy_from(&stored.read()?)?;
                 tensor.into()
             }
             (Type::Size(size), None) => program.sizes.hint(size).into(),
-            (Type::Size(_), Some(given)) => given.value.clone(),
+            (Type::Size(_), Some(given)) => match given.value {
+                Value::Size(size) => size.into(),
+                Value::Tensor(_) => return Err(mismatch("an integer".into(), given.ty().to_string())),
+            },
             _ => return Err(Failure::new(format!("input `{name}` is an object that only PyTorch can make"))),
         });
     }

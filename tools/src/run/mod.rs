@@ -2,10 +2,11 @@
 
 mod bench;
 mod compare;
-pub(crate) mod files;
+mod files;
 mod inputs;
 mod machine;
 mod saved;
+pub(crate) mod stored;
 
 use std::path::PathBuf;
 use std::time::Instant;
