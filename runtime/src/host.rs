@@ -129,4 +129,9 @@ pub unsafe trait Host {
     /// Calls `work` on up to `workers` threads at once, at least one, and returns when all those calls have.
     /// The calls share out the blocks among themselves.
     fn parallel(&mut self, workers: usize, work: &(dyn Fn() + Sync));
+
+    /// Asked before each launch, matrix product and opaque op. An error ends the call there, as on Ctrl-C.
+    fn check_interrupt(&mut self) -> Result<(), Self::Error> {
+        Ok(())
+    }
 }

@@ -83,6 +83,9 @@ impl Executable {
         frame.objects.extend(inputs.drain(..).map(Some));
         frame.objects.resize(self.plan.slots.len(), None);
         for step in &self.plan.steps {
+            if matches!(step, Step::Launch(_) | Step::Call(_)) {
+                frame.host.check_interrupt()?;
+            }
             frame.step(step)?;
             if self.kernels.is_none() {
                 frame.observe(step)?;

@@ -101,11 +101,17 @@ impl<'p> PreparedCall<'p> {
             Device::Cuda(ordinal) => host.stream(ordinal)?,
         };
         // SAFETY: the caller vouches for the addresses, and the host for its stream.
-        Ok(unsafe { self.run_on(host, inputs, outputs, stream) }?)
+        unsafe { self.run_on(host, inputs, outputs, stream) }
     }
 
     /// Finds scratch memory and walks the steps, under the conditions of [`run`](Self::run).
-    unsafe fn run_on(&self, host: &mut impl Host, inputs: &[u64], outputs: &[u64], stream: Stream) -> Result<()> {
+    unsafe fn run_on<H: Host>(
+        &self,
+        host: &mut H,
+        inputs: &[u64],
+        outputs: &[u64],
+        stream: Stream,
+    ) -> Result<(), H::Error> {
         self.check_addresses(inputs, outputs)?;
         let (bytes, frame) = (self.scratch_bytes(), |scratch| Frame { call: self, inputs, outputs, scratch });
         match &self.program.memory {
@@ -118,13 +124,19 @@ impl<'p> PreparedCall<'p> {
                 spare().push(memory);
                 outcome
             }
-            // SAFETY: the caller vouches for the addresses and the stream, and only this call has the scratch memory.
-            Memory::Gpu { ordinal, pool, .. } => unsafe {
-                pool.lend(bytes + GPU_ALIGNMENT + cuda::WORKSPACE_BYTES, stream, |address| {
-                    let workspace = address.next_multiple_of(GPU_ALIGNMENT as u64);
-                    frame(workspace + cuda::WORKSPACE_BYTES as u64).run_on_gpu(*ordinal, stream, workspace)
-                })
-            },
+            Memory::Gpu { ordinal, pool, .. } => {
+                let mut outcome = Ok(());
+                // SAFETY: the caller vouches for the addresses and the stream, and only this call has the scratch memory.
+                let lent = unsafe {
+                    pool.lend(bytes + GPU_ALIGNMENT + cuda::WORKSPACE_BYTES, stream, |address| {
+                        let workspace = address.next_multiple_of(GPU_ALIGNMENT as u64);
+                        let frame = frame(workspace + cuda::WORKSPACE_BYTES as u64);
+                        outcome = frame.run_on_gpu(host, *ordinal, stream, workspace);
+                        Ok(())
+                    })
+                };
+                outcome.and(lent.map_err(Into::into))
+            }
         }
     }
 
@@ -167,13 +179,13 @@ struct Frame<'a> {
 
 impl Frame<'_> {
     /// The addresses must be valid for the call.
-    unsafe fn run_on_cpu(&self, host: &mut impl Host) -> Result<()> {
+    unsafe fn run_on_cpu<H: Host>(&self, host: &mut H) -> Result<(), H::Error> {
         let mut words = Vec::new();
         let code = |task: &Task| match self.call.program.kernel(task.kernel)? {
             Code::Native(code) => Ok(code),
             Code::Cuda(_) => Err(wrong_code()),
         };
-        self.call.variant.steps.iter().try_for_each(|step| match step {
+        self.each_step(host, |host, step| match step {
             Step::Launch(launch) => {
                 let jobs = launch::jobs(self, &launch.tasks, &mut words, code)?;
                 // SAFETY: whoever loaded the file vouched that its steps stay inside the tensors of such a call.
@@ -189,9 +201,15 @@ impl Frame<'_> {
     }
 
     /// The addresses, the stream and the workspace must be valid for the call on this GPU.
-    unsafe fn run_on_gpu(&self, ordinal: u8, stream: Stream, workspace: u64) -> Result<()> {
+    unsafe fn run_on_gpu<H: Host>(
+        &self,
+        host: &mut H,
+        ordinal: u8,
+        stream: Stream,
+        workspace: u64,
+    ) -> Result<(), H::Error> {
         let (program, mut words) = (self.call.program, Vec::new());
-        self.call.variant.steps.iter().try_for_each(|step| match step {
+        self.each_step(host, |_, step| match step {
             Step::Launch(launch) => {
                 let (position, mut remaining) = (launch.tasks[0].kernel, &launch.tasks[..]);
                 let Code::Cuda(kernel) = program.kernel(position)? else { return Err(wrong_code()) };
@@ -204,6 +222,17 @@ impl Frame<'_> {
             }
             // SAFETY: as for a launch.
             Step::Product(product) => unsafe { cuda::multiply(ordinal, stream, &self.matmul(product), workspace) },
+        })
+    }
+
+    fn each_step<H: Host>(
+        &self,
+        host: &mut H,
+        mut run: impl FnMut(&mut H, &Step) -> Result<()>,
+    ) -> Result<(), H::Error> {
+        self.call.variant.steps.iter().try_for_each(|step| {
+            host.check_interrupt()?;
+            Ok(run(host, step)?)
         })
     }
 
