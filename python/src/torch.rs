@@ -1,6 +1,7 @@
 //! PyTorch's entry points, as `primfuse._torch` provides them.
 
 use std::ffi::c_void;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{ptr, slice};
 
@@ -8,7 +9,6 @@ use primfuse::ir::{DType, Device};
 use primfuse::runtime::{Dims, Geometry, TensorInfo};
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyList, PyType};
 
 /// The address of an `at::Tensor`.
@@ -65,8 +65,9 @@ pub struct Torch {
 
 impl Torch {
     pub fn get(py: Python) -> PyResult<&'static Self> {
-        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
-        TORCH.get_or_try_init(py, || Self::load(py))
+        static TORCH: OnceLock<Torch> = OnceLock::new();
+        // Loading runs Python, during which another thread may fork: so it must not happen inside the cell's lock.
+        TORCH.get().map_or_else(|| Self::load(py).map(|loaded| TORCH.get_or_init(|| loaded)), Ok)
     }
 
     fn load(py: Python) -> PyResult<Self> {
