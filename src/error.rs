@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
+use primfuse_dialects::interrupt::Interruption;
+
 /// The result of compiling or running.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -30,7 +32,8 @@ thread_local! {
     static CAUGHT: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
-/// Runs `work`, and turns a panic into [`Error::Internal`] without printing it. Other panics print as before.
+/// Runs `work`, and turns a panic into [`Error::Internal`] without printing it. Other panics print as before, and
+/// an [`Interruption`] passes through.
 pub fn catch_panic<T, E: From<Error>>(work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
@@ -45,5 +48,9 @@ pub fn catch_panic<T, E: From<Error>>(work: impl FnOnce() -> Result<T, E>) -> Re
     let outer = CAUGHT.replace(Some(String::new()));
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     let message = CAUGHT.replace(outer).unwrap_or_default();
-    outcome.unwrap_or_else(|_| Err(Error::Internal(message.replace('\n', " ")).into()))
+    match outcome {
+        Ok(result) => result,
+        Err(payload) if payload.is::<Interruption>() => panic::resume_unwind(payload),
+        Err(_) => Err(Error::Internal(message.replace('\n', " ")).into()),
+    }
 }

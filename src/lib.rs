@@ -25,6 +25,7 @@ mod cache;
 mod dump;
 mod error;
 mod export;
+mod fork;
 mod options;
 mod pipeline;
 mod program;
@@ -38,6 +39,8 @@ pub use cache::build_id;
 pub use error::catch_panic;
 pub use error::{Error, Result};
 pub use export::{ExportOptions, export};
+#[doc(hidden)]
+pub use fork::{prepare_for_forks, wait_for_workers};
 pub use options::{Engine, Options};
 #[doc(hidden)]
 pub use primfuse_codegen as codegen;

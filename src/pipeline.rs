@@ -3,6 +3,7 @@
 use primfuse_dialects::{CpuTarget, Device, Function, GpuTarget, Module, Plan, Target, Targets};
 use primfuse_passes::{Pass, PassManager, Refusal, plan};
 
+use crate::fork::delaying_forks;
 use crate::{Engine, Options, Result};
 
 /// A program at each stage.
@@ -22,7 +23,7 @@ pub(crate) fn lower(
     misaligned_inputs: &[usize],
     inspect: impl FnMut(&str, &Module),
 ) -> Result<Stages> {
-    let targets = targets(&function, options.engine)?;
+    let targets = delaying_forks(|| targets(&function, options.engine))?;
     lower_for(function, options, targets, misaligned_inputs, inspect)
 }
 
@@ -34,6 +35,7 @@ pub(crate) fn lower_for(
     misaligned_inputs: &[usize],
     mut inspect: impl FnMut(&str, &Module),
 ) -> Result<Stages> {
+    delaying_forks(primfuse_passes::initialize);
     let mut manager = PassManager {
         lowerings: options.lowerings.clone(),
         fast_math: options.fast_math,

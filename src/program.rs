@@ -1,11 +1,12 @@
 //! A function with the variants that its calls have needed.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, PoisonError, RwLock};
 
 use primfuse_dialects::{Function, Module, limits, verify};
 use primfuse_runtime::{self as runtime, Argument, DefaultHost, Outcome, Refusal, Tensor};
 
+use crate::fork::{Turn, delaying_forks};
 use crate::{Assumptions, Options, Result, Variant, catch_panic};
 
 /// A function that compiles itself again for inputs of a new size class or alignment. Threads may share it.
@@ -16,7 +17,7 @@ pub struct Program {
     variants: RwLock<Arc<[Arc<Variant>]>>,
     /// The position of the variant that last served a call, which is tried first.
     last_used: AtomicUsize,
-    compiling: Mutex<()>,
+    compiling: Turn,
 }
 
 /// What came of offering inputs to a program's variants.
@@ -119,16 +120,17 @@ impl Program {
 
     /// The variant for `assumptions`, which is compiled unless it exists.
     pub fn specialize(&self, assumptions: Assumptions) -> Result<Arc<Variant>> {
-        let _one_at_a_time = self.compiling.lock().unwrap_or_else(PoisonError::into_inner);
-        let variants = self.variants();
-        if let Some(variant) = find(&variants, &assumptions) {
-            return Ok(variant.clone());
-        }
-        let variant = Arc::new(catch_panic(|| Variant::compile(&self.function, &self.options, assumptions))?);
-        let extended = variants.iter().chain([&variant]).cloned().collect();
-        *self.variants.write().unwrap_or_else(PoisonError::into_inner) = extended;
-        self.last_used.store(variants.len(), Ordering::Relaxed);
-        Ok(variant)
+        self.compiling.take(|| {
+            let variants = delaying_forks(|| self.variants());
+            if let Some(variant) = find(&variants, &assumptions) {
+                return Ok(variant.clone());
+            }
+            let variant = Arc::new(catch_panic(|| Variant::compile(&self.function, &self.options, assumptions))?);
+            let extended = variants.iter().chain([&variant]).cloned().collect();
+            delaying_forks(|| *self.variants.write().unwrap_or_else(PoisonError::into_inner) = extended);
+            self.last_used.store(variants.len(), Ordering::Relaxed);
+            Ok(variant)
+        })
     }
 
     /// The function's own hints, and aligned inputs.

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::fork::delaying_forks;
+
 /// Counts since the process began, or since [`reset_stats`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -46,7 +48,7 @@ fn op_counters() -> MutexGuard<'static, BTreeMap<String, Arc<Counter>>> {
 
 /// The counter of the opaque op that users know by this name.
 pub(crate) fn op_counter(name: &str) -> Arc<Counter> {
-    op_counters().entry(name.into()).or_default().clone()
+    delaying_forks(|| op_counters().entry(name.into()).or_default().clone())
 }
 
 /// An opaque op's name as users know it. The namespace `python` only marks how PyTorch's host makes the call.

@@ -9,6 +9,7 @@ mod builder;
 mod dtype;
 mod error;
 mod expr;
+pub mod interrupt;
 mod ir;
 pub mod limits;
 mod ops;

@@ -12,7 +12,7 @@ mod torchscript;
 
 pub use decompose::{Argument, Lowerings, decompose, has_ref, infer};
 pub use fuse::{Fused, Refusal, fuse};
-pub use manager::{Pass, PassManager};
+pub use manager::{Pass, PassManager, initialize};
 pub use plan::plan;
 pub use refs::{eager_takes, ref_names};
 pub use schedule::schedule;

@@ -1,8 +1,19 @@
 //! The passes by name, in their order, each followed by the verifier.
 
-use primfuse_dialects::{Error, FunctionKind, Module, OpKind, Result, Targets, ensure, verify};
+use std::sync::Once;
 
-use crate::{Lowerings, Refusal, decompose, fuse, schedule, simplify};
+use primfuse_dialects::{Error, Function, FunctionKind, Module, OpKind, Result, Targets, ensure, interrupt, verify};
+
+use crate::{Lowerings, Refusal, decompose, fuse, has_ref, schedule, simplify};
+
+/// Builds all that the passes otherwise build at its first use: the refs, the rewrite rules, and egg's clock.
+pub fn initialize() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        has_ref("aten.add");
+        let _ = simplify(&Function::new("empty", FunctionKind::Program), false);
+    });
+}
 
 /// A rewrite of a whole module.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,6 +82,7 @@ impl PassManager {
 
     /// Applies one pass.
     pub fn run(&mut self, pass: Pass, module: &Module) -> Result<Module> {
+        interrupt::poll();
         let applies = pass == Pass::Schedule || Pass::remaining(module).contains(&pass);
         ensure!(applies, "cannot {} a program that is already fused", pass.name());
         let result = match pass {

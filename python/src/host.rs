@@ -7,9 +7,9 @@ use primfuse::ir::Device;
 use primfuse::ir::plan::OpaqueCall;
 use primfuse::runtime::cuda::Stream;
 use primfuse::runtime::{Geometry, Host, Outcome, TensorInfo};
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use pyo3::{IntoPyObjectExt, intern};
 
 use crate::calls::{PreparedCall, push_leaves};
 use crate::error::{Error, Exception, Result};
@@ -79,9 +79,9 @@ unsafe impl<'py> Host for TorchHost<'py, '_> {
     }
 
     fn storage(&mut self, tensor: &Object<'py>) -> Result<Range<u64>> {
-        let storage = tensor.call_method0(intern!(self.py, "untyped_storage"))?;
-        let start: u64 = storage.call_method0(intern!(self.py, "data_ptr"))?.extract()?;
-        Ok(start..start + storage.call_method0(intern!(self.py, "nbytes"))?.extract::<u64>()?)
+        let storage = tensor.call_method0("untyped_storage")?;
+        let start: u64 = storage.call_method0("data_ptr")?.extract()?;
+        Ok(start..start + storage.call_method0("nbytes")?.extract::<u64>()?)
     }
 
     fn as_size(&mut self, object: &Object<'py>) -> Option<i64> {
@@ -112,7 +112,7 @@ unsafe impl<'py> Host for TorchHost<'py, '_> {
     }
 
     fn copy(&mut self, target: &Object<'py>, source: &Object<'py>) -> Result<()> {
-        self.torch.module.bind(self.py).call_method1(intern!(self.py, "copy"), (target, source))?;
+        self.torch.module.bind(self.py).call_method1("copy", (target, source))?;
         Ok(())
     }
 
@@ -143,5 +143,9 @@ unsafe impl<'py> Host for TorchHost<'py, '_> {
     fn parallel(&mut self, workers: usize, work: &(dyn Fn() + Sync)) {
         let torch = self.torch;
         self.py.detach(|| torch.parallel(workers, work));
+    }
+
+    fn check_interrupt(&mut self) -> Result<()> {
+        Ok(self.py.check_signals()?)
     }
 }

@@ -2,8 +2,10 @@
 
 mod calls;
 mod error;
+mod fork;
 mod fx;
 mod host;
+mod interrupt;
 mod lowerings;
 mod program;
 mod reference;
@@ -18,7 +20,6 @@ use std::ffi::OsString;
 
 use primfuse::ir::{DType, Device};
 use pyo3::prelude::*;
-use pyo3::types::IntoPyDict;
 
 #[pyfunction]
 fn stats() -> (u64, u64, u64, BTreeMap<String, u64>) {
@@ -87,7 +88,5 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
 
     let packages: String = py.import("sysconfig")?.call_method1("get_path", ("platlib",))?.extract()?;
     primfuse::codegen::set_libdevice(packages);
-    let after_fork = [("after_in_child", wrap_pyfunction!(torch::note_fork, module)?)].into_py_dict(py)?;
-    py.import("os")?.call_method("register_at_fork", (), Some(&after_fork))?;
-    Ok(())
+    fork::register_hooks(module)
 }

@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use primfuse::Lowerings;
 use primfuse::ir::{self, Builder, Combine, DType, Device, Expr, Reduction, Scalar, ScalarOp, TensorType, Val};
 use primfuse::passes::Argument;
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyList};
 
 use crate::calls::constant;
 use crate::error::{Error, Result, UnsupportedError};
 use crate::host::Object;
+use crate::interrupt;
 
 /// One call of a lowering.
 #[derive(Clone, Copy)]
@@ -42,7 +44,11 @@ pub fn from_python(functions: &Bound<PyDict>) -> PyResult<Lowerings> {
         let function = function.unbind();
         lowerings.insert(&name.extract::<String>()?, move |builder, args| {
             Python::attach(|py| {
-                apply(function.bind(py), builder, args).map_err(|raised| {
+                // Python hears signals itself here, and nothing may unwind through its frames.
+                ir::interrupt::unwatched(|| apply(function.bind(py), builder, args)).map_err(|raised| {
+                    if !raised.is_instance_of::<PyException>(py) {
+                        interrupt::stop(raised);
+                    }
                     let message = format!("its lowering raised {raised}");
                     let declined = raised.is_instance_of::<UnsupportedError>(py);
                     if declined { ir::Error::unsupported(message) } else { ir::Error::invalid(message) }

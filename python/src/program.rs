@@ -13,8 +13,9 @@ use pyo3::types::{PyDict, PyList};
 use crate::error::{Error, FallbackWarning, Result};
 use crate::fx::{Graph, Reader};
 use crate::host::{Object, TorchHost};
+use crate::interrupt::interruptible;
 use crate::report::Report;
-use crate::{lowerings, reference, schemas};
+use crate::{fork, lowerings, reference, schemas};
 
 /// `primfuse._options.Settings`.
 #[derive(FromPyObject)]
@@ -43,14 +44,17 @@ pub struct Program {
 #[pymethods]
 impl Program {
     #[staticmethod]
-    fn from_fx(graph: Graph, settings: Settings) -> Result<Self> {
-        catch_panic(|| Self::new(graph.function()?, graph.constants, &settings))
+    fn from_fx(
+        #[pyo3(from_py_with = fork::extract)] graph: Graph,
+        #[pyo3(from_py_with = fork::extract)] settings: Settings,
+    ) -> Result<Self> {
+        interruptible(|| Self::new(graph.function()?, graph.constants, &settings))
     }
 
     /// Reads the IR's own text.
     #[staticmethod]
-    fn from_text(text: &str, settings: Settings) -> Result<Self> {
-        catch_panic(|| Self::new(primfuse::parse(text, "text")?, Vec::new(), &settings))
+    fn from_text(text: &str, #[pyo3(from_py_with = fork::extract)] settings: Settings) -> Result<Self> {
+        interruptible(|| Self::new(primfuse::parse(text, "text")?, Vec::new(), &settings))
     }
 
     #[staticmethod]
@@ -58,11 +62,11 @@ impl Program {
         text: &str,
         examples: Option<Vec<Object>>,
         constants: Vec<Py<PyAny>>,
-        settings: Settings,
+        #[pyo3(from_py_with = fork::extract)] settings: Settings,
     ) -> Result<Self> {
         let read = |examples: Vec<Object>| examples.iter().map(|ty| Reader::default().ty(ty)).collect();
         let examples: Option<Vec<Type>> = examples.map::<PyResult<_>, _>(read).transpose()?;
-        catch_panic(|| {
+        interruptible(|| {
             let function = import_torchscript(text, "graph", examples.as_deref())?;
             Self::new(schemas::annotate(settings.lowerings.py(), function)?, constants, &settings)
         })
@@ -84,7 +88,7 @@ impl Program {
     }
 
     fn explain(&self, py: Python) -> Result<Report> {
-        Ok(Report(py.detach(|| self.program.explain())?))
+        interruptible(|| Ok(Report(py.detach(|| self.program.explain())?)))
     }
 
     /// Runs the program, and empties `inputs` so that each is freed at its last use.
@@ -105,7 +109,7 @@ impl Program {
         if self.fallback.get().is_some() {
             return Ok((false, Vec::new()));
         }
-        let variant = py.detach(|| self.program.specialize(self.program.first_assumptions()))?;
+        let variant = interruptible(|| Ok(py.detach(|| self.program.specialize(self.program.first_assumptions()))?))?;
         let calls = variant.plan().calls.iter();
         let opaque = calls.map(|opaque| (primfuse::op_label(&opaque.call.name).into(), opaque.location.to_string()));
         Ok((!variant.plan().entries.is_empty(), opaque.collect()))
@@ -164,7 +168,7 @@ impl Program {
 
     /// Compiles a variant; or, if that fails, warns once and leaves this and later calls to PyTorch.
     fn specialize(&self, py: Python, program: &primfuse::Program, assumptions: Assumptions) -> Result<()> {
-        let Err(failure) = py.detach(|| program.specialize(assumptions)) else { return Ok(()) };
+        let Err(failure) = interruptible(|| Ok(py.detach(|| program.specialize(assumptions))))? else { return Ok(()) };
         if self.strict || program.options().engine == Engine::Host {
             return Err(failure.into());
         }

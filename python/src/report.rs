@@ -4,6 +4,7 @@ use primfuse::report::{self, Stage};
 use pyo3::prelude::*;
 
 use crate::error::{Error, Result};
+use crate::interrupt::interruptible;
 
 #[pyclass(frozen, module = "primfuse._primfuse")]
 pub struct Report(pub report::Report);
@@ -19,12 +20,12 @@ impl Report {
             let names = Stage::ALL.map(|(_, name)| name).join(", ");
             return Err(Error::new_err(format!("unknown stage {stage:?}; the stages are {names}")).into());
         };
-        Ok(primfuse::catch_panic(|| self.0.ir(stage))?)
+        interruptible(|| Ok(self.0.ir(stage)?))
     }
 
     #[staticmethod]
     fn page(reports: Vec<(String, Py<Self>)>) -> Result<String> {
         let reports = reports.iter().map(|(title, report)| (title.as_str(), &report.get().0));
-        Ok(primfuse::catch_panic(|| report::page(reports))?)
+        interruptible(|| Ok(report::page(reports)?))
     }
 }

@@ -11,8 +11,10 @@ use primfuse::{ExportOptions, catch_panic};
 use pyo3::prelude::*;
 
 use crate::error::{Error, Result};
+use crate::fork;
 use crate::fx::Graph;
 use crate::host::{Object, TorchHost};
+use crate::interrupt::interruptible;
 use crate::program::Settings;
 
 /// What GPU kernels assume of an input's address.
@@ -21,16 +23,16 @@ const ALIGNMENT: u64 = 16;
 /// Compiles `graph`, with `weights` on the CPU, into the file at `path`. A target may also be a GPU, as in `cuda:0`.
 #[pyfunction]
 pub fn export<'py>(
-    graph: Graph<'py>,
+    #[pyo3(from_py_with = fork::extract)] graph: Graph<'py>,
     weights: Vec<(String, Object<'py>)>,
     maxima: BTreeMap<String, i64>,
     targets: Vec<String>,
-    settings: Settings<'py>,
+    #[pyo3(from_py_with = fork::extract)] settings: Settings<'py>,
     note: String,
     path: Object<'py>,
 ) -> Result<()> {
     let (py, path): (_, PathBuf) = (path.py(), path.extract()?);
-    let function = catch_panic(|| Result::Ok(graph.function()?))?;
+    let function = interruptible(|| Ok(graph.function()?))?;
     let targets = targets.iter().map(|name| target(name)).collect::<Result<_>>()?;
     let mut host = TorchHost::new(py)?;
     let inspected = weights.iter().map(|(name, weight)| {
@@ -39,7 +41,7 @@ pub fn export<'py>(
     });
     let inspected = inspected.collect::<Result<Vec<_>>>()?;
     let Settings { fast_math, deterministic, .. } = settings;
-    Ok(py.detach(|| -> primfuse::Result<()> {
+    let export = || -> primfuse::Result<()> {
         let borrow = |(name, info): (String, TensorInfo)| {
             // SAFETY: `weights` keeps the tensors alive, and they are only read.
             unsafe { Tensor::from_raw(&info.geometry, info.address) }.map(|tensor| (name, tensor))
@@ -49,7 +51,8 @@ pub fn export<'py>(
         (options.fast_math, options.lowerings.deterministic) = (fast_math, deterministic);
         options.weights = inspected.into_iter().map(borrow).collect::<std::result::Result<_, _>>()?;
         Ok(primfuse::export(&function, &options)?.save(path)?)
-    })?)
+    };
+    interruptible(|| Ok(py.detach(export)?))
 }
 
 fn target(name: &str) -> Result<Target> {

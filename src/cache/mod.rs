@@ -3,11 +3,10 @@
 mod disk;
 mod loaded;
 mod progress;
+mod workers;
 
 use std::fmt::Write;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock, PoisonError};
-use std::thread;
+use std::sync::{Arc, PoisonError};
 
 use primfuse_dialects::Entry;
 use primfuse_dialects::plan::PlacedEntry;
@@ -15,22 +14,19 @@ use primfuse_runtime::Kernel;
 use primfuse_runtime::saved::Code;
 
 pub use self::disk::build_id;
-use self::progress::Progress;
-use crate::{Error, Result, catch_panic, stats};
-
-/// LLVM recurses deeply on large kernels.
-const WORKER_STACK_BYTES: usize = 64 << 20;
+use crate::fork::delaying_forks;
+use crate::{Result, stats};
 
 type Key = blake3::Hash;
 
 /// The kernel of each entry. Those that must be compiled are compiled in parallel.
 pub(crate) fn kernels(entries: &[PlacedEntry]) -> Result<Vec<Arc<Kernel>>> {
-    in_parallel(entries, kernel)
+    in_parallel(entries.to_vec(), kernel)
 }
 
 /// The code of each entry, which is not loaded, and so may be for another machine.
 pub(crate) fn code(entries: &[&PlacedEntry]) -> Result<Vec<Code>> {
-    in_parallel(entries, |placed| {
+    in_parallel(entries.iter().copied().cloned().collect(), |placed| {
         let key = key(placed);
         let (name, bytes) = match disk::read(&key) {
             Some(found) => {
@@ -43,27 +39,10 @@ pub(crate) fn code(entries: &[&PlacedEntry]) -> Result<Vec<Code>> {
     })
 }
 
-fn in_parallel<E: Sync, T: Send + Sync>(entries: &[E], make: impl Fn(&E) -> Result<T> + Sync) -> Result<Vec<T>> {
-    let results: Vec<OnceLock<Result<T>>> = entries.iter().map(|_| OnceLock::new()).collect();
-    let (next, progress) = (AtomicUsize::new(0), Progress::new(entries.len()));
-    let work = || {
-        let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        for position in claims.take_while(|&position| position < entries.len()) {
-            results[position].get_or_init(|| catch_panic(|| make(&entries[position])));
-            progress.advance();
-        }
-    };
-    // Threads of our own and not a pool, whose threads a forked process would wait for in vain.
-    thread::scope(|scope| {
-        let helpers = thread::available_parallelism().map_or(1, usize::from).min(entries.len()).saturating_sub(1);
-        let spawn = || thread::Builder::new().stack_size(WORKER_STACK_BYTES).spawn_scoped(scope, work);
-        // If no more threads can be had, this one does the rest.
-        let _ = (0..helpers).try_for_each(|_| spawn().map(drop));
-        work();
-    });
-    loaded::drop_idle();
-    let unclaimed = || Err(Error::Internal("a kernel was left uncompiled".into()));
-    results.into_iter().map(|result| result.into_inner().unwrap_or_else(unclaimed)).collect()
+fn in_parallel<T: Send + 'static>(entries: Vec<PlacedEntry>, make: fn(&PlacedEntry) -> Result<T>) -> Result<Vec<T>> {
+    let results = workers::in_parallel(entries, make);
+    delaying_forks(loaded::drop_idle);
+    results
 }
 
 fn kernel(placed: &PlacedEntry) -> Result<Arc<Kernel>> {

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use primfuse_dialects::{Atom, Binary, Error, Expr, Symbol, Term};
+use primfuse_dialects::{Atom, Binary, Error, Expr, Symbol, Term, interrupt};
 
 use super::interval::Interval;
 use crate::Result;
@@ -105,6 +105,7 @@ impl Search<'_> {
         let whole: Vec<Interval> = symbols.iter().zip(ranges).map(|(own, range)| range.meet(own_limits(own))).collect();
         let mut boxes = Vec::from_iter((!whole.iter().any(|range| range.is_empty())).then_some(whole));
         while let Some(sides) = boxes.pop() {
+            interrupt::checkpoint();
             self.boxes_left = self.boxes_left.checked_sub(1).ok_or_else(|| too_wide("are too wide to check"))?;
             let Some(undecided) = self.undecided(region, &sides) else { continue };
             let nearest = sides.iter().zip(example).map(|(side, &own)| i128::from(own).clamp(side.low, side.high));

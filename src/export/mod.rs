@@ -7,6 +7,7 @@ mod weights;
 
 use std::collections::{BTreeMap, HashMap};
 
+use primfuse_dialects::interrupt;
 use primfuse_dialects::plan::{PlacedEntry, Slot};
 use primfuse_dialects::{self as ir, CpuTarget, Device, Expr, Function, Module, Plan, Target, Targets, ensure, verify};
 use primfuse_passes::{Lowerings, Pass, decompose};
@@ -15,6 +16,7 @@ use primfuse_runtime::saved::{Dimension, Interface, SavedProgram, Writer, check_
 
 use self::cover::Domain;
 use self::interval::Interval;
+use crate::fork::delaying_forks;
 use crate::{Error, Options, Result, cache, catch_panic, pipeline};
 
 /// No machine holds a tensor of more elements, so sizes that would make one need no code. This is what bounds a
@@ -45,6 +47,7 @@ pub struct ExportOptions {
 /// product can run is an error, and so is an update of an input.
 pub fn export(function: &Function, options: &ExportOptions) -> Result<SavedProgram> {
     catch_panic(|| {
+        delaying_forks(primfuse_passes::initialize);
         let module = Module::from(function.clone());
         verify(&module)?;
         ensure!(Pass::remaining(&module) == Pass::ALL, "cannot export a program that is already fused");
@@ -100,6 +103,7 @@ impl Exporter {
         // Most kernels are the same in many variants.
         let (mut entries, mut positions) = (Vec::<&PlacedEntry>::new(), HashMap::new());
         let mut intern = |placed| {
+            interrupt::poll();
             *positions.entry(cache::key(placed)).or_insert_with(|| {
                 entries.push(placed);
                 entries.len() - 1

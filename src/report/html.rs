@@ -4,6 +4,8 @@
 use std::collections::HashMap;
 use std::fmt::{self, Write};
 
+use primfuse_dialects::interrupt;
+
 use super::steps::{Step, Work};
 use super::{Report, Stage};
 use crate::Result;
@@ -61,6 +63,7 @@ fn graph(html: &mut String, steps: &[Step]) -> fmt::Result {
     let middle = |position: usize| position * ROW_HEIGHT + ROW_HEIGHT / 2;
     writeln!(html, "<div class=\"graph\">\n<svg width=\"{GUTTER}\" height=\"{}\">", steps.len() * ROW_HEIGHT)?;
     for (position, step) in steps.iter().enumerate() {
+        interrupt::checkpoint();
         for &source in &step.sources {
             let (from, to, colour) = (middle(source) + 8, middle(position) - 8, &colours[source]);
             let bulge = GUTTER - (30 * (position - source).isqrt()).min(GUTTER);

@@ -17,6 +17,8 @@ use product::Product;
 use smallvec::SmallVec;
 pub use solve::Linear;
 
+use crate::interrupt;
+
 /// A named integer that is known only at run time.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Symbol {
@@ -267,6 +269,7 @@ impl Expr {
 
     /// The sum of `terms`, in any order.
     pub fn from_terms(terms: impl IntoIterator<Item = Term>) -> Self {
+        interrupt::checkpoint();
         let mut sorted: Vec<Term> = terms.into_iter().collect();
         sorted.sort_by(|a, b| a.factors.cmp(&b.factors));
         sorted.dedup_by(|next, kept| {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Error, Location, Result, limits};
+use crate::{Error, Location, Result, interrupt, limits};
 
 /// What Python allows in a name, and the dot.
 pub(super) fn is_name_char(c: char) -> bool {
@@ -48,6 +48,7 @@ impl<'t> Cursor<'t> {
 
     /// Takes `length` bytes, then any blanks and comments.
     pub fn advance(&mut self, length: usize) -> &'t str {
+        interrupt::checkpoint();
         let (token, mut after) = self.rest.split_at(length);
         after = after.trim_start();
         while self.comments.iter().any(|comment| after.starts_with(comment)) {

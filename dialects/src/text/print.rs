@@ -70,6 +70,7 @@ impl<W: Write> Printer<'_, W> {
         let indent = "  ".repeat(depth);
         writeln!(self.out, " {{")?;
         for op in &block.ops {
+            crate::interrupt::checkpoint();
             write!(self.out, "{indent}  ")?;
             self.op(op, depth + 1)?;
         }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     Block, DType, Error, Expr, Function, FunctionKind, HostOp, Module, Op, OpKind, Prim, Result, Type, Value, ensure,
-    limits,
+    interrupt, limits,
 };
 
 /// Checks a whole module.
@@ -146,6 +146,7 @@ impl<'f> Signature<'f> {
 
 /// Checks one op's type rule, and that it belongs in this kind of function.
 pub(crate) fn check_op(function: &Function, op: &Op) -> Result<()> {
+    interrupt::checkpoint();
     let types = |values: &[Value]| values.iter().map(|&value| function.ty(value)).collect();
     let signature = Signature { function, op, operands: types(&op.operands), results: types(&op.results) };
     signature.results.iter().try_for_each(|ty| check_type(function, ty))?;

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 
-use primfuse_dialects::{Device, Expr, Function, Location, Op, Sizes, Symbol, TensorType, Value};
+use primfuse_dialects::{Device, Expr, Function, Location, Op, Sizes, Symbol, TensorType, Value, interrupt};
 use rustc_hash::FxHashSet;
 
 use super::Refusal;
@@ -194,6 +194,7 @@ impl<'f> Graph<'f> {
     /// Whether `to` must wait for some other step that waits for `from`. A search that runs long answers yes.
     pub fn has_indirect_path(&self, from: StepId, to: StepId) -> bool {
         const SEARCH_LIMIT: usize = 2048;
+        interrupt::checkpoint();
         if self.steps[to].predecessors.iter().all(|&before| before == from) {
             return false;
         }

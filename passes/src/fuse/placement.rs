@@ -2,7 +2,7 @@
 //!
 //! Storing is only a proposal. If all the users then merge with the producer, the value stays in registers.
 
-use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, ScalarOp, TensorType, Value};
+use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, ScalarOp, TensorType, Value, interrupt};
 
 /// Reductions up to this many elements, such as a 3 by 3 window, become plain expressions.
 const MAX_UNROLLED_REDUCTION: i64 = 9;
@@ -90,6 +90,7 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
     let mut placements = vec![Placement::Required; function.types.len()];
     let mut recipes: Vec<Option<Recipe>> = vec![None; function.types.len()];
     for op in &function.body.ops {
+        interrupt::checkpoint();
         let &[result] = &op.results[..] else { continue };
         let Some(work) = own_work(function, op, spreads[result.index()]) else { continue };
         let mut recipe = Recipe::default();

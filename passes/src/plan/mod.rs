@@ -10,7 +10,7 @@ use std::sync::Arc;
 use primfuse_dialects::plan::{Buffer, Input, OpaqueCall, Pointer, Slot, SlotId, Step};
 use primfuse_dialects::{
     Attr, Call, Error, Expr, Function, HostOp, Layout, Module, Op, OpKind, Plan, Prim, Result, Targets, TensorType,
-    Type, Value,
+    Type, Value, interrupt,
 };
 
 use self::launch::Kernels;
@@ -30,6 +30,7 @@ pub fn plan(module: &Module, targets: &Targets) -> Result<Plan> {
     };
     planner.receive_inputs().map_err(|error| error.at(&program.location))?;
     for op in &program.body.ops {
+        interrupt::checkpoint();
         planner.add(op).map_err(|error| error.at(&op.location))?;
     }
     planner.finish().map_err(|error| error.at(&program.location))

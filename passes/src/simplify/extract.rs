@@ -4,7 +4,7 @@
 //! adds least to what the rest of the program needs anyway, so the result never costs more than the input.
 
 use egg::Id;
-use primfuse_dialects::Prim;
+use primfuse_dialects::{Prim, interrupt};
 use smallvec::SmallVec;
 
 use super::graph::Graph;
@@ -96,6 +96,7 @@ impl Solution {
     }
 
     fn improve(&mut self, place: usize) {
+        interrupt::checkpoint();
         if self.classes[place].len() < 2 {
             return;
         }

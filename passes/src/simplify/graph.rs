@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use egg::{Analysis, DidMerge, EGraph, Id, Language};
-use primfuse_dialects::{DType, Expr, OpKind, Prim, Scalar, ScalarOp, Sizes, TensorType, Type, Value};
+use primfuse_dialects::{DType, Expr, OpKind, Prim, Scalar, ScalarOp, Sizes, TensorType, Type, Value, interrupt};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -204,6 +204,7 @@ impl<'a> Graph<'a> {
     }
 
     pub fn add(&mut self, kind: impl Into<OpKind>, operands: &[Id], ty: &TensorType) -> Id {
+        interrupt::checkpoint();
         let head = Head::Op(Interned::new(&mut self.kinds, kind.into().into()));
         let ty = match self.types.get_key_value(ty) {
             Some((known, &number)) => Interned(number, known.clone()),

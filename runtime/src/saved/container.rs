@@ -63,14 +63,25 @@ impl Sections {
         file[..MAGIC.len()].copy_from_slice(&MAGIC);
         file[VERSION].copy_from_slice(&FORMAT_VERSION.to_le_bytes());
         file[LENGTHS].copy_from_slice(lengths.as_flattened());
-        let checksum = blake3::hash(&file[CHECKSUM.end..]);
+        let checksum = checksum(file);
         file[CHECKSUM].copy_from_slice(checksum.as_bytes());
     }
 }
 
 /// Checks a file whose [`Sections`] have been read.
 pub(super) fn verify_checksum(file: &[u8]) -> Result<(), FileError> {
-    if blake3::hash(&file[CHECKSUM.end..]) == file[CHECKSUM] { Ok(()) } else { Err(FileError::Checksum) }
+    if checksum(file) == file[CHECKSUM] { Ok(()) } else { Err(FileError::Checksum) }
+}
+
+fn checksum(file: &[u8]) -> blake3::Hash {
+    let mut hasher = blake3::Hasher::new();
+    pieces(&file[CHECKSUM.end..]).for_each(|piece| _ = hasher.update(piece));
+    hasher.finalize()
+}
+
+/// `bytes` in pieces, between which the work on a large file can be interrupted.
+pub(super) fn pieces(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    bytes.chunks(64 << 20).inspect(|_| primfuse_dialects::interrupt::poll())
 }
 
 /// Zeroed memory that starts on a page. Huge pages are not asked for: in a virtual machine, they made loading four

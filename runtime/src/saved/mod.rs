@@ -106,8 +106,10 @@ impl SavedProgram {
             let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
             // The umask narrows these permissions, as it does for any new file.
             let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-            file.write_all(self.as_bytes())?;
-            file.as_file().sync_all()?;
+            for piece in container::pieces(self.as_bytes()) {
+                file.write_all(piece)?;
+                file.as_file().sync_all()?;
+            }
             file.persist(path).map(drop).map_err(io::Error::from)
         };
         write().map_err(|error| FileError::Io(format!("cannot write {}: {error}", path.display())).into())

@@ -65,6 +65,7 @@ impl<'t> Section<'t> {
         let (header, mut rest) = section.split_at_mut(self.header.len());
         header.copy_from_slice(&self.header);
         for tensor in &self.tensors {
+            primfuse_dialects::interrupt::poll();
             let own;
             (own, rest) = rest.split_at_mut(bytes_of(tensor));
             own.copy_from_slice(&tensor.to_bytes()?);
