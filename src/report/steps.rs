@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use primfuse_dialects::{
     Function, FunctionKind, GroupOp, HostOp, KernelOp, Location, Member, Op, OpKind, Prim, Space, Type, Value,
+    interrupt,
 };
 
 use crate::pipeline::Stages;
@@ -53,6 +54,7 @@ pub(super) fn steps(stages: &Stages) -> Result<Vec<Step>> {
     let mut writers: Vec<BTreeSet<usize>> = vec![BTreeSet::new(); program.types.len()];
     let mut steps = Vec::new();
     for op in &program.body.ops {
+        interrupt::checkpoint();
         let (work, read, written): (_, Vec<Value>, Vec<Value>) = match &op.kind {
             OpKind::Host(HostOp::Launch { members }) => launch(program, op, members, &kernels),
             OpKind::Aten(call) => {
@@ -67,7 +69,12 @@ pub(super) fn steps(stages: &Stages) -> Result<Vec<Step>> {
         };
         let sources = read.iter().flat_map(|value| &writers[bases[value.index()]]).copied().collect();
         for value in written {
-            writers[bases[value.index()]].insert(steps.len());
+            let writers = &mut writers[bases[value.index()]];
+            // An update in place stands for the earlier writers, which are its own sources.
+            if read.contains(&value) {
+                writers.clear();
+            }
+            writers.insert(steps.len());
         }
         steps.push(Step { work, location: op.location.clone(), sources });
     }
