@@ -8,6 +8,7 @@ import ctypes
 import functools
 import math
 import operator
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -53,6 +54,11 @@ __all__ = [
     "treespec_dumps",
     "treespec_loads",
 ]
+
+# A child that is forked while another thread traces could never trace, so a fork waits for the trace to end.
+os.register_at_fork(
+    before=compile_lock.acquire, after_in_parent=compile_lock.release, after_in_child=compile_lock.release
+)
 
 # Compiles one graph of ATen ops, given its role: "inference", "forward" or "backward".
 GraphCompiler = Callable[[fx.GraphModule, str], OutputCode]
