@@ -147,6 +147,26 @@ def statuses(children):
     return [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
 """
 
+DURING_TRACING = """
+parent, entered, forking, backend = os.getpid(), threading.Event(), threading.Event(), primfuse.backend
+os.register_at_fork(before=forking.set)
+
+def waiting_backend(module, examples):
+    if os.getpid() == parent:
+        entered.set()
+        forking.wait()
+    return backend(module, examples)
+
+compiled, x = torch.compile(lambda x: x + 1, backend=waiting_backend), torch.ones(3)
+torch.compile(torch.neg, backend="eager")(x + 1)  # PyTorch needs its first trace on a thread that stays.
+thread = threading.Thread(target=compiled, args=(x,))
+thread.start()
+entered.wait()
+child = in_child(lambda: compiled(x).tolist() == [2, 2, 2])
+thread.join()
+print(statuses([child]))
+"""
+
 DURING_PASSES = """
 parent, entered, forked = os.getpid(), threading.Event(), threading.Event()
 
@@ -188,7 +208,9 @@ print(statuses(children))
 
 
 @pytest.mark.parametrize(
-    ("script", "children"), [(DURING_PASSES, 1), (DURING_CODE_GENERATION, 3)], ids=["passes", "code_generation"]
+    ("script", "children"),
+    [(DURING_TRACING, 1), (DURING_PASSES, 1), (DURING_CODE_GENERATION, 3)],
+    ids=["tracing", "passes", "code_generation"],
 )
 def test_a_child_finishes_what_another_thread_was_compiling(script, children, tmp_path):
     printed = run_script(FORK + script, PRIMFUSE_CACHE_DIR=str(tmp_path), PRIMFUSE_STRICT="1", OMP_NUM_THREADS="1")
