@@ -1,7 +1,7 @@
 //! Stopping a long compilation from outside, as on Ctrl-C.
 //!
-//! Work calls [`checkpoint`] as it goes, and now and then that asks whoever is [`watching`] the thread. Stopping unwinds
-//! the stack, so no pass has an error to pass on, and none can take it for a failure to compile.
+//! Work calls [`checkpoint`] as it goes, and now and then that asks whoever is [`watching`] the thread. Stopping
+//! unwinds the stack, so no pass has an error to pass on, and none can take it for a failure to compile.
 
 use std::any::Any;
 use std::cell::Cell;

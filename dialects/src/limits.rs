@@ -17,7 +17,7 @@ pub const RANK: usize = 64;
 pub const ELEMENTS: i64 = 1 << 48;
 /// The terms of an [`Expr`]. Products of sums multiply out, so a short text could stand for a vast polynomial.
 pub const TERMS: usize = 1024;
-/// The factors in all the terms of a product that is multiplied out, with those inside each `div`, `mod`, `min` and `max`.
+/// The factors in all the terms of a product that is multiplied out, nested ones included.
 pub const FACTORS: usize = 1 << 16;
 
 /// Refuses a program of more than [`OPS`] ops.

@@ -10,7 +10,7 @@ use crate::group::{Access, BufferId, Copier, Group, Kind, Node};
 
 /// Larger groups cost more in compile time and registers than they save in traffic.
 const MAX_NODES: usize = 640;
-/// Instructions an element. A node may stand for dozens, and code generation slows down with the square of their number.
+/// Instructions an element. A node may stand for dozens, and LLVM's time and memory outgrow their number.
 const MAX_INSTRUCTIONS: u32 = 1536;
 const MAX_WRITES: usize = 256;
 const MAX_BUFFERS: usize = 64;

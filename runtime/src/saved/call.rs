@@ -126,7 +126,7 @@ impl<'p> PreparedCall<'p> {
             }
             Memory::Gpu { ordinal, pool, .. } => {
                 let mut outcome = Ok(());
-                // SAFETY: the caller vouches for the addresses and the stream, and only this call has the scratch memory.
+                // SAFETY: the caller vouches for the addresses and the stream, and the scratch memory is this call's.
                 let lent = unsafe {
                     pool.lend(bytes + GPU_ALIGNMENT + cuda::WORKSPACE_BYTES, stream, |address| {
                         let workspace = address.next_multiple_of(GPU_ALIGNMENT as u64);
