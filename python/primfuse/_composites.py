@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,9 +18,14 @@ _RESIZING = """
 """
 
 
-def as_in_eager() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def as_in_eager() -> Iterator[None]:
     """Puts the stand-ins in place, for one trace."""
-    return _torch.replaced_kernels(*_stand_ins(), _layouts.corrections())
+    with (
+        _torch.replaced_kernels(*_stand_ins(), _layouts.corrections()),
+        _torch.updating_through_copies(_layouts.would_lose_layout),
+    ):
+        yield
 
 
 @functools.cache
@@ -37,7 +42,9 @@ def _stand_ins() -> tuple[dict[Any, Callable[..., Any] | None], dict[Any, Callab
         definitions |= {_aten.dropout.default: _dropout, _aten.one_hot.default: _one_hot}
         losses[_aten.multilabel_margin_loss_forward.default] = _decompositions.multilabel_margin_loss
     for op in (_aten.multi_margin_loss.default, _aten.multilabel_margin_loss_forward.default):
-        definitions[op] = functools.partial(_refusing_dtypes, op, losses[op])
+        definitions[op] = _refusing_dtypes(op, functools.partial(_with_row_major_gradient, losses[op]))
+    pooling = _aten.max_pool1d.default
+    definitions[pooling] = _refusing_dtypes(pooling, _torch.native_definition(pooling))
     return definitions, shape_rules
 
 
@@ -70,8 +77,15 @@ def _one_hot(labels: torch.Tensor, num_classes: int = -1) -> Any:
     return (checked.unsqueeze(-1) == classes).long()
 
 
-def _refusing_dtypes(op: Any, definition: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not _decompositions.eager_takes(op, args):
-        dtypes = ", ".join(str(arg.dtype) for arg in args if isinstance(arg, torch.Tensor))
-        raise Error(f"PyTorch has no kernel of {op} for {dtypes}")
-    return definition(*args, **kwargs)
+def _with_row_major_gradient(loss: Callable[..., Any], scores: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    return loss(scores.contiguous(), *args, **kwargs)
+
+
+def _refusing_dtypes(op: Any, definition: Callable[..., Any]) -> Callable[..., Any]:
+    def define(*args: Any, **kwargs: Any) -> Any:
+        if not _decompositions.eager_takes(op, args):
+            dtypes = ", ".join(str(arg.dtype) for arg in args if isinstance(arg, torch.Tensor))
+            raise Error(f"PyTorch has no kernel of {op} for {dtypes}")
+        return definition(*args, **kwargs)
+
+    return define

@@ -23,7 +23,7 @@ _LONG_TAIL = """
     affine_grid_generator batch_norm_backward block_diag channel_shuffle col2im cudnn_batch_norm
     cudnn_batch_norm_backward diag_embed dist im2col isin linalg_cross logit_backward
     multi_margin_loss multilabel_margin_loss_forward mvlgamma renorm rot90 rrelu_with_noise_backward
-    soft_margin_loss_backward trace tril_indices triu_indices unfold_backward
+    trace tril_indices triu_indices unfold_backward
 """
 
 # The split into forward and backward saves whatever a whole op reads or writes. With these ops in pieces, it saves a

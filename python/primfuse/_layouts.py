@@ -12,13 +12,14 @@ import torch
 
 from . import _torch
 
-# From an op and miniatures of its arguments to the nesting of its first result's dimensions, outermost first.
+# From an op and its arguments to the nesting of its first result's dimensions, outermost first.
 _Rule: TypeAlias = Callable[[Any, Sequence[Any], dict[str, Any]], list[int]]
 
 
 def _as_eager(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
     """For the ops whose arguments still fit together in miniature, eager itself answers."""
-    return _order(_torch.tree_flatten(op(*args, **kwargs))[0][0])
+    miniatures = _torch.tree_map_only((torch.Tensor, torch.SymInt), _miniature, args)
+    return _order(_torch.tree_flatten(op(*miniatures, **kwargs))[0][0])
 
 
 def _row_major(_op: Any, _args: Sequence[Any], _kwargs: dict[str, Any]) -> list[int]:
@@ -29,22 +30,19 @@ def _format_of(position: int) -> _Rule:
     """Channels-last if the argument at `position` is, and otherwise row-major."""
 
     def rule(_op: Any, args: Sequence[Any], _kwargs: dict[str, Any]) -> list[int]:
-        image = args[position]
-        memory_format = {4: torch.channels_last, 5: torch.channels_last_3d}.get(image.dim())
-        is_last = memory_format and image.is_contiguous(memory_format=memory_format) and not image.is_contiguous()
-        return [0, *range(2, image.dim()), 1] if is_last else []
+        image = torch.empty_strided(_hints(args[position].shape), _hints(args[position].stride()), device="meta")
+        return [] if _torch.suggest_memory_format(image) == torch.contiguous_format else [0, *range(2, image.dim()), 1]
 
     return rule
 
 
-_RESIZING = """
-    upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bilinear2d
-    upsample_trilinear3d upsample_bicubic2d
-"""
+_RESIZING = "upsample_nearest3d _upsample_nearest_exact3d upsample_trilinear3d upsample_bicubic2d"
+_RESIZING_BOTH_WAYS = "upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d"
 _PADDING = "reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"
 _BATCH_NORMS = """
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional
+    _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update
+    _batch_norm_with_update_functional
 """
 
 
@@ -58,16 +56,18 @@ _ELEMENTWISE = f"""
     {_gradients("elu hardsigmoid hardswish hardtanh logit native_dropout rrelu_with_noise softplus")}
 """
 _ALWAYS_ROW_MAJOR = f"""
-    _log_softmax _log_softmax_backward_data isin.Tensor_Tensor normal.Tensor_Tensor
-    {_gradients("_fused_rms_norm glu huber_loss mse_loss native_layer_norm smooth_l1_loss")}
+    _log_softmax _log_softmax_backward_data isin.Tensor_Tensor normal.Tensor_Tensor nll_loss2d_forward
+    {_gradients("_fused_rms_norm glu huber_loss mse_loss native_layer_norm nll_loss nll_loss2d smooth_l1_loss")}
 """
+
+_POINTWISE_IN_NAME_ONLY = ("masked_fill_", "mvlgamma_")
 
 # Each rule, its ops, and the one kind of device that it holds for, if it does not hold for all.
 _RULES: list[tuple[_Rule, str, str | None]] = [
     (_as_eager, _ELEMENTWISE, None),
     (_as_eager, "log_sigmoid_forward roll", "cpu"),
     (_row_major, _ALWAYS_ROW_MAJOR, None),
-    (_format_of(0), f"{_RESIZING} {_gradients(_RESIZING)}", None),
+    (_format_of(0), f"{_RESIZING} {_RESIZING_BOTH_WAYS} {_gradients(_RESIZING_BOTH_WAYS)}", None),
     (_format_of(0), f"{_PADDING} {_BATCH_NORMS} channel_shuffle max_unpool2d", "cpu"),
     (_format_of(1), _gradients("native_batch_norm batch_norm"), None),
     (_format_of(1), _gradients(_PADDING), "cpu"),
@@ -82,6 +82,12 @@ def _rules() -> dict[Any, tuple[_Rule, str | None]]:
 def corrections() -> dict[Any, Callable[..., Any]]:
     """For each op with a rule, a function from its fake result and its arguments to a result laid out as eager's."""
     return {op: functools.partial(_laid_out, op, _empty_nested) for op in _rules()}
+
+
+def would_lose_layout(op: Any, target: torch.Tensor) -> bool:
+    """Whether the in-place `op` gives `target` other strides, once tracing has replaced it by its functional form."""
+    follows_first_operand = torch.Tag.pointwise in op.tags and op.overloadpacket.__name__ not in _POINTWISE_IN_NAME_ONLY
+    return not follows_first_operand and target.layout == torch.strided and not _is_nested(target, [])
 
 
 def keeping_layout(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
@@ -103,7 +109,7 @@ def _laid_out(op: Any, nest: Callable[..., torch.Tensor], result: Any, /, *args:
         return result
     try:
         with _torch.outside_tracing():
-            order = rule(op, _torch.tree_map_only((torch.Tensor, torch.SymInt), _miniature, args), kwargs)
+            order = rule(op, args, kwargs)
     except (RuntimeError, TypeError):  # The call will say what is wrong with it when it runs.
         return result
     if len(order) not in (0, first.dim()) or _is_nested(first, order):
@@ -130,8 +136,8 @@ def _hints(sizes: Sequence[int | torch.SymInt]) -> list[int]:
 
 
 def _order(tensor: torch.Tensor) -> list[int]:
-    strides = _hints(tensor.stride())
-    return sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
+    shape, strides = _hints(tensor.shape), _hints(tensor.stride())
+    return sorted(range(tensor.dim()), key=lambda dim: (-strides[dim], -shape[dim]))
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

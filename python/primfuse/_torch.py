@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -27,11 +28,13 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, ImportSource
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
-from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, SerializableAOTDispatchCompiler
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.output_code import OutputCode
+from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
@@ -48,6 +51,7 @@ __all__ = [
     "OutputCode",
     "TreeSpec",
     "get_decompositions",
+    "suggest_memory_format",
     "tree_flatten",
     "tree_map_only",
     "tree_unflatten",
@@ -480,6 +484,29 @@ def _install(op: Any, kernels: dict[Any, Any], by_mode: dict[Any, Any]) -> None:
     op._dispatch_cache.clear()
 
 
+def updating_through_copies(applies: Callable[[Any, torch.Tensor], bool]) -> contextlib.AbstractContextManager[object]:
+    """Where `applies` to an in-place op and its target, has functionalization update a clone and copy that back."""
+    dispatch = FunctionalTensorMode.__torch_dispatch__
+
+    def redirect(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (_updates_first(op) and isinstance(target := args[0], FunctionalTensor) and applies(op, target)):
+            return dispatch(mode, op, types, args, kwargs)
+        clone = dispatch(mode, torch.ops.aten.clone.default, types, (target,), {})
+        dispatch(mode, op, types, (clone, *args[1:]), kwargs)
+        return dispatch(mode, torch.ops.aten.copy_.default, types, (target, clone), {})
+
+    return mock.patch.object(FunctionalTensorMode, "__torch_dispatch__", redirect)
+
+
+@functools.cache
+def _updates_first(op: Any) -> bool:
+    """Whether an aten op other than `copy_` writes the elements of its first argument alone, and returns it."""
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or op is torch.ops.aten.copy_.default:
+        return False
+    returns_it = [returned.is_write for returned in op._schema.returns] == [True]
+    return written_positions(op) == [0] and returns_it and not changes_layout(op)
+
+
 def native_definition(op: Any) -> Callable[..., Any]:
     """PyTorch's C++ definition of a composite op."""
     return functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
@@ -554,6 +581,7 @@ def compile_dynamo_graph(
     """Runs AOTAutograd. With a `cache_tag`, its traces are kept on disk apart from those of any other tag."""
     with contextlib.ExitStack() as patches:
         patches.enter_context(_default_generator_only())
+        patches.enter_context(_gradients_laid_out_as_results())
         if cache_tag is not None:
             # An entry is saved once both graphs exist, and only while these settings hold.
             patches.enter_context(torch._functorch.config.patch(bundled_autograd_cache=True))
@@ -577,8 +605,25 @@ def compile_module(
     """Runs AOTAutograd outside Dynamo. The result holds for the shapes, strides and aliasing of `tensors` only."""
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(tensor) for tensor in tensors]
-    with torch._guards.tracing(torch._guards.TracingContext(mode)), _default_generator_only():
+    context = torch._guards.TracingContext(mode)
+    with torch._guards.tracing(context), _default_generator_only(), _gradients_laid_out_as_results():
         return aot_module_simplified(module, fakes, **_aot_settings(compiler, partitioner, decompositions, False))  # type: ignore[arg-type]
+
+
+def _gradients_laid_out_as_results() -> contextlib.AbstractContextManager[object]:
+    """Has a backward graph take the gradient of a transposed result in that layout, as later releases do."""
+    if not is_older_than("2.16"):
+        return contextlib.nullcontext()
+    guess = MemoryFormatMeta.from_tensor
+
+    def guess_better(result: torch.Tensor) -> Any:
+        is_static = type(result) is FakeTensor and is_addressable(result) and not result._has_symbolic_sizes_strides
+        is_transposed = is_static and not result.is_contiguous(memory_format=suggest_memory_format(result))
+        if is_transposed and is_non_overlapping_and_dense_or_false(result):
+            return MemoryFormatMeta(result.shape, result.stride())
+        return guess(result)
+
+    return mock.patch.object(MemoryFormatMeta, "from_tensor", guess_better)
 
 
 @contextlib.contextmanager

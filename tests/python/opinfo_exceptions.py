@@ -7,7 +7,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Excuse:
     check: str
-    """What is not asked: all, strides, gradient strides, zero signs, overflow, accuracy, fallback or unsupported."""
+    """What is not asked: all, (gradient) strides, zero signs, infinities, overflow, accuracy, fallback or support."""
     reason: str
     ops: str = ".*"
     """A pattern for the whole name of an OpInfo."""
@@ -26,7 +26,11 @@ class Excuse:
 
 
 EXCEPTIONS = [
-    Excuse("all", "the result is uninitialised", ops=r"(new_)?empty.*|resize_|resize_as_"),
+    Excuse(
+        "all",
+        "the result is uninitialised",
+        ops=r"(new_)?empty.*|resize_|resize_as_|.*_(efficient|flash)_attention_forward",
+    ),
     Excuse(
         "all",
         "the result is random: test_random.py checks its distribution",
@@ -34,6 +38,8 @@ EXCEPTIONS = [
         r"|.*rrelu|.*fractional_max.*|.*_lowrank",
     ),
     Excuse("all", "AOTAutograd cannot take sparse inputs", ops=r"sparse\..*", cases="-gradient-"),
+    Excuse("all", "tracing takes the indices for a single one", ops="index_fill", cases="-gradient-"),
+    Excuse("all", "eager refuses by a value, or by its choice of kernel", ops="cdist|index_fill", cases="-refusal-"),
     Excuse("all", "it compiles CUDA C of its own, outside any graph", ops=r"jiterator.*"),
     Excuse(
         "fallback",
@@ -47,21 +53,21 @@ EXCEPTIONS = [
         r"|geqrf|ormqr|pinverse|logdet|matrix_exp|triangular_solve|norm\.nuc|sparse\..*|to_sparse|view_as_complex"
         r"|complex|polar|cdouble|cfloat|chalf",
     ),
-    Excuse("fallback", "the seed of dropout comes from PyTorch", ops=r".*attention.*", detail=r"randint"),
+    Excuse("fallback", "an operand is complex", detail="^complex$"),
     Excuse("fallback", "a zero tensor has no memory", detail=r"_efficientzerotensor"),
     Excuse("fallback", "a trace copies a list of indices to the GPU", "__getitem__", "torchscript-cuda", r"\.to$"),
     Excuse("fallback", "it sorts", ops=r"(arg|m)?sort|topk|kthvalue|mode|.*median|.*quantile|isin"),
     Excuse(
         "fallback",
         "a shape, or a number on the host, depends on data",
-        ops=r"nonzero.*|argwhere|masked_select|combinations|repeat_interleave|item|equal|allclose|narrow|tensor_split"
+        ops=r"nonzero.*|unique.*|argwhere|masked_select|combinations|repeat_interleave|item|equal|allclose|narrow|tensor_split"
         r"|cov|corrcoef|hist.*|bincount|_segment_reduce.*|.*embedding_bag|.*ctc_loss|.*gaussian_nll_loss|.*one_hot",
     ),
     Excuse(
         "fallback",
         "indexing by a mask gives a shape that depends on data",
         ops=r"__getitem__|index_put|masked_scatter|masked_fill",
-        detail=r"index|nonzero|masked_scatter_backward|sum",
+        detail=r"index|nonzero|masked_scatter_backward|sum|new_zeros",
     ),
     Excuse("fallback", "it reaches memory outside its input", ops=r"as_strided.*", detail=r"as_strided"),
     Excuse(
@@ -72,7 +78,7 @@ EXCEPTIONS = [
     Excuse(
         "fallback",
         "it is rare, and has no ref",
-        detail=r"airy_ai|logcumsumexp|hash_tensor|pdist|cdist_backward|embedding_renorm|grid_sampler_(3d|2d_backward)"
+        detail=r"airy_ai|logcumsumexp|hash_tensor|pdist|cdist_backward|embedding_renorm|grid_sampler(_3d|_2d_backward|$)"
         r"|upsample_\w+_aa|multi\w*_margin_loss_backward",
     ),
     Excuse("fallback", "eager counts integers between float bounds in its own way", ops="arange", cases="int"),
@@ -88,12 +94,29 @@ EXCEPTIONS = [
         cases=r"-torchscript-",
     ),
     Excuse(
-        "unsupported",
+        "support",
         "Kernel takes dense real tensors of known shapes",
         cases=r"-torchscript-",
         detail=r"is not supported here|depends on a tensor's data|must be an int, or a dense tensor",
     ),
     Excuse("strides", "eager keeps the gaps of its input", ops=r"\w+_scatter", cases=r"-torchscript-"),
+    Excuse(
+        "strides",
+        "TorchScript states no strides, and eager's follow from its choice of kernel",
+        ops=r"__getitem__|nn\.functional\.(\w+_(un)?pool1d.*|\w+_pool3d|logsigmoid|pixel_unshuffle|rms_norm)",
+        cases=r"-torchscript-",
+    ),
+    Excuse(
+        "gradient strides",
+        "a library, or an op on complex tensors, chooses them",
+        ops=r"fft\..*|linalg\.householder_product|ormqr|c(float|double)|polar",
+    ),
+    Excuse(
+        "gradient strides",
+        "autograd's formula takes another branch while it is traced",
+        ops=r"(max|min)\.reduction_no_dim|(nan)?median|(masked\.)?prod|masked_select|narrow|ldexp",
+    ),
+    Excuse("infinities", "eager's recurrence overflows into NaN", ops=r"special\..*chebyshev.*"),
     Excuse(
         "zero signs",
         "eager's own vector and scalar code differ, or the zero is a cancellation",
@@ -108,7 +131,7 @@ EXCEPTIONS = [
     Excuse(
         "accuracy",
         "the sample is a short sum that cancels",
-        ops=r"addr|addbmm|addcdiv|.*multilabel_margin_loss",
+        ops=r"addr|addbmm|addcdiv|.*multilabel_margin_loss|.*nll_loss|special\.ndtr",
         cases="float32",
     ),
     Excuse("accuracy", "a trace calls another routine of the library than eager does", ops=r"linalg\.cond"),

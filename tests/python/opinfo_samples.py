@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 # How many of an op's samples, those with the most dimensions, are also tried in each layout and with a NaN.
 VARIED_SAMPLES = 3
 IMAGE_RANK = 4
+MULTI_HEAD_DROPOUT = 10
 FACTORISATIONS = re.compile(r"eig|svd|lstsq|pinv|matrix_(rank|exp|norm)|cond|^(linalg\.)?norm$")
 
 
@@ -19,7 +20,11 @@ def tensors(tree):
 
 
 def arguments(sample):
-    return (sample.input, *sample.args), sample.kwargs
+    """Attention loses its dropout, whose draws are not eager's."""
+    args, kwargs = (sample.input, *sample.args), sample.kwargs
+    if "q_proj_weight" in kwargs:
+        args = (*args[:MULTI_HEAD_DROPOUT], 0.0, *args[MULTI_HEAD_DROPOUT + 1 :])
+    return args, kwargs | ({"dropout_p": 0.0} if "dropout_p" in kwargs else {})
 
 
 def describe(call):

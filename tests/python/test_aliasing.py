@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import primfuse
-from harness import scenario
+from harness import channels_last, scenario
 
 VIEWS = {
     "dtype": lambda y: y.view(torch.int32),
@@ -84,6 +84,20 @@ def test_real_parts_are_read_before_a_complex_input_is_updated(compile, device):
 
     z = torch.randn(5, dtype=torch.complex64, device=device)
     return compile(fn)(z), z
+
+
+UPDATES = {
+    "masked_fill_": lambda y: y.masked_fill_(y > 0, 0),
+    "zero_": torch.Tensor.zero_,
+    "tril_": torch.Tensor.tril_,
+    "through_a_view": lambda y: y.transpose(0, 1).cumsum_(0),
+}
+
+
+@pytest.mark.parametrize("name", UPDATES)
+@scenario
+def test_an_update_in_place_keeps_the_layout(compile, device, name):
+    return compile(lambda x: (UPDATES[name](y := x * 2), y)[1])(channels_last(2, 3, 4, 5, device=device))
 
 
 def update_then_read(a, b):

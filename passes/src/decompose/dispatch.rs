@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use primfuse_dialects::{Attr, Builder, Call, DType, Device, Effects, Error, Layout, Result, TensorType, Type, ensure};
+use primfuse_dialects::{
+    Attr, Builder, Call, DType, Device, Effects, Error, Layout, Result, Scalar, TensorType, Type, ensure,
+};
 
 use super::{Context, Tensor, layout};
 use crate::refs::{self, Arguments, Output, Strides};
@@ -107,7 +109,10 @@ impl<'c> Invocation<'c> {
                 outputs => {
                     context.builder.take_error()?;
                     let format = row.signature.position("memory_format").map(|position| &args[position]);
-                    return Ok(lay_out(context, outputs?, row.strides, &operands, format));
+                    let outputs = lay_out(context, outputs?, row.strides, &operands, format);
+                    let fill = ["value", "fill_value"].into_iter().find_map(|name| row.signature.position(name));
+                    check_fill(context, fill.and_then(|position| args[position].as_scalar()), &outputs)?;
+                    return Ok(outputs);
                 }
             }
         }
@@ -189,6 +194,12 @@ impl<'c> Invocation<'c> {
     }
 }
 
+/// Leaves to PyTorch, which refuses it, a number that is too large for the result that it is to fill.
+fn check_fill(context: &Context, value: Option<Scalar>, outputs: &[Output]) -> Result<()> {
+    let (Some(value), [Output::New(result)]) = (value, outputs) else { return Ok(()) };
+    context.leave_to_eager_if(!refs::eager_fills_with(value, result.ty().dtype), "its value overflows the dtype")
+}
+
 fn operand_types(context: &Context, args: &[Attr]) -> Vec<Arc<TensorType>> {
     args.iter().flat_map(Attr::operands).map(|operand| Tensor::ty(context.tensor(operand))).collect()
 }
@@ -212,6 +223,11 @@ fn lay_out<'b>(
                     layout::elementwise_order(&context.builder, &shape, &promoted)
                 }
                 Strides::Channels => layout::channel_order(&context.builder, shape.len(), operands),
+                Strides::Images(spatial) => {
+                    let batches = if shape.len() == spatial + 2 { &operands[..1] } else { &[] };
+                    layout::channel_order(&context.builder, shape.len(), batches)
+                }
+                Strides::First => layout::elementwise_order(&context.builder, &operands[0].shape, &operands[..1]),
             });
             Output::New(context.fresh(val, Layout::in_order(&shape, &order)))
         }

@@ -71,6 +71,11 @@ pub(crate) struct Context {
 }
 
 impl Context {
+    /// Keeps the current op opaque in a case that eager refuses or alone defines, unless there is no PyTorch.
+    pub fn leave_to_eager_if(&self, applies: bool, reason: &str) -> Result<()> {
+        if applies && !self.lowerings.standalone { Err(Error::unsupported(reason)) } else { Ok(()) }
+    }
+
     fn new(header: &Function, lowerings: &Lowerings) -> Self {
         let (memory, declared_dtype, seeds, random_streams) = Default::default();
         Self {

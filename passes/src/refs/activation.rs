@@ -44,8 +44,10 @@ pub(super) fn register(table: &mut Table) {
         hardswish_backward(grad_output, self) => gradient(hardswish_backward);
         log_sigmoid_backward(grad_output, self, buffer) => |grad, x, _: Ignored| gradient(|g, x| g * sigmoid(-x))(grad, x);
     }
-    rows! { table, aten, Contiguous:
+    rows! { table, aten, First:
         glu(self, dim = -1) => glu;
+    }
+    rows! { table, aten, Contiguous:
         glu_backward(grad_output, self, dim) => glu_backward;
         softmax | special_softmax(self, dim, dtype = None) => softmax;
         log_softmax | special_log_softmax(self, dim, dtype = None) => log_softmax;

@@ -48,9 +48,9 @@ fn exact_k(order: i32, x: f64) -> f64 {
 fn scaled_i(order: i32, x: Val) -> Val {
     const FAR: f64 = 8.0;
     let size = x.abs();
-    // The factor evens out the magnitude over the interval.
-    let near =
-        fitted(size, [0.0, FAR], |x| exact_i(order, x) * ((1.0 + x) / x).powi(order)) * raised(x / (size + 1.0), order);
+    // The factor evens out the magnitude over the interval. Eager's result has no negative zero here.
+    let near = fitted(size, [0.0, FAR], |x| exact_i(order, x) * ((1.0 + x) / x).powi(order))
+        * raised((x + 0.0) / (size + 1.0), order);
     let far = fitted(1.0 / size, [0.0, 1.0 / FAR], |u| exact_i(order, 1.0 / u) / u.sqrt()) / size.sqrt();
     size.le(FAR).select(near, if order == 0 { far } else { far.copysign(x) })
 }

@@ -13,12 +13,6 @@ pub(super) fn register(table: &mut Table) {
         atleast_1d(self) => |x| at_least(x, 1);
         atleast_2d(self) => |x| at_least(x, 2);
         atleast_3d(self) => |x| at_least(x, 3);
-        hstack(tensors) => |parts: Vec<Tensor<'b>>| {
-            let dim = parts.first().is_some_and(|part| part.rank() > 1).into();
-            joined(parts, 1, dim)
-        };
-        vstack | row_stack(tensors) => |parts| joined(parts, 2, 0);
-        dstack(tensors) => |parts| joined(parts, 3, 2);
         meshgrid(tensors; indexing = "ij") => meshgrid;
         tile(self, dims) => |x: Val<'b>, counts: Vec<Expr>| {
             repeat(x, [vec![Expr::ONE; x.rank().saturating_sub(counts.len())], counts].concat())
@@ -36,6 +30,14 @@ pub(super) fn register(table: &mut Table) {
             |x: Val<'b>, weight, bias, (), (), _: bool, _: Ignored, eps, _: Ignored| {
                 group_norm(x, x.builder.pin(&x.extent(1)), weight, bias, eps).map(|[result, ..]| result)
             };
+    }
+    rows! { table, aten, Channels:
+        hstack(tensors) => |parts: Vec<Tensor<'b>>| {
+            let dim = parts.first().is_some_and(|part| part.rank() > 1).into();
+            joined(parts, 1, dim)
+        };
+        vstack | row_stack(tensors) => |parts| joined(parts, 2, 0);
+        dstack(tensors) => |parts| joined(parts, 3, 2);
     }
     rows! { table, aten, Elementwise:
         flipud(self) => |x| flip(x, vec![0]);

@@ -2,7 +2,7 @@
 //!
 //! Such a call stays opaque, so PyTorch raises its own error. A rule that is too strict therefore costs only speed.
 
-use primfuse_dialects::{DType, Device};
+use primfuse_dialects::{DType, Device, Scalar};
 
 /// Whether eager takes tensors of these dtypes, of which there is at least one, on a GPU or else the CPU.
 type Rule = fn(&[DType], bool) -> bool;
@@ -32,10 +32,13 @@ const RULES: &[(Rule, &str)] = &[
     (|dtypes, on_gpu| dtypes[0].is_float() || (dtypes[0].is_int() && on_gpu), "max_unpool2d max_unpool3d"),
     (
         |dtypes, _| dtypes.iter().any(|dtype| *dtype != DType::Bool),
-        "addcmul argmax argmin bucketize searchsorted clamp clip ceil floor round trunc fix mvlgamma relu threshold
+        "addcmul argmax argmin clamp clip ceil floor round trunc fix mvlgamma relu threshold
          reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d",
     ),
-    (|dtypes, _| !dtypes.contains(&DType::Bool), "sub subtract rsub dist isin index_reduce soft_margin_loss"),
+    (
+        |dtypes, _| !dtypes.contains(&DType::Bool),
+        "sub subtract rsub dist isin index_reduce soft_margin_loss bucketize searchsorted",
+    ),
     (|dtypes, on_gpu| on_gpu || dtypes.last() != Some(&DType::Bool), "ldexp trace"),
     (
         |dtypes, _| !is_half(dtypes),
@@ -106,4 +109,19 @@ pub fn eager_takes(name: &str, dtypes: &[DType], device: Device) -> bool {
     let mut rules =
         RULES.iter().filter(|(_, names)| names.contains(name) && names.split_whitespace().any(|own| own == name));
     dtypes.is_empty() || rules.all(|(rule, _)| rule(dtypes, device != Device::Cpu))
+}
+
+/// Whether eager converts `value` to `dtype` to fill a tensor with. It lets a negative integer wrap into `u8`.
+pub(crate) fn eager_fills_with(value: Scalar, dtype: DType) -> bool {
+    match (value, dtype.int_range()) {
+        _ if dtype == DType::Bool => true,
+        (Scalar::Int(value), Some((low, high))) => (if low == 0 { -high } else { low }..=high).contains(&value),
+        (_, Some((low, high))) => (low as f64..=high as f64).contains(&value.as_f64()),
+        (_, None) => !value.as_f64().is_finite() || value.as_f64().abs() <= largest_finite(dtype),
+    }
+}
+
+fn largest_finite(dtype: DType) -> f64 {
+    let infinity = Scalar::Float(f64::INFINITY).to_bits(dtype);
+    Scalar::from_bits(infinity - 1, dtype).as_f64()
 }

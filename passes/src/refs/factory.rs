@@ -39,7 +39,7 @@ pub(super) fn register(table: &mut Table) {
         zero(self) => |x: Val<'b>| x.constant(0);
         clone(self; memory_format = None) => |x: Val<'b>, _: MemoryFormat| x;
         copy(self, src, non_blocking = false) => copy;
-        contiguous(self; memory_format = 0) => |x, format| to(x, Options::default(), false, format);
+        contiguous(self; memory_format = 0) => contiguous;
         _to_copy(self; options, non_blocking = false, memory_format = None) => |x, options, _: bool, format| {
             to(x, options, true, format)
         };
@@ -171,10 +171,19 @@ fn copy<'b>(target: Tensor<'b>, source: Val<'b>, _non_blocking: bool) -> Result<
     Ok(Operand::from(moved(source, target.ty().device)?).filling(&target.ty()))
 }
 
+fn contiguous(x: Tensor, format: MemoryFormat) -> Output {
+    let has_format = format.order(x.rank()).is_none_or(|order| layout::is_dense_in(x.builder(), &x.ty(), &order));
+    if has_format { Output::Alias(x) } else { Output::Fresh(x.read()) }
+}
+
 /// `x` itself if it is already what is asked for, and no `copy` is demanded.
 fn to(x: Tensor, options: Options, copy: bool, format: MemoryFormat) -> Result<Output> {
     let (own, wanted) = (x.ty(), options.or(x).ty(Vec::new(), DType::F32));
-    let has_format = || format.order(x.rank()).is_none_or(|order| layout::is_dense_in(x.builder(), &own, &order));
+    // Eager looks only at the order of the strides here, and so keeps gaps.
+    let has_format = || {
+        let suggested = layout::channel_order(x.builder(), x.rank(), std::slice::from_ref(&own));
+        format.order(x.rank()).is_none_or(|order| order == suggested)
+    };
     if !copy && (own.dtype, own.device) == (wanted.dtype, wanted.device) && has_format() {
         return Ok(Output::Alias(x));
     }

@@ -284,6 +284,7 @@ fn reduce_at<'b>(
         "amin" => Combine::Min,
         _ => return Err(Error::invalid(format!("there is no reduction \"{how}\""))),
     };
+    context.leave_to_eager_if(how == "mean" && x.dtype() == DType::Bool, "eager takes no mean of bool")?;
     let base = at_least_1d(x);
     let start =
         if include_self { base } else { base.scatter(updates.constant(combine.identity(x.dtype())), indices, None) };

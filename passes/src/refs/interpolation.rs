@@ -135,9 +135,7 @@ fn scaled<'b>(x: Val<'b>, dim: usize, weight: Option<Val<'b>>) -> Val<'b> {
 /// Leaves to PyTorch what only its own choice of kernel defines. Without PyTorch, the sizes decide.
 fn settle_factor(context: &Context, stretch: &mut Stretch, method: Method) -> Result<()> {
     if stretch.is_ambiguous(&context.builder, method) {
-        if !context.lowerings.standalone {
-            return Err(Error::unsupported("eager's kernels disagree on this factor"));
-        }
+        context.leave_to_eager_if(true, "eager's kernels disagree on this factor")?;
         stretch.factor = None;
     }
     Ok(())
@@ -188,9 +186,8 @@ fn resize_backward<'b>(
             image = image.reshape(&shape).reduce(Reduction::Sum, &[dim + 1]);
             continue;
         }
-        if matches!(method, Method::Nearest { .. }) && grad.device() != Device::Cpu && !context.lowerings.standalone {
-            return Err(Error::unsupported("on a GPU, eager rounds the positions of this gradient in its own way"));
-        }
+        let is_nearest_on_gpu = matches!(method, Method::Nearest { .. }) && grad.device() != Device::Cpu;
+        context.leave_to_eager_if(is_nearest_on_gpu, "eager rounds the positions of this gradient in its own way")?;
         let zeros = grad.builder.constant(0, TensorType::new(image.dtype(), shape, grad.device()));
         image = stretch.taps(grad, method).into_iter().try_fold(zeros, |sum, (input, weight)| {
             add_along(context, sum, dim, input.max(0).min(&(&stretch.inputs - 1)), scaled(image, dim, weight))

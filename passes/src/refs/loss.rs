@@ -30,6 +30,8 @@ pub(super) fn register(table: &mut Table) {
             binary_cross_entropy_with_logits;
 
         mse_loss_backward(grad_output, self, target, reduction) => gradient(|x, y| (x - y) * 2.0);
+        soft_margin_loss_backward(grad_output, self, target, reduction) =>
+            gradient(|x, y| -y * (-x * y).exp() / ((-x * y).exp() + 1.0));
         smooth_l1_loss_backward(grad_output, self, target, reduction, beta) => |grad, x, y, how, beta: f64| {
             gradient(|x, y| (x - y).abs().lt(beta).select((x - y) / beta, sign(x - y)))(grad, x, y, how)
         };

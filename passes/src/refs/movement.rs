@@ -20,7 +20,6 @@ pub(super) fn register(table: &mut Table) {
         replication_pad1d_backward | replication_pad2d_backward | replication_pad3d_backward(
             context, grad_output, self, padding
         ) => |cx, grad, x, widths| remapped_backward(cx, grad, x, widths, replicate);
-        _pad_circular(self, pad) => |x, widths| remapped(x, widths, wrap);
         pixel_shuffle(self, upscale_factor) => pixel_shuffle;
         pixel_unshuffle(self, downscale_factor) => pixel_unshuffle;
     }
@@ -28,6 +27,7 @@ pub(super) fn register(table: &mut Table) {
         flip(self, dims) => flip;
     }
     rows! { table, aten, Contiguous:
+        _pad_circular(self, pad) => wrapped_around;
         stack(tensors, dim = 0) => stack;
         roll(self, shifts, dims = None) => rolled;
         repeat(self, repeats) => repeat;
@@ -98,7 +98,10 @@ fn pad(x: Tensor, widths: Vec<Expr>, mode: String, value: Option<Scalar>) -> Res
         "constant" => constant_pad(x, widths, value.unwrap_or(Scalar::Int(0))),
         "reflect" => reflected(x.read(), widths).map(Output::Fresh),
         "replicate" => remapped(x.read(), widths, replicate).map(Output::Fresh),
-        "circular" => remapped(x.read(), widths, wrap).map(Output::Fresh),
+        "circular" => {
+            let padded = wrapped_around(x.read(), widths)?;
+            Ok(Output::New(x.context.fresh(padded, Layout::contiguous(&padded.shape()))))
+        }
         _ => Err(Error::invalid(format!("there is no padding mode \"{mode}\""))),
     }
 }
@@ -120,6 +123,15 @@ fn reflected(x: Val, widths: Vec<Expr>) -> Result<Val> {
         ensure!(fits, "a reflection must be shorter than its dimension, but {widths:?} pads {:?}", x.shape());
     }
     remapped(x, widths, reflect)
+}
+
+/// Negative widths are cut off first, and only what remains goes round.
+fn wrapped_around(x: Val, widths: Vec<Expr>) -> Result<Val> {
+    let cuts: Vec<Expr> = widths.iter().map(|width| width.clone().minimum(0)).collect();
+    let cut = padded_dims(x, &cuts)?
+        .iter()
+        .fold(x, |x, (dim, before, after)| pad_along(x, *dim, before, after, Scalar::Int(0)));
+    remapped(cut, widths.into_iter().map(|width| width.maximum(0)).collect(), wrap)
 }
 
 fn remapped_backward<'b>(

@@ -9,7 +9,7 @@ use super::reduction::Axes;
 pub(super) fn register(table: &mut Table) {
     macro_rules! pooling_rows {
         ($($rank:literal: $max:ident $indexed:ident $average:ident, $($adaptive:ident)|+, $adaptive_max:ident;)*) => {$(
-            rows! { table, aten, Channels:
+            rows! { table, aten, Images($rank):
                 $max(self, kernel_size, stride = None, padding = 0, dilation = 1, ceil_mode = false) =>
                     |x, size, stride, padding, dilation, ceil| {
                         Pool::sliding(x, $rank, [size, stride, padding, dilation], ceil).map(|pool| pool.max(x)[0])
@@ -62,8 +62,10 @@ pub(super) fn register(table: &mut Table) {
         2: max_pool2d_with_indices_backward avg_pool2d_backward _adaptive_avg_pool2d_backward adaptive_max_pool2d_backward;
         3: max_pool3d_with_indices_backward avg_pool3d_backward _adaptive_avg_pool3d_backward adaptive_max_pool3d_backward;
     }
-    rows! { table, aten, Channels:
+    rows! { table, aten, Images(2):
         max_unpool2d(context, self, indices, output_size) => unpool;
+    }
+    rows! { table, aten, Contiguous:
         max_unpool3d(context, self, indices, output_size, stride, padding) =>
             |cx, x, indices, outputs, _: Ignored, _: Ignored| unpool(cx, x, indices, outputs);
     }

@@ -240,9 +240,10 @@ fn distances<'b>(a: Val<'b>, b: Val<'b>, order: f64, _method: Ignored) -> Result
     Ok(if gaps.tensor().numel() == 0 { distances.constant(0.0) } else { distances })
 }
 
-fn scan<'b>(combine: Combine) -> impl Fn(Val<'b>, i64, Option<DType>) -> Result<Val<'b>> {
+fn scan<'b>(combine: Combine) -> impl Fn(Tensor<'b>, i64, Option<DType>) -> Result<Val<'b>> {
     move |x, dim, dtype| {
-        let (dim, (x, dtype)) = (axis(dim, x.rank())?, accumulated(x, dtype));
+        x.context.leave_to_eager_if(dtype == Some(DType::Bool), "eager does not scan in bool")?;
+        let (dim, (x, dtype)) = (axis(dim, x.rank())?, accumulated(x.read(), dtype));
         // Eager's CPU kernel carries a running `f32` total in `f64`.
         let x = if dtype == DType::F32 && x.device() == Device::Cpu { x.to(DType::F64) } else { x };
         Ok(if x.rank() == 0 { x } else { x.scan(combine, dim) }.to(dtype))

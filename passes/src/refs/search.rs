@@ -4,6 +4,9 @@ use super::indexing::{coordinates, scattered};
 use super::prelude::*;
 
 pub(super) fn register(table: &mut Table) {
+    rows! { table, aten, First:
+        put(context, self, index, source, accumulate = false) => put;
+    }
     rows! { table, aten, Contiguous:
         searchsorted(sorted_sequence, self; out_int32 = false, right = false, side = None, sorter = None) =>
             |sorted, x, narrow, right: bool, side: Option<String>, sorter| {
@@ -12,7 +15,6 @@ pub(super) fn register(table: &mut Table) {
         bucketize(self, boundaries; out_int32 = false, right = false) =>
             |x, sorted, narrow, right| search(sorted, x, narrow, right, None);
         masked_scatter(self, mask, source) => masked_scatter;
-        put(context, self, index, source, accumulate = false) => put;
         one_hot(self, num_classes = -1) => one_hot;
     }
 }

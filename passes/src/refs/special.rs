@@ -84,14 +84,16 @@ fn zeta<'b>(s: Val<'b>, q: Val<'b>) -> Val<'b> {
     hurwitz_anywhere(s, q, |x| x.pow(-s)).replace_where(s.lt(1.0), f64::NAN).replace_where(s.eq(1.0), f64::INFINITY)
 }
 
-fn polygamma(order: i64, x: Val) -> Result<Val> {
+fn polygamma<'b>(order: i64, x: Val<'b>) -> Result<Val<'b>> {
     ensure!(order >= 0, "the order of polygamma cannot be negative");
     let factor = libm::tgamma(order as f64 + 1.0) * if order % 2 == 0 { -1.0 } else { 1.0 };
     Ok(floating(|x| match order {
         0 => digamma(x),
         _ => {
-            hurwitz_anywhere(x.constant(order as f64 + 1.0), x, |x| arithmetic::whole_power(1.0 / x, order as u64 + 1))
-                * factor
+            let power = |x: Val<'b>| arithmetic::whole_power(1.0 / x, order as u64 + 1);
+            let value = hurwitz_anywhere(x.constant(order as f64 + 1.0), x, power) * factor;
+            // Eager's series for the higher orders has no limit at infinity.
+            if order == 1 { value } else { value.replace_where(x.eq(f64::INFINITY), f64::NAN) }
         }
     })(x))
 }

@@ -10,23 +10,25 @@ use super::{Arguments, Output};
 /// Two parameter names are special. `context` takes no argument and gives the function the graph's `Context`.
 /// `options` stands for a factory's `dtype`, `layout`, `device` and `pin_memory`.
 macro_rules! rows {
-    ($table:ident, $namespace:ident, $strides:ident: $(
+    ($table:ident, $namespace:ident, $strides:ident $(($spatial:literal))?: $(
         $($name:ident)|+ ($($param:ident $(= $default:expr)?),* $(; $($keyword:ident $(= $preset:expr)?),*)?)
             => $function:expr;
-    )*) => {$({
+    )*) => {{
+        let strides = $crate::refs::table::Strides::$strides$(($spatial))?;
+        $({
         #[allow(clippy::redundant_closure_call, reason = "a row's function may be a closure")]
         fn build<'b>(args: &mut $crate::refs::Arguments<'b, '_>) -> Result<Vec<$crate::refs::Output<'b>>> {
             $crate::refs::arguments::outputs(($function)(
                 $(args.take(stringify!($param))?,)* $($(args.take(stringify!($keyword))?,)*)?
             ))
         }
-        use $crate::refs::table::{Signature, Strides};
+        use $crate::refs::table::Signature;
         let signature = Signature::new(
             &[$((stringify!($param), &[$($crate::refs::table::Literal::attr($default))?])),*],
             &[$($((stringify!($keyword), &[$($crate::refs::table::Literal::attr($preset))?])),*)?],
         );
-        $table.add(stringify!($namespace), &[$(stringify!($name)),+], signature, Strides::$strides, build);
-    })*};
+        $table.add(stringify!($namespace), &[$(stringify!($name)),+], signature, strides, build);
+    })*}};
 }
 
 /// How eager chooses the strides of an op's computed results, where the program does not state them.
@@ -40,6 +42,10 @@ pub(crate) enum Strides {
     Selection,
     /// Channels-last if the images among the operands are, and otherwise row-major.
     Channels,
+    /// Channels-last if the first operand is a batch of images with so many dimensions each, and is so itself.
+    Images(usize),
+    /// Nested as the first operand is.
+    First,
 }
 
 type Build = for<'b> fn(&mut Arguments<'b, '_>) -> Result<Vec<Output<'b>>>;

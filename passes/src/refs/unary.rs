@@ -46,7 +46,11 @@ pub(super) fn register(table: &mut Table) {
         ceil(self) => rounding(Val::ceil);
         floor(self) => rounding(Val::floor);
         trunc | fix(self) => rounding(Val::trunc);
-        round | special_round(self; decimals = 0) => round;
+        round(self) => |x| round(x, 0);
+        round | special_round(self; decimals = 0) => |x: Tensor<'b>, decimals| {
+            x.context.leave_to_eager_if(!x.ty().dtype.is_float(), "eager rounds only floats to decimals")?;
+            Result::Ok(round(x.read(), decimals))
+        };
         nan_to_num(self, nan = None, posinf = None, neginf = None) => nan_to_num;
         bitwise_not(self) => |x: Val<'b>| !x;
 
