@@ -13,7 +13,7 @@ from ._compiled import CompiledGraph
 from ._errors import Error, FallbackWarning, OverlapError
 from ._options import Options
 from ._partition import partition
-from ._preconditions import preconditions
+from ._preconditions import preconditions, updated_overlaps
 from ._repairs import op_name, repair
 
 # Below this many nodes, tracing again is about as quick as hashing the graph and saving its trace.
@@ -67,8 +67,10 @@ def compile_graph(
         with _composites.as_in_eager():
             decompositions = _decompositions.table(training)
             compiled = _torch.compile_dynamo_graph(module, examples, compiler, partition, decompositions, tag)
-    except Error as failure:
-        if settings.strict:
+    except (RuntimeError, AssertionError) as failure:
+        is_ours = isinstance(failure, Error) and not settings.strict
+        # AOTAutograd cannot trace every such overlap, as at some dynamic sizes. Dynamo's own exceptions must pass.
+        if not is_ours and not (type(failure) in (RuntimeError, AssertionError) and updated_overlaps(module, examples)):
             raise
         warnings.warn(f"primfuse left a graph to PyTorch: {failure}", FallbackWarning, stacklevel=2)
         return module.forward

@@ -1,14 +1,13 @@
 """One graph of ATen ops, as AOTAutograd calls and caches it."""
 
 import dataclasses
-import functools
 import pickle
 from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
 
-from . import _donation, _fx, _primfuse, _torch
+from . import _donation, _fx, _gradients, _partition, _primfuse, _torch
 from ._aliasing import Aliasing
 from ._cuda_graphs import CudaGraph
 from ._donation import Run
@@ -36,6 +35,7 @@ class CompiledGraph(_torch.OutputCode):
         self._cuda_graph = CudaGraph.plan(module, role, self._graph) if cuda_graphs else None
         self._aliasing = Aliasing.of(module, role, updated_afterwards)
         self._private_results = _donation.private_results(module) if role == "forward" else []
+        self._reads_activations = _partition.reads_activations(module)
         self._load()
 
     @property
@@ -52,22 +52,18 @@ class CompiledGraph(_torch.OutputCode):
         if self._private_results and not self.is_recorded:
             run = _donation.marking(run, self._private_results)
         run = self._aliasing.wrap(run)
-        self.run = self._taking_any_gradient(run) if self.role == "backward" else run
+        if self.role == "backward":
+            types = [self._graph.types[value] for _, value in self._graph.params]
+            tensors = [position for position, ty in enumerate(types) if isinstance(ty, _fx.TensorType)]
+            run = _gradients.taking_any_gradient(run, self._in_pytorch, tensors)
+        self.run = _gradients.refusing_second_derivatives(run) if self._reads_activations else run
+        self._uncompiled: Run | None = None
 
-    def _taking_any_gradient(self, run: Run) -> Run:
-        """Nothing guards a backward graph's inputs. PyTorch runs it for those that are negated, batched or dual."""
-        types, count = self._graph.types, len(self._graph.params)
-        tensors = [at for at in range(count) if isinstance(types[self._graph.params[at][1]], _fx.TensorType)]
-        in_pytorch = functools.cache(lambda: self._variant(engine="pytorch"))
-
-        def run_anywhere(inputs: list[Any]) -> Any:
-            if not _primfuse.any_is_lazy(inputs, tensors) and not _torch.has_duals(inputs):
-                return run(inputs)
-            if self._cuda_graph:
-                _torch.note_unrecorded_backward(self._cuda_graph.gpu)
-            return in_pytorch()(inputs)
-
-        return run_anywhere
+    def _in_pytorch(self) -> Run:
+        if self._cuda_graph:
+            _torch.note_unrecorded_backward(self._cuda_graph.gpu)
+        self._uncompiled = self._uncompiled or self._variant(engine="pytorch")
+        return self._uncompiled
 
     def _variant(self, **changes: Any) -> Run:
         return self._runner(_primfuse.Program.from_fx(self._graph, dataclasses.replace(self._settings, **changes)))
@@ -85,7 +81,7 @@ class CompiledGraph(_torch.OutputCode):
         return self.run(inputs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("program", "run")}
+        return {name: value for name, value in vars(self).items() if name not in ("program", "run", "_uncompiled")}
 
     def prepare_for_serialization(self) -> None:
         try:

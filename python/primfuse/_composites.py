@@ -24,6 +24,7 @@ def as_in_eager() -> Iterator[None]:
     with (
         _torch.replaced_kernels(*_stand_ins(), _layouts.corrections()),
         _torch.updating_through_copies(_layouts.would_lose_layout),
+        _torch.keeping_unused([_aten._assert_async.default, _aten._linalg_check_errors.default]),
     ):
         yield
 
@@ -42,7 +43,7 @@ def _stand_ins() -> tuple[dict[Any, Callable[..., Any] | None], dict[Any, Callab
         definitions |= {_aten.dropout.default: _dropout, _aten.one_hot.default: _one_hot}
         losses[_aten.multilabel_margin_loss_forward.default] = _decompositions.multilabel_margin_loss
     for op in (_aten.multi_margin_loss.default, _aten.multilabel_margin_loss_forward.default):
-        definitions[op] = _refusing_dtypes(op, functools.partial(_with_row_major_gradient, losses[op]))
+        definitions[op] = _refusing_dtypes(op, functools.partial(_margin_loss, losses[op]))
     pooling = _aten.max_pool1d.default
     definitions[pooling] = _refusing_dtypes(pooling, _torch.native_definition(pooling))
     return definitions, shape_rules
@@ -65,7 +66,9 @@ def _resized_gradient(gradient: torch.Tensor, _sizes: Any, input_shape: Any, *_o
 
 def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     """When it drops nothing, eager returns the input itself."""
-    return torch.native_dropout(x, p, train)[0] if train and p != 0 else x
+    if train and 0 < p <= 1:
+        return torch.native_dropout(x, p, train)[0]
+    return _torch.native_definition(_aten.dropout.default)(x, p, train)
 
 
 def _one_hot(labels: torch.Tensor, num_classes: int = -1) -> Any:
@@ -77,8 +80,10 @@ def _one_hot(labels: torch.Tensor, num_classes: int = -1) -> Any:
     return (checked.unsqueeze(-1) == classes).long()
 
 
-def _with_row_major_gradient(loss: Callable[..., Any], scores: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    return loss(scores.contiguous(), *args, **kwargs)
+def _margin_loss(loss: Callable[..., Any], scores: torch.Tensor, labels: torch.Tensor, /, *args: Any) -> Any:
+    """Eager's gradient is row-major, and its loss for a label of no dimensions has none."""
+    result = loss(scores.contiguous(), labels, *args)
+    return result.squeeze() if isinstance(result, torch.Tensor) and labels.dim() == 0 else result
 
 
 def _refusing_dtypes(op: Any, definition: Callable[..., Any]) -> Callable[..., Any]:

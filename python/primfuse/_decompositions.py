@@ -61,17 +61,11 @@ def table(training: bool) -> dict[Any, Callable[..., Any]]:
     """The decompositions for a graph that will be differentiated, or for one that will not."""
     decompositions = {op: functools.partial(_unless_refused, op, rule) for op, rule in long_tail().items()}
     decompositions |= _named(_OPENED_FOR_TRAINING if training else "")
-    if _torch.is_dead_when_unused(_aten._assert_async.default):
-        decompositions[_aten._assert_async.default] = _assertion_with_message
     decompositions |= {_aten.mm.default: padded_mm, _aten.addmm.default: padded_addmm}
     if training:
         decompositions[_aten.nll_loss_backward.default] = _nll_loss_backward
         decompositions[_aten.nll_loss2d_backward.default] = _nll_loss_backward
     return {op: keeping_layout(op, decomposition) for op, decomposition in decompositions.items()}
-
-
-def _assertion_with_message(condition: torch.Tensor) -> None:
-    _aten._assert_async.msg(condition, "Expected Tensor with single nonzero value, but got zero")
 
 
 def multilabel_margin_loss(scores: torch.Tensor, labels: torch.Tensor, reduction: int) -> tuple[torch.Tensor, ...]:

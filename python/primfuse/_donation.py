@@ -27,7 +27,8 @@ def private_results(forward: fx.GraphModule) -> list[int]:
     def is_private(result: object) -> bool:
         if not isinstance(result, fx.Node) or not _torch.is_plain_fake(example := result.meta.get("val")):
             return False
-        may_be_large = not isinstance(example.numel(), int) or example.nbytes >= _FEWEST_BYTES
+        count = example.numel()
+        may_be_large = not isinstance(count, int) or count * example.element_size() >= _FEWEST_BYTES
         return may_be_large and _fx.storage(result) not in shown and _allocates(_fx.view_path(result)[-1])
 
     return [position for position in range(visible, len(results)) if is_private(results[position])]

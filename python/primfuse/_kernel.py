@@ -30,7 +30,8 @@ class Kernel:
             raise Error(f"a Kernel takes a torch.Graph or its text, not {type(graph).__name__}")
         self._text, self._constants = (graph, []) if isinstance(graph, str) else _spell_out(graph)
         self._settings = Settings(lowerings={name: prims._on_nodes(build) for name, build in (lowerings or {}).items()})
-        self._programs: dict[Hashable, _primfuse.Program] = {}
+        self._programs: dict[Hashable, tuple[_primfuse.Program, list[int]]] = {}
+        """Each with the inputs that it overwrites."""
         examples = None if example_inputs is None else _flatten(example_inputs)
         if examples is not None and _has_untyped_opaque_op(self._text, lowerings or {}):
             # If PyTorch cannot run the graph either, compiling it says what is missing.
@@ -54,9 +55,13 @@ class Kernel:
         leaves = _flatten(inputs)
         key = (engine, _torch.global_state(), *(_describe(leaf) for leaf in leaves))
         if key not in self._programs:
-            self._programs[key] = self._program_for(leaves, engine)
+            program = self._program_for(leaves, engine)
+            self._programs[key] = program, program.written_inputs()
+        program, written = self._programs[key]
+        if written:
+            torch.autograd.graph.increment_version([leaves[position] for position in written])
         with torch.no_grad():
-            outputs = self._programs[key].run(leaves)
+            outputs = program.run(leaves)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _program_for(self, inputs: Sequence[object], engine: str) -> _primfuse.Program:
@@ -73,7 +78,7 @@ class Kernel:
         return _primfuse.Program.from_torchscript(self._text, types, self._constants, settings)
 
 
-def _flatten(inputs: Sequence[object]) -> list[object]:
+def _flatten(inputs: Sequence[object]) -> list[Any]:
     if not isinstance(inputs, list | tuple):
         raise Error(f"inputs come as a list or tuple, not as {type(inputs).__name__}")
     return _torch.tree_flatten(inputs)[0]

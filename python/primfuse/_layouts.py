@@ -51,9 +51,9 @@ def _gradients(names: str) -> str:
 
 
 _ELEMENTWISE = f"""
-    copysign.Tensor div.Tensor_mode floor_divide heaviside ldexp.Tensor logaddexp logaddexp2 logical_and logical_or
-    logical_xor pow.Scalar special_xlog1py xlogy.Tensor
-    {_gradients("elu hardsigmoid hardswish hardtanh logit native_dropout rrelu_with_noise softplus")}
+    binary_cross_entropy copysign.Tensor div.Tensor_mode floor_divide heaviside ldexp.Tensor logaddexp logaddexp2
+    logical_and logical_or logical_xor pow.Scalar special_xlog1py xlogy.Tensor
+    {_gradients("binary_cross_entropy elu hardsigmoid hardswish hardtanh logit native_dropout rrelu_with_noise softplus")}
 """
 _ALWAYS_ROW_MAJOR = f"""
     _log_softmax _log_softmax_backward_data isin.Tensor_Tensor normal.Tensor_Tensor nll_loss2d_forward

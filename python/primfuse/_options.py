@@ -60,6 +60,7 @@ class Settings:
     """Or "simulator", "interpreter" or "pytorch"."""
     fast_math: bool = False
     deterministic: bool = dataclasses.field(default_factory=torch.are_deterministic_algorithms_enabled)
+    defaults_to_float32: bool = dataclasses.field(default_factory=lambda: torch.get_default_dtype() == torch.float32)
     strict: bool = dataclasses.field(default_factory=is_strict)
     lowerings: dict[str, Callable[..., object]] = dataclasses.field(default_factory=dict)
     donated_inputs: tuple[int, ...] = ()

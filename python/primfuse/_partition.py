@@ -9,7 +9,7 @@ from torch import fx
 
 from . import _fx, _layouts, _torch
 
-_VISIBLE = "primfuse_visible_results"
+_VISIBLE, _READS_ACTIVATIONS = "primfuse_visible_results", "primfuse_reads_activations"
 
 
 def partition(
@@ -28,6 +28,7 @@ def partition(
         for node in unprotected:
             _torch.mark_recomputed(node)
     forward.meta[_VISIBLE] = num_fwd_outputs
+    backward.meta[_READS_ACTIVATIONS] = any(map(_is_activation, _fx.results(forward)[num_fwd_outputs:]))
     _save(_watched(forward, saved_by_eager), forward, backward)
     _separate_gradients(backward)
     return forward, backward
@@ -36,6 +37,17 @@ def partition(
 def visible_results(module: fx.GraphModule) -> int:
     """How many of a graph's results reach the user. The rest are saved for backward."""
     return int(module.meta.get(_VISIBLE, len(_fx.results(module))))
+
+
+def reads_activations(backward: fx.GraphModule) -> bool:
+    """Whether the gradients depend on floats that the forward graph computed, and so have gradients of their own."""
+    return bool(backward.meta.get(_READS_ACTIVATIONS))
+
+
+def _is_activation(saved: object) -> bool:
+    if not isinstance(saved, fx.Node) or _fx.storage(saved) is None or not saved.meta["val"].is_floating_point():
+        return False
+    return _fx.view_path(saved)[-1].op == "call_function"
 
 
 def _draws(module: fx.GraphModule) -> set[str]:

@@ -39,23 +39,37 @@ def _same_offsets(module: fx.GraphModule, examples: Sequence[object]) -> Precond
     return lambda inputs: all(inputs[position].storage_offset() == offset for position, offset in offsets)
 
 
-def _same_overlap(module: fx.GraphModule, examples: Sequence[Any]) -> Precondition | None:
-    """AOTAutograd replaces updated inputs that overlap by their base, and fixes where each lies in that."""
+def updated_overlaps(module: fx.GraphModule, examples: Sequence[Any]) -> list[list[int]]:
+    """The positions of each group of inputs that overlap, and of which the graph may update one."""
     by_storage: defaultdict[int, list[int]] = defaultdict(list)
     for position, example in enumerate(examples):
         if isinstance(example, torch.Tensor) and _torch.has_memory(example):
             by_storage[_torch.storage_id(example)].append(position)
     groups = [group for group in by_storage.values() if len(group) > 1 and _any_overlap([examples[at] for at in group])]
     if not groups:
-        return None
+        return []
     effects, nodes = Effects(module.graph), module.graph.find_nodes(op="placeholder")
-    updated = [group for group in groups if not all(effects.keeps_elements(nodes[at]) for at in group)]
+    return [group for group in groups if not all(effects.keeps_elements(nodes[at]) for at in group)]
+
+
+def _same_overlap(module: fx.GraphModule, examples: Sequence[Any]) -> Precondition | None:
+    """AOTAutograd replaces updated inputs that overlap by their base, and fixes where each lies in that."""
+    updated, nodes = updated_overlaps(module, examples), module.graph.find_nodes(op="placeholder")
+    if any(_has_another_base(examples[group[0]], nodes[group[0]]) for group in updated):
+        return lambda _inputs: False
     placements = [(group, _placement([examples[at] for at in group])) for group in updated]
 
     def holds(inputs: Sequence[Any]) -> bool:
         return all(_placement([inputs[at] for at in group]) == placement for group, placement in placements)
 
     return holds if placements else None
+
+
+def _has_another_base(example: torch.Tensor, node: fx.Node) -> bool:
+    """The base of a tensor that is no view is its whole storage, of which Dynamo's fake may have only a part."""
+    fake = node.meta.get("example_value", example)
+    sizes = {_torch.hint(x.untyped_storage().nbytes()) for x in (example, fake)}
+    return _torch.base_of(example) is example and len(sizes) > 1
 
 
 def _any_overlap(tensors: Sequence[torch.Tensor]) -> bool:

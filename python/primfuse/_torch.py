@@ -388,11 +388,6 @@ def is_random(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
 
 
-def is_dead_when_unused(overload: Any) -> bool:
-    """Whether tracing drops a call whose result nothing uses."""
-    return not fx.Graph().call_function(overload).is_impure()
-
-
 # Tracing
 
 
@@ -505,6 +500,15 @@ def _updates_first(op: Any) -> bool:
         return False
     returns_it = [returned.is_write for returned in op._schema.returns] == [True]
     return written_positions(op) == [0] and returns_it and not changes_layout(op)
+
+
+def keeping_unused(ops: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
+    """Has tracing keep the calls of these ops, which return nothing and may raise."""
+    restorers, effectful = contextlib.ExitStack(), torch.fx.node._side_effectful_functions
+    for op in set(ops) - effectful:
+        effectful.add(op)
+        restorers.callback(effectful.discard, op)
+    return restorers
 
 
 def native_definition(op: Any) -> Callable[..., Any]:
@@ -804,7 +808,7 @@ def is_capturable(module: fx.GraphModule) -> bool:
 
     def is_replayable(node: fx.Node) -> bool:
         if not isinstance(node.target, torch._ops.HigherOrderOperator):
-            return True
+            return node.target is not torch.ops.aten._linalg_check_errors.default
         wrapped = [arg for arg in node.args if isinstance(arg, torch._ops.OpOverload)]
         is_tagged = any(torch.Tag.cudagraph_unsafe in op.tags for op in wrapped)
         return node.target.name().startswith(_REPLAYABLE_HIGHER_ORDER_OPS) and not is_tagged

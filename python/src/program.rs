@@ -1,12 +1,12 @@
 //! A program that takes and returns PyTorch's tensors.
 
 use std::ffi::CString;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use primfuse::ir::{Expr, Function, TensorType, Type};
 use primfuse::passes::{decompose, import_torchscript};
 use primfuse::runtime::{self, Host, Refusal};
-use primfuse::{Assumptions, Dispatch, Engine, Options, catch_panic};
+use primfuse::{Assumptions, Dispatch, Engine, Options, Variant, catch_panic};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 
@@ -23,6 +23,7 @@ pub struct Settings<'py> {
     engine: String,
     pub fast_math: bool,
     pub deterministic: bool,
+    defaults_to_float32: bool,
     strict: bool,
     lowerings: Bound<'py, PyDict>,
     donated_inputs: Vec<usize>,
@@ -103,13 +104,16 @@ impl Program {
         })
     }
 
+    /// Compiles, and returns the positions of the inputs that generated code overwrites.
+    fn written_inputs(&self, py: Python) -> Result<Vec<usize>> {
+        let Some(variant) = self.first_variant(py)? else { return Ok(Vec::new()) };
+        let inputs = variant.plan().inputs.iter().enumerate();
+        Ok(inputs.filter(|(_, input)| input.written).map(|(position, _)| position).collect())
+    }
+
     /// Compiles, and returns whether that made any kernel, and the name and place of each op left to PyTorch.
     fn coverage(&self, py: Python) -> Result<(bool, Vec<(String, String)>)> {
-        self.specialize(py, &self.program, self.program.first_assumptions())?;
-        if self.fallback.get().is_some() {
-            return Ok((false, Vec::new()));
-        }
-        let variant = interruptible(|| Ok(py.detach(|| self.program.specialize(self.program.first_assumptions()))?))?;
+        let Some(variant) = self.first_variant(py)? else { return Ok((false, Vec::new())) };
         let calls = variant.plan().calls.iter();
         let opaque = calls.map(|opaque| (primfuse::op_label(&opaque.call.name).into(), opaque.location.to_string()));
         Ok((!variant.plan().entries.is_empty(), opaque.collect()))
@@ -126,12 +130,20 @@ impl Program {
         };
         let mut lowerings = lowerings::from_python(&settings.lowerings)?;
         lowerings.deterministic = settings.deterministic;
+        lowerings.has_other_default_float = !settings.defaults_to_float32;
         let interpreted = (settings.engine == "interpreter").then(|| decompose(&function, &lowerings)).transpose()?;
         let mut options = Options::default();
         (options.fast_math, options.engine, options.lowerings) = (settings.fast_math, engine, lowerings);
         options.donated_inputs.extend(&settings.donated_inputs);
         let program = primfuse::Program::new(function, options)?;
         Ok(Self { program, constants, strict: settings.strict, interpreted, fallback: OnceLock::new() })
+    }
+
+    /// `None` if the compiler has failed, and PyTorch runs the function.
+    fn first_variant(&self, py: Python) -> Result<Option<Arc<Variant>>> {
+        self.specialize(py, &self.program, self.program.first_assumptions())?;
+        let compiled = || Ok(py.detach(|| self.program.specialize(self.program.first_assumptions()))?);
+        self.fallback.get().is_none().then(|| interruptible(compiled)).transpose()
     }
 
     fn call<'py>(&self, py: Python<'py>, mut inputs: Vec<Object<'py>>) -> Result<Vec<Object<'py>>> {

@@ -1,5 +1,6 @@
 """Where the OpInfo suite asks for less than eager's answer from generated code, and why."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Excuse:
     check: str
-    """What is not asked: all, (gradient) strides, zero signs, infinities, overflow, accuracy, fallback or support."""
+    """What is not asked: anything ("all"), a kind of sample, or one of the suite's comparisons."""
     reason: str
     ops: str = ".*"
     """A pattern for the whole name of an OpInfo."""
@@ -40,6 +41,10 @@ EXCEPTIONS = [
     Excuse("all", "AOTAutograd cannot take sparse inputs", ops=r"sparse\..*", cases="-gradient-"),
     Excuse("all", "tracing takes the indices for a single one", ops="index_fill", cases="-gradient-"),
     Excuse("all", "eager refuses by a value, or by its choice of kernel", ops="cdist|index_fill", cases="-refusal-"),
+    Excuse(
+        "numbers alone", "a trace turns Python's numbers into float64 tensors", "add|sub|mul|div.*", "-torchscript-"
+    ),
+    Excuse("non-finite inputs", "eager's own vector and scalar code differ", ".*(soft|hard)shrink", "-gradient-"),
     Excuse("all", "it compiles CUDA C of its own, outside any graph", ops=r"jiterator.*"),
     Excuse(
         "fallback",
@@ -54,6 +59,10 @@ EXCEPTIONS = [
         r"|complex|polar|cdouble|cfloat|chalf",
     ),
     Excuse("fallback", "an operand is complex", detail="^complex$"),
+    Excuse("fallback", "it copies between devices", ops="to", detail=r"\.(_to_copy|to)$"),
+    Excuse(
+        "fallback", "eager's own choice of kernel defines it", detail=r"upsample", ops=r".*(interpolate|upsample).*"
+    ),
     Excuse("fallback", "a zero tensor has no memory", detail=r"_efficientzerotensor"),
     Excuse("fallback", "a trace copies a list of indices to the GPU", "__getitem__", "torchscript-cuda", r"\.to$"),
     Excuse("fallback", "it sorts", ops=r"(arg|m)?sort|topk|kthvalue|mode|.*median|.*quantile|isin"),
@@ -97,30 +106,31 @@ EXCEPTIONS = [
         "support",
         "Kernel takes dense real tensors of known shapes",
         cases=r"-torchscript-",
-        detail=r"is not supported here|depends on a tensor's data|must be an int, or a dense tensor",
+        detail=r"is not supported here|depends on a tensor's data|must be an int, or a dense tensor|a constant of this type|empty vector",
     ),
     Excuse("strides", "eager keeps the gaps of its input", ops=r"\w+_scatter", cases=r"-torchscript-"),
     Excuse(
         "strides",
         "TorchScript states no strides, and eager's follow from its choice of kernel",
-        ops=r"__getitem__|nn\.functional\.(\w+_(un)?pool1d.*|\w+_pool3d|logsigmoid|pixel_unshuffle|rms_norm)",
+        ops=r"__getitem__|nn\.functional\.(\w+_(un)?pool1d.*|\w+_pool3d|conv.*|logsigmoid|pixel_unshuffle|rms_norm)",
         cases=r"-torchscript-",
     ),
     Excuse(
         "gradient strides",
         "a library, or an op on complex tensors, chooses them",
-        ops=r"fft\..*|linalg\.householder_product|ormqr|c(float|double)|polar",
+        ops=r"fft\..*|linalg\.householder_product|ormqr|c(half|float|double)|complex|polar",
     ),
     Excuse(
         "gradient strides",
         "autograd's formula takes another branch while it is traced",
         ops=r"(max|min)\.reduction_no_dim|(nan)?median|(masked\.)?prod|masked_select|narrow|ldexp",
     ),
-    Excuse("infinities", "eager's recurrence overflows into NaN", ops=r"special\..*chebyshev.*"),
+    Excuse("infinities", "eager's series overflows or underflows into NaN", ops=r"special\.(.*chebyshev.*|zeta)"),
     Excuse(
         "zero signs",
         "eager's own vector and scalar code differ, or the zero is a cancellation",
-        ops=r".*layer_norm|.*(soft|tanh)shrink|.*relu6?|.*hardtanh|clamp.*|.*grid_sample.*",
+        ops=r".*layer_norm|.*(soft|tanh)shrink|.*relu6?|.*hardtanh|clamp.*|.*grid_sample.*"
+        r"|f?(min|max)(imum|\.binary)?",
     ),
     Excuse(
         "overflow",
@@ -131,9 +141,14 @@ EXCEPTIONS = [
     Excuse(
         "accuracy",
         "the sample is a short sum that cancels",
-        ops=r"addr|addbmm|addcdiv|.*multilabel_margin_loss|.*nll_loss|special\.ndtr",
+        ops=r"addr|addbmm|addcdiv|.*multilabel_margin_loss|.*nll_loss|.*batch_norm.*|special\.ndtr",
         cases="float32",
     ),
     Excuse("accuracy", "a trace calls another routine of the library than eager does", ops=r"linalg\.cond"),
     Excuse("accuracy", "eager's series has few terms", ops=r"special\.bessel_.*|polygamma.*_n_1", cases="float64"),
 ]
+
+
+@functools.lru_cache(maxsize=256)
+def is_excused(check, case, detail):
+    return any(rule.covers(check, case, detail) for rule in EXCEPTIONS)

@@ -147,6 +147,7 @@ class Script:
     dtype: torch.dtype
     differentiated: str
     """Which of the inputs `a` and `w` require gradients."""
+    dynamic: bool | None
 
     @property
     def source(self):
@@ -155,6 +156,7 @@ class Script:
 
     def __str__(self):
         settings = f"n = {self.side}, {self.dtype}, nested as {self.layout}, gradients of {list(self.differentiated)}"
+        settings += f", dynamic={self.dynamic}"
         return "\n".join([f"# seed {self.seed}: {settings}", self.source, *(f"# {call}" for call in self.calls)])
 
     def function(self):
@@ -196,7 +198,8 @@ def generate(seed):
     results = (values[-1], *draw.sample(values, draw.randint(0, 2)))
     calls = tuple(call() for _ in range(draw.randint(2, 3)))
     dtype = draw.choice([torch.float64, torch.float64, torch.float32])
-    return Script(seed, tuple(lines), results, calls, side, draw.choice(LAYOUTS), dtype, differentiated)
+    layout, dynamic = draw.choice(LAYOUTS), True if draw.random() < 0.1 else None
+    return Script(seed, tuple(lines), results, calls, side, layout, dtype, differentiated, dynamic)
 
 
 def attention(draw):

@@ -115,6 +115,12 @@ def test_an_overlap_that_moves(compile, device, dynamic):
     return *results, fn(torch.ones(6, device=device), torch.ones(6, device=device))
 
 
+@scenario(generated=None)
+def test_overlapping_inputs_that_are_no_views(compile, device):
+    base = torch.arange(12.0, device=device)
+    return compile(update_then_read)(base[:6].detach(), base[1:7].detach()), base
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 @pytest.mark.parametrize("training", [False, True])
 @scenario(generated=None)

@@ -107,7 +107,11 @@ def attend(x):
 
 SWITCHES = {
     "autocast": (long_enough_to_cache, lambda dtype: torch.autocast("cpu", dtype), [torch.bfloat16, torch.float16]),
-    "default_dtype": (lambda x: long_enough_to_cache(x).gt(0) * 0.1, default_dtype, [torch.float32, torch.float64]),
+    "default_dtype": (
+        lambda x: (long_enough_to_cache(x).gt(0) + 2**24 > 2**24 + 0.5) * 0.1,
+        default_dtype,
+        [torch.float32, torch.float64],
+    ),
     "attention": (attend, sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]),
 }
 

@@ -71,6 +71,16 @@ def test_a_traced_function_under_transforms():
         torch.testing.assert_close(*(forward_ad.unpack_dual(fn(dual)).tangent for fn in (traced, wave)))
 
 
+@pytest.mark.parametrize("fn", [wave, lambda x: (2 * x @ torch.eye(4)).tanh()], ids=["saves_input", "saves_activation"])
+def test_a_second_derivative_is_refused_aloud(fn):
+    x = leaf(4)
+    result = torch.compile(lambda x: fn(x).sum(), backend="primfuse")(x)
+    [gradient] = torch.autograd.grad(result, x, create_graph=True)
+    torch.testing.assert_close(gradient, torch.autograd.grad(fn(x).sum(), x)[0])
+    with pytest.raises(RuntimeError, match="double backward"):
+        (result + gradient.square().sum()).backward()
+
+
 MODIFIED = "modified by an inplace operation"
 READERS = {
     "transposed": lambda x, weight: (x @ weight).sin(),
@@ -97,6 +107,14 @@ def test_a_saved_result_that_was_changed(compile, device, fn):
     result = compile(fn)(leaf(4, 4, device=device))
     result.detach().add_(1)
     result.sum().backward()
+
+
+def test_a_kernel_that_updates_a_saved_tensor_is_noticed():
+    x = torch.ones(3)
+    loss = (x * leaf(3)).sum()
+    primfuse.Kernel("graph(%x : Float(3)):\n  %y : Tensor = aten::neg_(%x)\n  return (%y)\n").run([x])
+    with pytest.raises(RuntimeError, match=MODIFIED):
+        loss.backward()
 
 
 @scenario

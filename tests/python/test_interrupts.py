@@ -35,6 +35,8 @@ def interrupted_when(condition):
                 return
         os.kill(os.getpid(), signal.SIGINT)
 
+    # A shell starts its background jobs with the signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     presser = threading.Thread(target=press)
     presser.start()
     try:
@@ -43,6 +45,7 @@ def interrupted_when(condition):
     finally:
         over.set()
         presser.join()
+        signal.signal(signal.SIGINT, handler)
 
 
 def after_some_work():

@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import primfuse
 from harness import PLACES, Place, assert_same, relocate, seed_for
-from opinfo_exceptions import EXCEPTIONS
+from opinfo_exceptions import EXCEPTIONS, is_excused
 from opinfo_samples import calls, describe, in_dtype, tensors
 from primfuse import _executors, _torch
 
@@ -49,7 +49,7 @@ class Case:
         return f"{self.op.full_name}-{str(self.dtype).removeprefix('torch.')}-{self.mode}-{self.place.name}"
 
     def excused(self, check, detail=""):
-        return any(rule.covers(check, str(self), detail) for rule in EXCEPTIONS)
+        return is_excused(check, str(self), detail)
 
 
 def all_cases():
@@ -166,6 +166,10 @@ def compare(case, actual, expected, wide):
 def check_sample(case, sample):
     """Returns whether the sample tested anything: not if PyTorch fails on it, with no part of primfuse involved."""
     function, inputs = on_tensors(case, sample)
+    if not inputs and case.excused("numbers alone"):
+        return False
+    if case.excused("non-finite inputs") and not all(x.isfinite().all() for x in inputs):
+        return False
     try:
         expected = observe(function, inputs, case)
         if not expected[0]:  # It gives no tensor.
@@ -178,8 +182,8 @@ def check_sample(case, sample):
     try:
         actual = observe(in_primfuse, inputs, case)
     except Exception as failure:
-        is_excused = isinstance(failure, primfuse.UnsupportedError) and case.excused("support", str(failure))
-        if is_excused or fails(lambda: observe(alone, inputs, case)):
+        is_expected = isinstance(failure, primfuse.UnsupportedError) and case.excused("support", str(failure))
+        if is_expected or fails(lambda: observe(alone, inputs, case)):
             return False
         raise
     counts = primfuse.stats()

@@ -52,7 +52,9 @@ def find_problem(script, device):
     if refusal and not (changes and CHANGED in str(refusal)):
         raise EagerRefusesError(refusal)
     torch.compiler.reset()
-    actual, failure = record(script, torch.compile(script.function(), backend="primfuse"), device)
+    actual, failure = record(
+        script, torch.compile(script.function(), backend="primfuse", dynamic=script.dynamic), device
+    )
     for (label, facts, got), (_, wanted_facts, want) in zip(actual, expected, strict=False):
         if facts != wanted_facts:
             return f"{label} is {facts}, not {wanted_facts}"

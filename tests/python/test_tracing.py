@@ -110,6 +110,15 @@ def test_an_assertion_is_kept(compile, training, message):
     fn(torch.zeros(2, requires_grad=training))
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("factorise", [torch.linalg.cholesky, torch.linalg.inv])
+@scenario(raises="could not be completed")
+def test_a_failed_factorisation_is_reported(compile, device, factorise, training):
+    fn = compile(lambda x: factorise(x * 2) + 1)
+    fn(torch.eye(3, device=device, requires_grad=training))
+    fn(torch.zeros(3, 3, device=device, requires_grad=training))
+
+
 NOISES = {
     "dropout": lambda x: F.dropout(x, 0.5),
     "bernoulli": lambda x: x * torch.bernoulli(torch.full_like(x, 0.5)),
@@ -151,6 +160,7 @@ REFUSED = {
     "mixed_index_add": (lambda x: x.index_add(0, torch.zeros(1).long(), x.float()), torch.float64),
     "mixed_norm": (lambda x: F.layer_norm(x, (3,), torch.ones(3)), torch.float64),
     "mixed_cross_product": (lambda x: torch.linalg.cross(x, x.float()), torch.float64),
+    "overflowing_fill": (lambda x: x.masked_fill(x > 0, -1e9), torch.float16),
     "narrow_special_function": (torch.special.ndtri, torch.bfloat16),
 }
 

@@ -104,6 +104,12 @@ impl<'c> Invocation<'c> {
             if self.namespace == "aten" && !self.is_taken_by_eager(context, &operands) {
                 return Err(Error::unsupported("eager refuses these dtypes"));
             }
+            let takes_default_float = !operands.is_empty()
+                && operands.iter().all(|operand| !operand.dtype.is_float())
+                && self.args.iter().any(|arg| matches!(arg, Attr::Float(_)));
+            if takes_default_float && context.lowerings.has_other_default_float {
+                return Err(Error::unsupported("it computes in PyTorch's default dtype"));
+            }
             match (row.build)(&mut Arguments::new(context, &args)) {
                 Err(error @ Error::Unsupported(..)) => refusal = error,
                 outputs => {

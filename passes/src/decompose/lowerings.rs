@@ -60,6 +60,8 @@ pub struct Lowerings {
     pub deterministic: bool,
     /// Brings products and attention to the bare `mm` and `bmm` that the runtime can run without PyTorch.
     pub standalone: bool,
+    /// Leaves to PyTorch the ops in which integers meet a Python float, and so become its default dtype, not `f32`.
+    pub has_other_default_float: bool,
 }
 
 impl Lowerings {
@@ -103,6 +105,7 @@ impl fmt::Debug for Lowerings {
             .field("custom", &names)
             .field("deterministic", &self.deterministic)
             .field("standalone", &self.standalone)
+            .field("has_other_default_float", &self.has_other_default_float)
             .finish()
     }
 }

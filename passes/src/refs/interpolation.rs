@@ -91,7 +91,12 @@ impl Stretch {
         match (method, self.whole_factor()) {
             (Method::Nearest { .. }, Some(factor)) => vec![(output / factor, None)],
             (Method::Nearest { offset }, None) => vec![(((at + offset) * ratio).to(DType::I64), None)],
-            (Method::Linear { .. }, _) if beside.builder.equal(&self.inputs, &self.outputs) => vec![(output, None)],
+            // The CPU's kernels read the one pixel twice then, so that an infinity becomes NaN.
+            (Method::Linear { .. }, _)
+                if beside.device() == Device::Cpu && beside.builder.equal(&self.inputs, &self.outputs) =>
+            {
+                vec![(output, None), (output, Some(at.constant(0.0)))]
+            }
             (Method::Linear { align_corners }, _) => {
                 let source = source(align_corners).max(0.0);
                 let beyond = source - source.floor();
@@ -155,6 +160,10 @@ fn resize<'b>(
     if outputs.is_empty() {
         let extent = |(dim, factor): (usize, &f64)| ((x.builder.pin(&x.extent(dim + 2)) as f64 * factor) as i64).into();
         outputs = factors.iter().enumerate().map(extent).collect();
+    }
+    let is_kept = |(own, wanted): (&Expr, &Expr)| x.builder.equal(own, wanted);
+    if !copies && x.device() != Device::Cpu && x.shape().iter().skip(2).zip(&outputs).all(is_kept) {
+        return Ok(x);
     }
     let mut image = if copies { x } else { x.to(x.dtype().computed_as()) };
     for mut stretch in stretches(&x.shape(), &outputs, &factors)? {

@@ -205,6 +205,9 @@ fn group_norm_backward<'b>(
 }
 
 fn batch_axes(x: Val) -> Result<Axes> {
+    if x.rank() < 2 && x.tensor().numel() == 0 {
+        return Err(Error::unsupported("eager returns a copy of an empty vector"));
+    }
     ensure!(x.rank() >= 2 && x.dtype().is_float(), "batch normalization needs channels of floats");
     Ok(Axes::of(x, |dim| dim != 1))
 }

@@ -128,7 +128,7 @@ fn scaled_erfc(x: Val) -> Val {
 
 fn erfcx(x: Val) -> Val {
     let (square, positive) = (x * x, scaled_erfc(x.abs()));
-    let rounding = x.fma(x, -square).replace_where(square.eq(f64::INFINITY), 0.0);
+    let rounding = x.fma(x, -square).replace_where(square.exp().eq(f64::INFINITY), 0.0);
     x.lt(0.0).select(square.exp() * rounding.fma(2.0, 2.0) - positive, positive)
 }
 

@@ -66,7 +66,8 @@ impl Drop for Pool {
     fn drop(&mut self) {
         // Both calls fail once the context is lost, and its memory with it.
         if let Ok(_current) = self.context.enter() {
-            // SAFETY: this is the pool's only owner, and the driver waits for the memory that is still in use.
+            self.tail.wait();
+            // SAFETY: this is the pool's only owner, and no queued work uses its memory any more.
             let _ = outside_capture(|| unsafe { sys::cuMemPoolDestroy(self.pool) });
         }
     }

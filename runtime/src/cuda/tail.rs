@@ -10,7 +10,7 @@ use super::context::{Context, Describe, outside_capture};
 use super::{Stream, is_capturing};
 use crate::Result;
 
-/// A stream that does nothing but wait for the work that it is shown. Dropping it waits for that work.
+/// A stream that does nothing but wait for the work that it is shown.
 pub(super) struct Tail {
     context: Context,
     stream: sys::CUstream,
@@ -42,16 +42,21 @@ impl Tail {
             recorded.and_then(|()| result::stream::wait_event(self.stream, *event, flags)).describe("ordering streams")
         }
     }
+
+    /// Returns once that work is done, or the context is lost. The context must be current.
+    pub fn wait(&self) {
+        // SAFETY: the stream is alive.
+        let _ = outside_capture(|| unsafe { result::stream::synchronize(self.stream) });
+    }
 }
 
 impl Drop for Tail {
     fn drop(&mut self) {
-        // These calls fail once the context is lost, and then its work has stopped.
+        // These calls fail once the context is lost.
         let Ok(_current) = self.context.enter() else { return };
         let event = *self.event.get_mut().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: this is the only owner of the stream and the event.
         outside_capture(|| unsafe {
-            let _ = result::stream::synchronize(self.stream);
             let _ = result::stream::destroy(self.stream);
             let _ = result::event::destroy(event);
         });
