@@ -56,7 +56,7 @@ def compile_graph(
         return graph
 
     repair(module)
-    assumed = preconditions(module, examples)
+    assumed, overlaps = preconditions(module, examples), bool(updated_overlaps(module, examples))
     drop_redundant_masks(module)
     if _has_attention(module):
         _torch.guard_attention_switches()
@@ -64,13 +64,13 @@ def compile_graph(
     if made is None and _primfuse.BUILD_ID is not None and len(module.graph.nodes) >= _NODES_WORTH_CACHING:
         tag = f"primfuse {_primfuse.BUILD_ID} {options} {settings} {training} {_torch.global_state()}"
     try:
-        with _composites.as_in_eager():
+        with _composites.as_in_eager(), _torch.replaying_no_views(overlaps):
             decompositions = _decompositions.table(training)
             compiled = _torch.compile_dynamo_graph(module, examples, compiler, partition, decompositions, tag)
     except (RuntimeError, AssertionError) as failure:
         is_ours = isinstance(failure, Error) and not settings.strict
         # AOTAutograd cannot trace every such overlap, as at some dynamic sizes. Dynamo's own exceptions must pass.
-        if not is_ours and not (type(failure) in (RuntimeError, AssertionError) and updated_overlaps(module, examples)):
+        if not is_ours and not (type(failure) in (RuntimeError, AssertionError) and overlaps):
             raise
         warnings.warn(f"primfuse left a graph to PyTorch: {failure}", FallbackWarning, stacklevel=2)
         return module.forward

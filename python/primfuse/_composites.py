@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from . import _decompositions, _layouts, _torch
+from . import _decompositions, _layouts, _margin_losses, _torch
 from ._errors import Error
 
 _aten = torch.ops.aten
@@ -38,14 +38,10 @@ def _stand_ins() -> tuple[dict[Any, Callable[..., Any] | None], dict[Any, Callab
         packet = getattr(_aten, name)
         definitions |= {packet.default: None, packet.vec: functools.partial(_resize, packet.default)}
         shape_rules[getattr(_aten, f"{name}_backward").default] = _resized_gradient
-    losses = _torch.get_decompositions([_aten.multi_margin_loss, _aten.multilabel_margin_loss_forward])
     if _torch.is_older_than("2.16"):
         definitions |= {_aten.dropout.default: _dropout, _aten.one_hot.default: _one_hot}
-        losses[_aten.multilabel_margin_loss_forward.default] = _decompositions.multilabel_margin_loss
-    for op in (_aten.multi_margin_loss.default, _aten.multilabel_margin_loss_forward.default):
-        definitions[op] = _refusing_dtypes(op, functools.partial(_margin_loss, losses[op]))
-    pooling = _aten.max_pool1d.default
-    definitions[pooling] = _refusing_dtypes(pooling, _torch.native_definition(pooling))
+    for op, definition in {**_margin_losses.definitions(), _aten.max_pool1d.default: _max_pool1d}.items():
+        definitions[op] = _refusing_dtypes(op, definition)
     return definitions, shape_rules
 
 
@@ -64,7 +60,7 @@ def _resized_gradient(gradient: torch.Tensor, _sizes: Any, input_shape: Any, *_o
     return gradient.new_empty(input_shape)
 
 
-def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+def _dropout(x: torch.Tensor, p: float, train: bool) -> Any:
     """When it drops nothing, eager returns the input itself."""
     if train and 0 < p <= 1:
         return torch.native_dropout(x, p, train)[0]
@@ -80,10 +76,10 @@ def _one_hot(labels: torch.Tensor, num_classes: int = -1) -> Any:
     return (checked.unsqueeze(-1) == classes).long()
 
 
-def _margin_loss(loss: Callable[..., Any], scores: torch.Tensor, labels: torch.Tensor, /, *args: Any) -> Any:
-    """Eager's gradient is row-major, and its loss for a label of no dimensions has none."""
-    result = loss(scores.contiguous(), labels, *args)
-    return result.squeeze() if isinstance(result, torch.Tensor) and labels.dim() == 0 else result
+def _max_pool1d(x: torch.Tensor, *window: Any) -> Any:
+    """Where no gradient is needed, the CPU has a kernel of its own, whose result is row-major."""
+    pooled = _torch.native_definition(_aten.max_pool1d.default)(x, *window)
+    return pooled.contiguous() if x.is_cpu and not pooled.requires_grad else pooled
 
 
 def _refusing_dtypes(op: Any, definition: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,19 +10,19 @@ from typing import Any
 
 import torch
 
-from . import _primfuse, _torch
+from . import _margin_losses, _primfuse, _torch
 from ._layouts import keeping_layout
 from ._padding import padded_addmm, padded_mm
 
 _aten = torch.ops.aten
-_EACH, _MEAN = 0, 1
+_MEAN = 1
 
 _LONG_TAIL = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _chunk_cat _fused_dropout
     _prelu_kernel_backward _unsafe_masked_index _unsafe_masked_index_put_accumulate _weight_norm_interface addmv addr
     affine_grid_generator batch_norm_backward block_diag channel_shuffle col2im cudnn_batch_norm
     cudnn_batch_norm_backward diag_embed dist im2col isin linalg_cross logit_backward
-    multi_margin_loss multilabel_margin_loss_forward mvlgamma renorm rot90 rrelu_with_noise_backward
+    mvlgamma renorm rot90 rrelu_with_noise_backward
     trace tril_indices triu_indices unfold_backward
 """
 
@@ -34,10 +34,7 @@ _OPENED_FOR_TRAINING = "_log_softmax _log_softmax_backward_data detach"
 
 def long_tail() -> dict[Any, Callable[..., Any]]:
     """The decompositions of the ops that have no ref."""
-    decompositions = _named(_LONG_TAIL)
-    if _torch.is_older_than("2.16"):
-        decompositions[_aten.multilabel_margin_loss_forward.default] = multilabel_margin_loss
-    return decompositions
+    return _named(_LONG_TAIL) | _margin_losses.definitions()
 
 
 def eager_takes(op: Any, args: Sequence[object]) -> bool:
@@ -59,6 +56,7 @@ def _named(names: str) -> dict[Any, Callable[..., Any]]:
 @functools.cache
 def table(training: bool) -> dict[Any, Callable[..., Any]]:
     """The decompositions for a graph that will be differentiated, or for one that will not."""
+    decompositions: dict[Any, Callable[..., Any]]
     decompositions = {op: functools.partial(_unless_refused, op, rule) for op, rule in long_tail().items()}
     decompositions |= _named(_OPENED_FOR_TRAINING if training else "")
     decompositions |= {_aten.mm.default: padded_mm, _aten.addmm.default: padded_addmm}
@@ -66,25 +64,6 @@ def table(training: bool) -> dict[Any, Callable[..., Any]]:
         decompositions[_aten.nll_loss_backward.default] = _nll_loss_backward
         decompositions[_aten.nll_loss2d_backward.default] = _nll_loss_backward
     return {op: keeping_layout(op, decomposition) for op, decomposition in decompositions.items()}
-
-
-def multilabel_margin_loss(scores: torch.Tensor, labels: torch.Tensor, reduction: int) -> tuple[torch.Tensor, ...]:
-    """The loss, and which classes are among the labels. A sample's labels end at the first negative one."""
-    if scores.dim() > 2 or scores.shape != labels.shape or (scores.dim() and not scores.shape[-1]):
-        raise RuntimeError(f"labels of shape {list(labels.shape)} do not fit scores of shape {list(scores.shape)}")
-    rows, labels = torch.atleast_2d(scores, labels)
-    classes = torch.arange(rows.shape[1], device=rows.device)
-    is_listed = (labels < 0).cumsum(1) == 0
-    labels = labels.where(is_listed, 0)
-    is_label = ((labels[:, :, None] == classes) & is_listed[:, :, None]).any(1)
-    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
-    margins = 1 - wide.gather(1, labels)[:, :, None] + wide[:, None]
-    counted = is_listed[:, :, None] & ~is_label[:, None] & (margins > 0)
-    losses = margins.where(counted, 0).sum((1, 2)) / rows.shape[1]
-    loss = (
-        losses.view(scores.shape[:-1]) if reduction == _EACH else losses.mean() if reduction == _MEAN else losses.sum()
-    )
-    return loss.to(scores.dtype), is_label.to(scores.dtype).view(scores.shape)
 
 
 def _nll_loss_backward(

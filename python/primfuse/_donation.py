@@ -25,10 +25,10 @@ def private_results(forward: fx.GraphModule) -> list[int]:
     shown = {_fx.storage(result) for result in results[:visible]}
 
     def is_private(result: object) -> bool:
-        if not isinstance(result, fx.Node) or not _torch.is_plain_fake(example := result.meta.get("val")):
+        if not isinstance(result, fx.Node) or not _torch.is_plain_fake(result.meta.get("val")):
             return False
-        count = example.numel()
-        may_be_large = not isinstance(count, int) or count * example.element_size() >= _FEWEST_BYTES
+        count, width = result.meta["val"].numel(), result.meta["val"].element_size()
+        may_be_large = not isinstance(count, int) or count * width >= _FEWEST_BYTES
         return may_be_large and _fx.storage(result) not in shown and _allocates(_fx.view_path(result)[-1])
 
     return [position for position in range(visible, len(results)) if is_private(results[position])]

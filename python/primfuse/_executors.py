@@ -17,7 +17,7 @@ from ._compiled import CompiledGraph
 from ._errors import Error, FallbackWarning, OverlapError, UnsupportedError
 from ._options import Settings, is_strict
 from ._partition import partition
-from ._preconditions import preconditions
+from ._preconditions import preconditions, updated_overlaps
 from ._repairs import separate_aliased_members
 
 Executor: TypeAlias = Literal["fused", "strict", "aten", "reference"]
@@ -185,7 +185,8 @@ class _Trace:
             return self._compile(graph, role, _torch.inputs_updated_afterwards(role))
 
         decompositions = self._decompositions(training)
-        compiled = _torch.compile_module(closed, [*captured, *tensors], compiler, partition, decompositions)
+        with _torch.replaying_no_views(bool(updated_overlaps(module, tensors))):
+            compiled = _torch.compile_module(closed, [*captured, *tensors], compiler, partition, decompositions)
         self.compiled = lambda tensors: compiled(*captured, *tensors)
 
     def _decompositions(self, training: bool) -> dict[Any, Any]:

@@ -33,7 +33,8 @@ def refusing_second_derivatives(run: Run) -> Run:
         with torch.no_grad():
             gradients = run(inputs)
         anchor = torch.empty(0, requires_grad=True)
-        return [_Final.apply(x, anchor) if isinstance(x, torch.Tensor) else x for x in gradients]
+        finalise: Callable[..., torch.Tensor] = _Final.apply
+        return [finalise(x, anchor) if isinstance(x, torch.Tensor) else x for x in gradients]
 
     return run_once
 

@@ -36,8 +36,13 @@ def _format_of(position: int) -> _Rule:
     return rule
 
 
-_RESIZING = "upsample_nearest3d _upsample_nearest_exact3d upsample_trilinear3d upsample_bicubic2d"
-_RESIZING_BOTH_WAYS = "upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d"
+def _as_rolled(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
+    """Without dimensions, the tensor is rolled flat."""
+    return _format_of(0)(op, args, kwargs) if any(args[2:]) or kwargs.get("dims") else []
+
+
+_RESIZING = "upsample_nearest3d _upsample_nearest_exact3d upsample_bicubic2d"
+_RESIZING_BOTH_WAYS = "upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d upsample_trilinear3d"
 _PADDING = "reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"
 _BATCH_NORMS = """
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
@@ -52,8 +57,9 @@ def _gradients(names: str) -> str:
 
 _ELEMENTWISE = f"""
     binary_cross_entropy copysign.Tensor div.Tensor_mode floor_divide heaviside ldexp.Tensor logaddexp logaddexp2
-    logical_and logical_or logical_xor pow.Scalar special_xlog1py xlogy.Tensor
-    {_gradients("binary_cross_entropy elu hardsigmoid hardswish hardtanh logit native_dropout rrelu_with_noise softplus")}
+    clamp.Tensor logical_and logical_or logical_xor pow.Scalar special_xlog1py xlogy.Tensor
+    {_gradients("binary_cross_entropy elu hardsigmoid hardswish hardtanh logit")}
+    {_gradients("native_dropout rrelu_with_noise softplus")}
 """
 _ALWAYS_ROW_MAJOR = f"""
     _log_softmax _log_softmax_backward_data isin.Tensor_Tensor normal.Tensor_Tensor nll_loss2d_forward
@@ -65,7 +71,8 @@ _POINTWISE_IN_NAME_ONLY = ("masked_fill_", "mvlgamma_")
 # Each rule, its ops, and the one kind of device that it holds for, if it does not hold for all.
 _RULES: list[tuple[_Rule, str, str | None]] = [
     (_as_eager, _ELEMENTWISE, None),
-    (_as_eager, "log_sigmoid_forward roll", "cpu"),
+    (_as_eager, "log_sigmoid_forward", "cpu"),
+    (_as_rolled, "roll", "cpu"),
     (_row_major, _ALWAYS_ROW_MAJOR, None),
     (_format_of(0), f"{_RESIZING} {_RESIZING_BOTH_WAYS} {_gradients(_RESIZING_BOTH_WAYS)}", None),
     (_format_of(0), f"{_PADDING} {_BATCH_NORMS} channel_shuffle max_unpool2d", "cpu"),

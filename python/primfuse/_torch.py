@@ -307,7 +307,7 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of
+shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def sympy_expr(size: torch.SymInt) -> sympy.Expr:
@@ -325,7 +325,7 @@ def magnitude_check(
 ) -> Callable[[Sequence[Any]], bool]:
     """Whether each expression is of less than its limit's magnitude, given inputs with the symbols at `positions`."""
     printer = PythonPrinter()
-    printer._print_Symbol = lambda symbol: f"inputs[{positions[symbol]}]"  # type: ignore[method-assign]
+    printer._print_Symbol = lambda symbol: f"inputs[{positions[symbol]}]"
     tests = " and ".join(f"{-limit} < ({printer.doprint(expr)}) < {limit}" for expr, limit in limits)
     check: Callable[[Sequence[Any]], bool] = eval(f"lambda inputs: {tests}", {"math": math, "torch": torch})
     return check
@@ -628,6 +628,13 @@ def _gradients_laid_out_as_results() -> contextlib.AbstractContextManager[object
         return guess(result)
 
     return mock.patch.object(MemoryFormatMeta, "from_tensor", guess_better)
+
+
+@contextlib.contextmanager
+def replaying_no_views(applies: bool) -> Iterator[None]:
+    """Has results that are views rebuilt from their strides. With overlapping inputs, a replay takes the wrong base."""
+    with torch._functorch.config.patch({"view_replay_for_aliased_outputs": False} if applies else {}):
+        yield
 
 
 @contextlib.contextmanager

@@ -115,6 +115,14 @@ def test_an_overlap_that_moves(compile, device, dynamic):
     return *results, fn(torch.ones(6, device=device), torch.ones(6, device=device))
 
 
+@pytest.mark.parametrize("name", ["dtype", "detach", "transposed"])
+@scenario
+def test_a_view_of_an_input_that_overlaps_an_updated_one(compile, device, name):
+    base = torch.arange(20.0, device=device)
+    view = compile(lambda a, b: (a.add_(1), VIEWS[name](b))[1])(base[:12].view(3, 4), base[4:16].view(3, 4))
+    return view, view.data_ptr() - base.data_ptr(), base
+
+
 @scenario(generated=None)
 def test_overlapping_inputs_that_are_no_views(compile, device):
     base = torch.arange(12.0, device=device)

@@ -195,7 +195,7 @@ def check_sample(case, sample):
             return False
         raise
 
-    is_complex = any(x.is_complex() for x in inputs)
+    is_complex = any(x.is_complex() for x in (*inputs, *expected[0]))
     left = [name for name in counts.fallback_ops if not case.excused("fallback", "complex" if is_complex else name)]
     assert not left, f"{left} ran in PyTorch"
     computed = [x for x in actual[0] if x.numel() and not aliased(x, actual[2])]

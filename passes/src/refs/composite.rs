@@ -91,7 +91,7 @@ fn take_along_dim<'b>(x: Val<'b>, index: Val<'b>, dim: Option<i64>) -> Result<Va
 fn sum_to_size(x: Tensor, shape: Vec<Expr>) -> Result<Output> {
     ensure!(shape.len() <= x.rank(), "a tensor of shape {:?} cannot be summed to {shape:?}", x.shape());
     let aligned = [vec![Expr::ONE; x.rank() - shape.len()], shape.clone()].concat();
-    if x.shape() == shape {
+    if x.shape() == shape && x.rank() > 0 {
         return Ok(Output::Alias(x));
     }
     let dims = (0..).zip(&aligned).filter(|(_, extent)| **extent == 1).map(|(dim, _)| dim).collect();

@@ -137,7 +137,11 @@ fn spaced<'b>(start: Operand<'b>, end: Operand<'b>, steps: Expr, base: Option<f6
     let index = start.builder().iota(&ty.shape, 0, ty.device);
     let wide = if ty.dtype.is_float() && base.is_none() { ty.dtype.computed_as() } else { DType::F64 };
     let bound = |operand: Operand<'b>| {
-        let given = if base.is_some() && ty.dtype.is_float() { ty.dtype.computed_as() } else { ty.dtype };
+        let given = match base {
+            Some(_) if steps == 1 && ty.dtype.is_float() => wide,
+            Some(_) if ty.dtype.is_float() => ty.dtype.computed_as(),
+            _ => ty.dtype,
+        };
         operand.filling(&TensorType { dtype: given, ..ty.clone() }).to(wide)
     };
     let (start, end, last) = (bound(start), bound(end), (&steps - 1).maximum(1));
