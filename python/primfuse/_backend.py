@@ -11,6 +11,7 @@ from . import _composites, _decompositions, _primfuse, _torch
 from ._attention import drop_redundant_masks
 from ._compiled import CompiledGraph
 from ._errors import Error, FallbackWarning, OverlapError
+from ._identities import keeping_identities
 from ._options import Options
 from ._partition import partition
 from ._preconditions import preconditions, updated_overlaps
@@ -77,7 +78,7 @@ def compile_graph(
 
     if unwrapped and not assumed:
         run_graph = unwrapped[0].run
-        return lambda *args: module(*args) if _torch.has_duals(args) else run_graph([*args])
+        return keeping_identities(module, lambda *args: module(*args) if _torch.has_duals(args) else run_graph([*args]))
 
     def run(*args: Any) -> Any:
         if _torch.has_duals(args) or (assumed and not all(holds(args) for holds in assumed)):
@@ -88,7 +89,7 @@ def compile_graph(
             # The functional graph assumed separate inputs. Only Dynamo's still has the writes in their order.
             return module(*args)
 
-    return run
+    return keeping_identities(module, run)
 
 
 def _has_attention(module: fx.GraphModule) -> bool:

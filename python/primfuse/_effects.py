@@ -78,6 +78,11 @@ class Effects:
         return found
 
 
+def is_known(node: fx.Node) -> bool:
+    """Whether the node is a call of which a schema or a list here tells what it does."""
+    return node.op.startswith("call_") and _behaviour(node) != _UNKNOWN
+
+
 def _behaviour(node: fx.Node) -> _Behaviour:
     if node.op == "call_module" or _asks_to_write(node):
         return _UNKNOWN

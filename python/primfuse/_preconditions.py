@@ -20,7 +20,7 @@ _ARGUMENTS_BEFORE_OFFSET = {"as_strided": 3, "as_strided_": 3, "as_strided_copy"
 
 def preconditions(module: fx.GraphModule, examples: Sequence[object]) -> list[Precondition]:
     """Those of a graph from Dynamo or `make_fx`. Most graphs have none."""
-    found = (find(module, examples) for find in (_same_offsets, _same_overlap, _narrow_integers))
+    found = (find(module, examples) for find in (_same_offsets, _same_overlap, _own_versions, _narrow_integers))
     return [precondition for precondition in found if precondition is not None]
 
 
@@ -57,12 +57,41 @@ def _same_overlap(module: fx.GraphModule, examples: Sequence[Any]) -> Preconditi
     updated, nodes = updated_overlaps(module, examples), module.graph.find_nodes(op="placeholder")
     if any(_has_another_base(examples[group[0]], nodes[group[0]]) for group in updated):
         return lambda _inputs: False
+    if updated and _returns_views_of_one_result(module):
+        return lambda _inputs: False
     placements = [(group, _placement([examples[at] for at in group])) for group in updated]
 
     def holds(inputs: Sequence[Any]) -> bool:
         return all(_placement([inputs[at] for at in group]) == placement for group, placement in placements)
 
     return holds if placements else None
+
+
+def _own_versions(module: fx.GraphModule, examples: Sequence[Any]) -> Precondition | None:
+    """AOTAutograd updates an input that has a gradient after the forward graph has saved its tensors.
+
+    Another view of the same base shares its version counter, and would count as changed in the backward pass.
+    """
+    fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    tensors = [at for at, x in enumerate(fakes) if isinstance(x, torch.Tensor)]
+    updated = [at for at in tensors if examples[at].grad_fn is not None and _torch.was_written(fakes[at])]
+    if not updated or not torch.is_grad_enabled():
+        return None
+    merged = {(at, other) for group in updated_overlaps(module, examples) for at in group for other in group}
+    pairs = [(at, other) for at in updated for other in tensors if other != at and (at, other) not in merged]
+    return lambda inputs: all(_torch.base_of(inputs[at]) is not _torch.base_of(inputs[other]) for at, other in pairs)
+
+
+def _returns_views_of_one_result(module: fx.GraphModule) -> bool:
+    """AOTAutograd rebuilds such views from a position among the results, which it miscounts once inputs are merged."""
+
+    def storages(nodes: Sequence[fx.Node]) -> list[int]:
+        fakes = (node.meta.get("example_value") for node in nodes)
+        return [_torch.storage_id(x) for x in fakes if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+
+    given = set(storages(module.graph.find_nodes(op="placeholder")))
+    made = [storage for storage in storages(module.graph.output_node().all_input_nodes) if storage not in given]
+    return len(set(made)) < len(made)
 
 
 def _has_another_base(example: torch.Tensor, node: fx.Node) -> bool:

@@ -302,6 +302,11 @@ def has_duals(values: Sequence[object]) -> bool:
     return any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values)
 
 
+def was_written(fake: Any) -> bool:
+    """Whether tracing has updated the fake tensor, or another view of its base."""
+    return bool(fake._version)
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that autograd takes this for a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base

@@ -234,3 +234,45 @@ def test_a_view_that_only_pytorch_can_follow_is_not_updated_in_silence(update, p
         %r : Byte(16) = aten::add(%bytes, %bytes, %one)"""
     with pytest.raises(primfuse.UnsupportedError, match=problem):
         primfuse.Kernel(torchscript(body))
+
+
+IDLE = {
+    "contiguous": lambda x: x.contiguous(),
+    "dropout": lambda x: torch.nn.functional.dropout(x, training=False),
+    "conversion": lambda x: x.float(),
+}
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", IDLE)
+@scenario
+def test_an_idle_op_returns_its_operand(compile, device, name, training):
+    def fn(x):
+        view = (x * 2).detach().view(torch.int32)
+        return view, IDLE[name](y := view.view(torch.float32)), y, IDLE[name](x), x.sin()
+
+    x = torch.randn(3, 4, device=device, requires_grad=training)
+    _, again, y, same, sine = compile(fn)(x)
+    return again is y, same is x, torch.autograd.grad((same * sine).sum(), x) if training else None
+
+
+@pytest.mark.parametrize("name", IDLE)
+@scenario
+def test_an_idle_op_on_an_updated_input_that_overlaps(compile, device, name):
+    def fn(a, b):
+        b.mul_(-1)
+        a.add_(0.5)
+        return IDLE[name](b)
+
+    base = torch.randn(13, device=device)
+    b = base[1:].view(3, 4)
+    result = compile(fn)(base[:12].view(3, 4), b)
+    return result, result is b, base
+
+
+@scenario
+def test_an_update_leaves_another_view_of_the_base_usable_in_backward(compile, device):
+    compiled, leaf = compile(lambda a, b: a.add_(1) * b), torch.randn(2, 4, device=device, requires_grad=True)
+    separate = compiled(leaf[0] * 1, leaf[1] * 1)
+    base = leaf * 1
+    return [torch.autograd.grad(result.sum(), leaf) for result in (separate, compiled(base[0], base[1]))]

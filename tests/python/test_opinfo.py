@@ -150,7 +150,7 @@ def compare(case, actual, expected, wide):
             got, want = got.contiguous(), want.contiguous()
         if case.excused("zero signs") or position >= len(expected[0]):
             got, want = (x + 0 if x.is_floating_point() else x for x in (got, want))
-        if case.excused("infinities"):
+        if case.excused("infinities") and want.is_floating_point():
             are_finite = got.isfinite() & want.isfinite()
             got, want = got.masked_fill(~are_finite, torch.nan), want.masked_fill(~are_finite, torch.nan)
         if case.excused("overflow"):

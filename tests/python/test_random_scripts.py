@@ -99,14 +99,17 @@ def test_scripts_observe_eagers_results(device):
     assert generated >= 0.8 * len(SEEDS)
 
 
-def trusts_version_counters(_effects, node):
-    return node.meta["example_value"]._version == 0
+class TrustsVersionCounters(_effects.Effects):
+    def keeps_elements(self, node):
+        return node.meta["example_value"]._version == 0
+
+    keeps_layout = keeps_elements
 
 
 # Each puts back a fault, and names what a script needs to meet it.
 PLANTED = {
     "donation_by_reference_count": (_donation, "_is_ours", lambda _: True, ""),
-    "mask_by_version_counter": (_effects.Effects, "keeps_elements", trusts_version_counters, ".data"),
+    "mask_by_version_counter": (_attention, "Effects", TrustsVersionCounters, ".data"),
     "mask_by_final_strides": (_effects.Effects, "keeps_layout", lambda *_: True, ".t_()"),
     "causal_at_any_scale": (_attention, "_allows_causal_form", lambda _: True, "scale=-"),
 }
