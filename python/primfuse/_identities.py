@@ -52,6 +52,6 @@ def _returns_operand(node: fx.Node, operand: fx.Node) -> bool:
 
 def _is_idle_dropout(node: fx.Node) -> bool:
     """Its fake is a copy, where eager returns the operand."""
-    given = dict(zip(("input", "p", "training"), node.args, strict=False)) | dict(node.kwargs)
+    given: dict[str, Any] = dict(zip(("input", "p", "training"), node.args, strict=False)) | dict(node.kwargs)
     is_dropout = node.target in (torch.nn.functional.dropout, torch.dropout)
     return is_dropout and (given.get("training") is False or given.get("p") == 0)

@@ -5,7 +5,6 @@ import itertools
 import os
 import signal
 import threading
-import time
 
 import pytest
 import torch
@@ -48,9 +47,17 @@ def interrupted_when(condition):
         signal.signal(signal.SIGINT, handler)
 
 
-def after_some_work():
-    start = time.process_time()
-    return lambda: time.process_time() > start + 0.05
+@contextlib.contextmanager
+def interrupted_after_some_work():
+    """The signal comes from the system, as a Ctrl-C does: a call on one core lets no other Python thread run."""
+    handler = signal.signal(signal.SIGPROF, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_PROF, 0.05)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, handler)
 
 
 def kernels_compiled():
@@ -130,7 +137,7 @@ def test_a_call_stops_between_steps(kind, tmp_path):
     call = primfuse.load(tmp_path / "model.pfx") if kind == "saved" else torch.compile(Products(), backend="primfuse")
     first = call(x)
     primfuse.reset_stats()
-    with interrupted_when(after_some_work()):
+    with interrupted_after_some_work():
         call(x)
     assert primfuse.stats().kernels_launched == 0, "launches are counted when a call ends"
     assert torch.equal(call(x), first)
