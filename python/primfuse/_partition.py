@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from . import _fx, _layouts, _torch
+from ._repairs import MENTION
 
 _VISIBLE, _READS_ACTIVATIONS = "primfuse_visible_results", "primfuse_reads_activations"
 
@@ -18,6 +19,9 @@ def partition(
     """The forward and the backward graph."""
     _merge_repeated_calls(joint.graph)
     saved_by_eager = list(_saved_by_eager(joint.graph))
+    for node in joint.graph.find_nodes(op="call_function", target=MENTION):
+        if _is_mention(node):
+            joint.graph.erase_node(node)
     while True:
         forward, backward = _torch.partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings)
         # Under a memory budget, the partitioner repeats random ops without restoring the generator.
@@ -80,10 +84,15 @@ def _is_repeatable(node: fx.Node) -> bool:
 
 
 def _saved_by_eager(joint: fx.Graph) -> Iterator[fx.Node]:
-    """The tensors of the forward pass whose versions eager checks, which are those that its backward pass reads."""
+    """The bases of the forward pass's tensors whose versions eager checks: those that its backward pass reads."""
     for node in joint.nodes:
-        if _torch.is_backward(node) and _fx.storages(node):
-            yield from (read for read in node.all_input_nodes if _torch.is_saved_with_version(read))
+        if _torch.is_backward(node) and (_fx.storages(node) or _is_mention(node)):
+            reads = (read for read in node.all_input_nodes if _torch.is_saved_with_version(read))
+            yield from (_fx.view_path(read)[-1] for read in reads if _fx.storages(read))
+
+
+def _is_mention(node: fx.Node) -> bool:
+    return node.target is MENTION and len(node.args) == 1 and not node.kwargs
 
 
 def _watched(forward: fx.GraphModule, saved_by_eager: Sequence[fx.Node]) -> list[fx.Node]:
@@ -94,7 +103,7 @@ def _watched(forward: fx.GraphModule, saved_by_eager: Sequence[fx.Node]) -> list
     """
     results, visible = _fx.results(forward), visible_results(forward)
     saved = [node for node in results[visible:] if isinstance(node, fx.Node) and _torch.is_saved_with_version(node)]
-    bases = [_fx.view_path(node)[-1] for node in (*saved, *saved_by_eager) if _fx.storages(node)]
+    bases = [*(_fx.view_path(node)[-1] for node in saved if _fx.storages(node)), *saved_by_eager]
     inputs = {base.name for base in bases if base.op == "placeholder"}
     storages = {_fx.storage(base) for base in bases if base.op != "placeholder"}
     written = {target for node in forward.graph.nodes for target in _torch.writes_argument(node)}

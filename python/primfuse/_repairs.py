@@ -8,6 +8,9 @@ from torch import fx
 
 from . import _torch
 
+# Given a tensor alone, this op does nothing. In a backward pass it stands for eager's check of the tensor's version.
+MENTION = torch.ops.aten._assert_tensor_metadata.default
+
 
 def repair(module: fx.GraphModule) -> None:
     """Repairs a graph from Dynamo, and those inside it."""
@@ -17,6 +20,27 @@ def repair(module: fx.GraphModule) -> None:
             for node in list(inner.graph.nodes):
                 if op_name(node) == "autograd_function_apply":
                     _return_each_tensor_once(inner, node)
+                    _mention_saved_tensors(inner, node)
+
+
+def _passes(module: fx.GraphModule, application: fx.Node) -> tuple[fx.GraphModule, fx.GraphModule]:
+    getters: Any = application.args[:2]
+    forward, backward = (module.get_submodule(getter.target) for getter in getters)
+    assert isinstance(forward, fx.GraphModule) and isinstance(backward, fx.GraphModule)
+    return forward, backward
+
+
+def _mention_saved_tensors(module: fx.GraphModule, application: fx.Node) -> None:
+    """Eager checks all that a custom function saved. A trace forgets those that no wanted gradient reads."""
+    forward, backward = _passes(module, application)
+    output: Any = forward.graph.output_node()
+    checked: Any = application.kwargs.get("saved_for_backward_idx", ())
+    params = backward.graph.find_nodes(op="placeholder")
+    saved = params[len(params) - len(output.args[0][1]) :]
+    with backward.graph.inserting_before(backward.graph.output_node()):
+        for position in checked:
+            backward.graph.call_function(MENTION, (saved[position],))
+    backward.recompile()
 
 
 def _return_each_tensor_once(module: fx.GraphModule, application: fx.Node) -> None:
@@ -24,9 +48,7 @@ def _return_each_tensor_once(module: fx.GraphModule, application: fx.Node) -> No
 
     Autograd then sends that result's gradient to the later position, where the backward graph ignores it.
     """
-    getters: Any = application.args[:2]
-    forward, backward = (module.get_submodule(getter.target) for getter in getters)
-    assert isinstance(forward, fx.GraphModule) and isinstance(backward, fx.GraphModule)
+    forward, backward = _passes(module, application)
     output: Any = forward.graph.output_node()
     returned, *saved = output.args[0]
     if not isinstance(returned, list | tuple):

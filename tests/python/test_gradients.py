@@ -109,6 +109,27 @@ def test_a_saved_result_that_was_changed(compile, device, fn):
     result.sum().backward()
 
 
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gate):
+        ctx.save_for_backward(x, gate)
+        return x * gate.sigmoid()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, gate = ctx.saved_tensors
+        return gradient * gate.sigmoid(), gradient * x
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.t()], ids=["whole", "view"])
+@scenario(raises=MODIFIED)
+def test_a_changed_input_that_a_custom_function_saved_for_no_wanted_gradient(compile, device, view):
+    x, gate = leaf(4, 4, device=device) * 1, torch.randn(4, 4, device=device)
+    result = compile(lambda x, gate: Gate.apply(view(x), gate))(x, gate)
+    x.detach().zero_()
+    result.sum().backward()
+
+
 def test_a_kernel_that_updates_a_saved_tensor_is_noticed():
     x = torch.ones(3)
     loss = (x * leaf(3)).sum()
