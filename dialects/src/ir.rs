@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::{Atom, Error, Expr, Location, OpKind, Result, Symbol, Type};
+use crate::{Atom, Error, Expr, Location, OpKind, Result, Stage, Symbol, Type};
 
 /// An index into its function's arena of values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -105,12 +105,16 @@ impl Sizes {
 pub enum FunctionKind {
     /// Ops on whole tensors, or launches once fused.
     Program,
-    /// A fusion group: scalar expressions over a domain, not yet mapped onto a machine.
+    /// A fusion group: scalar expressions over a domain.
     Group {
         /// The extents of the axes along which results are independent: axes `0..parallel.len()`.
         parallel: Vec<Expr>,
         /// The extents of the remaining axes, which every reduction of the group runs over.
         reduced: Vec<Expr>,
+        /// For a chunk of a split row: how much of the row is left from the chunk's start, over the parallel axes.
+        remaining: Option<Expr>,
+        /// How far it is scheduled.
+        stage: Stage,
     },
     /// The code of one thread. Its parameters are global pointers, and it also receives each of its symbols.
     Kernel {

@@ -1,8 +1,9 @@
-//! The IR of primfuse: one core, with one parser, printer and verifier, under three dialects.
+//! The IR of primfuse: one core, with one parser, printer and verifier, under four dialects.
 //!
 //! - **aten** ([`Call`]): PyTorch's ops, by name.
 //! - **prims** ([`ScalarOp`], [`Prim`]): a small functional op set with no implicit broadcast or conversion.
 //! - **kernel** ([`HostOp`], [`GroupOp`], [`KernelOp`]): buffers and launches, fusion groups, and scheduled code.
+//! - **map** ([`MapOp`]): how a group is laid onto a machine.
 
 mod attr;
 mod builder;
@@ -26,7 +27,8 @@ pub use dtype::{Category, DType};
 pub use error::{Error, Location, Result};
 pub use expr::{Atom, Binary, Expr, Linear, Symbol, Term, Var, VarKind};
 pub use ir::{Block, Function, FunctionKind, Module, Op, Sizes, Value};
-pub use ops::{Call, Combine, Effects, Fault, GroupOp, HostOp, KernelOp, Member, OpKind, Prim, Reduction, ScalarOp};
+pub use ops::{Call, Combine, Counter, Effects, Fault, GroupOp, HostOp, KernelOp, MapOp, Member, OpKind, Prim};
+pub use ops::{Reducer, Reduction, ScalarOp, Stage};
 pub use plan::Plan;
 pub use scalar::Scalar;
 pub use target::{CpuTarget, Entry, GpuTarget, TableLayout, Target, Targets};

@@ -15,6 +15,6 @@ pub use fuse::{Fused, Refusal, fuse};
 pub use manager::{Pass, PassManager, initialize};
 pub use plan::plan;
 pub use refs::{eager_takes, ref_names};
-pub use schedule::schedule;
+pub use schedule::{Scheduling, schedule};
 pub use simplify::simplify;
 pub use torchscript::{import_torchscript, is_torchscript, read};

@@ -2,9 +2,10 @@
 
 use std::sync::Once;
 
-use primfuse_dialects::{Error, Function, FunctionKind, Module, OpKind, Result, Targets, ensure, interrupt, verify};
+use primfuse_dialects::{Error, Function, FunctionKind, Module, OpKind, Result, Stage, Targets};
+use primfuse_dialects::{ensure, interrupt, verify};
 
-use crate::{Lowerings, Refusal, decompose, fuse, has_ref, schedule, simplify};
+use crate::{Lowerings, Refusal, Scheduling, decompose, fuse, has_ref, schedule, simplify};
 
 /// Builds all that the passes otherwise build at its first use: the refs, the rewrite rules, and egg's clock.
 pub fn initialize() {
@@ -24,12 +25,22 @@ pub enum Pass {
     Simplify,
     /// See [`fuse`].
     Fuse,
-    /// See [`schedule`].
+    /// The first stage of [`schedule`]: online reductions.
+    Online,
+    /// Its second: splitting rows into chunks.
+    Split,
+    /// Its third: choosing a mapping.
+    Map,
+    /// All that remains of [`schedule`].
     Schedule,
 }
 
 impl Pass {
-    /// The whole pipeline, in order.
+    /// Every pass, in order.
+    pub const EACH: &[Self] =
+        &[Self::Decompose, Self::Simplify, Self::Fuse, Self::Online, Self::Split, Self::Map, Self::Schedule];
+
+    /// The fewest passes that make up the whole pipeline.
     pub const ALL: &[Self] = &[Self::Decompose, Self::Simplify, Self::Fuse, Self::Schedule];
 
     /// The name on a command line.
@@ -38,6 +49,9 @@ impl Pass {
             Self::Decompose => "decompose",
             Self::Simplify => "simplify",
             Self::Fuse => "fuse",
+            Self::Online => "online",
+            Self::Split => "split",
+            Self::Map => "map",
             Self::Schedule => "schedule",
         }
     }
@@ -57,7 +71,7 @@ impl Pass {
 
 /// The settings of the passes, and what they have remarked on so far.
 pub struct PassManager {
-    /// The machines to schedule for.
+    /// The machines to compile for.
     pub targets: Targets,
     /// The user's own refs.
     pub lowerings: Lowerings,
@@ -83,17 +97,21 @@ impl PassManager {
     /// Applies one pass.
     pub fn run(&mut self, pass: Pass, module: &Module) -> Result<Module> {
         interrupt::poll();
-        let applies = pass == Pass::Schedule || Pass::remaining(module).contains(&pass);
+        let applies = pass > Pass::Fuse || Pass::remaining(module).contains(&pass);
         ensure!(applies, "cannot {} a program that is already fused", pass.name());
+        let scheduled = |wanted| schedule(module, &self.targets, &self.misaligned_inputs, wanted);
         let result = match pass {
             Pass::Decompose => decompose(module.main()?, &self.lowerings)?.into(),
             Pass::Simplify => simplify(module.main()?, self.fast_math)?.into(),
             Pass::Fuse => {
-                let fused = fuse(module.main()?, &self.donated_inputs)?;
+                let fused = fuse(module.main()?, &self.targets, &self.donated_inputs)?;
                 self.refusals.extend(fused.refusals);
                 fused.module
             }
-            Pass::Schedule => schedule(module, &self.targets, &self.misaligned_inputs)?,
+            Pass::Online => scheduled(Scheduling::Only(Stage::Online))?,
+            Pass::Split => scheduled(Scheduling::Only(Stage::Split))?,
+            Pass::Map => scheduled(Scheduling::Only(Stage::Mapped))?,
+            Pass::Schedule => scheduled(Scheduling::ToKernels)?,
         };
         if self.verify_each {
             verify(&result).map_err(|error| {

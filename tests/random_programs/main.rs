@@ -58,7 +58,7 @@ fn every_stage_prints_as_text_that_prints_the_same_again() {
         let device = if seed % 2 == 0 { Device::Cpu } else { Device::Cuda(0) };
         let mut module = parse(&Program::random(seed).text(device), "random").unwrap();
         check(&module);
-        for &pass in Pass::ALL {
+        for &pass in Pass::EACH {
             module = manager.run(pass, &module).unwrap();
             check(&module);
         }

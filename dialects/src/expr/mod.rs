@@ -40,6 +40,8 @@ impl Symbol {
 pub enum VarKind {
     /// A position along an axis of the iteration space.
     Axis,
+    /// A [`Counter`](crate::Counter) of a mapping.
+    Counter,
     /// A value computed from data, as in a gather.
     Data,
 }

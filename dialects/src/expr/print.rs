@@ -3,14 +3,16 @@
 use std::fmt;
 
 use super::{Atom, Binary, Expr, VarKind};
+use crate::Counter;
 
 impl fmt::Display for Atom {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Symbol(symbol) => f.write_str(&symbol.name),
-            Self::Var(var) => {
-                write!(f, "{}{}[{}]", if var.kind == VarKind::Axis { 'i' } else { 'v' }, var.id, var.extent)
-            }
+            Self::Var(var) => match Counter::of(self) {
+                Some(counter) => write!(f, "{counter}[{}]", var.extent),
+                None => write!(f, "{}{}[{}]", if var.kind == VarKind::Axis { 'i' } else { 'v' }, var.id, var.extent),
+            },
             Self::Binary(op, left, right) => {
                 let name = match op {
                     Binary::Div => "div",

@@ -42,6 +42,44 @@ impl Field for Member {
     }
 }
 
+/// A reduction whose state may have several parts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reducer {
+    /// The value; or the value and then its position.
+    Plain(Reduction),
+    /// A finite shift near the maximum, and the sum of `exp(x - shift)`.
+    SumExp,
+    /// The count, the mean, and the sum of squared deviations from the mean.
+    Moments,
+}
+
+impl Reducer {
+    const ONLINE: [(Self, &str); 2] = [(Self::SumExp, "sum_exp"), (Self::Moments, "moments")];
+
+    /// How many values its state has.
+    pub fn parts(self) -> usize {
+        match self {
+            Self::Plain(kind) => 1 + usize::from(kind.is_positional()),
+            Self::SumExp => 2,
+            Self::Moments => 3,
+        }
+    }
+}
+
+impl Field for Reducer {
+    fn to_attr(&self) -> Attr {
+        if let Self::Plain(kind) = self {
+            return kind.to_attr();
+        }
+        Attr::Word(Self::ONLINE.iter().filter(|(own, _)| own == self).map(|(_, word)| *word).collect())
+    }
+
+    fn from_attr(attr: &Attr) -> Option<Self> {
+        let online = Self::ONLINE.into_iter().map(|(reducer, _)| reducer).find(|reducer| reducer.to_attr() == *attr);
+        online.or(Reduction::from_attr(attr).map(Self::Plain))
+    }
+}
+
 ops! {
     /// An op of a fusion group, on scalars at one point of the domain.
     ///
@@ -57,11 +95,13 @@ ops! {
         /// `(pointer, x, data...)`: writes `x` at `index`, or joins it to what is there by `combine`. It happens at
         /// every point of the domain, or once for each point of the parallel axes if `per_row`.
         ///
-        /// With `slots`, the buffer holds that many rows, which start from zero. `index` is the place in one, and each
-        /// row of the domain is added into a slot of the scheduler's choice.
-        Write "write" { index: Expr, combine: Option<Combine>, per_row: bool, slots: Option<usize> },
+        /// With `bins`, the buffer holds that many rows, which start from zero. `index` is the place in one, and each
+        /// row of the domain is added into a bin of the scheduler's choice.
+        Write "write" { index: Expr, combine: Option<Combine>, per_row: bool, bins: Option<usize> },
         /// `(x)`, or `(x, position)` for a positional `kind`: reduces over all the reduced axes.
         Reduce "reduce" { kind: Reduction },
+        /// `(element...)`, or `(partial state...)`: this `part` of the `reducer`'s state once it has seen the row.
+        State "state" { reducer: Reducer, part: usize },
         /// `(x)`: the running `combine` along the reduced axes.
         Scan "scan" { combine: Combine },
         /// `(x, ok)`: `x`, and a `fault` where `ok` is false.

@@ -1,7 +1,8 @@
-//! The ops of the three dialects.
+//! The ops of the dialects.
 
 mod call;
 mod kernel;
+mod mapping;
 mod prims;
 mod scalar;
 
@@ -9,7 +10,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 pub use call::{Call, Effects};
-pub use kernel::{GroupOp, HostOp, KernelOp, Member};
+pub use kernel::{GroupOp, HostOp, KernelOp, Member, Reducer};
+pub use mapping::{Counter, MapOp, Stage};
 pub use prims::{Combine, Fault, Prim, Reduction};
 pub use scalar::ScalarOp;
 
@@ -33,6 +35,8 @@ pub enum OpKind {
     Host(HostOp),
     /// The kernel dialect, in a group.
     Group(GroupOp),
+    /// The map dialect, in a mapped group.
+    Map(Box<MapOp>),
     /// The kernel dialect, in a kernel.
     Kernel(KernelOp),
 }
@@ -46,6 +50,7 @@ impl OpKind {
             Self::Prim(op) => format!("prims.{}", op.name()).into(),
             Self::Host(op) => format!("kernel.{}", op.name()).into(),
             Self::Group(op) => format!("kernel.{}", op.name()).into(),
+            Self::Map(op) => format!("map.{}", op.name()).into(),
             Self::Kernel(op) => format!("kernel.{}", op.name()).into(),
         }
     }
@@ -53,7 +58,7 @@ impl OpKind {
     /// Whether the op matters even if nothing uses its results. Opaque ops are assumed to.
     pub fn has_effects(&self) -> bool {
         match self {
-            Self::Aten(_) => true,
+            Self::Aten(_) | Self::Map(_) => true,
             Self::Scalar { .. } => false,
             Self::Prim(op) => matches!(op, Prim::WriteBack),
             Self::Host(op) => !matches!(op, HostOp::Alloc),
@@ -75,7 +80,7 @@ impl OpKind {
     /// Whether two such ops with equal operands and result types may be replaced by one.
     pub fn is_shareable(&self) -> bool {
         match self {
-            Self::Aten(_) | Self::Host(_) => false,
+            Self::Aten(_) | Self::Host(_) | Self::Map(_) => false,
             Self::Scalar { .. } => true,
             Self::Prim(op) => !matches!(op, Prim::Materialize | Prim::WriteBack),
             Self::Group(_) => !self.has_effects(),
@@ -91,12 +96,22 @@ impl OpKind {
             Self::Prim(op) => op.attrs(),
             Self::Host(op) => op.attrs(),
             Self::Group(op) => op.attrs(),
+            Self::Map(op) => op.attrs(),
             Self::Kernel(op) => op.attrs(),
         }
     }
 
-    /// The op that the text spells with this name and these arguments.
-    pub(crate) fn from_text(name: &str, args: Vec<Attr>, mut attrs: Vec<(String, Attr)>) -> Result<Self> {
+    /// The op that the text spells with this name and these arguments. Outside a group, `map` may be a user's namespace.
+    pub(crate) fn from_text(
+        name: &str,
+        args: Vec<Attr>,
+        mut attrs: Vec<(String, Attr)>,
+        in_group: bool,
+    ) -> Result<Self> {
+        if name == "kernel.write" {
+            // The first release's name for `bins`.
+            attrs.iter_mut().filter(|(own, _)| own == "slots").for_each(|(own, _)| *own = "bins".into());
+        }
         let kind = match name.split_once('.') {
             Some(("prims", name)) => match ScalarOp::from_name(name) {
                 Some(op) => Some(Self::Scalar { op, approx: take_field(&mut attrs, "approx")? }),
@@ -105,6 +120,7 @@ impl OpKind {
             Some(("kernel", name)) => (HostOp::from_text(name, &mut attrs)?.map(Self::Host))
                 .or(GroupOp::from_text(name, &mut attrs)?.map(Self::Group))
                 .or(KernelOp::from_text(name, &mut attrs)?.map(Self::Kernel)),
+            Some(("map", name)) if in_group => MapOp::from_text(name, &mut attrs)?.map(Self::from),
             Some(_) => return Ok(Call::new(name, args, attrs).into()),
             None => None,
         };
@@ -128,6 +144,12 @@ macro_rules! wrap_in_op_kind {
 }
 
 wrap_in_op_kind!(Prim Prim, HostOp Host, GroupOp Group, KernelOp Kernel);
+
+impl From<MapOp> for OpKind {
+    fn from(op: MapOp) -> Self {
+        Self::Map(op.into())
+    }
+}
 
 impl From<ScalarOp> for OpKind {
     fn from(op: ScalarOp) -> Self {

@@ -9,7 +9,7 @@ use crate::ops::take_field;
 use crate::{
     Attr, Block, Effects, Error, Function, FunctionKind, Layout, Module, Op, OpKind, Prim, Result, Scalar, Symbol,
 };
-use crate::{DType, Type, Value, limits, verify};
+use crate::{DType, Stage, Type, Value, limits, verify};
 
 /// Reads and verifies a module. `file` names it in errors.
 pub fn parse(text: &str, file: &str) -> Result<Module> {
@@ -85,7 +85,9 @@ impl<'t> Parser<'t> {
         self.cursor.expect(if keyword == "group" { "domain" } else { "grid" })?;
         let attrs = &mut self.arguments()?.named;
         Ok(if keyword == "group" {
-            FunctionKind::Group { parallel: take_field(attrs, "parallel")?, reduced: take_field(attrs, "reduced")? }
+            let (parallel, reduced) = (take_field(attrs, "parallel")?, take_field(attrs, "reduced")?);
+            let stage = take_field::<Option<Stage>>(attrs, "stage")?.unwrap_or(Stage::Fused);
+            FunctionKind::Group { parallel, reduced, remaining: take_field(attrs, "remaining")?, stage }
         } else {
             let (blocks, threads) = (take_field(attrs, "blocks")?, take_field(attrs, "threads")?);
             FunctionKind::Kernel { blocks, threads, cluster: take_field(attrs, "cluster")? }
@@ -175,7 +177,8 @@ impl<'t> Parser<'t> {
         let location = self.cursor.location();
         let name = self.cursor.name("an op")?;
         let Arguments { operands, positional, named } = self.arguments()?;
-        let mut kind = OpKind::from_text(name, positional, named).map_err(|error| error.at(&location))?;
+        let in_group = matches!(self.function.kind, FunctionKind::Group { .. });
+        let mut kind = OpKind::from_text(name, positional, named, in_group).map_err(|error| error.at(&location))?;
         if let OpKind::Aten(call) = &mut kind
             && self.cursor.peek_name() == "effects"
         {

@@ -4,9 +4,9 @@ use rustc_hash::FxHashMap;
 
 use super::parse::Parser;
 use crate::expr::CheckedProduct;
-use crate::{Binary, DType, Device, Expr, Layout, Result, Space, TensorType, Term, Type, VarKind, limits};
+use crate::{Binary, Counter, DType, Device, Expr, Layout, Result, Space, TensorType, Term, Type, VarKind, limits};
 
-const MAX_LANES: i64 = 1024;
+const MAX_LANES: i64 = limits::LANES as i64;
 
 impl Parser<'_> {
     pub fn ty(&mut self) -> Result<Type> {
@@ -130,6 +130,10 @@ impl Parser<'_> {
         let (rest, name) = (self.cursor.rest(), self.cursor.peek_name());
         if rest.starts_with(|c: char| c.is_ascii_digit()) {
             return Ok(self.cursor.digits()?.into());
+        }
+        if let Some(counter) = Counter::from_name(name).filter(|_| rest[name.len()..].starts_with('[')) {
+            self.cursor.advance(name.len());
+            return self.operands("[", "]").map(|[extent]| counter.up_to(extent));
         }
         if let Some(symbol) = self.symbols.get(name).cloned() {
             self.cursor.advance(name.len());

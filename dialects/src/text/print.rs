@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use crate::{Attr, Block, Function, FunctionKind, Module, Op, OpKind, Value};
+use crate::{Attr, Block, Function, FunctionKind, Module, Op, OpKind, Stage, Value};
 
 impl fmt::Display for Module {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -41,8 +41,10 @@ impl<W: Write> Printer<'_, W> {
         }
         let (keyword, attrs) = match &function.kind {
             FunctionKind::Program => ("func", String::new()),
-            FunctionKind::Group { parallel, reduced } => {
-                ("group", format!(" domain(parallel = {parallel:?}, reduced = {reduced:?})"))
+            FunctionKind::Group { parallel, reduced, remaining, stage } => {
+                let remaining: String = remaining.iter().map(|left| format!(", remaining = {left}")).collect();
+                let stage = if *stage == Stage::Fused { String::new() } else { format!(", stage = {stage}") };
+                ("group", format!(" domain(parallel = {parallel:?}, reduced = {reduced:?}{remaining}{stage})"))
             }
             FunctionKind::Kernel { blocks, threads, cluster } => {
                 ("kernel", format!(" grid(blocks = {blocks}, threads = {threads}, cluster = {cluster})"))

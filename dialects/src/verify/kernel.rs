@@ -1,7 +1,8 @@
 //! The type rules of the kernel dialect.
 
 use super::Signature;
-use crate::{Atom, Block, DType, Device, Expr, GroupOp, HostOp, KernelOp, Prim, Result, Space, Type, VarKind, limits};
+use crate::{Atom, Block, DType, Device, Expr, GroupOp, HostOp, KernelOp, Prim, Reducer, Result};
+use crate::{Space, Type, VarKind, limits};
 
 fn is_index(ty: &Type) -> bool {
     matches!(ty, Type::Vector(DType::I32 | DType::I64, _))
@@ -45,15 +46,19 @@ pub(super) fn check_host(signature: &Signature, op: &HostOp) -> Result<()> {
     }
 }
 
+/// Whether the only variables of `expr` are positions along `axes`, and the first `data` operands.
+pub(super) fn is_over(expr: &Expr, axes: &[Expr], data: usize) -> bool {
+    !expr.contains(|atom| match atom {
+        Atom::Var(var) if var.kind == VarKind::Axis => axes.get(var.id) != Some(&var.extent),
+        Atom::Var(var) => var.kind == VarKind::Counter || var.id >= data,
+        _ => false,
+    })
+}
+
 pub(super) fn check_group(signature: &Signature, op: &GroupOp, axes: &[Expr]) -> Result<()> {
     let (position, flag) = (Type::scalar(DType::I64), Type::scalar(DType::Bool));
     let in_scope = |exprs: &[Expr], data: &[&Type]| {
-        let unbound = |atom: &Atom| match atom {
-            Atom::Var(var) if var.kind == VarKind::Axis => axes.get(var.id) != Some(&var.extent),
-            Atom::Var(var) => var.id >= data.len(),
-            _ => false,
-        };
-        data.iter().all(|ty| **ty == position) && !exprs.iter().any(|expr| expr.contains(unbound))
+        data.iter().all(|ty| **ty == position) && exprs.iter().all(|expr| is_over(expr, axes, data.len()))
     };
     let one = std::slice::from_ref;
     if let GroupOp::Read { index, .. } | GroupOp::Write { index, .. } = op {
@@ -72,6 +77,14 @@ pub(super) fn check_group(signature: &Signature, op: &GroupOp, axes: &[Expr]) ->
         }
         (GroupOp::Reduce { kind }, [x], [result]) => !kind.is_positional() && x == result,
         (GroupOp::Reduce { kind }, [_, at], [result]) => kind.is_positional() && **at == position && at == result,
+        (&GroupOp::State { reducer: Reducer::Plain(kind), part }, state, [result]) => {
+            state.len() == 1 + usize::from(kind.is_positional())
+                && state[1..].iter().all(|at| **at == position)
+                && state.get(part) == Some(result)
+        }
+        (&GroupOp::State { reducer, part }, state, [result @ Type::Vector(DType::F32 | DType::F64, _)]) => {
+            part < reducer.parts() && [1, reducer.parts()].contains(&state.len()) && state.iter().all(|x| x == result)
+        }
         (GroupOp::Scan { .. }, [x], [result]) => x == result,
         (GroupOp::Check { .. }, [x, ok], [result]) => x == result && **ok == flag,
         _ => false,

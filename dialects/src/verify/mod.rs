@@ -1,13 +1,14 @@
 //! The verifier: scoping, and each op's type rule. Every pass may rely on it, and must keep it true.
 
 mod kernel;
+mod mapping;
 mod prims;
 
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Block, DType, Error, Expr, Function, FunctionKind, HostOp, Module, Op, OpKind, Prim, Result, Type, Value, ensure,
-    interrupt, limits,
+    Block, DType, Error, Expr, Function, FunctionKind, HostOp, Module, Op, OpKind, Prim, Result, Stage, Type, Value,
+    ensure, interrupt, limits,
 };
 
 /// Checks a whole module.
@@ -32,8 +33,15 @@ type Functions<'m> = FxHashMap<&'m str, &'m Function>;
 fn check_function(functions: &Functions, function: &Function) -> Result<()> {
     let is_program = |function: &Function| function.kind == FunctionKind::Program;
     ensure!(function.sizes.symbols.len() <= limits::SYMBOLS, "a function has at most {} symbols", limits::SYMBOLS);
-    if let FunctionKind::Group { parallel, reduced } = &function.kind {
+    if let FunctionKind::Group { parallel, reduced, remaining, stage } = &function.kind {
         check_extents(function, &[&parallel[..], reduced].concat())?;
+        if let Some(remaining) = remaining {
+            ensure!(*stage >= Stage::Split, "only a group that is split has `remaining`");
+            ensure!(kernel::is_over(remaining, parallel, 0), "`remaining` may name only the parallel axes");
+        }
+        if *stage == Stage::Mapped {
+            mapping::check_mapping(function, parallel.len(), reduced.len())?;
+        }
     }
     for &param in &function.body.params {
         let ty = function.ty(param);
@@ -166,8 +174,11 @@ pub(crate) fn check_op(function: &Function, op: &Op) -> Result<()> {
             kernel::check_source(&signature, prim)
         }
         (OpKind::Host(op), FunctionKind::Program) => kernel::check_host(&signature, op),
-        (OpKind::Group(op), FunctionKind::Group { parallel, reduced }) => {
+        (OpKind::Group(op), FunctionKind::Group { parallel, reduced, .. }) => {
             kernel::check_group(&signature, op, &[&parallel[..], reduced].concat())
+        }
+        (OpKind::Map(op), FunctionKind::Group { parallel, reduced, stage: Stage::Mapped, .. }) => {
+            mapping::check_op(&signature, op, &[&parallel[..], reduced].concat())
         }
         (OpKind::Kernel(op), FunctionKind::Kernel { .. }) => kernel::check_kernel(&signature, op),
         _ => Err(Error::invalid(format!("`{}` cannot appear in this kind of function", op.kind.name()))),

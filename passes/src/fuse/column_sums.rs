@@ -1,43 +1,45 @@
 //! Sums down the columns of data that a row kernel already holds, as in a norm's weight gradients.
 //!
-//! The row kernel adds each row into one of a few copies of the result, and what is left of the column group only sums
-//! those copies. The data is then read once.
+//! The row kernel adds each row into one of a few *bins*, which are copies of the result, and what is left of the column
+//! group only sums those. The data is then read once.
 
 use std::collections::BTreeSet;
 
-use primfuse_dialects::{Atom, Combine, Device, Expr, Layout, Reduction, TensorType, VarKind};
+use primfuse_dialects::{Atom, Combine, Expr, Layout, Reduction, Target, Targets, TensorType, VarKind};
 
-use super::graph::{Graph, Origin, StepId, Work};
+use super::graph::{Graph, Origin, UnitId, Work};
 use super::merge::join_groups;
 use crate::group::{Access, Copier, Group, Kind, NodeId, Reducer, Write};
 
 /// A GPU block holds a row and its sums in registers.
 const ROW_LENGTHS: std::ops::RangeInclusive<i64> = 64..=8192;
-/// A GPU gets as many copies as its threads hold at one time. Each further sum takes registers, and so threads.
-const GPU_MULTIPROCESSORS: i64 = 132;
-const GPU_THREAD_ELEMENTS: i64 = 16;
-const CPU_SLOTS: i64 = 32;
-/// With fewer rows for each copy, the copies cost more traffic than they save.
-const MIN_ROWS_A_SLOT: i64 = 6;
+/// The threads of the row kernel that fit on a multiprocessor with one sum. Further sums take registers, and so threads.
+const RESIDENT_THREADS: [i64; 2] = [768, 512];
+/// The elements of a row that each of those threads holds.
+const THREAD_ELEMENTS: i64 = 16;
+/// Enough for the threads of a large CPU to have one each.
+const CPU_BINS: i64 = 32;
+/// With fewer rows for each bin, the bins cost more traffic than they save.
+const MIN_ROWS_A_BIN: i64 = 6;
 
-pub(super) fn fold_column_sums(graph: &mut Graph) {
-    for column in 0..graph.steps.len() {
+pub(super) fn fold_column_sums(graph: &mut Graph, targets: &Targets) {
+    for column in 0..graph.units.len() {
         let Some(group) = graph.group(column).filter(|group| has_only_plain_sums(group)) else { continue };
         let reads = group.main_accesses(&|size| graph.sizes.hint(size));
         let users = reads
             .iter()
             .map(|access| &graph.buffers[access.buffer])
             .flat_map(|buffer| [&buffer.writers, &buffer.readers]);
-        let neighbours: BTreeSet<StepId> = users.flat_map(|steps| graph.resolve_all(nearest(steps, column))).collect();
-        _ = neighbours.into_iter().filter(|&row| row != column).find_map(|row| fold(graph, row, column));
+        let neighbours: BTreeSet<UnitId> = users.flat_map(|units| graph.resolve_all(nearest(units, column))).collect();
+        _ = neighbours.into_iter().filter(|&row| row != column).find_map(|row| fold(graph, targets, row, column));
     }
 }
 
-/// The entries around `step` in a list that rises, or nearly so.
-fn nearest(steps: &[StepId], step: StepId) -> &[StepId] {
+/// The entries around `unit` in a list that rises, or nearly so.
+fn nearest(units: &[UnitId], unit: UnitId) -> &[UnitId] {
     const REACH: usize = 32;
-    let middle = steps.partition_point(|&other| other < step);
-    &steps[middle.saturating_sub(REACH)..steps.len().min(middle + REACH)]
+    let middle = units.partition_point(|&other| other < unit);
+    &units[middle.saturating_sub(REACH)..units.len().min(middle + REACH)]
 }
 
 fn sums(group: &Group) -> impl Iterator<Item = NodeId> {
@@ -50,43 +52,44 @@ fn has_only_plain_sums(group: &Group) -> bool {
     let plain_sum = Kind::Reduce { reducer: Reducer::Plain(Reduction::Sum), part: 0 };
     let is_plain =
         |id: NodeId| group.nodes[id].kind == plain_sum && group.nodes[id].dtype.is_float() && timings[id].level == 1;
-    let is_early = |write: &Write| write.slots.is_none() && (write.per_row || timings[write.value].level == 0);
+    let is_early = |write: &Write| write.bins.is_none() && (write.per_row || timings[write.value].level == 0);
     sums(group).next().is_some() && sums(group).all(is_plain) && group.writes.iter().all(is_early)
 }
 
-fn fold(graph: &mut Graph, row: StepId, column: StepId) -> Option<()> {
-    let (Work::Group(rows, device), columns) = (&graph.steps[row].work, graph.group(column)?) else { return None };
+/// A GPU gets a bin for each row that its threads hold at one time.
+fn bins_for(target: &Target, row_length: i64, sums: usize) -> i64 {
+    let Target::Gpu(gpu) = target else { return CPU_BINS };
+    let threads = gpu.multiprocessors as i64 * RESIDENT_THREADS[usize::from(sums > 1)];
+    (threads * THREAD_ELEMENTS / (row_length as u64).next_power_of_two() as i64).max(1)
+}
+
+fn fold(graph: &mut Graph, targets: &Targets, row: UnitId, column: UnitId) -> Option<()> {
+    let (Work::Group(rows, device), columns) = (&graph.units[row].work, graph.group(column)?) else { return None };
     let (device, hint) = (*device, |size: &Expr| graph.sizes.hint(size));
     let length = rows.row_length().as_const().filter(|length| ROW_LENGTHS.contains(length))?;
-    let resident = GPU_MULTIPROCESSORS * if sums(columns).count() == 1 { 768 } else { 512 };
-    let slots = if device == Device::Cpu {
-        CPU_SLOTS
-    } else {
-        resident * GPU_THREAD_ELEMENTS / (length as u64).next_power_of_two() as i64
-    };
+    let bins = bins_for(targets.of(device), length, sums(columns).count());
     let runs_along_rows = |access: &Access| access.inner_axis().is_some_and(|axis| axis >= rows.parallel);
-    let crosses = columns.rows() == length
-        && columns.row_length() == rows.rows()
-        && hint(&rows.rows()) >= MIN_ROWS_A_SLOT * slots;
+    let crosses =
+        columns.rows() == length && columns.row_length() == rows.rows() && hint(&rows.rows()) >= MIN_ROWS_A_BIN * bins;
     if !crosses
         || !rows.main_accesses(&hint).iter().all(runs_along_rows)
-        || graph.steps[column].successors.contains(&row)
+        || graph.units[column].successors.contains(&row)
     {
         return None;
     }
 
     let first_buffer = graph.buffers.len();
-    let merged = join_groups(graph, (row, rows), (column, &contributions(columns, first_buffer, slots))).ok()?;
+    let merged = join_groups(graph, (row, rows), (column, &contributions(columns, first_buffer, bins))).ok()?;
     let is_parallel =
         |atom: &Atom| matches!(atom, Atom::Var(var) if var.kind == VarKind::Axis && var.id < merged.parallel);
-    if merged.writes.iter().any(|write| write.slots.is_some() && write.index.contains(is_parallel)) {
+    if merged.writes.iter().any(|write| write.bins.is_some() && write.index.contains(is_parallel)) {
         return None;
     }
-    let rest = sum_of_slots(columns, first_buffer, slots);
+    let rest = sum_of_bins(columns, first_buffer, bins);
     for dtype in sums(columns).map(|sum| columns.nodes[sum].dtype).collect::<Vec<_>>() {
-        graph.add_buffer(TensorType::new(dtype, [slots.into(), length.into()], device).contiguous(), Origin::Fresh);
+        graph.add_buffer(TensorType::new(dtype, [bins.into(), length.into()], device).contiguous(), Origin::Fresh);
     }
-    for before in graph.steps[column].predecessors.clone().into_iter().filter(|&before| before != row) {
+    for before in graph.units[column].predecessors.clone().into_iter().filter(|&before| before != row) {
         graph.add_edge(before, row);
     }
     graph.add_edge(row, column);
@@ -108,19 +111,19 @@ fn column_number(columns: &Group, positions: &[Expr]) -> Expr {
 }
 
 /// The column group's work at each element, as a pointwise group that adds each summand into a buffer of its own.
-fn contributions(columns: &Group, first_buffer: usize, slots: i64) -> Group {
+fn contributions(columns: &Group, first_buffer: usize, bins: i64) -> Group {
     let mut pointwise = Group { parallel: columns.axes.len(), ..columns.clone() };
     pointwise.writes.retain(|write| !write.per_row);
     for (buffer, sum) in (first_buffer..).zip(sums(columns)) {
         let write =
             Write::new(buffer, column_number(columns, &columns.positions()), columns.nodes[sum].operands[0], false);
-        pointwise.writes.push(Write { combine: Some(Combine::Sum), slots: Some(slots as usize), ..write });
+        pointwise.writes.push(Write { combine: Some(Combine::Sum), bins: Some(bins as usize), ..write });
     }
     pointwise.pruned()
 }
 
-fn sum_of_slots(columns: &Group, first_buffer: usize, slots: i64) -> Group {
-    let mut rest = Group::new(columns.parallel_axes(), &[slots.into()]);
+fn sum_of_bins(columns: &Group, first_buffer: usize, bins: i64) -> Group {
+    let mut rest = Group::new(columns.parallel_axes(), &[bins.into()]);
     let mut positions = rest.positions();
     let index = &positions[rest.parallel] * rest.rows() + column_number(columns, &positions);
     positions.resize(columns.axes.len(), Expr::ZERO);

@@ -6,13 +6,13 @@ use indexmap::IndexSet;
 use primfuse_dialects::{
     Builder, Error, Expr, Function, HostOp, Layout, Member, Module, Result, Sizes, Type, Val, Value,
 };
-use primfuse_dialects::{Op, OpKind, Prim, ScalarOp};
+use primfuse_dialects::{Op, OpKind, Prim, ScalarOp, Stage};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::graph::{Graph, Home, Origin, Work};
 use super::outline::{Body, Outlined};
 use super::pack::Action;
-use crate::group::{BufferId, Group, Kind, Reducer};
+use crate::group::{BufferId, Group, Kind, Reducer, Sites};
 
 pub(super) fn emit(graph: &Graph, actions: Vec<Action>) -> Result<Module> {
     let function = graph.function;
@@ -32,9 +32,9 @@ pub(super) fn emit(graph: &Graph, actions: Vec<Action>) -> Result<Module> {
         groups: Vec::new(),
     };
     for action in actions {
-        let (Action::Single(step) | Action::Launch(_, step)) = action;
-        builder.set_location(&graph.steps[step].location);
-        match (action, &graph.steps[step].work) {
+        let (Action::Single(unit) | Action::Launch(_, unit)) = action;
+        builder.set_location(&graph.units[unit].location);
+        match (action, &graph.units[unit].work) {
             (Action::Launch(members, _), _) => emitter.launch(members)?,
             (_, Work::Opaque(op)) => emitter.opaque(op)?,
             (_, Work::Capture(home, symbol)) => {
@@ -128,7 +128,11 @@ impl<'b> Emitter<'b, '_> {
         }
         self.names.insert(name.clone());
         let symbols = body.symbols.iter().cloned().zip(sizes.iter().map(|size| self.graph.sizes.hint(size))).collect();
-        self.groups.push(group.to_function(&name, Sizes { symbols, guards: Vec::new() })?);
+        let (sizes, location) = (Sizes { symbols, guards: Vec::new() }, self.builder.location());
+        let header = Function { sizes, location, ..Function::new(&name, group.function_kind(None, Stage::Fused)) };
+        let builder = Builder::new(&header);
+        group.write_into(&builder, Sites { definitions: &self.definitions, otherwise: &header.location });
+        self.groups.push(builder.finish(&[])?);
         self.bodies.insert(body, name.clone());
         Ok(name)
     }

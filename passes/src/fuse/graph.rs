@@ -1,4 +1,4 @@
-//! The steps of a program under fusion, the buffers between them, and the order that they must keep.
+//! The units of a program under fusion, the buffers between them, and the order that they must keep.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use super::Refusal;
 use crate::group::{BufferId, Group};
 
-pub(super) type StepId = usize;
+pub(super) type UnitId = usize;
 
 pub(super) enum Origin {
     /// A parameter or the result of an opaque op.
@@ -25,16 +25,16 @@ pub(super) struct Buffer {
     pub origin: Origin,
     /// Whether an opaque op or the caller sees it.
     pub escapes: bool,
-    /// Steps that write or read it or its parts. They may since have merged: see [`Graph::resolve`].
-    pub writers: Vec<StepId>,
-    pub readers: Vec<StepId>,
-    /// A step that runs after all the writers, so that a later one needs a single edge.
-    complete_after: Option<StepId>,
+    /// Units that write or read it or its parts. They may since have merged: see [`Graph::resolve`].
+    pub writers: Vec<UnitId>,
+    pub readers: Vec<UnitId>,
+    /// A unit that runs after all the writers, so that a later one needs a single edge.
+    complete_after: Option<UnitId>,
 }
 
 impl Buffer {
-    /// The steps after which it holds its latest contents.
-    pub fn producers(&self) -> &[StepId] {
+    /// The units after which it holds its latest contents.
+    pub fn producers(&self) -> &[UnitId] {
         if self.complete_after.is_some() { self.complete_after.as_slice() } else { &self.writers }
     }
 }
@@ -58,19 +58,19 @@ pub(super) enum Work<'f> {
     Opaque(&'f Op),
     /// Reads the one element of a CPU tensor into a symbol.
     Capture(Home, Symbol),
-    /// Only waits for other steps.
+    /// Only waits for other units.
     Join,
-    /// Merged into another step.
-    Merged(Cell<StepId>),
+    /// Merged into another unit.
+    Merged(Cell<UnitId>),
 }
 
-pub(super) struct Step<'f> {
+pub(super) struct Unit<'f> {
     pub work: Work<'f>,
     pub location: Location,
     /// How many opaque ops the program runs before it.
     pub segment: usize,
-    pub predecessors: BTreeSet<StepId>,
-    pub successors: BTreeSet<StepId>,
+    pub predecessors: BTreeSet<UnitId>,
+    pub successors: BTreeSet<UnitId>,
 }
 
 /// A new value for an input, computed into `source` with the input's strides.
@@ -80,23 +80,23 @@ pub(super) struct WriteBack {
     pub location: Location,
 }
 
-/// Steps are numbered in program order, and a merged group takes the number of its latest part.
+/// Units are numbered in program order, and a merged group takes the number of its latest part.
 pub(super) struct Graph<'f> {
     pub function: &'f Function,
     pub sizes: Sizes,
     pub buffers: Vec<Buffer>,
     pub homes: Vec<Option<Home>>,
-    pub steps: Vec<Step<'f>>,
+    pub units: Vec<Unit<'f>>,
     pub write_backs: Vec<WriteBack>,
     pub refusals: Vec<Refusal>,
-    last_opaque: Option<StepId>,
+    last_opaque: Option<UnitId>,
 }
 
 impl<'f> Graph<'f> {
     pub fn new(function: &'f Function) -> Self {
-        let (buffers, steps, write_backs, refusals) = Default::default();
+        let (buffers, units, write_backs, refusals) = Default::default();
         let (sizes, homes) = (function.sizes.clone(), vec![None; function.types.len()]);
-        Self { function, sizes, buffers, homes, steps, write_backs, refusals, last_opaque: None }
+        Self { function, sizes, buffers, homes, units, write_backs, refusals, last_opaque: None }
     }
 
     /// Adds a buffer of a type with a layout, and returns the home of a value that fills it.
@@ -112,100 +112,100 @@ impl<'f> Graph<'f> {
         if let Origin::Part { whole, .. } = self.buffers[buffer].origin { whole } else { buffer }
     }
 
-    /// Adds a step after the writers of all that it reads or overwrites.
-    pub fn add_step(&mut self, work: Work<'f>, reads: &[BufferId], writes: &[BufferId], location: &Location) -> StepId {
-        let step = self.steps.len();
-        let segment = self.last_opaque.map_or(0, |opaque| self.steps[opaque].segment + 1);
-        let previous_opaque = if matches!(work, Work::Opaque(_)) { self.last_opaque.replace(step) } else { None };
+    /// Adds a unit after the writers of all that it reads or overwrites.
+    pub fn add_unit(&mut self, work: Work<'f>, reads: &[BufferId], writes: &[BufferId], location: &Location) -> UnitId {
+        let unit = self.units.len();
+        let segment = self.last_opaque.map_or(0, |opaque| self.units[opaque].segment + 1);
+        let previous_opaque = if matches!(work, Work::Opaque(_)) { self.last_opaque.replace(unit) } else { None };
         let (predecessors, successors) = Default::default();
-        self.steps.push(Step { work, location: location.clone(), segment, predecessors, successors });
+        self.units.push(Unit { work, location: location.clone(), segment, predecessors, successors });
         let writers = reads.iter().chain(writes).flat_map(|&buffer| self.buffers[buffer].producers());
         for before in writers.copied().chain(previous_opaque).collect::<Vec<_>>() {
-            self.add_edge(self.resolve(before), step);
+            self.add_edge(self.resolve(before), unit);
         }
-        reads.iter().for_each(|&buffer| self.buffers[buffer].readers.push(step));
+        reads.iter().for_each(|&buffer| self.buffers[buffer].readers.push(unit));
         for &buffer in writes {
             let whole = self.whole(buffer);
-            self.buffers[whole].writers.push(step);
-            self.buffers[whole].complete_after = (whole == buffer).then_some(step);
+            self.buffers[whole].writers.push(unit);
+            self.buffers[whole].complete_after = (whole == buffer).then_some(unit);
         }
-        step
+        unit
     }
 
-    /// Stands one step between the parts of a buffer and its readers, which would otherwise need an edge for each pair.
+    /// Stands one unit between the parts of a buffer and its readers, which would otherwise need an edge for each pair.
     pub fn join_parts(&mut self, buffer: BufferId, location: &Location) {
-        self.buffers[buffer].complete_after = Some(self.add_step(Work::Join, &[buffer], &[], location));
+        self.buffers[buffer].complete_after = Some(self.add_unit(Work::Join, &[buffer], &[], location));
         self.buffers[buffer].readers.pop();
     }
 
-    pub fn add_group(&mut self, group: Group, device: Device, location: &Location) -> StepId {
+    pub fn add_group(&mut self, group: Group, device: Device, location: &Location) -> UnitId {
         let reads: BTreeSet<BufferId> = group.read_buffers().collect();
         let writes: Vec<BufferId> = group.writes.iter().map(|write| write.buffer).collect();
-        self.add_step(Work::Group(group, device), &Vec::from_iter(reads), &writes, location)
+        self.add_unit(Work::Group(group, device), &Vec::from_iter(reads), &writes, location)
     }
 
-    pub fn add_edge(&mut self, before: StepId, after: StepId) {
-        self.steps[before].successors.insert(after);
-        self.steps[after].predecessors.insert(before);
+    pub fn add_edge(&mut self, before: UnitId, after: UnitId) {
+        self.units[before].successors.insert(after);
+        self.units[after].predecessors.insert(before);
     }
 
-    /// The step that `step` has become a part of.
-    pub fn resolve(&self, step: StepId) -> StepId {
-        let link = |step: StepId| if let Work::Merged(into) = &self.steps[step].work { Some(into) } else { None };
-        let last = std::iter::successors(Some(step), |&step| link(step).map(Cell::get)).last().unwrap_or(step);
-        let mut next = step;
+    /// The unit that `unit` has become a part of.
+    pub fn resolve(&self, unit: UnitId) -> UnitId {
+        let link = |unit: UnitId| if let Work::Merged(into) = &self.units[unit].work { Some(into) } else { None };
+        let last = std::iter::successors(Some(unit), |&unit| link(unit).map(Cell::get)).last().unwrap_or(unit);
+        let mut next = unit;
         while let Some(into) = link(next) {
             next = into.replace(last);
         }
         last
     }
 
-    pub fn resolve_all(&self, steps: &[StepId]) -> BTreeSet<StepId> {
-        steps.iter().map(|&step| self.resolve(step)).collect()
+    pub fn resolve_all(&self, units: &[UnitId]) -> BTreeSet<UnitId> {
+        units.iter().map(|&unit| self.resolve(unit)).collect()
     }
 
-    pub fn group(&self, step: StepId) -> Option<&Group> {
-        if let Work::Group(group, _) = &self.steps[step].work { Some(group) } else { None }
+    pub fn group(&self, unit: UnitId) -> Option<&Group> {
+        if let Work::Group(group, _) = &self.units[unit].work { Some(group) } else { None }
     }
 
-    pub fn set_group(&mut self, step: StepId, new: Group) {
-        if let Work::Group(group, _) = &mut self.steps[step].work {
+    pub fn set_group(&mut self, unit: UnitId, new: Group) {
+        if let Work::Group(group, _) = &mut self.units[unit].work {
             *group = new;
         }
     }
 
     /// Makes `earlier` a part of `later`, which takes over its edges.
-    pub fn absorb(&mut self, earlier: StepId, later: StepId) {
-        self.steps[earlier].work = Work::Merged(later.into());
-        for before in std::mem::take(&mut self.steps[earlier].predecessors) {
-            self.steps[before].successors.remove(&earlier);
+    pub fn absorb(&mut self, earlier: UnitId, later: UnitId) {
+        self.units[earlier].work = Work::Merged(later.into());
+        for before in std::mem::take(&mut self.units[earlier].predecessors) {
+            self.units[before].successors.remove(&earlier);
             if before != later {
                 self.add_edge(before, later);
             }
         }
-        for after in std::mem::take(&mut self.steps[earlier].successors) {
-            self.steps[after].predecessors.remove(&earlier);
+        for after in std::mem::take(&mut self.units[earlier].successors) {
+            self.units[after].predecessors.remove(&earlier);
             if after != later {
                 self.add_edge(later, after);
             }
         }
     }
 
-    /// Whether `to` must wait for some other step that waits for `from`. A search that runs long answers yes.
-    pub fn has_indirect_path(&self, from: StepId, to: StepId) -> bool {
+    /// Whether `to` must wait for some other unit that waits for `from`. A search that runs long answers yes.
+    pub fn has_indirect_path(&self, from: UnitId, to: UnitId) -> bool {
         const SEARCH_LIMIT: usize = 2048;
         interrupt::checkpoint();
-        if self.steps[to].predecessors.iter().all(|&before| before == from) {
+        if self.units[to].predecessors.iter().all(|&before| before == from) {
             return false;
         }
-        let successors = |step: StepId| self.steps[step].successors.iter().copied().take(SEARCH_LIMIT + 2);
-        let mut pending: Vec<StepId> = successors(from).filter(|&step| step != to).collect();
-        let mut seen: FxHashSet<StepId> = pending.iter().copied().collect();
-        while let Some(step) = pending.pop() {
-            if step == to || seen.len() > SEARCH_LIMIT {
+        let successors = |unit: UnitId| self.units[unit].successors.iter().copied().take(SEARCH_LIMIT + 2);
+        let mut pending: Vec<UnitId> = successors(from).filter(|&unit| unit != to).collect();
+        let mut seen: FxHashSet<UnitId> = pending.iter().copied().collect();
+        while let Some(unit) = pending.pop() {
+            if unit == to || seen.len() > SEARCH_LIMIT {
                 return true;
             }
-            pending.extend(successors(step).filter(|&next| seen.insert(next)));
+            pending.extend(successors(unit).filter(|&next| seen.insert(next)));
         }
         false
     }
@@ -214,19 +214,19 @@ impl<'f> Graph<'f> {
     pub fn remove_dead_writes(&mut self) {
         let mut live: Vec<bool> = self.buffers.iter().map(|buffer| buffer.escapes).collect();
         self.write_backs.iter().for_each(|write_back| live[write_back.source] = true);
-        for step in &self.steps {
-            match &step.work {
+        for unit in &self.units {
+            match &unit.work {
                 Work::Group(group, _) => group.read_buffers().for_each(|buffer| live[buffer] = true),
                 Work::Capture(home, _) => live[home.buffer] = true,
                 Work::Opaque(_) | Work::Join | Work::Merged(_) => {}
             }
         }
-        for step in 0..self.steps.len() {
-            let Some(group) = self.group(step) else { continue };
+        for unit in 0..self.units.len() {
+            let Some(group) = self.group(unit) else { continue };
             if group.writes.iter().any(|write| !live[self.whole(write.buffer)]) {
                 let mut group = group.clone();
                 group.writes.retain(|write| live[self.whole(write.buffer)]);
-                self.set_group(step, group.pruned());
+                self.set_group(unit, group.pruned());
             }
         }
     }

@@ -3,7 +3,7 @@
 use primfuse_dialects::{Expr, OpKind};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::graph::{Graph, Home, StepId, WriteBack};
+use super::graph::{Graph, Home, UnitId, WriteBack};
 use crate::group::{BufferId, Copier, Group, Kind, Node, Write};
 
 pub(super) fn resolve_write_backs(graph: &mut Graph) {
@@ -15,7 +15,7 @@ pub(super) fn resolve_write_backs(graph: &mut Graph) {
     for write_back in &write_backs {
         let input = write_back.target.buffer;
         if lent.contains(&input) {
-            graph.buffers[input].readers = (0..graph.steps.len()).collect();
+            graph.buffers[input].readers = (0..graph.units.len()).collect();
         }
         let may_go_in_place = updates[&input] == 1 && !lent.contains(&input);
         match may_go_in_place.then(|| first_writer_if_safe(graph, write_back)).flatten() {
@@ -26,7 +26,7 @@ pub(super) fn resolve_write_backs(graph: &mut Graph) {
     copies.into_iter().for_each(|write_back| add_copy(graph, write_back));
 }
 
-/// The buffers of which an opaque op may have returned a view. Any later step may read through that.
+/// The buffers of which an opaque op may have returned a view. Any later unit may read through that.
 fn lent_buffers(graph: &Graph) -> FxHashSet<BufferId> {
     let mut lent = FxHashSet::default();
     for op in &graph.function.body.ops {
@@ -38,17 +38,17 @@ fn lent_buffers(graph: &Graph) -> FxHashSet<BufferId> {
     lent
 }
 
-/// The steps that read the input's old contents.
-fn old_readers(graph: &Graph, input: BufferId) -> impl Iterator<Item = StepId> + use<> {
+/// The units that read the input's old contents.
+fn old_readers(graph: &Graph, input: BufferId) -> impl Iterator<Item = UnitId> + use<> {
     graph.resolve_all(&graph.buffers[input].readers).into_iter()
 }
 
-fn first_writer_if_safe(graph: &Graph, WriteBack { source, target, .. }: &WriteBack) -> Option<StepId> {
+fn first_writer_if_safe(graph: &Graph, WriteBack { source, target, .. }: &WriteBack) -> Option<UnitId> {
     let writer = graph.resolve(*graph.buffers[*source].writers.first()?);
     let group = graph.group(writer)?;
     let write = group.writes.iter().find(|write| write.buffer == *source)?;
     let waits =
-        |reader: StepId| graph.steps[writer].successors.contains(&reader) || graph.has_indirect_path(writer, reader);
+        |reader: UnitId| graph.units[writer].successors.contains(&reader) || graph.has_indirect_path(writer, reader);
     if old_readers(graph, target.buffer).any(|reader| reader != writer && waits(reader)) {
         return None;
     }
@@ -66,16 +66,16 @@ fn first_writer_if_safe(graph: &Graph, WriteBack { source, target, .. }: &WriteB
 }
 
 /// Makes every use of the write-back's own buffer a use of the input.
-fn redirect(graph: &mut Graph, WriteBack { source, target, .. }: &WriteBack, writer: StepId) {
+fn redirect(graph: &mut Graph, WriteBack { source, target, .. }: &WriteBack, writer: UnitId) {
     for reader in old_readers(graph, target.buffer).filter(|&reader| reader != writer) {
         graph.add_edge(reader, writer);
     }
     let buffer = &graph.buffers[*source];
-    for step in graph.resolve_all(&[&buffer.writers[..], &buffer.readers].concat()) {
-        if let super::graph::Work::Capture(home, _) = &mut graph.steps[step].work {
+    for unit in graph.resolve_all(&[&buffer.writers[..], &buffer.readers].concat()) {
+        if let super::graph::Work::Capture(home, _) = &mut graph.units[unit].work {
             *home = Home { buffer: target.buffer, offset: &home.offset + &target.offset, ..home.clone() };
         }
-        let Some(group) = graph.group(step) else { continue };
+        let Some(group) = graph.group(unit) else { continue };
         let mut moved = Group::new(group.parallel_axes(), group.reduced_axes());
         Copier::new(group, &group.positions()).copy_writes(&mut moved, &mut |moved: &mut Group, _, node: &Node| {
             match &node.kind {
@@ -96,7 +96,7 @@ fn redirect(graph: &mut Graph, WriteBack { source, target, .. }: &WriteBack, wri
             let unchanged = Kind::Read { buffer: write.buffer, index: write.index.clone(), guard: Vec::new() };
             write.combine.is_some() || nodes[write.value].kind != unchanged
         });
-        graph.set_group(step, moved.pruned());
+        graph.set_group(unit, moved.pruned());
     }
 }
 

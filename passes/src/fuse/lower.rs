@@ -5,9 +5,9 @@ use primfuse_dialects::{DType, Error, Expr, Fault, Layout, Op, OpKind, Prim, Red
 use primfuse_dialects::{TensorType, Value, VarKind};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::graph::{Graph, StepId};
+use super::graph::{Graph, UnitId};
 use super::placement::Placement;
-use crate::group::{Group, Kind, NodeId};
+use crate::group::{Group, Kind, NodeId, Site};
 
 /// An index into a tensor. Where the guard fails it may be out of range, and the element is not used.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -25,8 +25,8 @@ const MAX_ATOMS: usize = 48;
 pub(super) struct Values<'f> {
     pub definitions: Vec<Option<&'f Op>>,
     pub placements: Vec<Placement>,
-    /// The symbol and the step that carry each result of `prims.transfer`.
-    pub captures: FxHashMap<Value, (Expr, StepId)>,
+    /// The symbol and the unit that carry each result of `prims.transfer`.
+    pub captures: FxHashMap<Value, (Expr, UnitId)>,
 }
 
 impl Values<'_> {
@@ -43,8 +43,8 @@ pub(super) struct Lowering<'a, 'f> {
     places: IndexSet<Place, FxBuildHasher>,
     elements: FxHashMap<(Value, PlaceId), NodeId>,
     pub group: Group,
-    /// The capture steps that the group needs.
-    pub captures: Vec<StepId>,
+    /// The capture units that the group needs.
+    pub captures: Vec<UnitId>,
 }
 
 impl<'a, 'f> Lowering<'a, 'f> {
@@ -74,8 +74,8 @@ impl<'a, 'f> Lowering<'a, 'f> {
             }
             None => {
                 let (first, last) = (self.group.index(Expr::ZERO), self.group.index(extent - 1));
-                let below = self.group.map(ScalarOp::Min, &[index, last]);
-                let clamped = self.group.map(ScalarOp::Max, &[below, first]);
+                let capped = self.group.map(ScalarOp::Min, &[index, last]);
+                let clamped = self.group.map(ScalarOp::Max, &[capped, first]);
                 checks.push(self.group.map(ScalarOp::Eq, &[clamped, index]));
                 Expr::var(VarKind::Data, clamped, extent)
             }
@@ -135,6 +135,13 @@ impl<'a, 'f> Lowering<'a, 'f> {
     }
 
     fn compute(&mut self, value: Value, place: PlaceId) -> Result<NodeId> {
+        let user = std::mem::replace(&mut self.group.site, Site(Some(value)));
+        let node = self.apply_definition(value, place);
+        self.group.site = user;
+        node
+    }
+
+    fn apply_definition(&mut self, value: Value, place: PlaceId) -> Result<NodeId> {
         let ty = self.tensor(value)?;
         let op =
             self.values.definitions[value.index()].ok_or_else(|| Error::invalid("a parameter cannot be computed"))?;
@@ -156,8 +163,8 @@ impl<'a, 'f> Lowering<'a, 'f> {
             Prim::Size { value } => return Ok(self.group.index(value.clone())),
             Prim::Iota { dim } => return Ok(self.group.index(index[*dim].clone())),
             Prim::Transfer => {
-                let (symbol, step) = self.values.captures[&value].clone();
-                self.captures.push(step);
+                let (symbol, unit) = self.values.captures[&value].clone();
+                self.captures.push(unit);
                 return Ok(self.group.decode(symbol, ty.dtype));
             }
             Prim::Check { fault } => {

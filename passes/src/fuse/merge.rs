@@ -1,20 +1,32 @@
 //! Joining two groups into one, where they touch the same elements at the same points.
+//!
+//! A producer over `[6]` writes `t[i]`. A consumer over `[2]` rows of `[3]` sums `t[3*r + k]`.
+//!
+//! 1. Each walks `t` from its largest stride to its smallest: the producer as `[6]`, the consumer as `[2, 3]`.
+//! 2. [`refine`] cuts both lists into common factors, `[2, 3]`. In that [`Domain`], the producer's `i` is `3*r + k`.
+//! 3. [`join`] copies both groups there. The read of `t[3*r + k]` now has the index of the write, so it becomes the
+//!    written value. A read of `t[5 - 3*r - k]` would need another thread's element, and the merge would be refused.
+//! 4. If nothing else reads `t`, a later pass drops the write.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use primfuse_dialects::{Expr, Layout};
 
 use super::Refusal;
-use super::graph::{Graph, StepId, Work};
-use crate::group::{Access, BufferId, Copier, Group, Kind, Node};
+use super::graph::{Graph, UnitId, Work};
+use crate::group::{Access, BufferId, Copier, Group, Kind, MINOR_ACCESS, Node};
 
 /// Larger groups cost more in compile time and registers than they save in traffic.
 const MAX_NODES: usize = 640;
 /// Instructions an element. A node may stand for dozens, and LLVM's time and memory outgrow their number.
 const MAX_INSTRUCTIONS: u32 = 1536;
+/// Each buffer is an argument of the kernel, and each one that is read has loads in flight, which take registers.
 const MAX_WRITES: usize = 256;
 const MAX_BUFFERS: usize = 64;
+/// A row that is too long to hold is read again in every pass.
 const MAX_PASSES: usize = 4;
+/// How many pairs of accesses to a common buffer, the largest first, may propose a common domain.
+const MAX_DOMAINS: usize = 4;
 /// How many of the latest readers of a buffer are tried as siblings.
 const MAX_SIBLINGS: usize = 8;
 /// Siblings further apart than this many opaque ops would keep a result alive too long.
@@ -22,65 +34,65 @@ const MAX_SIBLING_DISTANCE: usize = 4;
 
 type Reason = &'static str;
 
-/// Merges the newest step with its producers, and with groups that read what it reads, most bytes saved first.
-pub(super) fn merge_with_neighbours(graph: &mut Graph, step: StepId) {
-    let mut pending = candidates(graph, step);
+/// Merges the newest unit with its producers, and with groups that read what it reads, most bytes saved first.
+pub(super) fn merge_with_neighbours(graph: &mut Graph, unit: UnitId) {
+    let mut pending = candidates(graph, unit);
     let mut refused = Vec::new();
     while let Some(other) = pending.pop() {
-        match try_merge(graph, other, step) {
+        match try_merge(graph, other, unit) {
             Ok(merged) => {
-                graph.absorb(other, step);
-                graph.set_group(step, merged);
-                // A step that stood between two groups may now be a part of one.
+                graph.absorb(other, unit);
+                graph.set_group(unit, merged);
+                // A unit that stood between two groups may now be a part of one.
                 pending.extend(refused.drain(..).rev().map(|(other, _)| other));
             }
             Err(reason) => refused.push((other, reason)),
         }
     }
     for (other, reason) in refused {
-        if graph.steps[step].predecessors.contains(&other) {
-            graph.refusals.push(Refusal { location: graph.steps[step].location.clone(), reason: reason.into() });
+        if graph.units[unit].predecessors.contains(&other) {
+            graph.refusals.push(Refusal { location: graph.units[unit].location.clone(), reason: reason.into() });
         }
     }
 }
 
 /// The groups worth trying, the best last.
-fn candidates(graph: &Graph, step: StepId) -> Vec<StepId> {
-    let Some(group) = graph.group(step) else { return Vec::new() };
+fn candidates(graph: &Graph, unit: UnitId) -> Vec<UnitId> {
+    let Some(group) = graph.group(unit) else { return Vec::new() };
     let accesses = group.accesses(&|size| graph.sizes.hint(size));
     let largest = accesses.iter().map(|access| access.bytes).max().unwrap_or(0);
-    let mut savings: BTreeMap<StepId, i64> = BTreeMap::new();
+    let mut savings: BTreeMap<UnitId, i64> = BTreeMap::new();
     for read in accesses.iter().filter(|access| !access.is_write) {
         let buffer = &graph.buffers[read.buffer];
-        let is_near = |other: &StepId| graph.steps[step].segment - graph.steps[*other].segment <= MAX_SIBLING_DISTANCE;
+        let is_near = |other: &UnitId| graph.units[unit].segment - graph.units[*other].segment <= MAX_SIBLING_DISTANCE;
         let readers = buffer.readers.iter().rev().take(MAX_SIBLINGS).map(|&reader| graph.resolve(reader));
-        let siblings = readers.filter(is_near).filter(|_| read.bytes >= largest / 8);
+        let siblings = readers.filter(is_near).filter(|_| read.bytes >= largest / MINOR_ACCESS);
         for other in graph.resolve_all(buffer.producers()).into_iter().chain(siblings) {
-            if other != step && graph.group(other).is_some() {
+            if other != unit && graph.group(other).is_some() {
                 let saved = savings.entry(other).or_default();
                 *saved = saved.saturating_add(read.bytes);
             }
         }
     }
-    let mut candidates: Vec<StepId> = savings.keys().copied().collect();
+    let mut candidates: Vec<UnitId> = savings.keys().copied().collect();
     candidates.sort_by_key(|other| savings[other]);
     candidates
 }
 
-fn try_merge(graph: &Graph, other: StepId, step: StepId) -> Result<Group, Reason> {
+fn try_merge(graph: &Graph, other: UnitId, unit: UnitId) -> Result<Group, Reason> {
     // After earlier merges, either one may be the producer.
-    let (first, second) = if graph.steps[step].successors.contains(&other) { (step, other) } else { (other, step) };
+    let (first, second) = if graph.units[unit].successors.contains(&other) { (unit, other) } else { (other, unit) };
     let (producer, consumer) = graph.group(first).zip(graph.group(second)).ok_or("one of them is not a group")?;
     join_groups(graph, (first, producer), (second, consumer))
 }
 
-/// One group that does the work of two steps, of which only the second may need the other's results.
+/// One group that does the work of two units, of which only the second may need the other's results.
 pub(super) fn join_groups(
     graph: &Graph,
-    (first, producer): (StepId, &Group),
-    (second, consumer): (StepId, &Group),
+    (first, producer): (UnitId, &Group),
+    (second, consumer): (UnitId, &Group),
 ) -> Result<Group, Reason> {
-    let device = |step: StepId| if let Work::Group(_, device) = graph.steps[step].work { Some(device) } else { None };
+    let device = |unit: UnitId| if let Work::Group(_, device) = graph.units[unit].work { Some(device) } else { None };
     if device(first) != device(second) {
         return Err("they run on different devices");
     }
@@ -114,7 +126,7 @@ pub(super) fn join_groups(
         own.iter().flat_map(|a| theirs.iter().filter(|b| b.buffer == a.buffer).map(move |b| (a, b))).collect();
     shared.sort_by_key(|(a, b)| std::cmp::Reverse((a.bytes.min(b.bytes), a.is_write)));
     let mut reason = "their shapes do not correspond";
-    for (a, b) in shared.into_iter().take(4) {
+    for (a, b) in shared.into_iter().take(MAX_DOMAINS) {
         let Some(domain) = Domain::shared((producer, a), (consumer, b)) else { continue };
         match join(producer, consumer, &domain, &written)
             .and_then(|merged| check_worth(merged, producer, consumer, &hint))
@@ -126,11 +138,11 @@ pub(super) fn join_groups(
     Err(reason)
 }
 
-/// Whether a step updates a buffer that an earlier one filled.
-fn is_scatter(graph: &Graph, step: StepId) -> bool {
+/// Whether a unit updates a buffer that an earlier one filled.
+fn is_scatter(graph: &Graph, unit: UnitId) -> bool {
     let overwrites =
-        |buffer: BufferId| graph.buffers[buffer].writers.first().is_some_and(|&first| graph.resolve(first) != step);
-    graph.group(step).is_some_and(|group| group.writes.iter().any(|write| overwrites(write.buffer)))
+        |buffer: BufferId| graph.buffers[buffer].writers.first().is_some_and(|&first| graph.resolve(first) != unit);
+    graph.group(unit).is_some_and(|group| group.writes.iter().any(|write| overwrites(write.buffer)))
 }
 
 /// Axes that refine those of two groups.

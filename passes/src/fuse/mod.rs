@@ -6,7 +6,7 @@
 //!    `column_sums` then moves sums across rows into the kernels that hold those rows.
 //! 4. `in_place` lets a write-back go straight to its input where no one still needs the old value.
 //!    `overwrite` does the same for a new result, with an operand that dies there.
-//! 5. `pack` orders the steps and lets independent groups share a launch, and `emit` writes the program.
+//! 5. `pack` orders the units and lets independent groups share a launch, and `emit` writes the program.
 
 mod column_sums;
 mod emit;
@@ -21,7 +21,7 @@ mod placement;
 mod reuse;
 mod roots;
 
-use primfuse_dialects::{Function, Location, Module, Result};
+use primfuse_dialects::{Function, Location, Module, Result, Targets};
 
 /// A program whose prims have become launches.
 #[derive(Clone, Debug)]
@@ -41,13 +41,13 @@ pub struct Refusal {
     pub reason: String,
 }
 
-/// Fuses a program of prims and opaque ops.
+/// Fuses a program of prims and opaque ops, for the machines of `targets`.
 ///
 /// `donated_inputs` are the positions, in rising order, of the parameters that the program may overwrite.
-pub fn fuse(function: &Function, donated_inputs: &[usize]) -> Result<Fused> {
+pub fn fuse(function: &Function, targets: &Targets, donated_inputs: &[usize]) -> Result<Fused> {
     let function = reuse::reuse_copies(function);
     let mut graph = roots::build_graph(&function)?;
-    column_sums::fold_column_sums(&mut graph);
+    column_sums::fold_column_sums(&mut graph, targets);
     graph.remove_dead_writes();
     in_place::resolve_write_backs(&mut graph);
     overwrite::overwrite_dead_operands(&mut graph, donated_inputs);

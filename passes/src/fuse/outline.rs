@@ -32,7 +32,13 @@ pub(super) enum Variable {
 impl Body {
     pub fn group(&self) -> Group {
         let nodes = self.nodes.iter().cloned().collect();
-        Group { axes: self.axes.clone(), parallel: self.parallel, nodes, writes: self.writes.clone() }
+        Group {
+            axes: self.axes.clone(),
+            parallel: self.parallel,
+            nodes,
+            writes: self.writes.clone(),
+            ..Group::default()
+        }
     }
 }
 

@@ -4,14 +4,14 @@
 
 use primfuse_dialects::{Expr, Layout, Prim, TensorType, Value};
 
-use super::graph::{Graph, Origin, StepId, Work};
+use super::graph::{Graph, Origin, UnitId, Work};
 use super::reuse::is_library_call;
 use crate::group::{BufferId, Group, Kind, Write};
 
 /// How the program uses one buffer, its parts included.
 #[derive(Clone, Default)]
 struct Usage {
-    readers: Vec<StepId>,
+    readers: Vec<UnitId>,
     writes: usize,
     /// Whether the caller, or an op that may keep it, can tell that it changes.
     is_observable: bool,
@@ -19,10 +19,10 @@ struct Usage {
 
 pub(super) fn overwrite_dead_operands(graph: &mut Graph, donated_inputs: &[usize]) {
     let mut usages = usages(graph, donated_inputs);
-    for step in 0..graph.steps.len() {
-        for position in 0..graph.group(step).map_or(0, |group| group.writes.len()) {
-            let Some(operand) = dead_operand(graph, &usages, step, position) else { continue };
-            let Work::Group(group, _) = &mut graph.steps[step].work else { continue };
+    for unit in 0..graph.units.len() {
+        for position in 0..graph.group(unit).map_or(0, |group| group.writes.len()) {
+            let Some(operand) = dead_operand(graph, &usages, unit, position) else { continue };
+            let Work::Group(group, _) = &mut graph.units[unit].work else { continue };
             let result = std::mem::replace(&mut group.writes[position].buffer, operand);
             graph.buffers[result].origin = Origin::Part { whole: operand, offset: Expr::ZERO };
             usages[operand].is_observable = true;
@@ -39,14 +39,14 @@ fn usages(graph: &Graph, donated_inputs: &[usize]) -> Vec<Usage> {
     let mut observed: Vec<BufferId> =
         kept.map(|(_, param)| param).chain(updated).chain(&body.results).filter_map(buffer_of).collect();
 
-    for (step, own) in graph.steps.iter().enumerate() {
+    for (unit, own) in graph.units.iter().enumerate() {
         match &own.work {
             Work::Group(group, _) => {
-                group.read_buffers().for_each(|buffer| usages[graph.whole(buffer)].readers.push(step));
+                group.read_buffers().for_each(|buffer| usages[graph.whole(buffer)].readers.push(unit));
                 group.writes.iter().for_each(|write| usages[graph.whole(write.buffer)].writes += 1);
             }
             Work::Opaque(op) if is_library_call(op) => {
-                op.operands.iter().filter_map(buffer_of).for_each(|buffer| usages[buffer].readers.push(step));
+                op.operands.iter().filter_map(buffer_of).for_each(|buffer| usages[buffer].readers.push(unit));
             }
             Work::Opaque(op) => observed.extend(op.operands.iter().chain(&op.results).filter_map(buffer_of)),
             Work::Capture(home, _) => observed.push(graph.whole(home.buffer)),
@@ -57,12 +57,12 @@ fn usages(graph: &Graph, donated_inputs: &[usize]) -> Vec<Usage> {
     usages
 }
 
-/// A buffer that the write at `position` of the group `step` may go to instead of its own.
-fn dead_operand(graph: &Graph, usages: &[Usage], step: StepId, position: usize) -> Option<BufferId> {
-    let group = graph.group(step)?;
+/// A buffer that the write at `position` of the group `unit` may go to instead of its own.
+fn dead_operand(graph: &Graph, usages: &[Usage], unit: UnitId, position: usize) -> Option<BufferId> {
+    let group = graph.group(unit)?;
     let write = &group.writes[position];
     let result = &graph.buffers[write.buffer];
-    let is_plain = !write.per_row && write.combine.is_none() && write.slots.is_none();
+    let is_plain = !write.per_row && write.combine.is_none() && write.bins.is_none();
     // What the program returns stays a tensor of its own, whose memory the caller may supply.
     let own = &usages[write.buffer];
     if !is_plain || !matches!(result.origin, Origin::Fresh) || own.writes != 1 || own.is_observable {
@@ -73,7 +73,7 @@ fn dead_operand(graph: &Graph, usages: &[Usage], step: StepId, position: usize) 
         !usage.is_observable
             && have_equal_room(&graph.buffers[operand].ty, &result.ty)
             && reads_only_what_it_overwrites(group, operand, write)
-            && usage.readers.iter().rev().all(|&reader| reader == step || surely_precedes(graph, reader, step))
+            && usage.readers.iter().rev().all(|&reader| reader == unit || surely_precedes(graph, reader, unit))
     })
 }
 
@@ -95,12 +95,12 @@ fn reads_only_what_it_overwrites(group: &Group, operand: BufferId, write: &Write
     })
 }
 
-/// Whether `step` waits for `earlier` already, as far as their neighbours show: opaque ops run in order. A new edge
+/// Whether `unit` waits for `earlier` already, as far as their neighbours show: opaque ops run in order. A new edge
 /// could keep two groups from sharing a launch.
-fn surely_precedes(graph: &Graph, earlier: StepId, step: StepId) -> bool {
-    let is_opaque = |step: &StepId| matches!(graph.steps[*step].work, Work::Opaque(_));
-    let awaited = &graph.steps[step].predecessors;
-    let next_opaque = std::iter::once(earlier).chain(graph.steps[earlier].successors.iter().copied()).find(is_opaque);
+fn surely_precedes(graph: &Graph, earlier: UnitId, unit: UnitId) -> bool {
+    let is_opaque = |unit: &UnitId| matches!(graph.units[*unit].work, Work::Opaque(_));
+    let awaited = &graph.units[unit].predecessors;
+    let next_opaque = std::iter::once(earlier).chain(graph.units[earlier].successors.iter().copied()).find(is_opaque);
     let last_opaque = awaited.iter().rev().copied().find(is_opaque);
     awaited.contains(&earlier) || next_opaque.zip(last_opaque).is_some_and(|(next, last)| next <= last)
 }

@@ -1,4 +1,4 @@
-//! The order of the steps, and horizontal fusion: groups that are ready together share a launch.
+//! The order of the units, and horizontal fusion: groups that are ready together share a launch.
 //!
 //! Groups that differ only in their outer extent and their constants also share one body.
 
@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use indexmap::{IndexMap, IndexSet};
 use primfuse_dialects::Device;
 
-use super::graph::{Graph, StepId, Work};
+use super::graph::{Graph, UnitId, Work};
 use super::outline::{Body, Outlined, Variable, outline, variables};
 use crate::group::Group;
 
@@ -15,9 +15,9 @@ use crate::group::Group;
 const MAX_BODIES: usize = 12;
 
 pub(super) enum Action {
-    Single(StepId),
-    /// The members, and the step that the first of them came from.
-    Launch(Vec<Outlined>, StepId),
+    Single(UnitId),
+    /// The members, and the unit that the first of them came from.
+    Launch(Vec<Outlined>, UnitId),
 }
 
 struct Candidate {
@@ -37,34 +37,34 @@ pub(super) fn order_and_pack(graph: &Graph) -> Vec<Action> {
         }
         _ => None,
     };
-    let candidates: Vec<Option<Candidate>> = graph.steps.iter().map(|step| candidate(&step.work)).collect();
+    let candidates: Vec<Option<Candidate>> = graph.units.iter().map(|unit| candidate(&unit.work)).collect();
 
-    let mut waiting: Vec<usize> = graph.steps.iter().map(|step| step.predecessors.len()).collect();
-    let is_ready = |&step: &StepId| waiting[step] == 0 && !matches!(graph.steps[step].work, Work::Merged(_));
-    let mut ready: BTreeSet<StepId> = (0..waiting.len()).filter(is_ready).collect();
+    let mut waiting: Vec<usize> = graph.units.iter().map(|unit| unit.predecessors.len()).collect();
+    let is_ready = |&unit: &UnitId| waiting[unit] == 0 && !matches!(graph.units[unit].work, Work::Merged(_));
+    let mut ready: BTreeSet<UnitId> = (0..waiting.len()).filter(is_ready).collect();
     let mut actions = Vec::new();
     while let Some(&first) = ready.first() {
         let mut done = vec![first];
         if let Some(leader) = &candidates[first] {
             // Taking groups from beyond the next opaque op would keep their results alive for longer.
-            let nearby = ready.iter().take_while(|&&step| graph.steps[step].segment <= graph.steps[first].segment);
+            let nearby = ready.iter().take_while(|&&unit| graph.units[unit].segment <= graph.units[first].segment);
             let mut members: IndexMap<usize, Vec<&Group>> = IndexMap::new();
             done.clear();
-            for (step, other) in nearby.filter_map(|&step| Some((step, candidates[step].as_ref()?))) {
+            for (unit, other) in nearby.filter_map(|&unit| Some((unit, candidates[unit].as_ref()?))) {
                 let both_pointwise = !leader.group.is_reduction() && !other.group.is_reduction();
                 let has_room = members.contains_key(&other.family) || members.len() < MAX_BODIES;
                 if other.device == leader.device && (other.family == leader.family || both_pointwise && has_room) {
                     members.entry(other.family).or_default().push(&other.group);
-                    done.push(step);
+                    done.push(unit);
                 }
             }
             actions.push(Action::Launch(members.values().flat_map(|family| share_a_body(family)).collect(), first));
-        } else if matches!(graph.steps[first].work, Work::Opaque(_) | Work::Capture(..)) {
+        } else if matches!(graph.units[first].work, Work::Opaque(_) | Work::Capture(..)) {
             actions.push(Action::Single(first));
         }
-        for step in done {
-            ready.remove(&step);
-            for &next in &graph.steps[step].successors {
+        for unit in done {
+            ready.remove(&unit);
+            for &next in &graph.units[unit].successors {
                 waiting[next] -= 1;
                 if waiting[next] == 0 {
                     ready.insert(next);

@@ -1,6 +1,16 @@
 //! Store or recompute: which values get a place in memory, judged by the bytes and instructions that they cost.
 //!
 //! Storing is only a proposal. If all the users then merge with the producer, the value stays in registers.
+//!
+//! Each value has a [`Recipe`]: what a user would read and compute to make it again. With `a`, `b` and `c` of one size:
+//!
+//! ```text
+//! s = a + b + c    two users; reads three times its own bytes   stored
+//! t = -a           two users; reads as much as it is            recomputed, if `a` is small
+//! u = s * t        one user                                     recomputed: reads `s` and `a`
+//! m = sum(u)       too long to unroll                           required
+//! r = s + t + m    returned                                     stored, in the result
+//! ```
 
 use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, ScalarOp, TensorType, Value, interrupt};
 
@@ -15,7 +25,16 @@ const MAX_INLINE_READS: usize = 24;
 const WORTH_SHARING: f64 = 50.0;
 /// The same, for a value that a broadcast would recompute many times over a large tensor.
 const WORTH_HOISTING: f64 = 20.0;
+/// Elements, from which moving a tensor takes longer than a launch.
 const LARGE_TENSOR: f64 = (1 << 18) as f64;
+/// A stored value is written once and read once, so its recipe must read this many times its bytes to lose.
+const ROUND_TRIP: f64 = 2.0;
+/// More than one use. Slices count as fractions, whose sum may be rounded up.
+const SEVERAL_USES: f64 = 1.01;
+/// From this factor on, a broadcast or a gather counts as repeating its operand.
+const MANY_REPEATS: f64 = 8.0;
+/// The share of an exact op's instructions that its approximation takes.
+const APPROXIMATE_COST: f64 = 0.4;
 
 /// Weights by the value that they stem from, so that a shared subexpression counts once.
 #[derive(Clone, Default)]
@@ -113,7 +132,11 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
         }
         if let (OpKind::Prim(prim), Some(&source)) = (&op.kind, op.operands.first()) {
             let ratio = numel(result) / numel(source).max(1.0);
-            let copies = if matches!(prim, Prim::Reduce { .. }) { 1.0 / ratio.max(0.1) } else { 1.0 };
+            let copies = if matches!(prim, Prim::Reduce { .. }) {
+                1.0 / ratio.max(1.0 / (MAX_UNROLLED_REDUCTION + 1) as f64)
+            } else {
+                1.0
+            };
             for tally in [&mut recipe.instructions, &mut recipe.ops, &mut recipe.reads] {
                 tally.collapse(result, copies);
             }
@@ -129,8 +152,8 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
         let (instructions, read, own) = (recipe.instructions.total(), recipe.bytes.total(), bytes(result));
         let too_large = recipe.ops.total() > MAX_INLINE_OPS as f64 || recipe.reads.total() > MAX_INLINE_READS as f64;
         // Reading one small tensor again costs less than the launch that storing might take.
-        let saves_bytes = read >= 2.0 * own && (recipe.reads.total() > 1.0 || numel(result) >= LARGE_TENSOR);
-        let worth_storing = uses[result.index()] > 1.01 && (saves_bytes || instructions > WORTH_SHARING)
+        let saves_bytes = read >= ROUND_TRIP * own && (recipe.reads.total() > 1.0 || numel(result) >= LARGE_TENSOR);
+        let worth_storing = uses[result.index()] > SEVERAL_USES && (saves_bytes || instructions > WORTH_SHARING)
             || repeated[result.index()] && instructions >= WORTH_HOISTING
             || written[result.index()] && read >= own;
         let stored = too_large || worth_storing && !is_transparent(function, op) && !op.operands.is_empty();
@@ -143,7 +166,7 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
 /// The instructions an element that an op adds to its users; `None` if it cannot be recomputed inside them.
 fn own_work(function: &Function, op: &Op, spreads: bool) -> Option<f64> {
     match &op.kind {
-        OpKind::Scalar { op, approx } => Some(f64::from(op.cost()) * if *approx { 0.4 } else { 1.0 }),
+        OpKind::Scalar { op, approx } => Some(f64::from(op.cost()) * if *approx { APPROXIMATE_COST } else { 1.0 }),
         OpKind::Prim(Prim::Scan { .. } | Prim::Scatter { .. } | Prim::Materialize | Prim::AsStrided) => None,
         OpKind::Prim(Prim::Reduce { dims, .. }) => {
             unrolled_length(function.ty(op.operands[0]).as_tensor()?, dims, spreads).map(|length| length as f64)
@@ -192,7 +215,7 @@ fn demand(function: &Function, numel: &impl Fn(Value) -> f64) -> Demand {
         for (position, &operand) in op.operands.iter().enumerate() {
             let ratio = op.results.first().map_or(1.0, |&result| numel(result) / numel(operand).max(1.0));
             if matches!(op.kind, OpKind::Prim(Prim::Broadcast { .. } | Prim::Gather { .. })) {
-                demand.repeated[operand.index()] |= ratio >= 8.0 && numel(op.results[0]) >= LARGE_TENSOR;
+                demand.repeated[operand.index()] |= ratio >= MANY_REPEATS && numel(op.results[0]) >= LARGE_TENSOR;
             }
             if transparent || matches!(op.kind, OpKind::Scalar { .. }) {
                 demand.spreads[operand.index()] |= ratio > 1.0 || demand.spreads[op.results[0].index()];

@@ -4,11 +4,11 @@ use primfuse_dialects::Value;
 use primfuse_dialects::{Error, Expr, Fault, Function, Layout, Op, OpKind, Prim, Result, Symbol, TensorType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::graph::{Graph, Home, Origin, StepId, Work, WriteBack};
+use super::graph::{Graph, Home, Origin, UnitId, Work, WriteBack};
 use super::lower::{Lowering, Values, interleave};
 use super::merge::merge_with_neighbours;
 use super::placement::{Placement, is_written_in_parts, place_values};
-use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Write};
+use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Site, Write};
 
 /// Up to this many parts, a `cat`'s readers wait for each directly, and a refused fusion can name it.
 const MAX_UNJOINED_PARTS: usize = 32;
@@ -124,7 +124,7 @@ impl<'f> Roots<'f> {
             OpKind::Aten(_) => {
                 let reads = self.escape(&op.operands)?;
                 let writes: Vec<BufferId> = op.results.iter().filter_map(|&result| self.adopt(result)).collect();
-                self.graph.add_step(Work::Opaque(op), &reads, &writes, &op.location);
+                self.graph.add_unit(Work::Opaque(op), &reads, &writes, &op.location);
                 Ok(())
             }
             OpKind::Prim(Prim::AsStrided) => {
@@ -171,8 +171,8 @@ impl<'f> Roots<'f> {
         let symbol = Symbol::new(&format!("captured{}", self.values.captures.len()), None);
         self.graph.sizes.symbols.push((symbol.clone(), 0));
         let reads = [home.buffer];
-        let step = self.graph.add_step(Work::Capture(home, symbol.clone()), &reads, &[], &op.location);
-        self.values.captures.insert(op.results[0], (symbol.into(), step));
+        let unit = self.graph.add_unit(Work::Capture(home, symbol.clone()), &reads, &[], &op.location);
+        self.values.captures.insert(op.results[0], (symbol.into(), unit));
         Ok(())
     }
 
@@ -197,7 +197,7 @@ impl<'f> Roots<'f> {
         let domain = if reduced_dims.is_empty() { &ty.shape } else { &source_ty.shape };
         let kept_dims: Vec<usize> = (0..domain.len()).filter(|dim| !reduced_dims.contains(dim)).collect();
         let extents = |dims: &[usize]| dims.iter().map(|&dim| domain[dim].clone()).collect::<Vec<_>>();
-        let group = Group::new(&extents(&kept_dims), &extents(reduced_dims));
+        let group = Group { site: Site(Some(value)), ..Group::new(&extents(&kept_dims), &extents(reduced_dims)) };
         let positions = group.positions();
         let (row, along) = positions.split_at(group.parallel);
         let point = interleave(row, reduced_dims, along);
@@ -297,14 +297,14 @@ impl<'f> Roots<'f> {
     }
 
     /// Adds a group whose result has the type `ty`, and merges it where it can.
-    fn add_group(&mut self, group: &Group, captures: &[StepId], ty: &TensorType, op: &Op) {
+    fn add_group(&mut self, group: &Group, captures: &[UnitId], ty: &TensorType, op: &Op) {
         if ty.numel() == 0 {
             return;
         }
         let group = group.normalized(&|size| self.graph.sizes.hint(size));
-        let step = self.graph.add_group(group, ty.device, &op.location);
-        captures.iter().for_each(|&capture| self.graph.add_edge(capture, step));
-        merge_with_neighbours(&mut self.graph, step);
+        let unit = self.graph.add_group(group, ty.device, &op.location);
+        captures.iter().for_each(|&capture| self.graph.add_edge(capture, unit));
+        merge_with_neighbours(&mut self.graph, unit);
     }
 }
 

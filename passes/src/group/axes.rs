@@ -7,6 +7,11 @@ use super::{BufferId, Group, Kind};
 /// The value that a size is expected to have.
 pub(crate) type Hint<'a> = &'a dyn Fn(&Expr) -> i64;
 
+/// An access with this many times fewer bytes than a group's largest has no say in how the group is laid out.
+pub(crate) const MINOR_ACCESS: i64 = 8;
+/// Scattered writes cost more than scattered reads.
+const WRITE_WEIGHT: f64 = 1.5;
+
 /// A read or write, measured under the hints.
 #[derive(Clone, Debug)]
 pub(crate) struct Access {
@@ -65,7 +70,7 @@ impl Group {
         let mut accesses = self.accesses(hint);
         accesses.sort_by_key(|access| std::cmp::Reverse(access.bytes));
         let largest = accesses.first().map_or(0, |access| access.bytes);
-        accesses.retain(|access| access.bytes >= largest / 8);
+        accesses.retain(|access| access.bytes >= largest / MINOR_ACCESS);
         accesses
     }
 
@@ -74,9 +79,8 @@ impl Group {
         let accesses = self.accesses(hint);
         let belongs_outside = |axis: usize, other: usize| {
             let moving = accesses.iter().filter(|access| access.strides[axis] != 0 && access.strides[other] != 0);
-            // Scattered writes cost more than scattered reads.
             let votes = moving.map(|access| {
-                let weight = access.bytes as f64 * if access.is_write { 1.5 } else { 1.0 };
+                let weight = access.bytes as f64 * if access.is_write { WRITE_WEIGHT } else { 1.0 };
                 weight * (access.strides[axis] - access.strides[other]).signum() as f64
             });
             votes.sum::<f64>()

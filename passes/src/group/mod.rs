@@ -5,12 +5,16 @@
 mod axes;
 mod function;
 
+use std::hash::{Hash, Hasher};
+
 use indexmap::IndexSet;
-use primfuse_dialects::{Atom, Combine, DType, Expr, Fault, Reduction, Scalar, ScalarOp, VarKind};
+use primfuse_dialects::{Atom, Combine, DType, Expr, Fault, Scalar, ScalarOp, Value, VarKind};
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
-pub(crate) use axes::Access;
+pub(crate) use axes::{Access, MINOR_ACCESS};
+pub(crate) use function::{Sites, Written};
+pub(crate) use primfuse_dialects::Reducer;
 
 /// A position in [`Group::nodes`]. It is also the id of a [`VarKind::Data`] variable that holds the node's value.
 pub(crate) type NodeId = usize;
@@ -18,25 +22,19 @@ pub(crate) type NodeId = usize;
 /// A buffer, numbered by whoever owns the group.
 pub(crate) type BufferId = usize;
 
-/// A reduction whose state may have several parts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Reducer {
-    /// The value; or the value and then its position.
-    Plain(Reduction),
-    /// A finite shift near the maximum, and the sum of `exp(x - shift)`.
-    SumExp,
-    /// The count, the mean, and the sum of squared deviations from the mean.
-    Moments,
+/// The value that a node was made for, in the function that the group came from. It leads to the user's line, and never
+/// tells two nodes apart.
+#[derive(Clone, Copy, Debug, Default, Eq)]
+pub(crate) struct Site(pub Option<Value>);
+
+impl PartialEq for Site {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
-impl Reducer {
-    pub fn parts(self) -> usize {
-        match self {
-            Self::Plain(kind) => 1 + usize::from(kind.is_positional()),
-            Self::SumExp => 2,
-            Self::Moments => 3,
-        }
-    }
+impl Hash for Site {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
 }
 
 /// The kinds of [`GroupOp`](primfuse_dialects::GroupOp), with data variables named by node rather than by operand.
@@ -70,6 +68,7 @@ pub(crate) struct Node {
     pub kind: Kind,
     pub operands: SmallVec<[NodeId; 3]>,
     pub dtype: DType,
+    pub site: Site,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -79,7 +78,7 @@ pub(crate) struct Write {
     pub value: NodeId,
     pub combine: Option<Combine>,
     pub per_row: bool,
-    pub slots: Option<usize>,
+    pub bins: Option<usize>,
 }
 
 /// Nodes are unique and come after their inputs. A *row* is one point of the parallel axes.
@@ -91,6 +90,8 @@ pub(crate) struct Group {
     pub parallel: usize,
     pub nodes: IndexSet<Node, FxBuildHasher>,
     pub writes: Vec<Write>,
+    /// What new nodes are given.
+    pub site: Site,
 }
 
 /// When a node can be computed.
@@ -127,6 +128,11 @@ impl Node {
         inputs
     }
 
+    /// The buffer that it reads.
+    pub fn buffer(&self) -> Option<BufferId> {
+        if let Kind::Read { buffer, .. } = self.kind { Some(buffer) } else { None }
+    }
+
     pub fn is_map(&self, wanted: ScalarOp) -> bool {
         matches!(self.kind, Kind::Map { op, .. } if op == wanted)
     }
@@ -134,7 +140,7 @@ impl Node {
 
 impl Write {
     pub fn new(buffer: BufferId, index: Expr, value: NodeId, per_row: bool) -> Self {
-        Self { buffer, index, value, combine: None, per_row, slots: None }
+        Self { buffer, index, value, combine: None, per_row, bins: None }
     }
 
     /// The value, and the nodes that the index names.
@@ -181,7 +187,7 @@ impl Group {
     }
 
     pub fn add(&mut self, kind: Kind, operands: &[NodeId], dtype: DType) -> NodeId {
-        self.nodes.insert_full(Node { kind, operands: operands.into(), dtype }).0
+        self.nodes.insert_full(Node { kind, operands: operands.into(), dtype, site: self.site }).0
     }
 
     pub fn constant(&mut self, value: impl Into<Scalar>, dtype: DType) -> NodeId {
@@ -225,7 +231,7 @@ impl Group {
 
     /// The buffers that it reads, with repeats.
     pub fn read_buffers(&self) -> impl Iterator<Item = BufferId> {
-        self.nodes.iter().filter_map(|node| if let Kind::Read { buffer, .. } = node.kind { Some(buffer) } else { None })
+        self.nodes.iter().filter_map(Node::buffer)
     }
 
     /// Every expression in its nodes and writes.
@@ -341,7 +347,8 @@ impl<'g> Copier<'g> {
                 other => other.clone(),
             };
             let operands = node.operands.iter().filter_map(|&operand| self.copies[operand]).collect();
-            let node = Node { kind, operands, dtype: node.dtype };
+            let node = Node { kind, operands, dtype: node.dtype, site: node.site };
+            target.site = node.site;
             self.copies[id] = Some(replace(target, id, &node).unwrap_or_else(|| target.nodes.insert_full(node).0));
         }
         roots.iter().filter_map(|&root| self.copies[root]).collect()

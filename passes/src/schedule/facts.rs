@@ -1,9 +1,9 @@
 //! What a scheduler may assume about a group's sizes and pointers: true of every member of the launch, and guarded.
 
-use primfuse_dialects::{Atom, Binary, Builder, DType, Expr, Function, Sizes};
+use primfuse_dialects::{Atom, Binary, Builder, DType, Expr, Function, Sizes, Target};
 
 use super::STORAGE_ALIGNMENT;
-use super::task::Task;
+use super::job::Job;
 use crate::group::BufferId;
 
 /// Leaves room for the positions that masked-off threads compute past the end.
@@ -22,8 +22,9 @@ pub(super) struct Facts<'a> {
     members: &'a [Vec<Expr>],
     program: &'a Builder,
     largest: Sizes,
-    /// In bytes, for each buffer. `None` on a machine whose vector accesses need no alignment.
-    alignments: Option<Vec<i64>>,
+    pub target: &'a Target,
+    /// In bytes, for each buffer.
+    alignments: Vec<i64>,
 }
 
 impl<'a> Facts<'a> {
@@ -31,13 +32,18 @@ impl<'a> Facts<'a> {
         function: &'a Function,
         members: &'a [Vec<Expr>],
         program: &'a Builder,
-        alignments: Option<Vec<i64>>,
+        target: &'a Target,
+        alignments: Vec<i64>,
     ) -> Self {
         let mut largest = function.sizes.clone();
         for (position, (_, hint)) in largest.symbols.iter_mut().enumerate() {
             *hint = members.iter().map(|sizes| program.sizes().hint(&sizes[position])).max().unwrap_or(0);
         }
-        Self { function, members, program, largest, alignments }
+        Self { function, members, program, largest, target, alignments }
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        matches!(self.target, Target::Gpu(_))
     }
 
     /// The expected value of `size` in the largest member. Only speed may depend on it.
@@ -89,7 +95,7 @@ impl<'a> Facts<'a> {
 
     /// The alignment of a buffer's first element in bytes, if the machine's vector accesses need one.
     pub fn alignment(&self, buffer: BufferId) -> Option<i64> {
-        self.alignments.as_ref().map(|alignments| alignments.get(buffer).copied().unwrap_or(STORAGE_ALIGNMENT))
+        self.is_gpu().then(|| self.alignments.get(buffer).copied().unwrap_or(STORAGE_ALIGNMENT))
     }
 
     pub fn symbols(&self) -> impl Iterator<Item = Expr> {
@@ -101,16 +107,16 @@ impl<'a> Facts<'a> {
             .map(|(symbol, _)| symbol.clone().into())
     }
 
-    /// `i32` if every index of the task fits in it.
-    pub fn index_dtype(&self, task: &Task) -> DType {
-        let mut magnitudes = vec![Expr::product(&task.group.axes)];
-        for expr in task
+    /// `i32` if every index of the job fits in it.
+    pub fn index_dtype(&self, job: &Job) -> DType {
+        let mut magnitudes = vec![Expr::product(&job.group.axes)];
+        for expr in job
             .group
             .nodes
             .iter()
             .filter(|node| !matches!(node.kind, crate::group::Kind::Bits(_)))
             .flat_map(|node| node.exprs())
-            .chain(task.group.writes.iter().map(|write| &write.index))
+            .chain(job.group.writes.iter().map(|write| &write.index))
         {
             magnitudes.push(magnitude(expr));
             expr.visit(&mut |atom| {

@@ -4,7 +4,7 @@
 use primfuse_dialects::{DType, Expr, Layout, ScalarOp};
 use rustc_hash::FxHashMap;
 
-use super::task::{Accumulator, Pass, Task};
+use super::job::{Accumulator, Job, Pass};
 use crate::group::{BufferId, Copier, Group, Kind, Node, NodeId, Reducer, Write};
 
 /// The buffers that a split group needs beside its own.
@@ -24,16 +24,16 @@ impl Scratch {
     }
 }
 
-/// The tasks that do the work of `task` with its rows cut into chunks of `chunk` elements.
-pub(super) fn split(task: &Task, chunk: i64, columnwise: bool, scratch: &mut Scratch) -> Vec<Task> {
-    let group = &task.group;
+/// The jobs that do the work of `job` with its rows cut into chunks of `chunk` elements.
+pub(super) fn split(job: &Job, chunk: i64, columnwise: bool, scratch: &mut Scratch) -> Vec<Job> {
+    let group = &job.group;
     let mut splitter = Splitter::new(group, chunk, columnwise, scratch);
     let timings = group.timings();
-    let passes = task.passes();
-    let mut tasks = Vec::new();
+    let passes = job.passes();
+    let mut jobs = Vec::new();
     for (level, pass) in passes.iter().enumerate() {
         if pass.accumulators.is_empty() {
-            tasks.extend((!pass.writes.is_empty()).then(|| splitter.pointwise(pass)));
+            jobs.extend((!pass.writes.is_empty()).then(|| splitter.pointwise(pass)));
             continue;
         }
         let (partial, states) = splitter.partial(pass);
@@ -46,14 +46,14 @@ pub(super) fn split(task: &Task, chunk: i64, columnwise: bool, scratch: &mut Scr
             !timings[id].varies && timings[id].level == level + 1 && (needed[id] || is_reduce(id) && !is_last)
         };
         let saved: Vec<NodeId> = (0..timings.len()).filter(worth_saving).collect();
-        tasks.extend([partial, splitter.finish(pass, &states, &saved, is_last)]);
+        jobs.extend([partial, splitter.finish(pass, &states, &saved, is_last)]);
     }
-    tasks
+    jobs
 }
 
-/// The tasks of a lone scan cut into chunks: the chunks' totals, a scan of those, and each chunk's scan from there.
-pub(super) fn split_scan(task: &Task, chunk: i64, columnwise: bool, scratch: &mut Scratch) -> Option<Vec<Task>> {
-    let group = &task.group;
+/// The jobs of a lone scan cut into chunks: the chunks' totals, a scan of those, and each chunk's scan from there.
+pub(super) fn split_scan(job: &Job, chunk: i64, columnwise: bool, scratch: &mut Scratch) -> Option<Vec<Job>> {
+    let group = &job.group;
     let mut ordered =
         group.nodes.iter().enumerate().filter(|(_, node)| matches!(node.kind, Kind::Scan(_) | Kind::Reduce { .. }));
     let (Some((id, scan)), None) = (ordered.next(), ordered.next()) else { return None };
@@ -81,7 +81,7 @@ pub(super) fn split_scan(task: &Task, chunk: i64, columnwise: bool, scratch: &mu
         let own = (old == id).then(|| within.add(node.kind.clone(), &node.operands, dtype))?;
         Some(within.map(combine.op(), &[start, own]))
     });
-    Some(vec![partial, Task::new(across), splitter.chunked_task(within, &chunk)])
+    Some(vec![partial, Job::new(across), splitter.chunked_job(within, &chunk)])
 }
 
 struct Splitter<'a> {
@@ -118,9 +118,9 @@ impl<'a> Splitter<'a> {
         (domain, positions, chunk)
     }
 
-    fn chunked_task(&self, group: Group, chunk: &Expr) -> Task {
+    fn chunked_job(&self, group: Group, chunk: &Expr) -> Job {
         let is_ragged = !self.group.row_length().is_multiple_of(&self.chunk.into());
-        Task { remaining: is_ragged.then(|| self.group.row_length() - chunk * self.chunk), ..Task::new(group.pruned()) }
+        Job { remaining: is_ragged.then(|| self.group.row_length() - chunk * self.chunk), ..Job::new(group.pruned()) }
     }
 
     fn row_number(&self, positions: &[Expr]) -> Expr {
@@ -144,7 +144,7 @@ impl<'a> Splitter<'a> {
         copier
     }
 
-    fn pointwise(&self, pass: &Pass) -> Task {
+    fn pointwise(&self, pass: &Pass) -> Job {
         // The axis that runs along memory goes last.
         let (mut axes, rotation) = (self.group.axes.clone(), if self.columnwise { self.group.parallel } else { 0 });
         axes.rotate_left(rotation);
@@ -156,11 +156,11 @@ impl<'a> Splitter<'a> {
             let write = copier.copy_write(&mut target, write, &mut keep);
             target.writes.push(write);
         }
-        Task::new(target.pruned())
+        Job::new(target.pruned())
     }
 
     /// The kernel over the chunks, and the buffer of each part of each accumulator's state.
-    fn partial(&mut self, pass: &Pass) -> (Task, Vec<Vec<BufferId>>) {
+    fn partial(&mut self, pass: &Pass) -> (Job, Vec<Vec<BufferId>>) {
         let (mut target, positions, chunk) = self.chunked_domain();
         let elements = self.group.rows() * &self.chunks;
         let dtypes: Vec<Vec<DType>> =
@@ -181,11 +181,11 @@ impl<'a> Splitter<'a> {
             let write = copier.copy_write(&mut target, write, &mut keep);
             target.writes.push(write);
         }
-        (self.chunked_task(target, &chunk), states)
+        (self.chunked_job(target, &chunk), states)
     }
 
     /// The kernel that joins the chunks' states, saves `values`, and ends with the row's own writes if `is_last`.
-    fn finish(&mut self, pass: &Pass, states: &[Vec<BufferId>], values: &[NodeId], is_last: bool) -> Task {
+    fn finish(&mut self, pass: &Pass, states: &[Vec<BufferId>], values: &[NodeId], is_last: bool) -> Job {
         let group = self.group;
         let mut target = Group::new(group.parallel_axes(), std::slice::from_ref(&self.chunks));
         let mut positions = target.positions();
@@ -215,7 +215,7 @@ impl<'a> Splitter<'a> {
             target.writes.push(write);
         }
         self.saved.extend(values.iter().copied().zip(buffers));
-        Task::new(target.pruned())
+        Job::new(target.pruned())
     }
 
     fn state_dtypes(&self, accumulator: &Accumulator) -> Vec<DType> {

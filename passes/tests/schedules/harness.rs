@@ -1,10 +1,11 @@
 //! Runs a program of prims through fusion and scheduling, in the simulator, against the interpreter.
 
+use pretty_assertions::assert_eq;
 use primfuse_dialects::{
     Builder, CpuTarget, DType, Device, Expr, Function, FunctionKind, GpuTarget, HostOp, Layout, Module,
 };
-use primfuse_dialects::{OpKind, Scalar, Symbol, Target, Targets, TensorType, Val, parse, verify};
-use primfuse_passes::{fuse, plan, schedule};
+use primfuse_dialects::{OpKind, Scalar, Symbol, Target, Targets, TensorType, Val, parse};
+use primfuse_passes::{Pass, PassManager, plan};
 use primfuse_runtime::{Argument, Executable, Geometry, Tensor, interpret, run_library_op};
 
 /// Makes the inputs of a test program. With `dynamic`, each extent above 1 is a symbol.
@@ -70,6 +71,10 @@ pub fn allocations(module: &Module) -> usize {
     module.main().unwrap().body.ops.iter().filter(|op| op.kind == HostOp::Alloc.into()).count()
 }
 
+fn kernels(module: &Module) -> String {
+    module.functions[1..].iter().map(Function::to_string).collect()
+}
+
 #[track_caller]
 fn run(program: &impl Program, dynamic: bool, target: Target) -> Module {
     let builder = Builder::new(&Function::new("main", FunctionKind::Program));
@@ -78,9 +83,16 @@ fn run(program: &impl Program, dynamic: bool, target: Target) -> Module {
         results.iter().map(|result| result.materialize(&Layout::contiguous(&result.shape()).strides)).collect();
     let function = builder.finish(&results).unwrap();
     let targets = Targets::all(target);
-    let fused = parse(&fuse(&function, &[]).unwrap().module.to_string(), "fused").unwrap();
-    let scheduled = schedule(&fused, &targets, &[]).unwrap_or_else(|error| panic!("{error}\n{fused}"));
-    verify(&scheduled).unwrap();
+    let mut manager = PassManager::new(targets.clone());
+    let mut through_text = |module: &Module, pass| {
+        let next = manager.run(pass, module).unwrap_or_else(|error| panic!("{error}\n{module}"));
+        parse(&next.to_string(), pass.name()).unwrap()
+    };
+    let fused = through_text(&function.clone().into(), Pass::Fuse);
+    let scheduled = through_text(&fused, Pass::Schedule);
+    let stages = [Pass::Online, Pass::Split, Pass::Map, Pass::Schedule];
+    let in_stages = stages.into_iter().fold(fused.clone(), |module, pass| through_text(&module, pass));
+    assert_eq!(kernels(&in_stages), kernels(&scheduled));
 
     let (inputs, reference_inputs) = (arguments(&function), arguments(&function));
     let expected = interpret(&function, &reference_inputs, &mut run_library_op).unwrap();

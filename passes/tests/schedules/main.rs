@@ -3,7 +3,7 @@
 mod harness;
 
 use harness::{allocations, check, launches};
-use primfuse_dialects::{Combine, DType, Expr, Module, Prim, Reduction, Val};
+use primfuse_dialects::{Combine, DType, Expr, GpuTarget, Module, Prim, Reduction, Target, Targets, Val};
 
 /// The reduction over `dims`, broadcast back to the shape of `x`.
 fn spread<'b>(x: Val<'b>, kind: Reduction, dims: &[usize]) -> Val<'b> {
@@ -175,7 +175,8 @@ fn library_calls_share_equal_copies() {
       return %a, %c, %0
     }";
     let program = primfuse_dialects::parse(text, "test").unwrap();
-    assert_eq!(allocations(&primfuse_passes::fuse(program.main().unwrap(), &[]).unwrap().module), 2);
+    let targets = Targets::all(Target::Gpu(GpuTarget::default()));
+    assert_eq!(allocations(&primfuse_passes::fuse(program.main().unwrap(), &targets, &[]).unwrap().module), 2);
 }
 
 #[test]

@@ -35,12 +35,21 @@ pub(crate) struct Args {
     /// Join the prims into groups, and allocate buffers
     #[arg(long)]
     fuse: bool,
-    /// Map each group onto the target's threads and vectors
+    /// Remove passes over long rows, by online reductions
+    #[arg(long)]
+    online: bool,
+    /// Cut long rows into chunks, with a group for each kernel
+    #[arg(long)]
+    split: bool,
+    /// Lay each group onto the target's blocks, threads and vectors
+    #[arg(long)]
+    map: bool,
+    /// Turn groups into kernels, by those of --online, --split and --map that they have not passed
     #[arg(long)]
     schedule: bool,
     /// Run these passes in this order, as in decompose,simplify
     #[arg(long, value_name = "PASSES", value_delimiter = ',', value_parser = parse_pass,
-        conflicts_with_all = ["decompose", "simplify", "fuse", "schedule"])]
+        conflicts_with_all = ["decompose", "simplify", "fuse", "online", "split", "map", "schedule"])]
     pass_pipeline: Vec<Pass>,
     /// Write to this file, not to standard output; a name that ends in .pfx means --emit=pfx
     #[arg(short, value_name = "FILE")]
@@ -93,8 +102,8 @@ enum Emit {
 }
 
 fn parse_pass(name: &str) -> Result<Pass, String> {
-    let names = || Pass::ALL.iter().map(|pass| pass.name()).collect::<Vec<_>>().join(", ");
-    Pass::ALL
+    let names = || Pass::EACH.iter().map(|pass| pass.name()).collect::<Vec<_>>().join(", ");
+    Pass::EACH
         .iter()
         .copied()
         .find(|pass| pass.name() == name.trim())
@@ -170,7 +179,15 @@ impl Args {
     }
 
     fn pipeline(&self, module: &Module) -> Vec<Pass> {
-        let flagged = Pass::ALL.iter().zip([self.decompose, self.simplify, self.fuse, self.schedule]);
+        let flagged = Pass::EACH.iter().zip([
+            self.decompose,
+            self.simplify,
+            self.fuse,
+            self.online,
+            self.split,
+            self.map,
+            self.schedule,
+        ]);
         let mut pipeline: Vec<Pass> = flagged.filter_map(|(&pass, chosen)| chosen.then_some(pass)).collect();
         pipeline.extend(&self.pass_pipeline);
         if self.format().is_some() {

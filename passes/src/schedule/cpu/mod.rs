@@ -5,10 +5,9 @@ mod prefetch;
 use primfuse_dialects::{CpuTarget, DType, Expr};
 
 use super::facts::Facts;
+use super::job::Job;
 use super::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
-use super::online::with_online_reductions;
 use super::split::{Scratch, split};
-use super::task::Task;
 
 /// The elements of one block: few enough that threads share out the tensors of a small model evenly.
 const BLOCK_ELEMENTS: i64 = 1 << 13;
@@ -24,53 +23,53 @@ const MAX_CACHED_LENGTH: i64 = 1 << 17;
 const MANY_ROWS: i64 = 32;
 /// Short enough that a running sum down a column stays accurate.
 const COLUMN_CHUNK: i64 = 256;
+/// Narrower vectors go two at a time.
 const MIN_LINE_LANES: i64 = 16;
+/// A square of this side, read and written in `f32`, fits the second-level cache of any CPU.
 const TILE_SIDE: i64 = 128;
 
-/// The kernels that a group runs as.
-pub(super) fn stages(task: Task, facts: &Facts, scratch: &mut Scratch) -> Vec<Task> {
-    let group = &task.group;
-    if !group.is_reduction() || group.has_scan() || task.slots().is_some() {
-        return vec![task];
+/// Whether a reduction's rows are too long to stay in the cache, or too few to keep the threads busy.
+pub(super) fn is_long(job: &Job, facts: &Facts) -> bool {
+    let group = &job.group;
+    if !group.is_reduction() || group.has_scan() || job.bins().is_some() {
+        return false;
     }
-    let (length, columnwise) = (group.row_length(), task.is_columnwise(facts));
-    let is_long = if columnwise {
-        !facts.at_most(&length, 2 * COLUMN_CHUNK)
+    let longest = if job.is_columnwise(facts) {
+        2 * COLUMN_CHUNK
+    } else if facts.at_most(&group.rows(), MANY_ROWS) {
+        2 * ROW_CHUNK
     } else {
-        !facts.at_most(
-            &length,
-            if facts.at_most(&group.rows(), MANY_ROWS) { 2 * ROW_CHUNK } else { 8 * MAX_CACHED_LENGTH },
-        )
+        8 * MAX_CACHED_LENGTH
     };
-    if !is_long {
-        return vec![task];
-    }
-    split(
-        &Task::new(with_online_reductions(group)),
-        if columnwise { COLUMN_CHUNK } else { ROW_CHUNK },
-        columnwise,
-        scratch,
-    )
+    !facts.at_most(&group.row_length(), longest)
 }
 
-pub(super) fn map(task: &Task, facts: &Facts, cpu: &CpuTarget) -> Mapping {
-    let lanes = (cpu.vector_bytes / if task.computes_in(DType::F64) { 8 } else { 4 }) as i64;
-    if task.group.is_reduction() {
-        if task.is_columnwise(facts) { columns(task, facts, lanes) } else { rows(task, facts, lanes) }
+/// The jobs that do the work of `job` in chunks, where that pays.
+pub(super) fn split_up(job: &Job, facts: &Facts, scratch: &mut Scratch) -> Option<Vec<Job>> {
+    is_long(job, facts).then(|| {
+        let columnwise = job.is_columnwise(facts);
+        split(job, if columnwise { COLUMN_CHUNK } else { ROW_CHUNK }, columnwise, scratch)
+    })
+}
+
+pub(super) fn map(job: &Job, facts: &Facts, cpu: &CpuTarget) -> Mapping {
+    let lanes = (cpu.vector_bytes / if job.computes_in(DType::F64) { 8 } else { 4 }) as i64;
+    if job.group.is_reduction() {
+        if job.is_columnwise(facts) { columns(job, facts, lanes) } else { rows(job, facts, lanes) }
     } else {
-        task.transposed_axis(facts)
-            .and_then(|across| tiles(task, facts, lanes, across))
-            .unwrap_or_else(|| lines(task, facts, lanes))
+        job.transposed_axis(facts)
+            .and_then(|across| tiles(job, facts, lanes, across))
+            .unwrap_or_else(|| lines(job, facts, lanes))
     }
 }
 
 /// Rows dealt out to blocks: the blocks, the trips of each one's loop over rows, and the row's number.
 fn deal_rows(rows: &Expr, each: Option<i64>) -> (Expr, Expr, Expr) {
-    let Some(each) = each else { return (rows.minimum(1), rows.clone(), Counter::Row.below(rows)) };
+    let Some(each) = each else { return (rows.minimum(1), rows.clone(), Counter::Row.up_to(rows)) };
     let each = rows.as_const().map_or(each, |rows| each.min(rows)).max(1);
     let blocks = rows.ceil_div(each);
-    let first = Counter::Block.below(&blocks) * each;
-    (blocks, (rows - &first).minimum(each), first + Counter::Row.below(each))
+    let first = Counter::Block.up_to(&blocks) * each;
+    (blocks, (rows - &first).minimum(each), first + Counter::Row.up_to(each))
 }
 
 /// Sweeps over `0..length`, which is at most `limit`: whole trips of `unroll` vectors, whole vectors, then a masked one.
@@ -81,12 +80,12 @@ fn line_sweeps(
     unroll: i64,
     at: impl Fn(&Expr, Option<Expr>) -> Point,
 ) -> Vec<Sweep> {
-    let vector = |number: Expr| number * lanes + Counter::Lane.below(lanes);
+    let vector = |number: Expr| number * lanes + Counter::Lane.up_to(lanes);
     let vectors = length.floor_div(lanes);
     let trips = vectors.floor_div(unroll);
-    let first = Counter::Step.below(limit.floor_div(lanes * unroll).maximum(1)) * unroll;
+    let first = Counter::Trip.up_to(limit.floor_div(lanes * unroll).maximum(1)) * unroll;
     let body = (0..unroll).map(|step| at(&vector(&first + step), None)).collect();
-    let rest = at(&vector(&trips * unroll + Counter::Step.below(unroll)), None);
+    let rest = at(&vector(&trips * unroll + Counter::Trip.up_to(unroll)), None);
     let tail = vector(vectors.clone());
     vec![
         Sweep::repeated(trips, body),
@@ -96,8 +95,8 @@ fn line_sweeps(
 }
 
 /// Pointwise work, along the innermost axis.
-fn lines(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
-    let axes = &task.group.axes;
+fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
+    let axes = &job.group.axes;
     // Axes too short to fill a vector are walked together with the next ones out.
     let is_long_enough = |first: &usize| facts.hint(&Expr::product(&axes[*first..])) >= lanes / 2;
     let (outer, inner) = axes.split_at((0..axes.len()).rev().find(is_long_enough).unwrap_or(0));
@@ -105,7 +104,7 @@ fn lines(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
     // Two narrow vectors at a time hide the latency of long formulas.
     let lanes = if lanes < MIN_LINE_LANES && facts.hint(&length) >= 8 * lanes { 2 * lanes } else { lanes };
     let lanes = length.as_const().map_or(lanes, |length| lanes.min((length.max(1) as u64).next_power_of_two() as i64));
-    let serial = task.accumulates_in_memory();
+    let serial = job.accumulates_in_memory();
     let is_cut = !serial && !facts.at_most(&length, BLOCK_ELEMENTS);
     let pieces = if is_cut { length.ceil_div(BLOCK_ELEMENTS) } else { Expr::ONE };
     let each = (!serial).then(|| BLOCK_ELEMENTS / facts.bound(&length.minimum(BLOCK_ELEMENTS)).max(1));
@@ -121,17 +120,13 @@ fn lines(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
         Point::new([line.clone(), (&start + position).unflatten(inner)].concat(), Lanes::line(lanes), mask)
     });
     sweeps.truncate(if length.alignment(lanes) == lanes { 1 } else { 3 });
-    Mapping {
-        row_trips: Some(row_trips),
-        prefetches: prefetch::streams(task, facts),
-        ..Mapping::new(blocks, 1, sweeps)
-    }
+    Mapping { row_trips: Some(row_trips), prefetches: prefetch::streams(job, facts), ..Mapping::new(blocks, 1, sweeps) }
 }
 
 /// Pointwise work with a transposed access: blocks that fit the cache, of tiles that are transposed in registers.
-fn tiles(task: &Task, facts: &Facts, lanes: i64, across: usize) -> Option<Mapping> {
+fn tiles(job: &Job, facts: &Facts, lanes: i64, across: usize) -> Option<Mapping> {
     const MAX_NARROW_SIDE: i64 = 4;
-    let axes = &task.group.axes;
+    let axes = &job.group.axes;
     let along = axes.len() - 1;
     let side = |axis: usize, widest: i64| {
         let narrow = axes[axis].as_const().filter(|&extent| extent <= MAX_NARROW_SIDE);
@@ -140,9 +135,9 @@ fn tiles(task: &Task, facts: &Facts, lanes: i64, across: usize) -> Option<Mappin
     };
     let inner = side(along, lanes);
     // A square tile of 32-bit elements would spill from the registers.
-    let is_square = inner <= MAX_NARROW_SIDE || task.main_accesses(facts).iter().all(|access| access.dtype.size() < 4);
+    let is_square = inner <= MAX_NARROW_SIDE || job.main_accesses(facts).iter().all(|access| access.dtype.size() < 4);
     let lanes = Lanes { outer: side(across, if is_square { lanes } else { lanes / 2 }), inner };
-    if task.accumulates_in_memory() || lanes.count() < 8 {
+    if job.accumulates_in_memory() || lanes.count() < 8 {
         return None;
     }
     let (cells_along, cells_across) = (axes[along].ceil_div(lanes.inner), axes[across].ceil_div(lanes.outer));
@@ -151,12 +146,12 @@ fn tiles(task: &Task, facts: &Facts, lanes: i64, across: usize) -> Option<Mappin
     let mut grid = axes.clone();
     (grid[along], grid[across]) = (cells_along.ceil_div(width), cells_across.ceil_div(height));
     let blocks = Expr::product(&grid);
-    let corner = Counter::Block.below(&blocks).unflatten(&grid);
+    let corner = Counter::Block.up_to(&blocks).unflatten(&grid);
     let (left, top) = (&corner[along] * width, &corner[across] * height);
-    let cell_row = &top + Counter::Row.below(height);
+    let cell_row = &top + Counter::Row.up_to(height);
     let place = |cell: Expr, row_in_cell: Expr| {
         let mut position = corner.clone();
-        position[along] = (&left + cell) * lanes.inner + Counter::Lane.below(lanes.inner);
+        position[along] = (&left + cell) * lanes.inner + Counter::Lane.up_to(lanes.inner);
         position[across] = &cell_row * lanes.outer + row_in_cell;
         position
     };
@@ -166,18 +161,18 @@ fn tiles(task: &Task, facts: &Facts, lanes: i64, across: usize) -> Option<Mappin
     if is_ragged(across, lanes.outer) {
         whole = whole * (axes[across].floor_div(lanes.outer) - &cell_row).minimum(1);
     }
-    let tile = Point::new(place(Counter::Step.below(width), Counter::OuterLane.below(lanes.outer)), lanes, []);
+    let tile = Point::new(place(Counter::Trip.up_to(width), Counter::OuterLane.up_to(lanes.outer)), lanes, []);
     let mut sweeps = vec![Sweep::repeated(whole.clone(), vec![tile])];
     if is_ragged(across, lanes.outer) || is_ragged(along, lanes.inner) {
         // The cells that an edge cuts go line by line, under a mask, from the last cell back.
-        let (cells, step) = ((cells_along - &left).minimum(width), Counter::Step.below(width * lanes.outer));
+        let (cells, step) = ((cells_along - &left).minimum(width), Counter::Trip.up_to(width * lanes.outer));
         let position = place(&cells - 1 - step.floor_div(lanes.outer), step.modulo(lanes.outer));
         let mask = [along, across].map(|axis| below(&position[axis], &axes[axis]));
         let line = Point::new(position, Lanes::line(lanes.inner), mask);
         sweeps.push(Sweep::repeated((cells - whole) * lanes.outer, vec![line]));
     }
     let jumps = [along, across].iter().all(|&axis| facts.hint(&axes[axis]) > TILE_SIDE);
-    let prefetches = if jumps { prefetch::tiles(task, facts, across, lanes.outer) } else { Vec::new() };
+    let prefetches = if jumps { prefetch::tiles(job, facts, across, lanes.outer) } else { Vec::new() };
     Some(Mapping {
         row_trips: Some((cells_across - top).minimum(height)),
         prefetches,
@@ -185,31 +180,25 @@ fn tiles(task: &Task, facts: &Facts, lanes: i64, across: usize) -> Option<Mappin
     })
 }
 
-fn row_length(task: &Task, row: &Point) -> Expr {
-    task.remaining
-        .as_ref()
-        .map_or(task.group.row_length(), |remaining| row.locate(remaining).minimum(task.group.row_length()))
-}
-
 /// Reductions along memory.
-fn rows(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
-    let group = &task.group;
+fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
+    let group = &job.group;
 
     let limit = group.row_length();
-    let (blocks, row_trips, number) = match task.slots() {
-        Some(slots) => {
-            let each = group.rows().ceil_div(slots);
-            let first = Counter::Block.below(slots) * &each;
-            (slots.into(), (group.rows() - &first).minimum(&each).maximum(0), first + Counter::Row.below(each))
+    let (blocks, row_trips, number) = match job.bins() {
+        Some(bins) => {
+            let each = group.rows().ceil_div(bins);
+            let first = Counter::Block.up_to(bins) * &each;
+            (bins.into(), (group.rows() - &first).minimum(&each).maximum(0), first + Counter::Row.up_to(each))
         }
         None => deal_rows(&group.rows(), Some(BLOCK_ELEMENTS / facts.bound(&limit.minimum(BLOCK_ELEMENTS)).max(1))),
     };
     let row = Point::new(number.unflatten(group.parallel_axes()), Lanes::line(1), []);
-    let length = row_length(task, &row);
+    let length = job.length_of(&row);
     let at = |position: &Expr, mask: Option<Expr>| Point::in_row(group, &row, position, Lanes::line(lanes), mask);
     let sweeps = match length.as_const().filter(|&length| length <= MAX_HELD_VECTORS * lanes) {
         Some(known) => {
-            let positions = (0..known).step_by(lanes as usize).map(|first| Counter::Lane.below(lanes) + first);
+            let positions = (0..known).step_by(lanes as usize).map(|first| Counter::Lane.up_to(lanes) + first);
             vec![Sweep::once(positions.map(|position| at(&position, Some(below(&position, &length)))).collect())]
         }
         None => line_sweeps(&length, &limit, lanes, UNROLL, at),
@@ -218,33 +207,33 @@ fn rows(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
     Mapping {
         row_trips: Some(row_trips),
         row_cache,
-        prefetches: if row_cache.is_some() { prefetch::rows(task, facts) } else { prefetch::streams(task, facts) },
+        prefetches: if row_cache.is_some() { prefetch::rows(job, facts) } else { prefetch::streams(job, facts) },
         row,
-        slot: Counter::Block.below(&blocks),
+        bin: Counter::Block.up_to(&blocks),
         ..Mapping::new(blocks, 1, sweeps)
     }
 }
 
 /// Reductions across memory: each lane has a row of its own.
-fn columns(task: &Task, facts: &Facts, lanes: i64) -> Mapping {
-    let group = &task.group;
-    let Some((across, outer)) = group.parallel_axes().split_last() else { return rows(task, facts, lanes) };
+fn columns(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
+    let group = &job.group;
+    let Some((across, outer)) = group.parallel_axes().split_last() else { return rows(job, facts, lanes) };
     // Wide strips stream better, as far as the registers can hold their state.
-    let passes = task.passes();
+    let passes = job.passes();
     let state: usize = passes.iter().flat_map(|pass| &pass.accumulators).map(|own| own.reducer.parts()).sum();
     let (strip, unroll) = if state == 1 { (2 * UNROLL, UNROLL / 2) } else { (UNROLL, UNROLL) };
     let lanes = (strip * lanes).min((facts.hint(across).max(1) as u64).next_power_of_two() as i64);
     let vectors = across.ceil_div(lanes);
     let each = BLOCK_ELEMENTS / (lanes * facts.bound(&group.row_length().minimum(BLOCK_ELEMENTS))).max(1);
     let (blocks, row_trips, number) = deal_rows(&(Expr::product(outer) * &vectors), Some(each));
-    let column = number.modulo(&vectors) * lanes + Counter::Lane.below(lanes);
+    let column = number.modulo(&vectors) * lanes + Counter::Lane.up_to(lanes);
     let axes = [number.floor_div(&vectors).unflatten(outer), vec![column.clone()]].concat();
     let row = Point::new(axes, Lanes::line(lanes), [below(&column, across)]);
-    let (length, limit) = (row_length(task, &row), group.row_length());
+    let (length, limit) = (job.length_of(&row), group.row_length());
     let at = |position: Expr| Point::in_row(group, &row, &position, row.lanes, []);
-    let (trips, first) = (length.floor_div(unroll), Counter::Step.below(limit.floor_div(unroll).maximum(1)) * unroll);
-    let rest = Sweep::repeated(length.modulo(unroll), vec![at(&trips * unroll + Counter::Step.below(unroll))]);
+    let (trips, first) = (length.floor_div(unroll), Counter::Trip.up_to(limit.floor_div(unroll).maximum(1)) * unroll);
+    let rest = Sweep::repeated(length.modulo(unroll), vec![at(&trips * unroll + Counter::Trip.up_to(unroll))]);
     let sweeps = vec![Sweep::repeated(trips, (0..unroll).map(|step| at(&first + step)).collect()), rest];
-    let prefetches = prefetch::columns(task, facts);
+    let prefetches = prefetch::columns(job, facts);
     Mapping { row_trips: Some(row_trips), row, prefetches, ..Mapping::new(blocks, 1, sweeps) }
 }

@@ -7,8 +7,8 @@ use primfuse_dialects::{Atom, Expr, VarKind};
 
 use crate::group::{Access, Kind, NodeId};
 use crate::schedule::facts::Facts;
+use crate::schedule::job::Job;
 use crate::schedule::mapping::Prefetch;
-use crate::schedule::task::Task;
 
 /// Smaller tensors are likely to be in the cache.
 const MIN_BYTES: i64 = 1 << 20;
@@ -18,9 +18,9 @@ const COLUMN_DISTANCE: i64 = 8;
 const TRANSPOSED_DISTANCE_BYTES: i64 = 128;
 
 /// One large access for each buffer, where its addresses do not depend on data.
-fn large_accesses(task: &Task, facts: &Facts) -> Vec<Access> {
+fn large_accesses(job: &Job, facts: &Facts) -> Vec<Access> {
     let is_data = |atom: &Atom| matches!(atom, Atom::Var(var) if var.kind == VarKind::Data);
-    let mut accesses = task.main_accesses(facts);
+    let mut accesses = job.main_accesses(facts);
     accesses.retain(|access| access.bytes >= MIN_BYTES && !access.index.contains(is_data));
     accesses.sort_by_key(|access| (access.buffer, access.is_write));
     accesses.dedup_by_key(|access| access.buffer);
@@ -37,48 +37,48 @@ fn ahead(access: &Access, pass: usize, axis: usize, distance: i64) -> Prefetch {
 }
 
 /// For a walk down columns, whose first pass jumps through memory.
-pub(super) fn columns(task: &Task, facts: &Facts) -> Vec<Prefetch> {
-    let down = task.group.axes.len() - 1;
-    let moving = large_accesses(task, facts).into_iter().filter(|access| access.strides[down] != 0);
+pub(super) fn columns(job: &Job, facts: &Facts) -> Vec<Prefetch> {
+    let down = job.group.axes.len() - 1;
+    let moving = large_accesses(job, facts).into_iter().filter(|access| access.strides[down] != 0);
     moving.map(|access| ahead(&access, 0, down, COLUMN_DISTANCE)).collect()
 }
 
 /// For tiles of `height` along the axis `across`: the next row of tiles, or for a transposed access, the next lines.
-pub(super) fn tiles(task: &Task, facts: &Facts, across: usize, height: i64) -> Vec<Prefetch> {
+pub(super) fn tiles(job: &Job, facts: &Facts, across: usize, height: i64) -> Vec<Prefetch> {
     let distance = |access: &Access| match access.strides[across] {
         1 => TRANSPOSED_DISTANCE_BYTES / access.dtype.size() as i64,
         _ => height,
     };
-    let moving = large_accesses(task, facts).into_iter().filter(|access| access.strides[across] != 0);
+    let moving = large_accesses(job, facts).into_iter().filter(|access| access.strides[across] != 0);
     moving.map(|access| ahead(&access, 0, across, distance(&access))).collect()
 }
 
 /// For a walk along the last axis. Past the end of a line it must find the next one, or else seldom get there.
-pub(super) fn streams(task: &Task, facts: &Facts) -> Vec<Prefetch> {
-    let Some(last) = task.group.axes.len().checked_sub(1) else { return Vec::new() };
-    let length = facts.hint(&task.group.axes[last]);
+pub(super) fn streams(job: &Job, facts: &Facts) -> Vec<Prefetch> {
+    let Some(last) = job.group.axes.len().checked_sub(1) else { return Vec::new() };
+    let length = facts.hint(&job.group.axes[last]);
     let is_stream = |access: &Access| {
         let goes_on = length >= 8 * STREAM_DISTANCE || access.strides[..last].last() == Some(&length);
         access.strides[last] == 1 && goes_on
     };
-    let streams = large_accesses(task, facts).into_iter().filter(is_stream);
+    let streams = large_accesses(job, facts).into_iter().filter(is_stream);
     streams.map(|access| ahead(&access, 0, last, STREAM_DISTANCE)).collect()
 }
 
 /// For reductions along memory: the costliest pass over a cached row fetches the next row, and the place of its own
 /// results if a later pass writes them.
-pub(super) fn rows(task: &Task, facts: &Facts) -> Vec<Prefetch> {
-    let group = &task.group;
+pub(super) fn rows(job: &Job, facts: &Facts) -> Vec<Prefetch> {
+    let group = &job.group;
     let cost = |&id: &NodeId| if let Kind::Map { op, .. } = group.nodes[id].kind { op.cost() } else { 1 };
-    let passes = task.nodes_by_pass().into_iter().enumerate().skip(1).filter(|(_, nodes)| !nodes.is_empty());
+    let passes = job.nodes_by_pass().into_iter().enumerate().skip(1).filter(|(_, nodes)| !nodes.is_empty());
     let Some((pass, _)) = passes.max_by_key(|(_, nodes)| nodes.iter().map(cost).sum::<u32>()) else {
-        return streams(task, facts);
+        return streams(job, facts);
     };
     let Some(next_row) = group.parallel.checked_sub(1) else { return Vec::new() };
-    let writes_later = task.passes()[pass + 1..].iter().any(|later| !later.writes.is_empty());
+    let writes_later = job.passes()[pass + 1..].iter().any(|later| !later.writes.is_empty());
     let is_wanted = |access: &Access| {
         access.strides.last() == Some(&1) && access.strides[next_row] != 0 && (!access.is_write || writes_later)
     };
-    let wanted = large_accesses(task, facts).into_iter().filter(is_wanted);
+    let wanted = large_accesses(job, facts).into_iter().filter(is_wanted);
     wanted.map(|access| ahead(&access, pass, next_row, i64::from(!access.is_write))).collect()
 }

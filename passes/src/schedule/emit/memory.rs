@@ -53,6 +53,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
             // Data variables have a value for each frame, so equal addresses in two frames need not be the same.
             let uses_data = reads.iter().any(|(id, ..)| !self.group.nodes[*id].inputs().is_empty());
             for batch in reads.chunks(if uses_data || !self.is_gpu && frames.len() > 1 { 1 } else { reads.len() }) {
+                self.attribute_to(batch[0].0);
                 let requests: Vec<(&Address, &Frame)> =
                     batch.iter().map(|(_, position, address)| (address, &frames[*position])).collect();
                 let values = self.load(&self.pointers[&buffer], &requests);
@@ -118,8 +119,9 @@ impl<'a, 'b> Emitter<'a, 'b> {
     }
 
     pub(super) fn write(&self, write: &Write, frame: &Frame<'_, 'b>) {
-        if write.slots.is_some() {
-            return self.add_to_slot(write, frame);
+        self.attribute_to(write.value);
+        if write.bins.is_some() {
+            return self.add_to_bin(write, frame);
         }
         let pointer = &self.pointers[&write.buffer];
         let (address, value) = (self.address(pointer, &write.index, &[], frame), frame.value(write.value));
@@ -202,7 +204,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
 
     /// Whether the lanes lie one after the other, on a CPU.
     fn is_consecutive(&self, address: &Address, frame: &Frame) -> bool {
-        let first = &address.index - Counter::Lane.below(frame.point.lanes.inner);
+        let first = &address.index - Counter::Lane.up_to(frame.point.lanes.inner);
         !self.is_gpu && frame.point.lanes.outer == 1 && !first.contains(is_lane) && !self.varies_by_data(&first, frame)
     }
 
@@ -210,7 +212,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
     fn lane_operands(&self, pointer: &Pointer<'b>, address: &Address, frame: &Frame<'_, 'b>) -> Vec<Val<'b>> {
         let lanes = frame.point.lanes;
         let index = if self.is_consecutive(address, frame) {
-            self.index(&(&address.index - Counter::Lane.below(lanes.inner)), frame)
+            self.index(&(&address.index - Counter::Lane.up_to(lanes.inner)), frame)
         } else {
             self.index(&address.index, frame).splat(lanes.count())
         };

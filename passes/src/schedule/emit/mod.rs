@@ -1,9 +1,22 @@
-//! The one emitter: the kernel for any task under any mapping, on either machine.
+//! The one emitter: the kernel for any job under any mapping, on either machine.
+//!
+//! A node's *level* is the number of reductions that must end before it. Each level with work is one pass over the row,
+//! which runs the mapping's sweeps. For `y = exp(x - max(x)) / sum(exp(x - max(x)))`:
+//!
+//! ```text
+//! pass 0   at each point: load x, absorb it into the maximum     then join the lanes and the team: m
+//! pass 1   at each point: e = exp(x - m), absorb it into the sum   then join: s
+//! pass 2   at each point: store e / s
+//! ```
+//!
+//! A [`Frame`] has the values of the nodes at one point. A sweep without a loop keeps its frames from pass to pass, so
+//! `x` is loaded once and `e` computed once. A looped sweep starts each trip with empty frames, which `staging` fills
+//! from shared memory where the mapping says so.
 
+mod bins;
 mod index;
 mod memory;
 mod reducers;
-mod slots;
 mod staging;
 mod team;
 
@@ -15,24 +28,26 @@ use primfuse_dialects::{
 };
 
 use super::facts::Facts;
+use super::job::{Job, Pass};
 use super::mapping::{Counter, Mapping, Point, Sweep};
-use super::task::{Pass, Task};
-use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Timing, Write};
+use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Sites, Timing, Write};
 use memory::Pointer;
 use reducers::State;
 
 /// The kernel, and the buffer that each of its parameters takes.
 pub(super) fn emit(
     header: &Function,
-    task: &Task,
+    job: &Job,
     mapping: &Mapping,
     facts: &Facts,
+    sites: Sites,
 ) -> Result<(Function, Vec<BufferId>)> {
     let builder = Builder::new(header);
-    let is_gpu = mapping.threads > 1;
-    let index_dtype = if is_gpu { facts.index_dtype(task) } else { DType::I64 };
+    builder.set_location(&header.location);
+    let is_gpu = facts.is_gpu();
+    let index_dtype = if is_gpu { facts.index_dtype(job) } else { DType::I64 };
     let mut pointers = IndexMap::new();
-    for access in task.group.accesses(&|_| 1) {
+    for access in job.group.accesses(&|_| 1) {
         pointers.entry(access.buffer).or_insert_with(|| {
             let val = builder.param("", Type::Pointer(access.dtype, Space::Global));
             Pointer { val, alignment: facts.alignment(access.buffer), origin: Expr::ZERO }
@@ -44,10 +59,11 @@ pub(super) fn emit(
     counters[Counter::Thread as usize] = Some(builder.op(KernelOp::ThreadId, &[], Type::scalar(index_dtype)));
     let mut emitter = Emitter {
         builder: &builder,
-        task,
-        group: &task.group,
-        timings: task.group.timings(),
+        job,
+        group: &job.group,
+        timings: job.group.timings(),
         mapping,
+        sites,
         is_gpu,
         index_dtype,
         pointers,
@@ -72,17 +88,18 @@ fn take_shared_ops(block: &mut Block, shared: &mut Vec<Op>) {
 
 struct Emitter<'a, 'b> {
     builder: &'b Builder,
-    task: &'a Task,
+    job: &'a Job,
     group: &'a Group,
     timings: Vec<Timing>,
     mapping: &'a Mapping,
+    sites: Sites<'a>,
     is_gpu: bool,
     index_dtype: DType,
     pointers: IndexMap<BufferId, Pointer<'b>>,
     /// The value of each [`Counter`] but the lanes.
     counters: RefCell<[Option<Val<'b>>; 4]>,
     team_buffers: RefCell<Vec<Pointer<'b>>>,
-    held_sums: RefCell<Vec<slots::HeldSum<'a, 'b>>>,
+    held_sums: RefCell<Vec<bins::HeldSum<'a, 'b>>>,
     /// For each value that looped passes share: the pass that computes it, and where it is kept.
     row_caches: IndexMap<NodeId, (usize, Pointer<'b>)>,
 }
@@ -117,6 +134,11 @@ impl<'a, 'b> Emitter<'a, 'b> {
         Frame { point, values: vec![None; self.group.nodes.len()] }
     }
 
+    /// Has the ops that follow point at the user's line for `node`.
+    fn attribute_to(&self, node: NodeId) {
+        self.builder.set_location(self.sites.locate(self.group.nodes[node].site));
+    }
+
     /// Emits a loop counted by `counter`, and returns what its last trip yields.
     fn repeat(
         &self,
@@ -147,7 +169,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
     }
 
     fn all_rows(&self) {
-        self.clear_slots();
+        self.clear_bins();
         let sums = || self.held_sums.borrow().iter().map(|sum| sum.total).collect();
         let set_sums = |totals: &[Val<'b>]| {
             self.held_sums.borrow_mut().iter_mut().zip(totals).for_each(|(sum, total)| sum.total = *total)
@@ -171,7 +193,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
         let mut row = self.frame(&self.mapping.row);
         let new_frames = |sweep: &'a Sweep| sweep.points.iter().map(|point| self.frame(point)).collect::<Vec<_>>();
         let mut held: Vec<Vec<Frame>> = self.mapping.sweeps.iter().map(new_frames).collect();
-        for (level, pass) in self.task.passes().iter().enumerate() {
+        for (level, pass) in self.job.passes().iter().enumerate() {
             let roots = pass.roots();
             if roots.is_empty() {
                 continue;
@@ -190,7 +212,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
                     continue;
                 };
                 let initial = progress.values().map(|value| *value).collect();
-                let last = self.repeat(Counter::Step, trips, initial, |carried| {
+                let last = self.repeat(Counter::Trip, trips, initial, |carried| {
                     progress.values().zip(carried).for_each(|(value, carried)| *value = *carried);
                     self.prefetch(level, frames);
                     let mut frames = frames.clone();
@@ -242,12 +264,14 @@ impl<'a, 'b> Emitter<'a, 'b> {
         for (id, combine, carry) in &mut progress.scans {
             let operand = self.group.nodes[*id].operands[0];
             self.evaluate(frames, &[operand]);
+            self.attribute_to(*id);
             frames
                 .iter_mut()
                 .for_each(|frame| frame.values[*id] = Some(self.scan_step(*combine, frame, operand, carry)));
         }
         self.evaluate(frames, &pass.roots());
         for (accumulator, state) in pass.accumulators.iter().zip(&mut progress.accumulators) {
+            accumulator.parts.iter().for_each(|&(_, id)| self.attribute_to(id));
             self.absorb(accumulator, frames, state);
         }
         for frame in frames {
@@ -274,6 +298,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
     }
 
     fn evaluate_node(&self, id: NodeId, frame: &mut Frame<'a, 'b>) {
+        self.attribute_to(id);
         let node = &self.group.nodes[id];
         let (builder, scalar) = (self.builder, Type::scalar(node.dtype));
         let operands: Vec<Val> = node.operands.iter().map(|&operand| frame.value(operand)).collect();

@@ -4,7 +4,7 @@ use primfuse_dialects::{Combine, DType, Scalar, Type, Val};
 
 use super::{Emitter, Frame};
 use crate::group::{Kind, Reducer};
-use crate::schedule::task::Accumulator;
+use crate::schedule::job::Accumulator;
 
 /// One value for each part of a reducer.
 pub(super) type State<'b> = Vec<Val<'b>>;

@@ -44,14 +44,14 @@ impl<'a, 'b> Emitter<'a, 'b> {
 
     fn copy_span(&self, span: &Span, from: &Pointer<'b>, to: &Pointer<'b>) {
         let threads = self.mapping.threads as i64;
-        let thread = Counter::Thread.below(threads);
+        let thread = Counter::Thread.up_to(threads);
         let lanes = Expr::from(span.capacity).alignment(MAX_ACCESS_BYTES / from.val.dtype().size() as i64);
         let (remaining, capacity) = (span.remaining.floor_div(lanes), Expr::from(span.capacity / lanes));
         let mut moves = Vec::new();
         for first in (0..span.capacity / lanes).step_by(threads as usize) {
             let vector = &thread + first;
             moves.push((
-                &vector * lanes + Counter::Lane.below(lanes),
+                &vector * lanes + Counter::Lane.up_to(lanes),
                 lanes,
                 vec![below(&vector, &remaining), below(&vector, &capacity)],
             ));
@@ -87,7 +87,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
     pub(super) fn allocate_row_caches(&self) -> IndexMap<NodeId, (usize, Pointer<'b>)> {
         let mut caches = IndexMap::new();
         if let Some(held) = &self.mapping.held_reads {
-            let by_pass = self.task.nodes_by_pass();
+            let by_pass = self.job.nodes_by_pass();
             for &id in &held.nodes {
                 let first = by_pass.iter().position(|nodes| nodes.contains(&id)).unwrap_or(0);
                 caches.insert(id, (first, self.shared(self.group.nodes[id].dtype, held.capacity)));
@@ -109,7 +109,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
         }
         let mut computed_in: Vec<Option<usize>> = vec![None; costs.len()];
         let mut room = MAX_CACHE_BYTES;
-        for (level, pass) in self.task.passes().iter().enumerate() {
+        for (level, pass) in self.job.passes().iter().enumerate() {
             let is_known =
                 |id: NodeId| !self.timings[id].varies || computed_in[id].is_some() && costs[id] >= WORTH_CACHING;
             let needed = self.group.needed_by(pass.roots(), is_known);

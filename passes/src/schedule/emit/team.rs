@@ -20,7 +20,7 @@ fn apart<'s, 'b>(reducers: &'s [Reducer], mut states: &'s [Val<'b>]) -> impl Ite
 
 impl<'b> Emitter<'_, 'b> {
     fn thread(&self) -> Expr {
-        Counter::Thread.below(self.mapping.threads as i64)
+        Counter::Thread.up_to(self.mapping.threads as i64)
     }
 
     fn barrier(&self, cluster: bool) {
@@ -30,7 +30,7 @@ impl<'b> Emitter<'_, 'b> {
     /// The conditions that single out one thread of each team.
     pub(super) fn is_leader(&self) -> Vec<Expr> {
         let team = self.mapping.team;
-        let rank = Counter::Block.below(&self.mapping.blocks).modulo(team.cluster as i64);
+        let rank = Counter::Block.up_to(&self.mapping.blocks).modulo(team.cluster as i64);
         vec![-self.thread().floor_div(team.stride).modulo(team.size), -rank]
     }
 
@@ -78,17 +78,17 @@ impl<'b> Emitter<'_, 'b> {
         let (row, thread) = (self.frame(&self.mapping.row), self.thread());
         let (stride, lanes) = (self.mapping.team.stride, row.point.lanes.count() as i64);
         let buffers = self.team_buffers(state, self.mapping.threads as i64 / WARP * stride * lanes);
-        let slot = |warp: Expr, guard: Vec<Expr>| Address {
-            index: (warp * stride + thread.modulo(stride)) * lanes + Counter::Lane.below(lanes),
+        let cell = |warp: Expr, guard: Vec<Expr>| Address {
+            index: (warp * stride + thread.modulo(stride)) * lanes + Counter::Lane.up_to(lanes),
             guard,
         };
-        let own = slot(thread.floor_div(WARP), vec![below(&thread.modulo(WARP), &stride.into())]);
+        let own = cell(thread.floor_div(WARP), vec![below(&thread.modulo(WARP), &stride.into())]);
         buffers.iter().zip(state).for_each(|(buffer, &part)| self.store(buffer, &own, part, &row));
         self.barrier(false);
 
         if lanes > 1 {
             self.join_warps_by_lane(reducers, &buffers, warps);
-            let total = slot(thread.floor_div(WARP * warps) * warps, Vec::new());
+            let total = cell(thread.floor_div(WARP * warps) * warps, Vec::new());
             return buffers.iter().map(|buffer| self.load(buffer, &[(&total, &row)])[0]).collect();
         }
 
@@ -96,7 +96,7 @@ impl<'b> Emitter<'_, 'b> {
         let readers = (WARP / stride).min(warps);
         let first = thread.floor_div(WARP * warps) * warps + thread.floor_div(stride).modulo(readers);
         let read = |turn: i64| -> State<'b> {
-            let address = slot(&first + turn * readers, Vec::new());
+            let address = cell(&first + turn * readers, Vec::new());
             buffers.iter().map(|buffer| self.load(buffer, &[(&address, &row)])[0]).collect()
         };
         let share = (1..warps / readers).fold(read(0), |share, turn| self.join_each(reducers, &share, &read(turn)));

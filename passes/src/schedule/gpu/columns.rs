@@ -2,26 +2,24 @@
 
 use primfuse_dialects::GpuTarget;
 
-use super::{
-    BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, WARP, ceil_div, next_power_of_two, row_length, useful_lanes,
-};
+use super::{BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, WARP, ceil_div, next_power_of_two, useful_lanes};
 use crate::schedule::facts::Facts;
+use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, Team, below};
-use crate::schedule::task::Task;
 
 /// The rows whose elements a block can hold in registers.
 const MAX_HELD_LENGTH: i64 = LOADS_IN_FLIGHT * BLOCK / WARP;
 
-pub(super) fn fits_a_block(task: &Task, facts: &Facts) -> bool {
-    facts.at_most(&task.group.row_length(), MAX_HELD_LENGTH)
+pub(super) fn fits_a_block(job: &Job, facts: &Facts) -> bool {
+    facts.at_most(&job.group.row_length(), MAX_HELD_LENGTH)
 }
 
 /// The length of the chunks to cut rows into, if whole rows would leave multiprocessors idle.
-pub(super) fn chunk(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Option<i64> {
+pub(super) fn chunk(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<i64> {
     /// Below this, a second launch costs more than a narrow kernel does.
     const MIN_SPLIT_ELEMENTS: i64 = 1 << 20;
-    let (lanes, width) = shape(task, facts);
-    let (rows, length) = (task.group.rows(), task.group.row_length());
+    let (lanes, width) = shape(job, facts);
+    let (rows, length) = (job.group.rows(), job.group.row_length());
     let enough = BLOCKS_TO_FILL * gpu.multiprocessors as i64;
     let shortest = 4 * LOADS_IN_FLIGHT * BLOCK / width;
     let is_small = facts.at_most(&(&rows * &length), MIN_SPLIT_ELEMENTS) && facts.at_most(&length, 32 * shortest);
@@ -34,26 +32,26 @@ pub(super) fn chunk(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Option<i64> 
 }
 
 /// The lanes, and the threads that sit side by side.
-fn shape(task: &Task, facts: &Facts) -> (i64, i64) {
-    let group = &task.group;
+fn shape(job: &Job, facts: &Facts) -> (i64, i64) {
+    let group = &job.group;
     // A chunk's length may differ from the next one's, so one vector must not span two.
-    let across = if task.remaining.is_some() {
+    let across = if job.remaining.is_some() {
         primfuse_dialects::Expr::product(&group.parallel_axes()[1..])
     } else {
         group.rows()
     };
-    let lanes = useful_lanes(&task.main_accesses(facts), facts, across.alignment(MAX_LANES), |lanes| {
-        let first = Counter::Thread.below(group.rows().floor_div(lanes)) * lanes + Counter::Lane.below(lanes);
+    let lanes = useful_lanes(&job.main_accesses(facts), facts, across.alignment(MAX_LANES), |lanes| {
+        let first = Counter::Thread.up_to(group.rows().floor_div(lanes)) * lanes + Counter::Lane.up_to(lanes);
         let row = Point::new(first.unflatten(group.parallel_axes()), Lanes::line(lanes), []);
-        Point::in_row(group, &row, &Counter::Step.below(group.row_length()), row.lanes, [])
+        Point::in_row(group, &row, &Counter::Trip.up_to(group.row_length()), row.lanes, [])
     });
     let inner = group.parallel_axes().last().map_or(1, |extent| facts.hint(extent));
     (lanes, next_power_of_two(inner / lanes).min(WARP))
 }
 
-pub(super) fn map(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
-    let group = &task.group;
-    let (mut lanes, mut width) = shape(task, facts);
+pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
+    let group = &job.group;
+    let (mut lanes, mut width) = shape(job, facts);
     let length = facts.hint(&group.row_length());
     let mut size = next_power_of_two(ceil_div(length, LOADS_IN_FLIGHT)).min(BLOCK / width);
     if group.has_scan() {
@@ -68,12 +66,12 @@ pub(super) fn map(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
 
     let (vectors, side_by_side) = (group.rows().floor_div(lanes), threads / size);
     let blocks = vectors.ceil_div(side_by_side);
-    let thread = Counter::Thread.below(threads);
+    let thread = Counter::Thread.up_to(threads);
     let vector =
-        Counter::Block.below(&blocks) * side_by_side + thread.floor_div(width * size) * width + thread.modulo(width);
-    let first = &vector * lanes + Counter::Lane.below(lanes);
+        Counter::Block.up_to(&blocks) * side_by_side + thread.floor_div(width * size) * width + thread.modulo(width);
+    let first = &vector * lanes + Counter::Lane.up_to(lanes);
     let row = Point::new(first.unflatten(group.parallel_axes()), Lanes::line(lanes), [below(&vector, &vectors)]);
-    let (member, end) = (thread.floor_div(width).modulo(size), row_length(task, &row));
+    let (member, end) = (thread.floor_div(width).modulo(size), job.length_of(&row));
     let at = |position, masked: bool| {
         Point::in_row(group, &row, &position, row.lanes, masked.then(|| below(&position, &end)))
     };
@@ -85,11 +83,11 @@ pub(super) fn map(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
         let steps = group.row_length().as_const().map_or(LOADS_IN_FLIGHT, |length| ceil_div(length, size));
         vec![Sweep::once((0..steps).map(|step| at(&member + step * size, true)).collect())]
     } else {
-        let start = Counter::Step.below(group.row_length().ceil_div(stride)) * stride + &member;
+        let start = Counter::Trip.up_to(group.row_length().ceil_div(stride)) * stride + &member;
         let body = (0..unroll).map(|step| at(&start + step * size, false)).collect();
         let stride_of_rest = size * LOADS_IN_FLIGHT;
         let start =
-            end.floor_div(stride) * stride + Counter::Step.below(unroll / LOADS_IN_FLIGHT) * stride_of_rest + &member;
+            end.floor_div(stride) * stride + Counter::Trip.up_to(unroll / LOADS_IN_FLIGHT) * stride_of_rest + &member;
         let rest = (0..LOADS_IN_FLIGHT).map(|step| at(&start + step * size, true)).collect();
         vec![
             Sweep::repeated(end.floor_div(stride), body),

@@ -2,11 +2,11 @@
 
 use primfuse_dialects::{Atom, Expr, VarKind};
 
-use super::{MAX_LANES, row_alignment, row_length, useful_lanes, widest_lanes};
+use super::{MAX_LANES, row_alignment, useful_lanes, widest_lanes};
 use crate::group::Access;
 use crate::schedule::facts::Facts;
+use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Point, below};
-use crate::schedule::task::Task;
 
 /// Rows that are not aligned peel their ends from this length on. Shorter ones go through shared memory.
 pub(super) const MIN_PEELED_LENGTH: i64 = 256;
@@ -21,22 +21,22 @@ pub(super) struct Cut {
 }
 
 impl Cut {
-    pub fn choose(task: &Task, facts: &Facts, accesses: &[Access]) -> Self {
-        let group = &task.group;
-        let row = Point::new(Counter::Block.below(group.rows()).unflatten(group.parallel_axes()), Lanes::line(1), []);
+    pub fn choose(job: &Job, facts: &Facts, accesses: &[Access]) -> Self {
+        let group = &job.group;
+        let row = Point::new(Counter::Block.up_to(group.rows()).unflatten(group.parallel_axes()), Lanes::line(1), []);
         let lanes_for = |peeled: Option<Access>, limit: i64| {
             let lanes = useful_lanes(accesses, facts, limit, |lanes| {
                 let cut = Self { lanes, peeled: peeled.clone(), ragged: false };
-                cut.vector(task, &row, &Counter::Thread.below(group.row_length().ceil_div(lanes) + 1), None)
+                cut.vector(job, &row, &Counter::Thread.up_to(group.row_length().ceil_div(lanes) + 1), None)
             });
-            Self { lanes, ragged: lanes > row_alignment(task, lanes) || peeled.is_some(), peeled }
+            Self { lanes, ragged: lanes > row_alignment(job, lanes) || peeled.is_some(), peeled }
         };
 
         let is_long = facts.hint(&group.row_length()) >= MIN_PEELED_LENGTH;
-        let aligned = lanes_for(None, if is_long { MAX_LANES } else { row_alignment(task, MAX_LANES) });
+        let aligned = lanes_for(None, if is_long { MAX_LANES } else { row_alignment(job, MAX_LANES) });
         let is_contiguous = |access: &&Access| group.reduced_axes().len() == 1 && access.strides[group.parallel] == 1;
-        // A scan needs its elements in order, and a slot needs every row cut alike.
-        let may_peel = is_long && !group.has_scan() && task.slots().is_none();
+        // A scan needs its elements in order, and a bin needs every row cut alike.
+        let may_peel = is_long && !group.has_scan() && job.bins().is_none();
         let Some(leader) =
             accesses.iter().find(is_contiguous).filter(|_| may_peel && aligned.lanes < widest_lanes(accesses))
         else {
@@ -58,28 +58,28 @@ impl Cut {
         })
     }
 
-    pub fn vectors(&self, task: &Task, row: &Point) -> Expr {
-        let vectors = (row_length(task, row) - self.head(row)).floor_div(self.lanes);
+    pub fn vectors(&self, job: &Job, row: &Point) -> Expr {
+        let vectors = (job.length_of(row) - self.head(row)).floor_div(self.lanes);
         if self.peeled.is_some() { vectors.maximum(0) } else { vectors }
     }
 
-    pub fn vector(&self, task: &Task, row: &Point, vector: &Expr, mask: Option<Expr>) -> Point {
-        let position = self.head(row) + vector * self.lanes + Counter::Lane.below(self.lanes);
-        Point::in_row(&task.group, row, &position, Lanes::line(self.lanes), mask)
+    pub fn vector(&self, job: &Job, row: &Point, vector: &Expr, mask: Option<Expr>) -> Point {
+        let position = self.head(row) + vector * self.lanes + Counter::Lane.up_to(self.lanes);
+        Point::in_row(&job.group, row, &position, Lanes::line(self.lanes), mask)
     }
 
     /// One element for each member of the team: the first `lanes` members take the head, and the next the tail.
-    pub fn edges(&self, task: &Task, row: &Point, member: &Expr) -> Point {
-        let (head, length) = (self.head(row), row_length(task, row));
-        let tail = &head + self.vectors(task, row) * self.lanes;
+    pub fn edges(&self, job: &Job, row: &Point, member: &Expr) -> Point {
+        let (head, length) = (self.head(row), job.length_of(row));
+        let tail = &head + self.vectors(job, row) * self.lanes;
         if self.peeled.is_none() {
             let position = tail + member;
-            return Point::in_row(&task.group, row, &position, Lanes::line(1), [below(&position, &length)]);
+            return Point::in_row(&job.group, row, &position, Lanes::line(1), [below(&position, &length)]);
         }
         let in_tail = member.floor_div(self.lanes).minimum(1);
         let position = member + &in_tail * (tail - self.lanes);
         let mask =
             [below(&position, &length), below(&member.minimum(self.lanes), &(head + in_tail * (self.lanes + 1)))];
-        Point::in_row(&task.group, row, &position, Lanes::line(1), mask)
+        Point::in_row(&job.group, row, &position, Lanes::line(1), mask)
     }
 }

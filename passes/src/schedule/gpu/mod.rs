@@ -5,67 +5,78 @@ mod cut;
 mod pointwise;
 mod rows;
 
-use primfuse_dialects::{Expr, GpuTarget};
+use primfuse_dialects::GpuTarget;
 
 use super::facts::Facts;
 use super::footprint::{MAX_ACCESS_BYTES, vectorized_share};
+use super::job::Job;
 use super::mapping::{Mapping, Point};
-use super::online::with_online_reductions;
 use super::split::{Scratch, split, split_scan};
-use super::task::Task;
 use crate::group::Access;
 
 const WARP: i64 = 32;
+/// The usual threads of a block. Several such blocks share a multiprocessor at any register count that kernels reach.
 const BLOCK: i64 = 256;
+/// One full access of a 16-bit dtype. More lanes cost registers once they are widened to 32 bits.
 const MAX_LANES: i64 = 8;
+/// Lanes pay once this share of the bytes moves in full vectors. The rest then goes element by element, as before.
+const MIN_VECTORIZED_SHARE: f64 = 0.3;
 /// The vectors that a thread loads before it uses the first.
 const LOADS_IN_FLIGHT: i64 = 4;
 /// With this many blocks for each multiprocessor, the last wave no longer matters.
 const BLOCKS_TO_FILL: i64 = 16;
 
-/// The kernels that a group runs as.
-pub(super) fn stages(task: Task, facts: &Facts, gpu: &GpuTarget, scratch: &mut Scratch) -> Vec<Task> {
-    let lanes = widest_lanes(&task.main_accesses(facts));
-    let task = task.with_aligned_symbols(facts, lanes);
-    if !task.group.is_reduction() || task.slots().is_some() {
-        return vec![task];
+/// The job with its symbols known to be multiples of the vector width, where they are and that matters.
+pub(super) fn aligned(job: Job, facts: &Facts) -> Job {
+    let lanes = widest_lanes(&job.main_accesses(facts));
+    job.with_aligned_symbols(facts, lanes)
+}
+
+/// Whether a reduction's rows are too long for a block's registers.
+pub(super) fn outgrows_a_block(job: &Job, facts: &Facts) -> bool {
+    if !job.group.is_reduction() || job.bins().is_some() || job.group.has_scan() {
+        return false;
     }
-    let columnwise = task.is_columnwise(facts);
-    if task.group.has_scan() {
-        return scan_chunk(&task, facts, gpu, columnwise)
-            .and_then(|chunk| split_scan(&task, chunk, columnwise, scratch))
-            .unwrap_or_else(|| vec![task]);
+    !if job.is_columnwise(facts) { columns::fits_a_block(job, facts) } else { rows::fits_registers(job, facts) }
+}
+
+/// The jobs that do the work of `job` in chunks, where that pays.
+pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut Scratch) -> Option<Vec<Job>> {
+    if job.group.is_reduction() && job.group.has_scan() && job.bins().is_none() {
+        let columnwise = job.is_columnwise(facts);
+        return split_scan(job, scan_chunk(job, facts, gpu, columnwise)?, columnwise, scratch);
     }
-    let fits_a_block =
-        if columnwise { columns::fits_a_block(&task, facts) } else { rows::fits_registers(&task, facts) };
-    if fits_a_block {
-        return vec![task];
+    if !outgrows_a_block(job, facts) {
+        return None;
     }
-    let online = Task::new(with_online_reductions(&task.group));
-    if !columnwise && rows::shared_memory_team(&online, facts, gpu).is_some() {
-        return vec![online];
+    let columnwise = job.is_columnwise(facts);
+    if !columnwise && rows::shared_memory_team(job, facts, gpu).is_some() {
+        return None;
     }
-    let chunk = if columnwise { columns::chunk(&online, facts, gpu) } else { rows::chunk(&online, facts, gpu) };
-    match chunk {
-        Some(chunk) => split(&online, chunk, columnwise, scratch),
-        None => vec![online],
-    }
+    let chunk = if columnwise { columns::chunk(job, facts, gpu) } else { rows::chunk(job, facts, gpu) }?;
+    Some(split(job, chunk, columnwise, scratch))
 }
 
 /// The length of the chunks to cut a scan's rows into, if a warp or a thread for each row would be too few.
-fn scan_chunk(task: &Task, facts: &Facts, gpu: &GpuTarget, columnwise: bool) -> Option<i64> {
-    let (chunk, rows_a_warp) = if columnwise { (128, WARP) } else { (4096, 1) };
-    let few_rows = facts.at_most(&task.group.rows(), 8 * rows_a_warp * gpu.multiprocessors as i64);
-    (few_rows && !facts.at_most(&task.group.row_length(), 4 * chunk)).then_some(chunk)
+fn scan_chunk(job: &Job, facts: &Facts, gpu: &GpuTarget, columnwise: bool) -> Option<i64> {
+    /// The chunk where a thread has a row, and where a warp has: 128 elements for each thread.
+    const CHUNKS: [i64; 2] = [128, 128 * WARP];
+    /// With fewer warps than this, a multiprocessor waits for its loads.
+    const WARPS_TO_FILL: i64 = 8;
+    /// A split scan reads its data twice, in three launches, which fewer chunks do not repay.
+    const MIN_CHUNKS: i64 = 4;
+    let (chunk, rows_a_warp) = if columnwise { (CHUNKS[0], WARP) } else { (CHUNKS[1], 1) };
+    let few_rows = facts.at_most(&job.group.rows(), WARPS_TO_FILL * rows_a_warp * gpu.multiprocessors as i64);
+    (few_rows && !facts.at_most(&job.group.row_length(), MIN_CHUNKS * chunk)).then_some(chunk)
 }
 
-pub(super) fn map(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
-    if !task.group.is_reduction() {
-        pointwise::map(task, facts, gpu)
-    } else if task.is_columnwise(facts) {
-        columns::map(task, facts, gpu)
+pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
+    if !job.group.is_reduction() {
+        pointwise::map(job, facts, gpu)
+    } else if job.is_columnwise(facts) {
+        columns::map(job, facts, gpu)
     } else {
-        rows::map(task, facts, gpu)
+        rows::map(job, facts, gpu)
     }
 }
 
@@ -81,7 +92,7 @@ fn widest_lanes(accesses: &[Access]) -> i64 {
 fn useful_lanes(accesses: &[Access], facts: &Facts, limit: i64, sample: impl Fn(i64) -> Point) -> i64 {
     let widest = widest_lanes(accesses).min(limit);
     let mut candidates = (1..=widest.ilog2()).rev().map(|bits| 1 << bits);
-    candidates.find(|&lanes| vectorized_share(accesses, &sample(lanes), facts) >= 0.3).unwrap_or(1)
+    candidates.find(|&lanes| vectorized_share(accesses, &sample(lanes), facts) >= MIN_VECTORIZED_SHARE).unwrap_or(1)
 }
 
 fn ceil_div(dividend: i64, divisor: i64) -> i64 {
@@ -92,16 +103,7 @@ fn next_power_of_two(value: i64) -> i64 {
     (value.max(1) as u64).next_power_of_two() as i64
 }
 
-/// The length of the thread's row, which may be cut short in the last chunk of a split.
-fn row_length(task: &Task, row: &Point) -> Expr {
-    task.remaining
-        .as_ref()
-        .map_or(task.group.row_length(), |remaining| row.locate(remaining).minimum(task.group.row_length()))
-}
-
 /// A power of two, up to `limit`, that divides the length of every row.
-fn row_alignment(task: &Task, limit: i64) -> i64 {
-    task.remaining
-        .iter()
-        .fold(task.group.row_length().alignment(limit), |common, remaining| remaining.alignment(common))
+fn row_alignment(job: &Job, limit: i64) -> i64 {
+    job.remaining.iter().fold(job.group.row_length().alignment(limit), |common, remaining| remaining.alignment(common))
 }

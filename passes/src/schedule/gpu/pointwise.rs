@@ -5,29 +5,28 @@ use primfuse_dialects::{Expr, GpuTarget};
 use super::{BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, WARP, next_power_of_two, useful_lanes, widest_lanes};
 use crate::schedule::facts::Facts;
 use crate::schedule::footprint::MAX_ACCESS_BYTES;
+use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
-use crate::schedule::task::Task;
 
 /// An axis this short goes whole into the lanes of a tile.
 const MAX_NARROW_SIDE: i64 = 4;
 
-pub(super) fn map(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
-    match task.transposed_axis(facts).filter(|_| !task.accumulates_in_memory()) {
-        Some(across) => tiles(task, facts, across),
-        None => flat(task, facts, gpu),
+pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
+    match job.transposed_axis(facts).filter(|_| !job.accumulates_in_memory()) {
+        Some(across) => tiles(job, facts, across),
+        None => flat(job, facts, gpu),
     }
 }
 
-fn flat(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
-    let (axes, total, accesses) = (&task.group.axes, task.group.rows(), task.main_accesses(facts));
+fn flat(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
+    let (axes, total, accesses) = (&job.group.axes, job.group.rows(), job.main_accesses(facts));
     let at = |vector: &Expr, lanes: i64, mask: Option<Expr>| {
-        Point::new((vector * lanes + Counter::Lane.below(lanes)).unflatten(axes), Lanes::line(lanes), mask)
+        Point::new((vector * lanes + Counter::Lane.up_to(lanes)).unflatten(axes), Lanes::line(lanes), mask)
     };
     // Atomics go one element at a time, and do best when a warp's are neighbours.
-    let limit =
-        if task.accumulates_in_memory() { 1 } else { total.as_const().unwrap_or(MAX_LANES).clamp(1, MAX_LANES) };
+    let limit = if job.accumulates_in_memory() { 1 } else { total.as_const().unwrap_or(MAX_LANES).clamp(1, MAX_LANES) };
     let lanes = useful_lanes(&accesses, facts, limit, |lanes| {
-        at(&Counter::Thread.below(total.ceil_div(lanes) + 1), lanes, None)
+        at(&Counter::Thread.up_to(total.ceil_div(lanes) + 1), lanes, None)
     });
 
     let read_bytes: i64 =
@@ -39,7 +38,7 @@ fn flat(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     let steps = if fills_the_gpu { wanted } else { 1 };
 
     let (vectors, blocks) = (total.floor_div(lanes), total.ceil_div(BLOCK * steps * lanes));
-    let (block, thread) = (Counter::Block.below(&blocks), Counter::Thread.below(BLOCK));
+    let (block, thread) = (Counter::Block.up_to(&blocks), Counter::Thread.up_to(BLOCK));
     let step = |step: i64| {
         let vector = (&block * steps + step) * BLOCK + &thread;
         at(&vector, lanes, Some(below(&vector, &vectors)))
@@ -53,8 +52,8 @@ fn flat(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
 }
 
 /// Each thread transposes a small tile in its registers, so both sides move in vectors with no shared memory.
-fn tiles(task: &Task, facts: &Facts, across: usize) -> Mapping {
-    let (axes, accesses) = (&task.group.axes, task.main_accesses(facts));
+fn tiles(job: &Job, facts: &Facts, across: usize) -> Mapping {
+    let (axes, accesses) = (&job.group.axes, job.main_accesses(facts));
     let along = axes.len() - 1;
     let side = |axis: usize| match axes[axis].as_const() {
         Some(extent) if extent <= MAX_NARROW_SIDE => extent,
@@ -85,15 +84,15 @@ fn tiles(task: &Task, facts: &Facts, across: usize) -> Mapping {
     (grid[along], grid[across]) =
         (cells_along.ceil_div(threads_along * steps_along), cells_across.ceil_div(threads_across * steps_across));
     let blocks = Expr::product(&grid);
-    let (tile, thread) = (Counter::Block.below(&blocks).unflatten(&grid), Counter::Thread.below(BLOCK));
+    let (tile, thread) = (Counter::Block.up_to(&blocks).unflatten(&grid), Counter::Thread.up_to(BLOCK));
     let step = |step: i64| {
         let cell_along =
             (&tile[along] * steps_along + step / steps_across) * threads_along + thread.modulo(threads_along);
         let cell_across =
             (&tile[across] * steps_across + step % steps_across) * threads_across + thread.floor_div(threads_along);
         let mut position = tile.clone();
-        position[along] = &cell_along * lanes.inner + Counter::Lane.below(lanes.inner);
-        position[across] = &cell_across * lanes.outer + Counter::OuterLane.below(lanes.outer);
+        position[along] = &cell_along * lanes.inner + Counter::Lane.up_to(lanes.inner);
+        position[across] = &cell_across * lanes.outer + Counter::OuterLane.up_to(lanes.outer);
         Point::new(position, lanes, [below(&cell_along, &cells_along), below(&cell_across, &cells_across)])
     };
     Mapping::new(blocks, BLOCK, vec![Sweep::once((0..steps_along * steps_across).map(step).collect())])

@@ -1,4 +1,15 @@
 //! Reductions along memory. A team of threads shares a row: part of a warp, a block, or a cluster of blocks.
+//!
+//! Take 4,096 rows of 1,024 `bf16`. A [`Cut`] makes each row 128 vectors of 8 lanes. A thread may hold 32 elements,
+//! which is 4 turns, so the team is 32 threads, and a block of 128 threads has 4 teams:
+//!
+//! ```text
+//! row      = 4*block + thread/32
+//! position = 8*(32*turn + thread%32) + lane      turn = 0, 1, 2, 3, unrolled
+//! ```
+//!
+//! In each turn a warp moves 512 consecutive bytes. Longer rows get larger teams, then a loop whose reads are kept in
+//! shared memory, and then a loop that reads them again.
 
 use primfuse_dialects::{Expr, GpuTarget, Layout};
 
@@ -7,34 +18,41 @@ use super::{BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, WARP, ceil_div, next_power_o
 use crate::group::{Access, Kind, NodeId};
 
 use crate::schedule::facts::Facts;
+use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, HeldReads, Lanes, Mapping, Point, Span, Sweep, Team, below};
-use crate::schedule::task::Task;
 
 /// The elements that a thread holds between passes while several blocks still fit on a multiprocessor.
 const HELD_ELEMENTS: i64 = 32;
+/// A larger block of such threads would have a multiprocessor to itself, which then idles at each barrier.
 const MAX_HOLDING_THREADS: i64 = 512;
 /// The portable limit.
 const MAX_CLUSTER: i64 = 8;
+/// A block's part of a row that a cluster holds: small enough for several blocks on a multiprocessor.
 const CLUSTER_SHARE_BYTES: i64 = 32 << 10;
+/// Shared memory that a block needs beside its held reads: for joins, and what the driver reserves.
+const OTHER_SHARED_BYTES: i64 = 8 << 10;
+/// Spans stay, with those, within the 48 KiB that a kernel gets without asking.
 const MAX_SPAN_BYTES: i64 = 40 << 10;
+/// Four warps, one for each scheduler of a multiprocessor.
 const SMALL_BLOCK: i64 = 128;
 
-pub(super) fn fits_registers(task: &Task, facts: &Facts) -> bool {
-    facts.at_most(&task.group.row_length(), HELD_ELEMENTS * MAX_HOLDING_THREADS)
+pub(super) fn fits_registers(job: &Job, facts: &Facts) -> bool {
+    facts.at_most(&job.group.row_length(), HELD_ELEMENTS * MAX_HOLDING_THREADS)
 }
 
 /// A team that can keep what the passes share in its shared memory, and the reads that this is.
 ///
 /// While one block waits at a barrier or for its loads, only other blocks keep the multiprocessor busy. So a row too
 /// large for two blocks side by side is spread over a cluster.
-pub(super) fn shared_memory_team(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Option<(Team, Vec<NodeId>)> {
-    let reads = task.rereads(facts);
-    let element: i64 = reads.iter().map(|&read| task.group.nodes[read].dtype.size() as i64).sum();
-    let (blocks, largest) = (if gpu.sm >= 90 { MAX_CLUSTER } else { 1 }, gpu.shared_bytes() as i64 / 2 - (8 << 10));
-    if reads.is_empty() || !facts.at_most(&task.group.row_length(), blocks * largest / element) {
+pub(super) fn shared_memory_team(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<(Team, Vec<NodeId>)> {
+    let reads = job.rereads(facts);
+    let element: i64 = reads.iter().map(|&read| job.group.nodes[read].dtype.size() as i64).sum();
+    let (blocks, largest) =
+        (if gpu.sm >= 90 { MAX_CLUSTER } else { 1 }, gpu.shared_bytes() as i64 / 2 - OTHER_SHARED_BYTES);
+    if reads.is_empty() || !facts.at_most(&job.group.row_length(), blocks * largest / element) {
         return None;
     }
-    let bytes = facts.bound(&task.group.row_length()) * element;
+    let bytes = facts.bound(&job.group.row_length()) * element;
     let cluster = if bytes <= largest { 1 } else { ceil_div(bytes, CLUSTER_SHARE_BYTES).min(blocks) };
     let size = if bytes / cluster > if cluster > 1 { 2 * CLUSTER_SHARE_BYTES } else { largest / 2 } {
         2 * BLOCK
@@ -45,53 +63,51 @@ pub(super) fn shared_memory_team(task: &Task, facts: &Facts, gpu: &GpuTarget) ->
 }
 
 /// The length of the chunks to cut rows into, if whole rows would leave multiprocessors idle.
-pub(super) fn chunk(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Option<i64> {
+pub(super) fn chunk(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<i64> {
     let (short, long) = (BLOCK * HELD_ELEMENTS, 4 * BLOCK * HELD_ELEMENTS);
     let enough = BLOCKS_TO_FILL * gpu.multiprocessors as i64;
     // A row that is read twice may find itself in the cache the second time, if it is not split.
-    let few_rows = facts.at_most(&task.group.rows(), if task.rereads(facts).is_empty() { enough } else { enough / 4 });
-    let elements = facts.total(&Expr::product(&task.group.axes));
+    let few_rows = facts.at_most(&job.group.rows(), if job.rereads(facts).is_empty() { enough } else { enough / 4 });
+    let elements = facts.total(&Expr::product(&job.group.axes));
     let chunk = if elements >= enough * long / 2 { long } else { short };
-    (few_rows && !facts.at_most(&task.group.row_length(), long)).then_some(chunk)
+    (few_rows && !facts.at_most(&job.group.row_length(), long)).then_some(chunk)
 }
 
-pub(super) fn map(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
-    let (group, accesses) = (&task.group, task.main_accesses(facts));
-    let mut cut = Cut::choose(task, facts, &accesses);
+pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
+    let (group, accesses) = (&job.group, job.main_accesses(facts));
+    let mut cut = Cut::choose(job, facts, &accesses);
     let is_narrow = cut.lanes < widest_lanes(&accesses) && !cut.ragged;
-    let staged = if is_narrow { spannable(task, facts, &accesses) } else { Vec::new() };
+    let staged = if is_narrow { spannable(job, facts, &accesses) } else { Vec::new() };
     if !staged.is_empty() {
         cut.lanes = 1;
     }
-    let in_registers = !group.has_scan() && fits_registers(task, facts);
+    let in_registers = !group.has_scan() && fits_registers(job, facts);
     let (team, held) = match in_registers {
-        true => (register_team(task, facts, gpu, &cut, !staged.is_empty()), Vec::new()),
+        true => (register_team(job, facts, gpu, &cut, !staged.is_empty()), Vec::new()),
         false => {
-            shared_memory_team(task, facts, gpu).unwrap_or_else(|| (streaming_team(task, facts, gpu, &cut), Vec::new()))
+            shared_memory_team(job, facts, gpu).unwrap_or_else(|| (streaming_team(job, facts, gpu, &cut), Vec::new()))
         }
     };
 
     let threads = team.size.max(SMALL_BLOCK);
     let (teams, cluster) = (threads / team.size, team.cluster as i64);
-    let blocks = task.slots().map_or(group.rows(), Expr::from).ceil_div(teams) * cluster;
-    let (block, thread) = (Counter::Block.below(&blocks), Counter::Thread.below(threads));
+    let blocks = job.bins().map_or(group.rows(), Expr::from).ceil_div(teams) * cluster;
+    let (block, thread) = (Counter::Block.up_to(&blocks), Counter::Thread.up_to(threads));
     let first_row = block.floor_div(cluster) * teams;
-    let slot = &first_row + thread.floor_div(team.size);
-    let row_trips = task.slots().map(|slots| (group.rows() - &first_row).ceil_div(slots));
-    let number =
-        &slot + task.slots().map_or(Expr::ZERO, |slots| Counter::Row.below(group.rows().ceil_div(slots)) * slots);
-    let mask =
-        [(teams > 1).then(|| below(&number, &group.rows())), task.slots().map(|slots| below(&slot, &slots.into()))];
+    let bin = &first_row + thread.floor_div(team.size);
+    let row_trips = job.bins().map(|bins| (group.rows() - &first_row).ceil_div(bins));
+    let number = &bin + job.bins().map_or(Expr::ZERO, |bins| Counter::Row.up_to(group.rows().ceil_div(bins)) * bins);
+    let mask = [(teams > 1).then(|| below(&number, &group.rows())), job.bins().map(|bins| below(&bin, &bins.into()))];
     let row = Point::new(number.unflatten(group.parallel_axes()), Lanes::line(1), mask.into_iter().flatten());
 
     let member = block.modulo(cluster) * team.size + thread.modulo(team.size);
-    let walk = Walk { task, cut: &cut, row: &row, member: &member, width: team.size * cluster, thread, threads };
+    let walk = Walk { job, cut: &cut, row: &row, member: &member, width: team.size * cluster, thread, threads };
     let most_turns = || ceil_div(facts.bound(&group.row_length()) / cut.lanes, walk.width);
     // Shared memory only pays if registers leave room for as many blocks as it does.
     let unroll = if held.is_empty() { LOADS_IN_FLIGHT } else { (HELD_ELEMENTS / 2 / cut.lanes).min(LOADS_IN_FLIGHT) };
     let mut sweeps = if in_registers { vec![walk.unrolled(&Expr::ZERO, most_turns())] } else { walk.looped(unroll) };
     if cut.ragged {
-        sweeps.push(Sweep::once(vec![cut.edges(task, &row, &member)]));
+        sweeps.push(Sweep::once(vec![cut.edges(job, &row, &member)]));
     }
     let held_reads =
         (!held.is_empty()).then(|| HeldReads { nodes: held, capacity: most_turns() * threads * cut.lanes });
@@ -103,12 +119,12 @@ pub(super) fn map(task: &Task, facts: &Facts, gpu: &GpuTarget) -> Mapping {
         remaining: (group.rows() - &first_row) * length,
     };
     let spans = staged.into_iter().map(span).collect();
-    Mapping { team, row_trips, slot, spans, held_reads, row, ..Mapping::new(blocks, threads, sweeps) }
+    Mapping { team, row_trips, bin, spans, held_reads, row, ..Mapping::new(blocks, threads, sweeps) }
 }
 
 /// A thread's way through its row. In each turn, the team takes `width` consecutive vectors.
 struct Walk<'a> {
-    task: &'a Task,
+    job: &'a Job,
     cut: &'a Cut,
     row: &'a Point,
     member: &'a Expr,
@@ -120,9 +136,9 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn turn(&self, turn: Expr, masked: bool) -> Point {
         let (vector, lanes) = (&turn * self.width + self.member, self.cut.lanes);
-        let mask = masked.then(|| below(&vector, &self.cut.vectors(self.task, self.row)));
-        let held_at = (turn * self.threads + &self.thread) * lanes + Counter::Lane.below(lanes);
-        Point { held_at, ..self.cut.vector(self.task, self.row, &vector, mask) }
+        let mask = masked.then(|| below(&vector, &self.cut.vectors(self.job, self.row)));
+        let held_at = (turn * self.threads + &self.thread) * lanes + Counter::Lane.up_to(lanes);
+        Point { held_at, ..self.cut.vector(self.job, self.row, &vector, mask) }
     }
 
     fn unrolled(&self, first: &Expr, turns: i64) -> Sweep {
@@ -130,8 +146,8 @@ impl Walk<'_> {
     }
 
     fn looped(&self, unroll: i64) -> Vec<Sweep> {
-        let (vectors, stride) = (self.cut.vectors(self.task, self.row), self.width * unroll);
-        let first = Counter::Step.below(self.task.group.row_length().ceil_div(stride * self.cut.lanes)) * unroll;
+        let (vectors, stride) = (self.cut.vectors(self.job, self.row), self.width * unroll);
+        let first = Counter::Trip.up_to(self.job.group.row_length().ceil_div(stride * self.cut.lanes)) * unroll;
         let whole = Sweep::repeated(
             vectors.floor_div(stride),
             (0..unroll).map(|turn| self.turn(&first + turn, false)).collect(),
@@ -139,24 +155,24 @@ impl Walk<'_> {
         let (done, left) = (vectors.floor_div(stride) * unroll, vectors.modulo(stride).ceil_div(self.width));
         let rest = match left.as_const() {
             Some(turns) => Sweep { trips: Some(Expr::ONE), ..self.unrolled(&done, turns) },
-            None => Sweep::repeated(left, vec![self.turn(done + Counter::Step.below(unroll), true)]),
+            None => Sweep::repeated(left, vec![self.turn(done + Counter::Trip.up_to(unroll), true)]),
         };
         vec![whole, rest]
     }
 }
 
-fn has_few_rows(task: &Task, facts: &Facts, gpu: &GpuTarget) -> bool {
-    facts.at_most(&task.group.rows(), 2 * gpu.multiprocessors as i64)
+fn has_few_rows(job: &Job, facts: &Facts, gpu: &GpuTarget) -> bool {
+    facts.at_most(&job.group.rows(), 2 * gpu.multiprocessors as i64)
 }
 
-fn register_team(task: &Task, facts: &Facts, gpu: &GpuTarget, cut: &Cut, staged: bool) -> Team {
-    let vectors = facts.bound(&task.group.row_length()) / cut.lanes;
+fn register_team(job: &Job, facts: &Facts, gpu: &GpuTarget, cut: &Cut, staged: bool) -> Team {
+    let vectors = facts.bound(&job.group.row_length()) / cut.lanes;
     let turns = if staged {
         HELD_ELEMENTS
-    } else if task.slots().is_some() {
+    } else if job.bins().is_some() {
         // The sums across rows need registers too.
         HELD_ELEMENTS / 2 / cut.lanes
-    } else if has_few_rows(task, facts, gpu) {
+    } else if has_few_rows(job, facts, gpu) {
         // Latency then counts for more than the cost of joining more threads.
         1
     } else {
@@ -170,10 +186,10 @@ fn register_team(task: &Task, facts: &Facts, gpu: &GpuTarget, cut: &Cut, staged:
     Team { size: size.clamp(smallest, MAX_HOLDING_THREADS), ..Team::ALONE }
 }
 
-fn streaming_team(task: &Task, facts: &Facts, gpu: &GpuTarget, cut: &Cut) -> Team {
-    let size = if task.group.has_scan() {
-        next_power_of_two(facts.hint(&task.group.row_length()) / cut.lanes / 2).clamp(cut.lanes, WARP)
-    } else if has_few_rows(task, facts, gpu) || !task.rereads(facts).is_empty() {
+fn streaming_team(job: &Job, facts: &Facts, gpu: &GpuTarget, cut: &Cut) -> Team {
+    let size = if job.group.has_scan() {
+        next_power_of_two(facts.hint(&job.group.row_length()) / cut.lanes / 2).clamp(cut.lanes, WARP)
+    } else if has_few_rows(job, facts, gpu) || !job.rereads(facts).is_empty() {
         // Large blocks also keep few rows in flight, so that a second pass finds its row in the cache.
         4 * BLOCK
     } else {
@@ -183,12 +199,12 @@ fn streaming_team(task: &Task, facts: &Facts, gpu: &GpuTarget, cut: &Cut) -> Tea
 }
 
 /// The buffers that hold whole short rows back to back, so that a block's rows are one span of each.
-fn spannable(task: &Task, facts: &Facts, accesses: &[Access]) -> Vec<usize> {
-    let group = &task.group;
+fn spannable(job: &Job, facts: &Facts, accesses: &[Access]) -> Vec<usize> {
+    let group = &job.group;
     let Some(length) = group.row_length().as_const().filter(|&length| length < MIN_PEELED_LENGTH) else {
         return Vec::new();
     };
-    if group.has_scan() || task.remaining.is_some() || task.slots().is_some() {
+    if group.has_scan() || job.remaining.is_some() || job.bins().is_some() {
         return Vec::new();
     }
     let dense = Expr::dot(&group.positions(), &Layout::contiguous(&group.axes).strides);

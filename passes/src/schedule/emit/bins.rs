@@ -15,15 +15,15 @@ pub(super) struct HeldSum<'a, 'b> {
 }
 
 impl<'a, 'b> Emitter<'a, 'b> {
-    fn slot_address(&self, write: &Write, point: &Point) -> Address {
-        let slots = (write.slots.unwrap_or(1) as i64).into();
-        let guard = point.mask.iter().cloned().chain([below(&self.mapping.slot, &slots)]).collect();
-        Address { index: &self.mapping.slot * self.group.row_length() + point.locate(&write.index), guard }
+    fn bin_address(&self, write: &Write, point: &Point) -> Address {
+        let bins = (write.bins.unwrap_or(1) as i64).into();
+        let guard = point.mask.iter().cloned().chain([below(&self.mapping.bin, &bins)]).collect();
+        Address { index: &self.mapping.bin * self.group.row_length() + point.locate(&write.index), guard }
     }
 
     /// Sets every sum to zero.
-    pub(super) fn clear_slots(&self) {
-        for write in self.group.writes.iter().filter(|write| write.slots.is_some()) {
+    pub(super) fn clear_bins(&self) {
+        for write in self.group.writes.iter().filter(|write| write.bins.is_some()) {
             let zero = |point: &Point| {
                 self.builder.constant(0, Type::Vector(self.group.nodes[write.value].dtype, point.lanes.count()))
             };
@@ -36,15 +36,15 @@ impl<'a, 'b> Emitter<'a, 'b> {
                     }));
                     continue;
                 };
-                self.repeat(Counter::Step, trips, Vec::new(), |_| {
-                    sweep.points.iter().for_each(|point| self.store_slot(write, point, zero(point)));
+                self.repeat(Counter::Trip, trips, Vec::new(), |_| {
+                    sweep.points.iter().for_each(|point| self.store_bin(write, point, zero(point)));
                     Vec::new()
                 });
             }
         }
     }
 
-    pub(super) fn add_to_slot(&self, write: &Write, frame: &Frame<'_, 'b>) {
+    pub(super) fn add_to_bin(&self, write: &Write, frame: &Frame<'_, 'b>) {
         let value = frame.value(write.value);
         let value = self.holds(&self.mapping.row.mask, frame).map_or(value, |exists| exists.select(value, 0));
         let mut held = self.held_sums.borrow_mut();
@@ -52,20 +52,20 @@ impl<'a, 'b> Emitter<'a, 'b> {
             Some(sum) => sum.total = sum.total + value,
             None => {
                 let total =
-                    self.load(&self.pointers[&write.buffer], &[(&self.slot_address(write, frame.point), frame)])[0];
-                self.store_slot(write, frame.point, total + value);
+                    self.load(&self.pointers[&write.buffer], &[(&self.bin_address(write, frame.point), frame)])[0];
+                self.store_bin(write, frame.point, total + value);
             }
         }
     }
 
     pub(super) fn store_held_sums(&self) {
-        self.held_sums.borrow().iter().for_each(|sum| self.store_slot(sum.write, sum.point, sum.total));
+        self.held_sums.borrow().iter().for_each(|sum| self.store_bin(sum.write, sum.point, sum.total));
     }
 
-    fn store_slot(&self, write: &Write, point: &Point, total: Val<'b>) {
+    fn store_bin(&self, write: &Write, point: &Point, total: Val<'b>) {
         self.store(
             &self.pointers[&write.buffer],
-            &self.slot_address(write, point),
+            &self.bin_address(write, point),
             total,
             &Frame { point, values: Vec::new() },
         );

@@ -1,29 +1,11 @@
-//! How a task's domain is laid onto blocks, threads, loops and vector lanes. This is all that a scheduler decides.
+//! How a job's domain is laid onto blocks, threads, loops and vector lanes: all that a scheduler decides.
 
+mod ops;
+
+pub(super) use primfuse_dialects::Counter;
 use primfuse_dialects::{Atom, Expr, VarKind};
 
 use crate::group::{BufferId, Group, NodeId};
-
-/// The variables that a mapping's expressions are over. They reuse axis ids, as a task's own axes never meet them.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Counter {
-    Block,
-    Thread,
-    Row,
-    Step,
-    OuterLane,
-    Lane,
-}
-
-impl Counter {
-    pub fn below(self, extent: impl Into<Expr>) -> Expr {
-        Expr::axis(self as usize, extent)
-    }
-
-    pub fn is(self, atom: &Atom) -> bool {
-        matches!(atom, Atom::Var(var) if var.kind == VarKind::Axis && var.id == self as usize)
-    }
-}
 
 pub(super) fn is_lane(atom: &Atom) -> bool {
     Counter::Lane.is(atom) || Counter::OuterLane.is(atom)
@@ -49,7 +31,7 @@ impl Lanes {
 /// The points of the domain that one vector holds.
 #[derive(Clone)]
 pub(super) struct Point {
-    /// The position along each axis of the task.
+    /// The position along each axis of the job.
     pub axes: Vec<Expr>,
     pub lanes: Lanes,
     /// The point exists where none of these is negative.
@@ -79,7 +61,7 @@ impl Point {
         Self::new([row.axes.clone(), position.unflatten(group.reduced_axes())].concat(), lanes, mask)
     }
 
-    /// An expression over the task's axes, at this point.
+    /// An expression over the job's axes, at this point.
     pub fn locate(&self, expr: &Expr) -> Expr {
         let place = &mut |atom: &Atom| match atom {
             Atom::Var(var) if var.kind == VarKind::Axis => Some(self.axes.get(var.id).cloned().unwrap_or_default()),
@@ -96,7 +78,7 @@ pub(super) fn below(position: &Expr, end: &Expr) -> Expr {
 
 /// Points that a thread handles together, so that their loads overlap.
 pub(super) struct Sweep {
-    /// How often they repeat, counted by [`Counter::Step`]. Without a loop, values stay in registers between passes.
+    /// How often they repeat, counted by [`Counter::Trip`]. Without a loop, values stay in registers between passes.
     pub trips: Option<Expr>,
     pub points: Vec<Point>,
 }
@@ -142,7 +124,7 @@ pub(super) struct Span {
 pub(super) struct Prefetch {
     pub pass: usize,
     pub buffer: BufferId,
-    /// Over the task's axes.
+    /// Over the job's axes.
     pub index: Expr,
 }
 
@@ -164,8 +146,8 @@ pub(super) struct Mapping {
     pub spans: Vec<Span>,
     pub prefetches: Vec<Prefetch>,
     pub held_reads: Option<HeldReads>,
-    /// The slot that the thread's rows are added into, by writes that have slots.
-    pub slot: Expr,
+    /// The bin that the thread's rows are added into, by writes that have bins.
+    pub bin: Expr,
     /// The row length up to which values that several looped passes need may be kept in the block's own memory.
     pub row_cache: Option<i64>,
 }
@@ -183,7 +165,7 @@ impl Mapping {
             spans: Vec::new(),
             prefetches: Vec::new(),
             held_reads: None,
-            slot: Expr::ZERO,
+            bin: Expr::ZERO,
             row_cache: None,
         }
     }

@@ -4,9 +4,10 @@ use primfuse_dialects::{Atom, DType, Expr};
 use smallvec::SmallVec;
 
 use super::facts::Facts;
+use super::mapping::Point;
 use crate::group::{Access, Copier, Group, Kind, NodeId, Reducer, Write};
 
-pub(super) struct Task {
+pub(super) struct Job {
     pub group: Group,
     /// For a chunk of a split row: how much of the row is left from the chunk's start, over the parallel axes.
     pub remaining: Option<Expr>,
@@ -33,9 +34,15 @@ impl Pass<'_> {
     }
 }
 
-impl Task {
+impl Job {
     pub fn new(group: Group) -> Self {
         Self { group, remaining: None }
+    }
+
+    /// The length of the thread's `row`, which may be cut short in the last chunk of a split.
+    pub fn length_of(&self, row: &Point) -> Expr {
+        let whole = self.group.row_length();
+        self.remaining.as_ref().map_or(whole.clone(), |remaining| row.locate(remaining).minimum(whole))
     }
 
     /// The passes, by level. Some may be empty.
@@ -90,7 +97,7 @@ impl Task {
             _ => -access.bytes as f64,
         };
         let along_row = |access: &&Access| access.strides[self.group.parallel..].iter().any(|&stride| stride != 0);
-        self.slots().is_none() && self.main_accesses(facts).iter().filter(along_row).map(vote).sum::<f64>() > 0.0
+        self.bins().is_none() && self.main_accesses(facts).iter().filter(along_row).map(vote).sum::<f64>() > 0.0
     }
 
     /// The innermost axis of a large access, where that is not the innermost axis of the group.
@@ -106,8 +113,8 @@ impl Task {
         self.group.writes.iter().any(|write| write.combine.is_some())
     }
 
-    pub fn slots(&self) -> Option<i64> {
-        self.group.writes.iter().find_map(|write| write.slots).map(|slots| slots as i64)
+    pub fn bins(&self) -> Option<i64> {
+        self.group.writes.iter().find_map(|write| write.bins).map(|bins| bins as i64)
     }
 
     pub fn computes_in(&self, dtype: DType) -> bool {

@@ -1,0 +1,79 @@
+//! The map dialect: how a group's domain is laid onto blocks, threads, loops and vector lanes.
+
+use super::ops;
+use crate::attr::keywords;
+use crate::{Atom, Expr, VarKind};
+
+keywords! {
+    /// How far a group has come on its way to a kernel. A stage of scheduling skips the groups that are past it.
+    pub enum Stage {
+        /// As fusion left it.
+        Fused "fused",
+        /// Sums that wait for an earlier pass are rewritten not to, where that pays.
+        Online "online",
+        /// It is the work of exactly one kernel.
+        Split "split",
+        /// It ends with its mapping.
+        Mapped "mapped",
+    }
+}
+
+keywords! {
+    /// A variable that a mapping's expressions are over. The text shows it with its extent, as in `thread[256]`.
+    pub enum Counter {
+        /// The block's number.
+        Block "block",
+        /// The thread's number in its block.
+        Thread "thread",
+        /// The trips of a thread's loop over rows.
+        Row "row",
+        /// The trips of a sweep's loop.
+        Trip "trip",
+        /// A vector is a small tile. This is a lane's place down it.
+        OuterLane "outer_lane",
+        /// A lane's place across the tile.
+        Lane "lane",
+    }
+}
+
+impl Counter {
+    /// The counter, as it runs through `0..extent`.
+    pub fn up_to(self, extent: impl Into<Expr>) -> Expr {
+        Expr::var(VarKind::Counter, self as usize, extent)
+    }
+
+    /// The counter that `atom` is.
+    pub fn of(atom: &Atom) -> Option<Self> {
+        let Atom::Var(var) = atom else { return None };
+        Self::ALL.get(var.id).copied().filter(|_| var.kind == VarKind::Counter)
+    }
+
+    /// Whether `atom` is this counter.
+    pub fn is(self, atom: &Atom) -> bool {
+        Self::of(atom) == Some(self)
+    }
+}
+
+ops! {
+    /// An op at the end of a mapped group. A `mask` holds where none of its expressions is negative.
+    pub enum MapOp {
+        /// The launch's shape. A thread handles `row_trips` rows in turn, and adds them into the `bin` of each write
+        /// that has bins. Values that looped passes share may be kept for rows of up to `row_cache` elements.
+        Grid "grid" { blocks: Expr, threads: usize, row_trips: Option<Expr>, bin: Option<Expr>, row_cache: Option<usize> },
+        /// The threads that share a row: `size` of them, `stride` apart, in each of `cluster` blocks.
+        Team "team" { size: usize, stride: usize, cluster: usize },
+        /// The thread's row: its position along the parallel `axes`, for a tile of `lanes`.
+        Row "row" { axes: Vec<Expr>, lanes: Vec<usize>, mask: Vec<Expr> },
+        /// Starts a list of points that a thread handles together, in a loop of `trips` or else once.
+        Sweep "sweep" { trips: Option<Expr> },
+        /// One vector of the latest sweep. `held_at` is its place in the block's copy of the held reads.
+        Point "point" { axes: Vec<Expr>, lanes: Vec<usize>, mask: Vec<Expr>, held_at: Option<Expr> },
+        /// `(pointer)`: the block moves `capacity` elements from `start` through shared memory, but no more than
+        /// `remaining`.
+        Span "span" { start: Expr, capacity: usize, remaining: Expr },
+        /// `(pointer)`: each point of this `pass` asks ahead for `index`, which is over the group's axes.
+        Prefetch "prefetch" { pass: usize, index: Expr },
+        /// `(reads...)`: shared memory keeps `capacity` elements of each from one pass to the next.
+        Hold "hold" { capacity: usize },
+    }
+}

@@ -1,0 +1,91 @@
+//! A mapping as ops of the map dialect, and back.
+
+use primfuse_dialects::{Builder, Expr, Function, MapOp, OpKind, Val};
+
+use super::{HeldReads, Lanes, Mapping, Point, Prefetch, Span, Sweep, Team};
+use crate::group::Written;
+
+fn unless_zero(expr: &Expr) -> Option<Expr> {
+    (*expr != 0).then(|| expr.clone())
+}
+
+impl Lanes {
+    fn sides(self) -> Vec<usize> {
+        vec![self.outer as usize, self.inner as usize]
+    }
+
+    fn from_sides(sides: &[usize]) -> Self {
+        Self { outer: sides[0] as i64, inner: sides[1] as i64 }
+    }
+}
+
+impl Mapping {
+    /// Appends the mapping to the function that its group has been `written` into.
+    pub fn write_into(&self, builder: &Builder, written: &Written) {
+        let add = |op: MapOp| builder.effect(op, &[]);
+        add(MapOp::Grid {
+            blocks: self.blocks.clone(),
+            threads: self.threads,
+            row_trips: self.row_trips.clone(),
+            bin: unless_zero(&self.bin),
+            row_cache: self.row_cache.map(|length| length as usize),
+        });
+        let Team { size, stride, cluster } = self.team;
+        add(MapOp::Team { size: size as usize, stride: stride as usize, cluster });
+        add(MapOp::Row { axes: self.row.axes.clone(), lanes: self.row.lanes.sides(), mask: self.row.mask.clone() });
+        for sweep in &self.sweeps {
+            add(MapOp::Sweep { trips: sweep.trips.clone() });
+            for Point { axes, lanes, mask, held_at } in &sweep.points {
+                let held_at = self.held_reads.as_ref().and_then(|_| unless_zero(held_at));
+                add(MapOp::Point { axes: axes.clone(), lanes: lanes.sides(), mask: mask.clone(), held_at });
+            }
+        }
+        for Span { buffer, start, capacity, remaining } in &self.spans {
+            let span = MapOp::Span { start: start.clone(), capacity: *capacity as usize, remaining: remaining.clone() };
+            builder.effect(span, &[written.pointer(*buffer)]);
+        }
+        for Prefetch { pass, buffer, index } in &self.prefetches {
+            builder.effect(MapOp::Prefetch { pass: *pass, index: index.clone() }, &[written.pointer(*buffer)]);
+        }
+        if let Some(HeldReads { nodes, capacity }) = &self.held_reads {
+            let reads: Vec<Val> = nodes.iter().map(|&node| written.nodes[node]).collect();
+            builder.effect(MapOp::Hold { capacity: *capacity as usize }, &reads);
+        }
+    }
+
+    /// The mapping of a verified, mapped group. `ids` has the buffer or the node of each value.
+    pub fn from_function(group: &Function, ids: &[usize]) -> Self {
+        let mut mapping = Self::new(Expr::ZERO, 1, Vec::new());
+        for op in &group.body.ops {
+            let OpKind::Map(own) = &op.kind else { continue };
+            let operands: Vec<usize> = op.operands.iter().map(|operand| ids[operand.index()]).collect();
+            match (**own).clone() {
+                MapOp::Grid { blocks, threads, row_trips, bin, row_cache } => {
+                    let (bin, row_cache) = (bin.unwrap_or_default(), row_cache.map(|length| length as i64));
+                    mapping = Self { blocks, threads, row_trips, bin, row_cache, ..mapping };
+                }
+                MapOp::Team { size, stride, cluster } => {
+                    mapping.team = Team { size: size as i64, stride: stride as i64, cluster };
+                }
+                MapOp::Row { axes, lanes, mask } => mapping.row = Point::new(axes, Lanes::from_sides(&lanes), mask),
+                MapOp::Sweep { trips } => mapping.sweeps.push(Sweep { trips, points: Vec::new() }),
+                MapOp::Point { axes, lanes, mask, held_at } => {
+                    let point = Point::new(axes, Lanes::from_sides(&lanes), mask);
+                    if let Some(sweep) = mapping.sweeps.last_mut() {
+                        sweep.points.push(Point { held_at: held_at.unwrap_or_default(), ..point });
+                    }
+                }
+                MapOp::Span { start, capacity, remaining } => {
+                    mapping.spans.push(Span { buffer: operands[0], start, capacity: capacity as i64, remaining });
+                }
+                MapOp::Prefetch { pass, index } => {
+                    mapping.prefetches.push(Prefetch { pass, buffer: operands[0], index })
+                }
+                MapOp::Hold { capacity } => {
+                    mapping.held_reads = Some(HeldReads { nodes: operands, capacity: capacity as i64 });
+                }
+            }
+        }
+        mapping
+    }
+}

@@ -1,0 +1,216 @@
+//! Rewrites a program's launches for what its groups become.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use primfuse_dialects::{
+    Builder, DType, Error, Expr, Function, FunctionKind, HostOp, Layout, Member, Module, Op, OpKind,
+};
+use primfuse_dialects::{Prim, Result, Target, Targets, TensorType, Val, Value};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::facts::{self, Facts};
+use super::{STORAGE_ALIGNMENT, Scheduling, stages};
+
+/// Takes the groups of a fused module towards kernels for `targets`, as far as is `wanted`.
+///
+/// `misaligned_inputs` are the parameters, by position, whose first element is not 16-byte aligned.
+pub fn schedule(module: &Module, targets: &Targets, misaligned_inputs: &[usize], wanted: Scheduling) -> Result<Module> {
+    let program = module.main()?;
+    let builder = Builder::new(program);
+    let mut scheduler = Scheduler {
+        functions: module.functions.iter().map(|function| (&*function.name, function)).collect(),
+        targets,
+        wanted,
+        builder: &builder,
+        values: builder.copy_params(program).into_iter().collect(),
+        alignments: misaligned_inputs.iter().filter_map(|&at| Some((*program.body.params.get(at)?, 1))).collect(),
+        schedules: FxHashMap::default(),
+        made: IndexMap::new(),
+        names: FxHashSet::default(),
+    };
+    for op in &program.body.ops {
+        builder.set_location(&op.location);
+        scheduler.visit(program, op).map_err(|error| error.at(&op.location))?;
+    }
+    let results: Vec<Val> = program.body.results.iter().map(|result| scheduler.values[result]).collect();
+    Ok(Module { functions: [builder.finish(&results)?].into_iter().chain(scheduler.made.into_values()).collect() })
+}
+
+/// The functions that one group runs as, in order. Buffers past the group's own are its scratch.
+struct Schedule {
+    parts: Vec<Part>,
+    scratch: Vec<(DType, Expr)>,
+}
+
+struct Part {
+    function: Arc<str>,
+    buffers: Vec<usize>,
+    /// A kernel's threads and cluster. Parts of equal shape may share a launch.
+    shape: (usize, usize),
+}
+
+/// The members of a launch that run one group.
+#[derive(Default)]
+struct Family {
+    sizes: Vec<Vec<Expr>>,
+    operands: Vec<Vec<Value>>,
+}
+
+/// The part's position, its shape, and a number that keeps a launch to itself.
+type LaunchKey = (usize, (usize, usize), usize);
+
+type ScheduleKey<'m> = (&'m str, &'m Target, Vec<Vec<Expr>>, Vec<i64>);
+
+struct Scheduler<'m, 'b> {
+    functions: FxHashMap<&'m str, &'m Function>,
+    targets: &'m Targets,
+    wanted: Scheduling,
+    builder: &'b Builder,
+    values: FxHashMap<Value, Val<'b>>,
+    /// In bytes, for the tensors that have less than [`STORAGE_ALIGNMENT`].
+    alignments: FxHashMap<Value, i64>,
+    schedules: FxHashMap<ScheduleKey<'m>, Arc<Schedule>>,
+    /// The new groups or kernels, by their text.
+    made: IndexMap<String, Function>,
+    names: FxHashSet<Arc<str>>,
+}
+
+impl<'m, 'b> Scheduler<'m, 'b> {
+    fn alignment(&self, value: Value) -> i64 {
+        self.alignments.get(&value).copied().unwrap_or(STORAGE_ALIGNMENT)
+    }
+
+    fn visit(&mut self, program: &'m Function, op: &'m Op) -> Result<()> {
+        match &op.kind {
+            OpKind::Host(HostOp::Launch { members }) => return self.launch(members, &op.operands),
+            OpKind::Prim(Prim::AsStrided) => {
+                let offset = |value| {
+                    program
+                        .ty(value)
+                        .as_tensor()
+                        .and_then(|ty| Some(&ty.layout.as_ref()?.offset * ty.dtype.size() as i64))
+                };
+                let moved = offset(op.results[0]).unwrap_or_default() - offset(op.operands[0]).unwrap_or_default();
+                self.alignments.insert(op.results[0], moved.alignment(self.alignment(op.operands[0])));
+            }
+            OpKind::Aten(_) | OpKind::Host(_) | OpKind::Prim(Prim::Size { .. }) => {}
+            other => return Err(Error::invalid(format!("`{}` must be fused before scheduling", other.name()))),
+        }
+        let operands: Vec<Val> = op.operands.iter().map(|operand| self.values[operand]).collect();
+        let types = op.results.iter().map(|&result| program.ty(result).clone()).collect();
+        self.values.extend(op.results.iter().copied().zip(self.builder.op_with(
+            op.kind.clone(),
+            &operands,
+            types,
+            Vec::new(),
+        )));
+        Ok(())
+    }
+
+    fn launch(&mut self, members: &'m [Member], mut operands: &[Value]) -> Result<()> {
+        let device = self.values[&operands[0]].device();
+        let target = self.targets.of(device);
+        let mut families: IndexMap<&str, Family> = IndexMap::new();
+        for member in members {
+            let own;
+            (own, operands) = operands.split_at(self.functions[&*member.function].body.params.len());
+            let family = families.entry(&member.function).or_default();
+            family.sizes.push(member.sizes.clone());
+            family.operands.push(own.to_vec());
+        }
+
+        let mut launches: IndexMap<LaunchKey, (Vec<Member>, Vec<Val>)> = IndexMap::new();
+        for (name, family) in families {
+            let function = self.functions[name];
+            let schedule = self.schedule_of(function, &family, target)?;
+            let mut buffers: Vec<Vec<Val>> =
+                family.operands.iter().map(|own| own.iter().map(|operand| self.values[operand]).collect()).collect();
+            for (dtype, elements) in &schedule.scratch {
+                let elements = family.sizes.iter().map(|sizes| facts::bind(elements, function, sizes)).collect();
+                buffers
+                    .iter_mut()
+                    .zip(self.allocate_together(TensorType::new(*dtype, [], device), elements))
+                    .for_each(|(own, part)| own.push(part));
+            }
+            for (position, part) in schedule.parts.iter().enumerate() {
+                for (sizes, buffers) in family.sizes.iter().zip(&buffers) {
+                    // A packed launch cannot hold clusters.
+                    let alone = if part.shape.1 > 1 { launches.len() + 1 } else { 0 };
+                    let (members, operands) = launches.entry((position, part.shape, alone)).or_default();
+                    members.push(Member { function: part.function.clone(), sizes: sizes.clone() });
+                    operands.extend(part.buffers.iter().map(|&buffer| buffers[buffer]));
+                }
+            }
+        }
+        launches.sort_by(|left, _, right, _| left.0.cmp(&right.0));
+        launches
+            .into_values()
+            .for_each(|(members, operands)| self.builder.effect(HostOp::Launch { members }, &operands));
+        Ok(())
+    }
+
+    /// Aligned parts of one allocation, with these numbers of elements.
+    fn allocate_together(&self, ty: TensorType, parts: Vec<Expr>) -> Vec<Val<'b>> {
+        let mut end = Expr::ZERO;
+        let mut place = |elements: &Expr| {
+            let next = &end + elements.ceil_div(STORAGE_ALIGNMENT) * STORAGE_ALIGNMENT;
+            Layout { strides: vec![Expr::ONE], offset: std::mem::replace(&mut end, next) }
+        };
+        let layouts: Vec<Layout> = parts.iter().map(&mut place).collect();
+        let whole = self.builder.op(HostOp::Alloc, &[], TensorType { shape: vec![end], ..ty }.contiguous());
+        parts.into_iter().zip(layouts).map(|(elements, layout)| whole.as_strided(&[elements], layout)).collect()
+    }
+
+    fn schedule_of(&mut self, function: &'m Function, family: &Family, target: &'m Target) -> Result<Arc<Schedule>> {
+        let alignment =
+            |buffer: usize| family.operands.iter().map(|own| self.alignment(own[buffer])).min().unwrap_or(1);
+        let alignments: Vec<i64> = (0..function.body.params.len()).map(alignment).collect();
+        let key = (&*function.name, target, family.sizes.clone(), alignments.clone());
+        if let Some(schedule) = self.schedules.get(&key) {
+            return Ok(schedule.clone());
+        }
+        let facts = Facts::new(function, &family.sizes, self.builder, target, alignments);
+        let advanced = stages::advance(function, &facts, self.wanted)?;
+        let mut part = |(function, buffers): (Function, Vec<usize>)| match function.kind {
+            FunctionKind::Kernel { threads, cluster, .. } => {
+                Part { function: self.intern_kernel(function), buffers, shape: (threads, cluster) }
+            }
+            _ => Part { function: self.intern_group(function), buffers, shape: (1, 1) },
+        };
+        let parts = advanced.functions.into_iter().map(&mut part).collect();
+        let schedule = Arc::new(Schedule { parts, scratch: advanced.scratch });
+        self.schedules.insert(key, schedule.clone());
+        Ok(schedule)
+    }
+
+    /// The groups that come from `@f` are `@f`, `@f.1` and so on. Those of different origin stay apart, since the
+    /// members of a launch that run one group are scheduled together.
+    fn intern_group(&mut self, mut group: Function) -> Arc<str> {
+        let (text, stem) = (group.to_string(), stem(&group.name).to_owned());
+        if self.names.contains(&group.name) {
+            let is_free = |name: &String| !self.names.contains(&**name) && !self.functions.contains_key(&**name);
+            let mut names = (self.made.len()..).map(|number| format!("{stem}.{number}"));
+            group.name = names.find(is_free).unwrap_or_default().into();
+        }
+        self.intern(text, group)
+    }
+
+    fn intern_kernel(&mut self, mut kernel: Function) -> Arc<str> {
+        // Hints must not tell kernels apart, here or in a cache.
+        kernel.sizes.symbols.iter_mut().for_each(|(symbol, hint)| *hint = symbol.min.unwrap_or(0));
+        let name: Arc<str> = stem(&std::mem::replace(&mut kernel.name, "".into())).into();
+        let name = if self.names.contains(&name) { format!("{name}_k{}", self.made.len()).into() } else { name };
+        self.intern(kernel.to_string(), Function { name, ..kernel })
+    }
+
+    fn intern(&mut self, text: String, function: Function) -> Arc<str> {
+        let name = &self.made.entry(text).or_insert(function).name;
+        self.names.insert(name.clone());
+        name.clone()
+    }
+}
+
+fn stem(name: &str) -> &str {
+    name.rsplit_once('.').filter(|(_, number)| number.parse::<usize>().is_ok()).map_or(name, |(stem, _)| stem)
+}

@@ -1,0 +1,77 @@
+//! Takes one group through the stages of scheduling, and writes out what the last one made of it.
+
+use primfuse_dialects::{Builder, DType, Expr, Function, FunctionKind, Result, Stage, Target, ensure};
+
+use super::facts::Facts;
+use super::job::Job;
+use super::mapping::Mapping;
+use super::online::with_online_reductions;
+use super::split::Scratch;
+use super::{Scheduling, cpu, emit, gpu};
+use crate::group::{BufferId, Group, Sites};
+
+/// The functions that one group has become, in the order in which they run.
+pub(super) struct Advanced {
+    /// Each with the buffers that it takes. Those past the group's own are scratch.
+    pub functions: Vec<(Function, Vec<BufferId>)>,
+    pub scratch: Vec<(DType, Expr)>,
+}
+
+pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) -> Result<Advanced> {
+    let (group, ids) = Group::from_function(function)?;
+    let FunctionKind::Group { remaining, stage: reached, .. } = &function.kind else { unreachable!("it is a group") };
+    let runs = |stage: Stage| *reached < stage && wanted.includes(stage);
+    let mut job = Job { group, remaining: remaining.clone() };
+    let mut scratch = Scratch::after(function.body.params.len());
+
+    if *reached == Stage::Fused && facts.is_gpu() {
+        job = gpu::aligned(job, facts);
+    }
+    if runs(Stage::Online)
+        && if facts.is_gpu() { gpu::outgrows_a_block(&job, facts) } else { cpu::is_long(&job, facts) }
+    {
+        job.group = with_online_reductions(&job.group);
+    }
+    let parts = runs(Stage::Split).then(|| match facts.target {
+        Target::Gpu(gpu) => gpu::split_up(&job, facts, gpu, &mut scratch),
+        Target::Cpu(_) => cpu::split_up(&job, facts, &mut scratch),
+    });
+
+    let definitions = function.definitions();
+    let sites = Sites { definitions: &definitions, otherwise: &function.location };
+    let header = |kind| Function {
+        sizes: function.sizes.clone(),
+        location: function.location.clone(),
+        ..Function::new(&function.name, kind)
+    };
+    let mut functions = Vec::new();
+    for job in parts.flatten().unwrap_or_else(|| vec![job]) {
+        let mapping = match facts.target {
+            _ if *reached == Stage::Mapped => Some(Mapping::from_function(function, &ids)),
+            _ if !runs(Stage::Mapped) => None,
+            Target::Gpu(gpu) => Some(gpu::map(&job, facts, gpu)),
+            Target::Cpu(cpu) => Some(cpu::map(&job, facts, cpu)),
+        };
+        functions.push(match (wanted, mapping) {
+            (Scheduling::Only(stage), mapping) => {
+                let builder =
+                    Builder::new(&header(job.group.function_kind(job.remaining.clone(), stage.max(*reached))));
+                let written = job.group.write_into(&builder, sites);
+                mapping.inspect(|mapping| mapping.write_into(&builder, &written));
+                (builder.finish(&[])?, written.buffers)
+            }
+            (Scheduling::ToKernels, mapping) => {
+                let mapping = mapping.expect("every stage has run");
+                ensure!(
+                    facts.is_gpu() == (mapping.threads > 1),
+                    "@{} is mapped for another machine than {}",
+                    function.name,
+                    facts.target
+                );
+                let (blocks, threads, cluster) = (mapping.blocks.clone(), mapping.threads, mapping.team.cluster);
+                emit::emit(&header(FunctionKind::Kernel { blocks, threads, cluster }), &job, &mapping, facts, sites)?
+            }
+        });
+    }
+    Ok(Advanced { functions, scratch: scratch.buffers })
+}
