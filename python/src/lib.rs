@@ -8,11 +8,11 @@ mod host;
 mod interrupt;
 mod lowerings;
 mod program;
+mod random_programs;
 mod reference;
 mod report;
 mod saved;
 mod schemas;
-mod search;
 mod torch;
 
 use std::collections::BTreeMap;
@@ -75,7 +75,7 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<saved::SavedProgram>()?;
     module.add_function(wrap_pyfunction!(saved::export, module)?)?;
     module.add_class::<lowerings::Node>()?;
-    module.add_class::<search::RandomProgram>()?;
+    module.add_class::<random_programs::RandomProgram>()?;
     module.add_function(wrap_pyfunction!(stats, module)?)?;
     module.add_function(wrap_pyfunction!(reset_stats, module)?)?;
     module.add_function(wrap_pyfunction!(has_ref, module)?)?;

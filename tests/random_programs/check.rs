@@ -7,7 +7,7 @@ use primfuse::codegen;
 use primfuse::ir::{CpuTarget, Function, GpuTarget, Module, Target, Targets, Type};
 use primfuse::passes::{self, Pass, PassManager};
 use primfuse::runtime::{self, Argument, Executable, Kernel, Refusal, interpret, run_library_op};
-use primfuse_search::Program;
+use primfuse_random_programs::Program;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 type Compiled = Box<dyn Fn(&[Argument]) -> runtime::Result<Vec<Argument>>>;

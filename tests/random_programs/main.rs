@@ -11,7 +11,7 @@ use std::ops::Range;
 use pretty_assertions::assert_eq;
 use primfuse::ir::{CpuTarget, DType, Device, GpuTarget, Module, Target, Targets, parse};
 use primfuse::passes::{Pass, PassManager};
-use primfuse_search::Program;
+use primfuse_random_programs::Program;
 
 use check::{Stage, Subject};
 

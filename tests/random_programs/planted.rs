@@ -2,7 +2,7 @@
 
 use primfuse::ir::{Block, DType, FunctionKind, KernelOp, Module, Op, OpKind, ScalarOp, Type};
 use primfuse::passes::{Pass, simplify};
-use primfuse_search::Program;
+use primfuse_random_programs::Program;
 
 use crate::check::{Stage, Subject, Tamper};
 

@@ -114,7 +114,7 @@ pub(super) fn make(
         inputs.push(match (ty, given) {
             (Type::Tensor(ty), None) if edge_values => {
                 let tensor = allocate(program, ty)?;
-                primfuse_search::fill_with_edge_values(&tensor, name, seed)?;
+                primfuse_random_programs::fill_with_edge_values(&tensor, name, seed)?;
                 tensor.into()
             }
             (Type::Tensor(ty), None) => {

@@ -1,22 +1,23 @@
-//! The random search's programs, so that pytest can hold them to eager PyTorch on any machine that has the wheel.
+//! Random programs, so that pytest can hold them to eager PyTorch on any machine that has the wheel.
 
 use primfuse::catch_panic;
 use primfuse::ir::Device;
+use primfuse_random_programs::Program;
 use pyo3::prelude::*;
 
 use crate::error::Result;
 use crate::host::Object;
 use crate::reference::Bridge;
 
-/// See [`primfuse_search::Program`].
+/// See [`Program`].
 #[pyclass(frozen, module = "primfuse._primfuse")]
-pub struct RandomProgram(primfuse_search::Program);
+pub struct RandomProgram(Program);
 
 #[pymethods]
 impl RandomProgram {
     #[new]
     fn new(seed: u64) -> Result<Self> {
-        catch_panic(|| Ok(Self(primfuse_search::Program::random(seed))))
+        catch_panic(|| Ok(Self(Program::random(seed))))
     }
 
     fn text(&self, cuda: bool) -> String {
@@ -48,7 +49,7 @@ impl RandomProgram {
 
     fn shrink(&self, fails: Object) -> Result<Self> {
         let mut raised = None;
-        let still_fails = |candidate: &primfuse_search::Program| {
+        let still_fails = |candidate: &Program| {
             let ask = || fails.call1((Self(candidate.clone()),))?.is_truthy();
             raised.is_none() && ask().map_err(|exception| raised = Some(exception)).unwrap_or(false)
         };

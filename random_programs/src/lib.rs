@@ -1,4 +1,4 @@
-//! The search for miscompilations, apart from what runs a program.
+//! Random programs, for finding miscompilations. Nothing here runs compiled code.
 //!
 //! A [`Program`] comes from a seed. A driver runs it in two ways on [`Program::inputs`], has [`Program::compare`] judge
 //! the two runs, and turns a failure into a test with [`Program::shrink`] and [`Program::lit_test`].
