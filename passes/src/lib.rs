@@ -1,6 +1,7 @@
 //! The passes that take a program from aten ops to scheduled kernels. None of them does I/O.
 
 mod decompose;
+mod eager;
 mod fuse;
 mod group;
 mod manager;

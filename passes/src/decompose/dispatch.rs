@@ -6,12 +6,14 @@ use primfuse_dialects::{
     Attr, Builder, Call, DType, Device, Effects, Error, Layout, Result, Scalar, TensorType, Type, ensure,
 };
 
-use super::{Context, Tensor, layout};
+use super::Lowerings;
+use crate::eager::{Context, Tensor, layout};
 use crate::refs::{self, Arguments, Output, Strides};
 
 /// A call whose tensors are handles ([`Tensor::as_argument`]).
 #[derive(Clone)]
 pub(super) struct Invocation<'c> {
+    lowerings: &'c Lowerings,
     namespace: &'c str,
     name: &'c str,
     overload: Option<&'c str>,
@@ -77,22 +79,22 @@ pub fn has_ref(name: &str) -> bool {
 
 impl<'c> Invocation<'c> {
     /// `args` and `keywords` take the place of the call's own.
-    pub fn new(call: &'c Call, args: Vec<Attr>, keywords: Vec<(&'c str, Attr)>) -> Self {
+    pub fn new(lowerings: &'c Lowerings, call: &'c Call, args: Vec<Attr>, keywords: Vec<(&'c str, Attr)>) -> Self {
         let (namespace, name, overload) = split_name(&call.name);
         let is_pure = call.effects.as_ref().is_some_and(|effects| effects.writes.is_empty());
-        Self { namespace, name, overload, args, keywords, is_pure }
+        Self { lowerings, namespace, name, overload, args, keywords, is_pure }
     }
 
     pub fn run<'b>(&self, context: &'b Context) -> Result<Vec<Output<'b>>> {
         let rows = match refs::rows(refs::STANDALONE, self.name) {
-            own @ [_, ..] if self.namespace == "aten" && context.lowerings.standalone => own,
+            own @ [_, ..] if self.namespace == "aten" && context.standalone => own,
             _ => refs::rows(self.namespace, self.name),
         };
         let mut bindings = rows.iter().filter_map(|row| {
             // Without an overload, the call comes from TorchScript, which passes every argument by position.
             Some((row, row.signature.bind(&self.args, &self.keywords, self.overload.is_none())?))
         });
-        if let Some(lowering) = context.lowerings.find(self.namespace, self.name, self.overload) {
+        if let Some(lowering) = self.lowerings.find(self.namespace, self.name, self.overload) {
             let as_given = || self.args.iter().chain(self.keywords.iter().map(|(_, arg)| arg)).cloned().collect();
             let args: Vec<Attr> = bindings.next().map_or_else(as_given, |(_, args)| args);
             let outputs = lowering.apply(context, &args)?.into_iter().map(Output::Fresh).collect();
@@ -107,7 +109,7 @@ impl<'c> Invocation<'c> {
             let takes_default_float = !operands.is_empty()
                 && operands.iter().all(|operand| !operand.dtype.is_float())
                 && self.args.iter().any(|arg| matches!(arg, Attr::Float(_)));
-            if takes_default_float && context.lowerings.has_other_default_float {
+            if takes_default_float && self.lowerings.has_other_default_float {
                 return Err(Error::unsupported("it computes in PyTorch's default dtype"));
             }
             match (row.build)(&mut Arguments::new(context, &args)) {
@@ -138,7 +140,7 @@ impl<'c> Invocation<'c> {
     fn is_taken_by_eager(&self, context: &Context, operands: &[Arc<TensorType>]) -> bool {
         let dtypes: Vec<DType> = operands.iter().map(|operand| operand.dtype).collect();
         let takes = |device| refs::eager_takes(self.name, &dtypes, device);
-        match context.lowerings.standalone {
+        match context.standalone {
             // A saved program may have been traced on the other kind of device.
             true => takes(Device::Cpu) || takes(Device::Cuda(0)),
             false => takes(operands.iter().map(|operand| operand.device).max().unwrap_or_default()),

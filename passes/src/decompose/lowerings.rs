@@ -6,7 +6,7 @@ use std::sync::Arc;
 use primfuse_dialects::{Attr, Builder, Error, Result, Scalar, Val};
 use rustc_hash::FxHashMap;
 
-use super::Context;
+use crate::eager::Context;
 
 /// An argument of the op that a custom lowering replaces.
 #[derive(Clone)]

@@ -1,29 +1,19 @@
 //! From aten to prims: promotion, broadcasting, aliasing and mutation become explicit.
 
 mod dispatch;
-pub(crate) mod layout;
 mod lowerings;
-mod memory;
 mod opaque;
-mod sizes;
-mod view;
-
-use std::cell::{Cell, RefCell};
 
 pub use dispatch::has_ref;
 pub use lowerings::{Argument, Lowerings};
-pub(crate) use memory::Tensor;
 use primfuse_dialects::{
-    Attr, Builder, Call, DType, Device, Error, Function, FunctionKind, Layout, Op, OpKind, Prim, Result, TensorType,
-    Type, Val, Value,
+    Attr, Builder, Call, Error, Function, FunctionKind, Layout, Op, OpKind, Prim, Result, TensorType, Type, Val, Value,
 };
 use rustc_hash::FxHashMap;
-pub(crate) use sizes::SizeQueries;
 
 use self::dispatch::Invocation;
-use self::memory::Memory;
 use self::opaque::Loans;
-use self::sizes::with_modest_type;
+use crate::eager::{Context, SizeQueries, Tensor, with_modest_type};
 use crate::refs::Output;
 
 /// Replaces every aten op that has a ref or a custom lowering by prims. The others stay, opaque.
@@ -31,22 +21,23 @@ use crate::refs::Output;
 /// In the result, each tensor that is returned or given to an opaque op is in memory, with eager's layout and
 /// aliasing; inputs are mutated by `prims.write_back` at the end; and no type is `?`.
 pub fn decompose(function: &Function, lowerings: &Lowerings) -> Result<Function> {
-    let context = Context::new(function, lowerings);
+    let mut context = Context::new(function);
+    (context.standalone, context.deterministic) = (lowerings.standalone, lowerings.deterministic);
     let mut used = vec![false; function.types.len()];
     let uses = function.body.ops.iter().flat_map(|op| &op.operands).chain(&function.body.results);
     uses.for_each(|value| used[value.index()] = true);
-    let (slots, loans) = (vec![None; function.types.len()], Loans::new(function));
-    Decomposer { context: &context, function, used, slots, loans }.run()
+    let (counterparts, loans) = (vec![None; function.types.len()], Loans::new(function));
+    Decomposer { context: &context, lowerings, function, used, counterparts, loans }.run()
 }
 
 /// The types, with eager's layouts, of the results of `call` on tensors of constant shapes.
 pub fn infer(call: &Call, operands: &[&TensorType]) -> Result<Vec<Type>> {
-    let context = Context::new(&Function::new("infer", FunctionKind::Program), &Lowerings::default());
+    let (context, lowerings) = (Context::new(&Function::new("infer", FunctionKind::Program)), Lowerings::default());
     let param = |ty: &&TensorType| {
         let ty = if ty.layout.is_some() { (*ty).clone() } else { ty.contiguous() };
-        Slot::Tensor(context.input(context.builder.param("", ty)))
+        Counterpart::Tensor(context.input(context.builder.param("", ty)))
     };
-    let invocation = invocation(&context.builder, call, &operands.iter().map(param).collect::<Vec<_>>())?;
+    let invocation = invocation(&context.builder, &lowerings, call, &operands.iter().map(param).collect::<Vec<_>>())?;
     let types = match invocation.clone().opaque_type(&context)? {
         Some(ty) => vec![ty],
         None => {
@@ -57,41 +48,9 @@ pub fn infer(call: &Call, operands: &[&TensorType]) -> Result<Vec<Type>> {
     context.builder.take_error().map(|()| types)
 }
 
-/// What the refs of one function share.
-pub(crate) struct Context {
-    pub builder: Builder,
-    pub lowerings: Lowerings,
-    memory: RefCell<Memory>,
-    /// The dtype that the program states for the current op's first result. It reveals PyTorch's default dtype.
-    pub declared_dtype: Cell<Option<DType>>,
-    /// Each device's seed for random numbers, drawn when it is first needed.
-    pub seeds: RefCell<FxHashMap<Device, Value>>,
-    /// How many random ops there have been. Each has a stream of its own.
-    pub random_streams: Cell<u32>,
-}
-
-impl Context {
-    /// Keeps the current op opaque in a case that eager refuses or alone defines, unless there is no PyTorch.
-    pub fn leave_to_eager_if(&self, applies: bool, reason: &str) -> Result<()> {
-        if applies && !self.lowerings.standalone { Err(Error::unsupported(reason)) } else { Ok(()) }
-    }
-
-    fn new(header: &Function, lowerings: &Lowerings) -> Self {
-        let (memory, declared_dtype, seeds, random_streams) = Default::default();
-        Self {
-            builder: Builder::new(header),
-            lowerings: lowerings.clone(),
-            memory,
-            declared_dtype,
-            seeds,
-            random_streams,
-        }
-    }
-}
-
 /// What a value of the aten function has become.
 #[derive(Clone, Copy)]
-enum Slot<'b> {
+enum Counterpart<'b> {
     Tensor(Tensor<'b>),
     /// A size or an object.
     Host(Val<'b>),
@@ -99,9 +58,10 @@ enum Slot<'b> {
 
 struct Decomposer<'b> {
     context: &'b Context,
+    lowerings: &'b Lowerings,
     function: &'b Function,
     used: Vec<bool>,
-    slots: Vec<Option<Slot<'b>>>,
+    counterparts: Vec<Option<Counterpart<'b>>>,
     loans: Loans<'b>,
 }
 
@@ -110,8 +70,11 @@ impl<'b> Decomposer<'b> {
         let (function, builder) = (self.function, &self.context.builder);
         for (param, val) in builder.copy_params(function) {
             let is_tensor = val.ty().as_tensor().is_some();
-            self.slots[param.index()] =
-                Some(if is_tensor { Slot::Tensor(self.context.input(with_modest_type(val))) } else { Slot::Host(val) });
+            self.counterparts[param.index()] = Some(if is_tensor {
+                Counterpart::Tensor(self.context.input(with_modest_type(val)))
+            } else {
+                Counterpart::Host(val)
+            });
         }
         for op in &function.body.ops {
             builder.set_location(&op.location);
@@ -128,34 +91,36 @@ impl<'b> Decomposer<'b> {
 
     fn results(&self) -> Result<Vec<Val<'b>>> {
         self.loans.check_unwritten()?;
-        let slots = self.function.body.results.iter().map(|&result| self.slot(result)).collect::<Result<Vec<_>>>()?;
+        let counterparts =
+            self.function.body.results.iter().map(|&result| self.counterpart(result)).collect::<Result<Vec<_>>>()?;
         let mut returns: FxHashMap<usize, usize> = FxHashMap::default();
-        for &slot in &slots {
-            self.loans.check_returned(slot)?;
-            if let Slot::Tensor(tensor) = slot {
+        for &counterpart in &counterparts {
+            self.loans.check_returned(counterpart)?;
+            if let Counterpart::Tensor(tensor) = counterpart {
                 *returns.entry(tensor.storage_id()).or_default() += 1;
             }
         }
-        let results = slots.into_iter().map(|slot| match slot {
-            Slot::Tensor(tensor) => tensor.result(returns[&tensor.storage_id()] > 1),
-            Slot::Host(val) => val,
+        let results = counterparts.into_iter().map(|counterpart| match counterpart {
+            Counterpart::Tensor(tensor) => tensor.result(returns[&tensor.storage_id()] > 1),
+            Counterpart::Host(val) => val,
         });
         Ok(results.collect())
     }
 
-    fn slot(&self, value: Value) -> Result<Slot<'b>> {
-        match self.slots[value.index()] {
-            Some(Slot::Tensor(tensor)) => Ok(Slot::Tensor(tensor.current())),
-            slot => slot.ok_or_else(|| Error::invalid("a value is used where it is not defined")),
+    fn counterpart(&self, value: Value) -> Result<Counterpart<'b>> {
+        match self.counterparts[value.index()] {
+            Some(Counterpart::Tensor(tensor)) => Ok(Counterpart::Tensor(tensor.current())),
+            counterpart => counterpart.ok_or_else(|| Error::invalid("a value is used where it is not defined")),
         }
     }
 
     fn call(&mut self, op: &Op, call: &Call) -> Result<()> {
         let builder = &self.context.builder;
-        let operands = op.operands.iter().map(|&operand| self.slot(operand)).collect::<Result<Vec<_>>>()?;
+        let operands = op.operands.iter().map(|&operand| self.counterpart(operand)).collect::<Result<Vec<_>>>()?;
         operands.iter().try_for_each(|&operand| self.loans.check_read(operand))?;
         self.context.declared_dtype.set(op.results.first().and_then(|&result| self.function.ty(result).dtype()));
-        let outputs = invocation(builder, call, &operands).and_then(|invocation| invocation.run(self.context));
+        let outputs =
+            invocation(builder, self.lowerings, call, &operands).and_then(|invocation| invocation.run(self.context));
         builder.set_approximate(false);
         match builder.take_error().and(outputs).and_then(|outputs| self.define_results(op, outputs)) {
             Err(Error::Unsupported(_, reason)) => self.keep_opaque(op, call, &operands, &reason),
@@ -176,9 +141,9 @@ impl<'b> Decomposer<'b> {
         }
         for (position, (&result, output)) in op.results.iter().zip(outputs).enumerate() {
             if self.used[result.index()] {
-                self.slots[result.index()] =
+                self.counterparts[result.index()] =
                     Some(match self.annotated(output, self.function.ty(result), position > 0)? {
-                        Slot::Tensor(tensor) => Slot::Tensor(tensor.with_modest_extents()?),
+                        Counterpart::Tensor(tensor) => Counterpart::Tensor(tensor.with_modest_extents()?),
                         host => host,
                     });
             }
@@ -187,12 +152,12 @@ impl<'b> Decomposer<'b> {
     }
 
     /// Checks a ref's result against the type that the program declares, which also gives eager's strides.
-    fn annotated(&self, output: Output<'b>, declared: &Type, is_side_result: bool) -> Result<Slot<'b>> {
+    fn annotated(&self, output: Output<'b>, declared: &Type, is_side_result: bool) -> Result<Counterpart<'b>> {
         let tensor = output.placed(self.context).ok_or_else(|| Error::unsupported("a result that it omits is used"))?;
         let (inferred, builder) = (tensor.ty(), &self.context.builder);
         let mismatch = || Error::unsupported(format!("its ref gives {inferred}, not {declared}"));
         let declared = match declared {
-            Type::Unknown => return Ok(Slot::Tensor(tensor)),
+            Type::Unknown => return Ok(Counterpart::Tensor(tensor)),
             other => other.as_tensor().ok_or_else(mismatch)?,
         };
         if declared.device != inferred.device || builder.hints(&declared.shape) != builder.hints(&inferred.shape) {
@@ -207,7 +172,7 @@ impl<'b> Decomposer<'b> {
             }
             _ => return Err(mismatch()),
         };
-        Ok(Slot::Tensor(match &declared.layout {
+        Ok(Counterpart::Tensor(match &declared.layout {
             None => tensor,
             Some(layout) if is_view => tensor.with_idle_strides(&layout.strides),
             Some(layout) => tensor.laid_out(&builder.modest_all(&layout.strides)),
@@ -218,47 +183,52 @@ impl<'b> Decomposer<'b> {
     fn copy_prim(&mut self, op: &Op) -> Result<()> {
         let addresses_memory = matches!(op.kind, OpKind::Prim(Prim::AsStrided | Prim::WriteBack));
         let operands = op.operands.iter().enumerate().map(|(position, &operand)| {
-            Ok(match self.slot(operand)? {
-                Slot::Tensor(tensor) if matches!(op.kind, OpKind::Host(_)) => tensor.in_memory(),
-                Slot::Tensor(tensor) if addresses_memory && position == 0 => tensor.in_memory(),
-                Slot::Tensor(tensor) => tensor.read(),
-                Slot::Host(val) => val,
+            Ok(match self.counterpart(operand)? {
+                Counterpart::Tensor(tensor) if matches!(op.kind, OpKind::Host(_)) => tensor.in_memory(),
+                Counterpart::Tensor(tensor) if addresses_memory && position == 0 => tensor.in_memory(),
+                Counterpart::Tensor(tensor) => tensor.read(),
+                Counterpart::Host(val) => val,
             })
         });
         let operands = operands.collect::<Result<Vec<_>>>()?;
         let types = op.results.iter().map(|&result| self.function.ty(result).clone()).collect();
         let results = self.context.builder.op_with(op.kind.clone(), &operands, types, Vec::new());
         for (&result, val) in op.results.iter().zip(results) {
-            self.slots[result.index()] = Some(self.adopt(val));
+            self.counterparts[result.index()] = Some(self.adopt(val));
         }
         Ok(())
     }
 
-    /// The slot of a result that no ref made.
-    fn adopt(&self, val: Val<'b>) -> Slot<'b> {
+    /// The counterpart of a result that no ref made.
+    fn adopt(&self, val: Val<'b>) -> Counterpart<'b> {
         match val.ty().as_tensor() {
-            Some(tensor) if tensor.layout.is_some() => Slot::Tensor(self.context.stored(with_modest_type(val))),
-            Some(tensor) => Slot::Tensor(self.context.fresh(val, Layout::contiguous(&tensor.shape))),
-            None => Slot::Host(val),
+            Some(tensor) if tensor.layout.is_some() => Counterpart::Tensor(self.context.stored(with_modest_type(val))),
+            Some(tensor) => Counterpart::Tensor(self.context.fresh(val, Layout::contiguous(&tensor.shape))),
+            None => Counterpart::Host(val),
         }
     }
 }
 
 /// The call, with tensors named by their handles and sizes by their values.
-fn invocation<'c>(builder: &Builder, call: &'c Call, operands: &[Slot]) -> Result<Invocation<'c>> {
+fn invocation<'c>(
+    builder: &Builder,
+    lowerings: &'c Lowerings,
+    call: &'c Call,
+    operands: &[Counterpart],
+) -> Result<Invocation<'c>> {
     let args = call.args.iter().map(|arg| resolve(builder, arg, operands)).collect::<Result<_>>()?;
     let keywords = call.keywords.iter().map(|(name, arg)| Ok((name.as_str(), resolve(builder, arg, operands)?)));
-    Ok(Invocation::new(call, args, keywords.collect::<Result<_>>()?))
+    Ok(Invocation::new(lowerings, call, args, keywords.collect::<Result<_>>()?))
 }
 
-fn resolve(builder: &Builder, arg: &Attr, operands: &[Slot]) -> Result<Attr> {
+fn resolve(builder: &Builder, arg: &Attr, operands: &[Counterpart]) -> Result<Attr> {
     Ok(match arg {
         Attr::List(items) => {
             Attr::List(items.iter().map(|item| resolve(builder, item, operands)).collect::<Result<_>>()?)
         }
         Attr::Operand(position) => match operands.get(*position) {
-            Some(Slot::Tensor(tensor)) => tensor.as_argument(),
-            Some(Slot::Host(val)) => match val.ty() {
+            Some(Counterpart::Tensor(tensor)) => tensor.as_argument(),
+            Some(Counterpart::Host(val)) => match val.ty() {
                 Type::Size(size) => Attr::Int(builder.modest(&size)),
                 _ => return Err(Error::unsupported("an operand is an object that only PyTorch understands")),
             },

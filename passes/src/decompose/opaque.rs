@@ -6,7 +6,8 @@
 use primfuse_dialects::{Attr, Call, Effects, Error, Function, Location, Op, OpKind, Result, Type, Val, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Decomposer, Slot, Tensor, dispatch, invocation};
+use super::{Counterpart, Decomposer, dispatch, invocation};
+use crate::eager::Tensor;
 
 /// What holds memory: a storage, by its owner, or an object.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -15,11 +16,11 @@ enum Holder {
     Object(Value),
 }
 
-impl From<Slot<'_>> for Holder {
-    fn from(slot: Slot) -> Self {
-        match slot {
-            Slot::Tensor(tensor) => Self::Storage(tensor.storage_id()),
-            Slot::Host(val) => Self::Object(val.value),
+impl From<Counterpart<'_>> for Holder {
+    fn from(counterpart: Counterpart) -> Self {
+        match counterpart {
+            Counterpart::Tensor(tensor) => Self::Storage(tensor.storage_id()),
+            Counterpart::Host(val) => Self::Object(val.value),
         }
     }
 }
@@ -29,8 +30,8 @@ impl From<Slot<'_>> for Holder {
 struct Snapshot<'b>(Tensor<'b>, Value);
 
 impl<'b> Snapshot<'b> {
-    fn of(slot: Slot<'b>) -> Option<Self> {
-        let Slot::Tensor(tensor) = slot else { return None };
+    fn of(counterpart: Counterpart<'b>) -> Option<Self> {
+        let Counterpart::Tensor(tensor) = counterpart else { return None };
         Some(Self(tensor.owner(), tensor.owner().read().value))
     }
 
@@ -72,9 +73,9 @@ impl<'b> Loans<'b> {
         Self { by_view: FxHashMap::default(), written }
     }
 
-    /// Fails if `slot` is a view that has missed an update.
-    pub fn check_read(&self, slot: Slot<'b>) -> Result<()> {
-        match self.by_view.get(&slot.into()) {
+    /// Fails if `counterpart` is a view that has missed an update.
+    pub fn check_read(&self, counterpart: Counterpart<'b>) -> Result<()> {
+        match self.by_view.get(&counterpart.into()) {
             Some(loan) if loan.lender.is_some_and(Snapshot::is_outdated) => {
                 Err(loan.refusal("it is used after its base is updated"))
             }
@@ -83,12 +84,12 @@ impl<'b> Loans<'b> {
     }
 
     /// As [`check_read`](Self::check_read), but a view of an input's own memory sees the write-backs.
-    pub fn check_returned(&self, slot: Slot<'b>) -> Result<()> {
-        let Some(loan) = self.by_view.get(&slot.into()) else { return Ok(()) };
+    pub fn check_returned(&self, counterpart: Counterpart<'b>) -> Result<()> {
+        let Some(loan) = self.by_view.get(&counterpart.into()) else { return Ok(()) };
         match loan.lender.and_then(|Snapshot(owner, lent)| Some(owner.input()? == lent)) {
             Some(true) => Ok(()),
             Some(false) => Err(loan.refusal("it is taken of an input that was updated")),
-            None => self.check_read(slot),
+            None => self.check_read(counterpart),
         }
     }
 
@@ -99,7 +100,7 @@ impl<'b> Loans<'b> {
     }
 
     /// The loan that a view of `base`, which is the value `source`, is part of.
-    fn through(&self, source: Value, base: Slot<'b>, location: &Location) -> Loan<'b> {
+    fn through(&self, source: Value, base: Counterpart<'b>, location: &Location) -> Loan<'b> {
         let first = || Loan { source, lender: Snapshot::of(base), view: None, location: location.clone() };
         self.by_view.get(&base.into()).cloned().unwrap_or_else(first)
     }
@@ -107,28 +108,34 @@ impl<'b> Loans<'b> {
 
 impl<'b> Decomposer<'b> {
     /// Emits the call as it is. `reason` says why no ref served.
-    pub(super) fn keep_opaque(&mut self, op: &Op, call: &Call, slots: &[Slot<'b>], reason: &str) -> Result<()> {
+    pub(super) fn keep_opaque(
+        &mut self,
+        op: &Op,
+        call: &Call,
+        counterparts: &[Counterpart<'b>],
+        reason: &str,
+    ) -> Result<()> {
         let refuse =
             |problem: &str| Error::unsupported(format!("cannot compile `{}`: {reason}, and {problem}", call.name));
         let mut effects = dispatch::effects(call, op.results.len());
         let mut updated = Vec::new();
         for &position in &effects.writes {
-            match slots[position] {
-                Slot::Tensor(_) if dispatch::changes_storage(call) => {
+            match counterparts[position] {
+                Counterpart::Tensor(_) if dispatch::changes_storage(call) => {
                     return Err(refuse("it changes which memory a tensor holds"));
                 }
-                Slot::Tensor(tensor) => updated.push((position, tensor)),
+                Counterpart::Tensor(tensor) => updated.push((position, tensor)),
                 object if self.loans.by_view.contains_key(&object.into()) => {
                     return Err(refuse("it updates a view that only PyTorch can follow"));
                 }
-                Slot::Host(_) => {}
+                Counterpart::Host(_) => {}
             }
         }
         // An update goes to a copy, because ops that read the old contents may be scheduled later.
-        let operands = slots.iter().enumerate().map(|(position, slot)| match *slot {
-            Slot::Tensor(tensor) if effects.writes.contains(&position) => tensor.cloned().in_memory(),
-            Slot::Tensor(tensor) => tensor.in_memory(),
-            Slot::Host(val) => val,
+        let operands = counterparts.iter().enumerate().map(|(position, counterpart)| match *counterpart {
+            Counterpart::Tensor(tensor) if effects.writes.contains(&position) => tensor.cloned().in_memory(),
+            Counterpart::Tensor(tensor) => tensor.in_memory(),
+            Counterpart::Host(val) => val,
         });
         let operands: Vec<Val> = operands.collect();
 
@@ -143,7 +150,7 @@ impl<'b> Decomposer<'b> {
             (0..op.results.len().max(effects.aliases.len())).map(|position| match effects.updated_by(position) {
                 Some(operand) => Ok(operands[operand].ty()),
                 None => self
-                    .opaque_type(op, call, slots, position)?
+                    .opaque_type(op, call, counterparts, position)?
                     .ok_or_else(|| refuse("the types of its results are not known")),
             });
         let types = types.collect::<Result<_>>()?;
@@ -152,20 +159,28 @@ impl<'b> Decomposer<'b> {
         let results = self.context.builder.op_with(kind, &operands, types, Vec::new());
 
         for (position, val) in results.into_iter().enumerate() {
-            let slot = self.opaque_result(op, &effects, slots, position, val)?;
+            let counterpart = self.opaque_result(op, &effects, counterparts, position, val)?;
             if let Some(result) = op.results.get(position) {
-                self.slots[result.index()] = Some(slot);
+                self.counterparts[result.index()] = Some(counterpart);
             }
         }
         Ok(())
     }
 
-    fn opaque_type(&self, op: &Op, call: &Call, slots: &[Slot<'b>], position: usize) -> Result<Option<Type>> {
+    fn opaque_type(
+        &self,
+        op: &Op,
+        call: &Call,
+        counterparts: &[Counterpart<'b>],
+        position: usize,
+    ) -> Result<Option<Type>> {
         let result = op.results[position];
         Ok(match self.function.ty(result) {
             // Tracing is often wrong about side results, such as the bookkeeping of `embedding_bag`.
             _ if position > 0 && !self.used[result.index()] => Some(Type::Object),
-            Type::Unknown => invocation(&self.context.builder, call, slots)?.opaque_type(self.context)?,
+            Type::Unknown => {
+                invocation(&self.context.builder, self.lowerings, call, counterparts)?.opaque_type(self.context)?
+            }
             Type::Tensor(tensor) if tensor.layout.is_none() => Some(tensor.contiguous().into()),
             ty => Some(ty.clone()),
         })
@@ -175,15 +190,15 @@ impl<'b> Decomposer<'b> {
         &mut self,
         op: &Op,
         effects: &Effects,
-        slots: &[Slot<'b>],
+        counterparts: &[Counterpart<'b>],
         position: usize,
         val: Val<'b>,
-    ) -> Result<Slot<'b>> {
-        if let Some(Slot::Tensor(target)) = effects.updated_by(position).map(|operand| slots[operand]) {
-            return target.write(val).map(|()| Slot::Tensor(target));
+    ) -> Result<Counterpart<'b>> {
+        if let Some(Counterpart::Tensor(target)) = effects.updated_by(position).map(|operand| counterparts[operand]) {
+            return target.write(val).map(|()| Counterpart::Tensor(target));
         }
         let Some(base) = effects.viewed_by(position) else { return Ok(self.adopt(val)) };
-        let mut loan = self.loans.through(op.operands[base], slots[base], &op.location);
+        let mut loan = self.loans.through(op.operands[base], counterparts[base], &op.location);
         // An object is updated in its own memory, which kernels may read at any later time. They get a copy.
         let is_overwritten = loan.lender.is_none() && self.loans.written.contains(&loan.source);
         let val = match val.ty() {
@@ -193,9 +208,9 @@ impl<'b> Decomposer<'b> {
             }
             _ => val,
         };
-        let slot = self.adopt(val);
-        loan.view = Snapshot::of(slot);
-        self.loans.by_view.insert(slot.into(), loan);
-        Ok(slot)
+        let counterpart = self.adopt(val);
+        loan.view = Snapshot::of(counterpart);
+        self.loans.by_view.insert(counterpart.into(), loan);
+        Ok(counterpart)
     }
 }

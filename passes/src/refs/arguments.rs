@@ -3,8 +3,8 @@
 use primfuse_dialects::{Attr, DType, Device, Error, Expr, Layout, Prim, Result, Scalar, Type, Val};
 
 use super::promotion::Operand;
-use crate::decompose::layout::MemoryFormat;
-use crate::decompose::{Context, SizeQueries, Tensor};
+use crate::eager::layout::MemoryFormat;
+use crate::eager::{Context, SizeQueries, Tensor};
 
 /// The bound arguments of a call, to be taken in order.
 pub(crate) struct Arguments<'b, 'a> {

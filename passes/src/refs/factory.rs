@@ -1,7 +1,7 @@
 //! Ops that make tensors: fills, ranges, copies and conversions.
 
 use super::prelude::*;
-use crate::decompose::layout;
+use crate::eager::layout;
 
 pub(super) fn register(table: &mut Table) {
     rows! { table, aten, Contiguous:

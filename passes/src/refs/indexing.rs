@@ -145,7 +145,7 @@ pub(super) fn scattered<'b>(
 ) -> Result<Val<'b>> {
     let dtype = base.dtype();
     let depends_on_order = combine.is_none_or(|combine| dtype.is_float() && combine <= Combine::Prod);
-    if context.lowerings.deterministic && depends_on_order && base.device() != Device::Cpu {
+    if context.deterministic && depends_on_order && base.device() != Device::Cpu {
         return Err(Error::unsupported("its result would depend on the order of threads"));
     }
     if indices.first().is_some_and(|index| index.tensor().numel() == 0) {

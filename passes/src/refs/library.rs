@@ -37,7 +37,7 @@ pub(super) fn product_type(a: Tensor, b: Tensor) -> Result<TensorType> {
 fn product<'b>(name: &str, operands: &[Tensor<'b>]) -> Result<Tensor<'b>> {
     let (a, b) = (operands[operands.len() - 2], operands[operands.len() - 1]);
     match operands {
-        _ if !a.context.lowerings.standalone => {}
+        _ if !a.context.standalone => {}
         [addend, _, _] => {
             let sum = standalone::multiply_add(addend.read(), a, b, 1.0, 1.0)?;
             return Ok(a.context.fresh(sum, Layout::contiguous(&sum.shape())));

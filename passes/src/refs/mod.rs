@@ -1,7 +1,7 @@
 //! The refs: what each of PyTorch's ops means, in prims.
 //!
 //! A ref is a plain function. Its parameter types say how it reads its arguments, and its return type says whether
-//! its results are computed ([`Val`](primfuse_dialects::Val)) or views ([`Tensor`](crate::decompose::Tensor)). One
+//! its results are computed ([`Val`](primfuse_dialects::Val)) or views ([`Tensor`](crate::eager::Tensor)). One
 //! row of its family's table gives its names and signature. Overloads are told apart by their arguments: the first
 //! row that takes them wins. A ref that meets a case it cannot express returns `Error::Unsupported`, and the op
 //! stays opaque.
@@ -102,6 +102,6 @@ mod prelude {
     pub(super) use super::arguments::{Ignored, Options, Output};
     pub(super) use super::promotion::{Operand, axis, compared, float_type, promoted, result_type, widened};
     pub(super) use super::table::Table;
-    pub(super) use crate::decompose::layout::MemoryFormat;
-    pub(super) use crate::decompose::{Context, SizeQueries, Tensor};
+    pub(super) use crate::eager::layout::MemoryFormat;
+    pub(super) use crate::eager::{Context, SizeQueries, Tensor};
 }

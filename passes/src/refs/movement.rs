@@ -3,7 +3,7 @@
 use super::indexing::{add_along, positions, take_along};
 use super::prelude::*;
 use super::view;
-use crate::decompose::layout;
+use crate::eager::layout;
 
 pub(super) fn register(table: &mut Table) {
     rows! { table, aten, Channels:

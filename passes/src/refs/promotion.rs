@@ -4,7 +4,7 @@ use primfuse_dialects::{
     Builder, Category, DType, Device, Error, Expr, IntoVal, Result, Scalar, TensorType, Type, Val,
 };
 
-use crate::decompose::SizeQueries;
+use crate::eager::SizeQueries;
 
 /// A tensor or a Python number.
 #[derive(Clone, Copy)]

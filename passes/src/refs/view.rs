@@ -4,7 +4,7 @@ use primfuse_dialects::limits;
 
 use super::prelude::*;
 use super::promotion::broadcast_shape;
-use crate::decompose::layout;
+use crate::eager::layout;
 
 pub(super) fn register(table: &mut Table) {
     rows! { table, aten, Contiguous:

@@ -35,9 +35,9 @@ fn simplify_with(function: &Function, rules: &RuleSet) -> Result<Function> {
     Saturation::of(&function, rules).rebuild()
 }
 
-/// One entry in an order that puts every class after the classes that it may be computed from.
+/// What gives values. Their order puts every class after the classes that it may be computed from.
 #[derive(Clone, Copy)]
-enum Step {
+enum Definition {
     /// The class of this node.
     Node(Id),
     /// The pinned op at this position.
@@ -48,7 +48,7 @@ struct Saturation<'a> {
     function: &'a Function,
     rules: &'a RuleSet<'a>,
     graph: Graph<'a>,
-    steps: Vec<Step>,
+    definitions: Vec<Definition>,
     /// For each tensor value, its node.
     nodes: Vec<Option<Id>>,
     /// For each node, the position of the op that it came from.
@@ -58,11 +58,11 @@ struct Saturation<'a> {
 impl<'a> Saturation<'a> {
     fn of(function: &'a Function, rules: &'a RuleSet) -> Self {
         let (graph, nodes) = (Graph::new(&function.sizes), vec![None; function.types.len()]);
-        let mut this = Self { function, rules, graph, steps: Vec::new(), nodes, origins: Vec::new() };
+        let mut this = Self { function, rules, graph, definitions: Vec::new(), nodes, origins: Vec::new() };
         this.add_leaves(&function.body.params);
         for (position, op) in function.body.ops.iter().enumerate() {
             if this.add_pure(op).is_none() {
-                this.steps.push(Step::Pinned(position));
+                this.definitions.push(Definition::Pinned(position));
                 this.add_leaves(&op.results);
             }
             this.origins.resize(this.graph.len(), position);
@@ -74,7 +74,7 @@ impl<'a> Saturation<'a> {
     fn add_leaves(&mut self, values: &[Value]) {
         for &value in values {
             self.nodes[value.index()] = self.function.ty(value).as_tensor().map(|ty| self.graph.leaf(value, ty));
-            self.steps.extend(self.nodes[value.index()].map(Step::Node));
+            self.definitions.extend(self.nodes[value.index()].map(Definition::Node));
         }
     }
 
@@ -89,7 +89,7 @@ impl<'a> Saturation<'a> {
             self.saturate(id, MAX_ITERATIONS, known + MAX_NODES_PER_OP);
         }
         self.nodes[result.index()] = Some(id);
-        self.steps.push(Step::Node(id));
+        self.definitions.push(Definition::Node(id));
         Some(())
     }
 
@@ -105,7 +105,7 @@ impl<'a> Saturation<'a> {
             for added in (known..self.graph.len()).map(Id::from) {
                 self.saturate(added, iterations - 1, max_nodes);
                 if self.graph.class(added) != self.graph.class(id) {
-                    self.steps.push(Step::Node(added));
+                    self.definitions.push(Definition::Node(added));
                 }
             }
         }
@@ -119,10 +119,10 @@ impl<'a> Saturation<'a> {
     fn rebuild(&self) -> Result<Function> {
         let Self { function, graph, .. } = self;
         let (mut order, mut roots) = (Vec::new(), Vec::from_iter(self.classes(&function.body.results)));
-        for &step in &self.steps {
-            match step {
-                Step::Node(id) => order.push(id),
-                Step::Pinned(position) => roots.extend(self.classes(&function.body.ops[position].operands)),
+        for &definition in &self.definitions {
+            match definition {
+                Definition::Node(id) => order.push(id),
+                Definition::Pinned(position) => roots.extend(self.classes(&function.body.ops[position].operands)),
             }
         }
         let mut chosen = extract::choose(graph, &order, &roots).into_iter();
@@ -130,8 +130,8 @@ impl<'a> Saturation<'a> {
         let builder = Builder::new(function);
         let mut built = Built { of_value: vec![None; function.types.len()], of_class: vec![None; graph.len()] };
         builder.copy_params(function).into_iter().for_each(|(param, val)| built.of_value[param.index()] = Some(val));
-        for &step in &self.steps {
-            if let Step::Pinned(position) = step {
+        for &definition in &self.definitions {
+            if let Definition::Pinned(position) = definition {
                 let op = &function.body.ops[position];
                 let operands = self.vals(&built, &op.operands);
                 let types: Vec<_> = op.results.iter().map(|&result| function.ty(result).clone()).collect();

@@ -58,14 +58,14 @@ impl SizeQueries for Builder {
 
 impl Tensor<'_> {
     /// This tensor, or a view of it with [modest](SizeQueries::modest) extents.
-    pub(super) fn with_modest_extents(self) -> Result<Self> {
+    pub fn with_modest_extents(self) -> Result<Self> {
         let ty = self.ty();
         if ty.shape.iter().all(is_modest) { Ok(self) } else { self.reshape(&self.builder().modest_all(&ty.shape)) }
     }
 }
 
 /// A tensor in memory, with [modest](SizeQueries::modest) extents and strides.
-pub(super) fn with_modest_type(val: Val) -> Val {
+pub(crate) fn with_modest_type(val: Val) -> Val {
     let (builder, ty) = (val.builder, val.tensor());
     let Some(Layout { strides, offset }) = &ty.layout else { return val };
     val.as_strided(

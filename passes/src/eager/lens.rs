@@ -1,12 +1,12 @@
-//! The steps that views are made of: how each reads its parent, lies in memory, and takes a write.
+//! The lenses that views are made of: how each reads its parent, lies in memory, and takes a write.
 
 use primfuse_dialects::{Builder, DType, Device, Expr, Layout, Result, TensorType, Val, ensure};
 
 use super::{SizeQueries, Tensor, layout};
 
-/// How a view's elements are found in its parent. The view's shape is kept beside it.
+/// How a view's elements are found in its parent, and put back. The view's shape is kept beside it.
 #[derive(Clone)]
-pub(super) enum Step {
+pub(super) enum Lens {
     Permute(Vec<usize>),
     Reshape,
     /// Aligned at the last dimension.
@@ -22,7 +22,7 @@ pub(super) enum Step {
     Bitcast(DType),
 }
 
-impl Step {
+impl Lens {
     pub fn read<'b>(&self, parent: Val<'b>, shape: &[Expr]) -> Val<'b> {
         match self {
             Self::Permute(dims) => parent.permute(dims),
@@ -34,7 +34,7 @@ impl Step {
         }
     }
 
-    /// The one step that does this and then `next`, where they are of a kind.
+    /// The one lens that does this and then `next`, where they are of a kind.
     pub fn then(&self, next: &Self) -> Option<Self> {
         match (self, next) {
             (Self::Permute(first), Self::Permute(dims)) => {
@@ -131,19 +131,19 @@ impl Tensor<'_> {
     /// The view whose dimension `k` is `dims[k]`, which must be a permutation.
     pub fn permute(self, dims: &[usize]) -> Self {
         let shape = self.shape();
-        self.view(Step::Permute(dims.to_vec()), dims.iter().map(|&dim| shape[dim].clone()).collect())
+        self.view(Lens::Permute(dims.to_vec()), dims.iter().map(|&dim| shape[dim].clone()).collect())
     }
 
     /// The view of the same bits as `dtype`, which must have the same size.
     pub fn viewed_as(self, dtype: DType) -> Self {
-        if dtype == self.ty().dtype { self } else { self.view(Step::Bitcast(dtype), self.shape()) }
+        if dtype == self.ty().dtype { self } else { self.view(Lens::Bitcast(dtype), self.shape()) }
     }
 
     /// A view with this shape where the strides allow one, and otherwise a row-major copy.
     pub fn reshape(self, shape: &[Expr]) -> Result<Self> {
         let fits = self.builder().equal(&self.ty().numel(), &Expr::product(shape));
         ensure!(fits, "a tensor of shape {:?} cannot be given the shape {shape:?}", self.shape());
-        Ok(self.view(Step::Reshape, shape.to_vec()))
+        Ok(self.view(Lens::Reshape, shape.to_vec()))
     }
 
     /// The view that repeats extents of 1, and adds leading dimensions, to reach `shape`.
@@ -154,19 +154,19 @@ impl Tensor<'_> {
         };
         let fits = own.len() <= shape.len() && own.iter().rev().zip(shape.iter().rev()).all(stretches);
         ensure!(fits, "a tensor of shape {own:?} cannot be expanded to {shape:?}");
-        Ok(self.view(Step::Expand, shape.to_vec()))
+        Ok(self.view(Lens::Expand, shape.to_vec()))
     }
 
     /// The view of `length` elements along `dim`, from `start` by a positive `step`.
     pub fn slice(self, dim: usize, start: impl Into<Expr>, length: impl Into<Expr>, step: impl Into<Expr>) -> Self {
         let mut shape = self.shape();
         shape[dim] = length.into();
-        self.view(Step::Slice { dim, start: start.into(), step: step.into() }, shape)
+        self.view(Lens::Slice { dim, start: start.into(), step: step.into() }, shape)
     }
 
     /// The view of this `shape` that finds, for each `(start, factors)` of `map`, the index along one of this
     /// tensor's dimensions as `start` plus the dot product of `factors` with its own indices.
     pub fn affine(self, map: Vec<(Expr, Vec<Expr>)>, shape: &[Expr]) -> Self {
-        self.view(Step::Affine(map), shape.to_vec())
+        self.view(Lens::Affine(map), shape.to_vec())
     }
 }

@@ -1,15 +1,15 @@
-//! Eager's picture of memory, kept beside the functional prims: storages, the views of each, and updates in place.
+//! Storages, the views of each, and updates in place.
 //!
-//! A storage holds the current value of the tensor that owns it. A view is a path of steps from that owner, so it
-//! is read by applying the steps, and written by undoing them. Nothing reaches real memory until it is returned
-//! or given to an opaque op.
+//! A storage holds the current value of the tensor that owns it. A view is a path of lenses from that owner, so it
+//! is read through each in turn, and written back through them in reverse. Nothing reaches real memory until it is
+//! returned or given to an opaque op.
 
 use std::sync::Arc;
 
 use primfuse_dialects::{Attr, Builder, Call, Expr, Layout, Location, Prim, Result, TensorType, Val, Value, ensure};
 use rustc_hash::FxHashMap;
 
-use super::view::Step;
+use super::lens::Lens;
 use super::{Context, layout};
 
 #[derive(Default)]
@@ -38,7 +38,7 @@ struct Storage {
 struct Entry {
     storage: usize,
     ty: Arc<TensorType>,
-    parent: Option<(usize, Step)>,
+    parent: Option<(usize, Lens)>,
     /// The storage's contents when this view was last read, and what was read.
     cached: Option<(Value, Value)>,
 }
@@ -46,7 +46,7 @@ struct Entry {
 #[derive(Clone)]
 struct Patch {
     base: Value,
-    step: Step,
+    lens: Lens,
     update: Value,
 }
 
@@ -73,12 +73,12 @@ impl Context {
         self.new_storage(val, (*val.tensor()).clone(), Some(val.value), None)
     }
 
-    pub(super) fn input(&self, param: Val) -> Tensor<'_> {
+    pub fn input(&self, param: Val) -> Tensor<'_> {
         self.new_storage(param, (*param.tensor()).clone(), Some(param.value), Some(param.value))
     }
 
     /// Makes the updates of inputs visible to the caller, writing no more than the parts that changed.
-    pub(super) fn write_back_inputs(&self) {
+    pub fn write_back_inputs(&self) {
         let inputs = |storage: &Storage| Some((storage.owner, storage.input?, storage.contents));
         let mut pending: Vec<_> = self.memory.borrow().storages.iter().rev().filter_map(inputs).collect();
         while let Some((id, old, new)) = pending.pop() {
@@ -90,8 +90,8 @@ impl Context {
             };
             let parts = patches.iter().map(|patch| {
                 let shape = self.builder.val(patch.update).shape();
-                let old = patch.step.read(self.builder.val(patch.base), &shape);
-                (target.view(patch.step.clone(), shape), old.value, patch.update)
+                let old = patch.lens.read(self.builder.val(patch.base), &shape);
+                (target.view(patch.lens.clone(), shape), old.value, patch.update)
             });
             let parts: Vec<_> = parts.collect();
             if parts.iter().all(|(part, ..)| part.storage_id() == target.storage_id()) {
@@ -159,11 +159,11 @@ impl<'b> Tensor<'b> {
             match (&tensors[id].parent, tensors[id].cached) {
                 (None, _) => break contents,
                 (_, Some((source, value))) if source == contents => break value,
-                (Some((parent, step)), _) => path.push((std::mem::replace(&mut id, *parent), step.clone())),
+                (Some((parent, lens)), _) => path.push((std::mem::replace(&mut id, *parent), lens.clone())),
             }
         });
-        for (id, step) in path.into_iter().rev() {
-            val = step.read(val, &tensors[id].ty.shape);
+        for (id, lens) in path.into_iter().rev() {
+            val = lens.read(val, &tensors[id].ty.shape);
             tensors[id].cached = Some((contents, val.value));
         }
         val
@@ -175,12 +175,12 @@ impl<'b> Tensor<'b> {
         ensure!(value.dtype() == ty.dtype, "a tensor of {} cannot be updated with {}", ty.dtype, value.dtype());
         ensure!(value.rank() <= ty.rank(), "a tensor of shape {:?} cannot hold {:?}", ty.shape, value.shape());
         let (mut target, mut update) = (self, value.transfer(ty.device).expand(&ty.shape));
-        while let Some((id, step)) = target.entry().parent {
+        while let Some((id, lens)) = target.entry().parent {
             target = Self { id, ..self };
             let base = target.read();
-            let patched = step.write(base, update)?;
-            if patched.value > base.value.max(update.value) && !matches!(step, Step::Bitcast(_)) {
-                let patch = Patch { base: base.value, step, update: update.value };
+            let patched = lens.write(base, update)?;
+            if patched.value > base.value.max(update.value) && !matches!(lens, Lens::Bitcast(_)) {
+                let patch = Patch { base: base.value, lens, update: update.value };
                 self.context.memory.borrow_mut().patches.insert(patched.value, patch);
             }
             update = patched;
@@ -221,12 +221,12 @@ impl<'b> Tensor<'b> {
     }
 
     /// What the caller receives. With `is_shared`, it also receives another view of the storage.
-    pub(super) fn result(self, is_shared: bool) -> Val<'b> {
+    pub fn result(self, is_shared: bool) -> Val<'b> {
         if !self.is_reinterpreted() {
             return self.returned();
         }
         let (owner, dtype) = (self.owner(), self.ty().dtype);
-        match (is_shared || self.input().is_some(), self.context.lowerings.standalone) {
+        match (is_shared || self.input().is_some(), self.context.standalone) {
             (false, _) => self.within(owner.read().bitcast(dtype).materialize(&owner.layout().strides)),
             (true, true) => self.in_memory(),
             // A buffer has one dtype, so only the host can give it another.
@@ -244,12 +244,12 @@ impl<'b> Tensor<'b> {
     }
 
     /// The parameter, if this is a view of an input.
-    pub(super) fn input(self) -> Option<Value> {
+    pub fn input(self) -> Option<Value> {
         self.with_storage(|storage| storage.input)
     }
 
     /// Equal for all the views of one storage.
-    pub(super) fn storage_id(self) -> usize {
+    pub fn storage_id(self) -> usize {
         self.context.memory.borrow().tensors[self.id].storage
     }
 
@@ -258,19 +258,19 @@ impl<'b> Tensor<'b> {
     }
 
     /// The argument that stands for this tensor in a call.
-    pub(super) fn as_argument(self) -> Attr {
+    pub fn as_argument(self) -> Attr {
         Attr::Operand(self.id)
     }
 
     /// Makes this handle stand for `view` from now on.
-    pub(super) fn rebind(self, view: Self) {
+    pub fn rebind(self, view: Self) {
         if view.id > self.id {
             self.context.memory.borrow_mut().rebound.insert(self.id, view.id);
         }
     }
 
     /// The view that this handle now stands for.
-    pub(super) fn current(mut self) -> Self {
+    pub fn current(mut self) -> Self {
         while let Some(&id) = self.context.memory.borrow().rebound.get(&self.id) {
             self.id = id;
         }
@@ -278,7 +278,7 @@ impl<'b> Tensor<'b> {
     }
 
     /// This new tensor with `strides`, unless they would make its elements overlap.
-    pub(super) fn laid_out(self, strides: &[Expr]) -> Self {
+    pub fn laid_out(self, strides: &[Expr]) -> Self {
         let ty = self.ty();
         let overlaps = strides.iter().zip(&ty.shape).any(|(stride, extent)| *stride == 0 && *extent != 1);
         if layout::strides(&ty) == strides || (overlaps && ty.numel() != 0) {
@@ -289,29 +289,29 @@ impl<'b> Tensor<'b> {
     }
 
     /// This view, with `strides` wherever they cannot change which elements it holds.
-    pub(super) fn with_idle_strides(self, strides: &[Expr]) -> Self {
+    pub fn with_idle_strides(self, strides: &[Expr]) -> Self {
         let (ty, mut layout) = (self.ty(), self.layout());
         for (dim, stride) in strides.iter().enumerate().filter(|(dim, _)| ty.shape[*dim] == 1 || ty.numel() == 0) {
             layout.strides[dim] = stride.clone();
         }
-        if ty.layout.as_ref() == Some(&layout) { self } else { self.child(Step::Reshape, ty.with_layout(layout)) }
+        if ty.layout.as_ref() == Some(&layout) { self } else { self.child(Lens::Reshape, ty.with_layout(layout)) }
     }
 
-    pub(super) fn view(self, step: Step, shape: Vec<Expr>) -> Self {
+    pub(super) fn view(self, lens: Lens, shape: Vec<Expr>) -> Self {
         let ty = self.ty();
-        let dtype = if let Step::Bitcast(dtype) = step { dtype } else { ty.dtype };
-        match step.layout(self.builder(), &ty, &shape) {
-            Some(layout) => self.child(step, TensorType::new(dtype, shape, ty.device).with_layout(layout)),
-            None => self.context.fresh(step.read(self.read(), &shape), Layout::contiguous(&shape)),
+        let dtype = if let Lens::Bitcast(dtype) = lens { dtype } else { ty.dtype };
+        match lens.layout(self.builder(), &ty, &shape) {
+            Some(layout) => self.child(lens, TensorType::new(dtype, shape, ty.device).with_layout(layout)),
+            None => self.context.fresh(lens.read(self.read(), &shape), Layout::contiguous(&shape)),
         }
     }
 
-    fn child(self, step: Step, ty: TensorType) -> Self {
+    fn child(self, lens: Lens, ty: TensorType) -> Self {
         let tensors = &mut self.context.memory.borrow_mut().tensors;
         let storage = tensors[self.id].storage;
-        // A write undoes every step of its path, so a chain of views and updates needs the path kept short.
-        let shortcut = tensors[self.id].parent.as_ref().and_then(|(parent, first)| Some((*parent, first.then(&step)?)));
-        tensors.push(Entry { storage, ty: ty.into(), parent: shortcut.or(Some((self.id, step))), cached: None });
+        // A write passes every lens of its path, so a chain of views and updates needs the path kept short.
+        let shortcut = tensors[self.id].parent.as_ref().and_then(|(parent, first)| Some((*parent, first.then(&lens)?)));
+        tensors.push(Entry { storage, ty: ty.into(), parent: shortcut.or(Some((self.id, lens))), cached: None });
         Self { id: tensors.len() - 1, ..self }
     }
 
