@@ -40,6 +40,23 @@ pub enum Category {
 }
 
 impl DType {
+    /// The dtype that PyTorch numbers so in `c10::ScalarType`, as TorchScript and its C interface give it.
+    pub const fn from_c10(code: i64) -> Option<Self> {
+        Some(match code {
+            0 => Self::U8,
+            1 => Self::I8,
+            2 => Self::I16,
+            3 => Self::I32,
+            4 => Self::I64,
+            5 => Self::F16,
+            6 => Self::F32,
+            7 => Self::F64,
+            11 => Self::Bool,
+            15 => Self::BF16,
+            _ => return None,
+        })
+    }
+
     /// Bytes an element.
     pub const fn size(self) -> usize {
         match self {

@@ -115,23 +115,11 @@ impl Torch {
 
     /// Describes `object`, if it is a strided tensor with memory, of a dtype and on a device that primfuse knows.
     pub fn inspect(&self, object: &Bound<PyAny>) -> Option<TensorInfo> {
-        // The numbers are those of `c10::Layout`, `c10::ScalarType` and `c10::DeviceType`.
+        // The numbers are those of `c10::Layout` and `c10::DeviceType`.
         if self.is_lazy(object) || self.read(object, self.layout, 0)? != 0 {
             return None;
         }
-        let dtype = match self.read(object, self.dtype, 0)? {
-            0 => DType::U8,
-            1 => DType::I8,
-            2 => DType::I16,
-            3 => DType::I32,
-            4 => DType::I64,
-            5 => DType::F16,
-            6 => DType::F32,
-            7 => DType::F64,
-            11 => DType::Bool,
-            15 => DType::BF16,
-            _ => return None,
-        };
+        let dtype = DType::from_c10(self.read(object, self.dtype, 0)?.into())?;
         let device = match self.read(object, self.device_type, 0)? {
             0 => Device::Cpu,
             1 => Device::Cuda(self.read(object, self.device_index, 0)?.try_into().ok()?),

@@ -72,24 +72,6 @@ impl Parameter<'_> for Options {
 /// An argument that does not affect the values of the results.
 pub(super) struct Ignored;
 
-/// The dtypes that TorchScript's numbers stand for.
-const SCALAR_TYPES: [(i64, DType); 10] = [
-    (0, DType::U8),
-    (1, DType::I8),
-    (2, DType::I16),
-    (3, DType::I32),
-    (4, DType::I64),
-    (5, DType::F16),
-    (6, DType::F32),
-    (7, DType::F64),
-    (11, DType::Bool),
-    (15, DType::BF16),
-];
-
-pub(crate) fn scalar_type(code: &Expr) -> Option<DType> {
-    SCALAR_TYPES.iter().find(|(own, _)| code == own).map(|(_, dtype)| *dtype)
-}
-
 macro_rules! from_attr {
     ($($ty:ty => |$context:pat_param, $attr:ident| $read:expr;)*) => {$(
         impl<'b> FromAttr<'b> for $ty {
@@ -114,7 +96,7 @@ from_attr! {
     Device => |_, attr| if let Attr::Device(device) = attr { Some(*device) } else { None };
     MemoryFormat => |_, attr| MemoryFormat::from_attr(attr);
     DType => |_, attr| match attr {
-        Attr::Int(code) => scalar_type(code),
+        Attr::Int(code) => DType::from_c10(code.as_const()?),
         _ => attr.as_dtype(),
     };
     Tensor<'b> => |context, attr| if let Attr::Operand(id) = attr { Some(context.tensor(*id)) } else { None };

@@ -39,7 +39,7 @@ mod view;
 
 use std::sync::LazyLock;
 
-pub(crate) use arguments::{Arguments, Output, scalar_type};
+pub(crate) use arguments::{Arguments, Output};
 pub(crate) use dtypes::eager_fills_with;
 pub use dtypes::eager_takes;
 pub(crate) use table::Strides;

@@ -21,7 +21,6 @@ pub use syntax::is_torchscript;
 use self::item::Item;
 use self::syntax::{Annotation, Declaration, Name, Node};
 use crate::decompose::infer;
-use crate::refs::scalar_type;
 
 /// The ops that take Python's numbers where their schema says tensor. A trace shows such a number as a 0-d constant,
 /// but it promotes as a number does.
@@ -234,7 +233,8 @@ impl<'b, 't> Importer<'b, 't> {
         if let ("aten", "view", [_, argument]) = (node.namespace, node.name, &mut args[..])
             && let Attr::Int(code) = argument
         {
-            *argument = scalar_type(code).ok_or_else(|| Error::unsupported("the view has an unknown dtype"))?.into();
+            let dtype = code.as_const().and_then(DType::from_c10);
+            *argument = dtype.ok_or_else(|| Error::unsupported("the view has an unknown dtype"))?.into();
         }
         let namespace = if node.namespace == "prims" { "torch_prims" } else { node.namespace };
         Ok((Call::new(format!("{namespace}.{}", node.name), args, Vec::new()), operands))
