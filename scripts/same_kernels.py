@@ -34,9 +34,9 @@ class TracedError(Exception):
 def trace(function: Callable[..., Any], args: Sequence[object], dynamic: bool) -> str:
     import torch
 
-    from primfuse import _torch
-    from primfuse._backend import compile_graph
+    from primfuse._capture.backend import compile_graph
     from primfuse._options import Options
+    from primfuse._torch.aot import backward_graphs_at_once
 
     graphs: list[Any] = []
 
@@ -48,7 +48,7 @@ def trace(function: Callable[..., Any], args: Sequence[object], dynamic: bool) -
         return stop
 
     torch.compiler.reset()
-    with _torch.backward_graphs_at_once(), contextlib.suppress(TracedError):
+    with backward_graphs_at_once(), contextlib.suppress(TracedError):
         torch.compile(function, backend=backend, dynamic=dynamic)(*args)
     return SEPARATOR.join(graph.program.explain().ir("aten") for graph in graphs)
 

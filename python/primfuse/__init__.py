@@ -27,24 +27,24 @@ __all__ = [
 
 if TYPE_CHECKING:
     from . import prims
-    from ._backend import backend
-    from ._executors import execute, make_traced
-    from ._explain import Report, explain
-    from ._export import export
-    from ._kernel import Kernel
-    from ._saved import SavedProgram, load
+    from ._capture.backend import backend
+    from ._capture.executors import execute, make_traced
+    from ._capture.explain import Report, explain
+    from ._capture.kernel import Kernel
+    from ._export.export import export
+    from ._export.saved import SavedProgram, load
 else:
     # These are loaded at their first use: PyTorch takes seconds to import, and the console scripts do not need it.
     _MODULES = {
-        "Kernel": "._kernel",
-        "Report": "._explain",
-        "SavedProgram": "._saved",
-        "backend": "._backend",
-        "execute": "._executors",
-        "explain": "._explain",
-        "export": "._export",
-        "load": "._saved",
-        "make_traced": "._executors",
+        "Kernel": "._capture.kernel",
+        "Report": "._capture.explain",
+        "SavedProgram": "._export.saved",
+        "backend": "._capture.backend",
+        "execute": "._capture.executors",
+        "explain": "._capture.explain",
+        "export": "._export.export",
+        "load": "._export.saved",
+        "make_traced": "._capture.executors",
     }
 
     def __getattr__(name: str) -> object:

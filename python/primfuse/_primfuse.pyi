@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any
 
-from ._fx import Graph, Type
+from ._graphs.description import Graph, Type
 from ._options import Settings
 
 BUILD_ID: str | None

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from . import _torch
 from ._errors import Error
 from ._primfuse import Node
+from ._torch.spelling import DTYPES
 
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Tensor | Number"
@@ -37,7 +37,7 @@ class Tensor:
 
     @property
     def dtype(self) -> torch.dtype:
-        return _torch.DTYPES[self._node.dtype]
+        return DTYPES[self._node.dtype]
 
     def __bool__(self) -> bool:
         raise Error("a lowering cannot branch on a tensor's values; use prims.where")
@@ -205,7 +205,7 @@ def _dim(dim: int, rank: int) -> int:
 
 
 def _dtype_name(dtype: torch.dtype) -> str:
-    return next((name for name, own in _torch.DTYPES.items() if own == dtype), str(dtype))
+    return next((name for name, own in DTYPES.items() if own == dtype), str(dtype))
 
 
 def _on_nodes(lowering: Callable[..., Any]) -> Callable[[list[Any]], list[Node]]:

@@ -1,4 +1,4 @@
-//! Reads the plain data that `primfuse._fx` makes of an FX graph.
+//! Reads the plain data that `primfuse._graphs.description` makes of an FX graph.
 
 use std::collections::HashMap;
 
@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use crate::error::Error;
 use crate::host::Object;
 
-/// `primfuse._fx.Graph`.
+/// `primfuse._graphs.description.Graph`.
 #[derive(FromPyObject)]
 pub struct Graph<'py> {
     symbols: Vec<(String, Option<i64>, i64)>,
@@ -26,7 +26,7 @@ pub struct Graph<'py> {
     results: Vec<Object<'py>>,
 }
 
-/// `primfuse._fx.Call`.
+/// `primfuse._graphs.description.Call`.
 #[derive(FromPyObject)]
 struct Node<'py> {
     name: String,
@@ -118,7 +118,7 @@ impl Reader {
         })
     }
 
-    /// Reads a `primfuse._fx.Type`.
+    /// Reads a `primfuse._graphs.description.Type`.
     pub fn ty(&self, ty: &Object) -> PyResult<Type> {
         if ty.is_none() {
             return Ok(Type::Object);

@@ -1,4 +1,4 @@
-//! PyTorch's entry points, as `primfuse._torch` provides them.
+//! PyTorch's entry points, as `primfuse._torch.entry_points` provides them.
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
@@ -71,7 +71,7 @@ impl Torch {
     }
 
     fn load(py: Python) -> PyResult<Self> {
-        let module = py.import("primfuse._torch")?;
+        let module = py.import("primfuse._torch.entry_points")?;
         let item = |name: &str| module.getattr(name).map(Bound::unbind);
         let dtype = |dtype: &DType| Ok(module.getattr("DTYPES")?.get_item(dtype.name())?.unbind());
         macro_rules! c_function {

@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import primfuse
-from primfuse import _torch
+from primfuse._torch import graph_trees
 
 CALLS = []
 
@@ -47,7 +47,7 @@ def test_what_is_capturable(fn, is_capturable):
     from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 
     module = make_fx(dispatch_functionalize(fn, FunctionalTensorMode()), tracing_mode="fake")(torch.ones(3))
-    assert _torch.is_capturable(module) == is_capturable
+    assert graph_trees.is_capturable(module) == is_capturable
 
 
 def replayed(fn):

@@ -26,7 +26,9 @@ import primfuse
 from harness import PLACES, Place, assert_same, relocate, seed_for
 from opinfo_exceptions import EXCEPTIONS, is_excused
 from opinfo_samples import calls, describe, in_dtype, tensors
-from primfuse import _executors, _torch
+from primfuse._capture import executors
+from primfuse._torch.spelling import DTYPES
+from primfuse._torch.tensors import is_addressable, storage_id
 
 SCOPE = os.environ.get("PRIMFUSE_OPINFO", "")
 SHARD, SHARDS = map(int, os.environ.get("PRIMFUSE_SHARD", "0/1").split("/"))
@@ -53,7 +55,7 @@ class Case:
 
 
 def all_cases():
-    for op, dtype, place in itertools.product(op_db, _torch.DTYPES.values(), PLACES):
+    for op, dtype, place in itertools.product(op_db, DTYPES.values(), PLACES):
         is_supported, is_real = dtype in op.supported_dtypes(place.device), place.name != "simulator"
         differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(place.device)
         modes = ["forward"] + ["gradient"] * differentiable + ["torchscript"] * is_real
@@ -95,7 +97,7 @@ def on_tensors(case, sample):
 
 def observe(function, inputs, case, widen=False):
     """The results, their gradients if the inputs ask for any, and the inputs after the call."""
-    inputs = relocate(inputs, case.place.device, widen) if all(map(_torch.is_addressable, inputs)) else inputs
+    inputs = relocate(inputs, case.place.device, widen) if all(map(is_addressable, inputs)) else inputs
     results = function(*inputs)
     results = [results] if isinstance(results, torch.Tensor) else list(results)
     gradients = []
@@ -142,7 +144,7 @@ def assert_equal(actual, expected):
 
 def compare(case, actual, expected, wide):
     for position, (got, want) in enumerate(zip(tree_leaves(actual), tree_leaves(expected), strict=True)):
-        if not _torch.is_addressable(want):
+        if not is_addressable(want):
             torch.testing.assert_close(got, want, equal_nan=True)
             continue
         is_gradient = len(expected[0]) <= position < len(expected[0]) + len(expected[1])
@@ -214,7 +216,7 @@ def check_refusal(case, sample):
 
 
 def aliased(tensor, others):
-    return _torch.storage_id(tensor) in map(_torch.storage_id, others)
+    return storage_id(tensor) in map(storage_id, others)
 
 
 def sharing(observed):
@@ -228,7 +230,7 @@ def test_op(case, monkeypatch):
     if case.place.device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     if case.place.name == "simulator":
-        monkeypatch.setitem(_executors._ENGINES, "fused", "simulator")
+        monkeypatch.setitem(executors._ENGINES, "fused", "simulator")
     tested = 0
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

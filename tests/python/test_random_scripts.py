@@ -11,7 +11,9 @@ import torch
 
 import primfuse
 from harness import significant_strides
-from primfuse import _attention, _donation, _effects
+from primfuse._graphs.effects import Effects
+from primfuse._rewrites import attention
+from primfuse._running import donation
 from random_scripts import generate, play
 
 SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "0..40").split("..")))
@@ -26,7 +28,7 @@ class EagerRefusesError(Exception):
 
 @pytest.fixture(autouse=True)
 def _donate_small_tensors(monkeypatch):
-    monkeypatch.setattr(_donation, "_FEWEST_BYTES", 1)
+    monkeypatch.setattr(donation, "_FEWEST_BYTES", 1)
 
 
 def record(script, fn, device):
@@ -99,7 +101,7 @@ def test_scripts_observe_eagers_results(device):
     assert generated >= 0.8 * len(SEEDS)
 
 
-class TrustsVersionCounters(_effects.Effects):
+class TrustsVersionCounters(Effects):
     def keeps_elements(self, node):
         return node.meta["example_value"]._version == 0
 
@@ -108,10 +110,10 @@ class TrustsVersionCounters(_effects.Effects):
 
 # Each puts back a fault, and names what a script needs to meet it.
 PLANTED = {
-    "donation_by_reference_count": (_donation, "_is_ours", lambda _: True, ""),
-    "mask_by_version_counter": (_attention, "Effects", TrustsVersionCounters, ".data"),
-    "mask_by_final_strides": (_effects.Effects, "keeps_layout", lambda *_: True, ".t_()"),
-    "causal_at_any_scale": (_attention, "_allows_causal_form", lambda _: True, "scale=-"),
+    "donation_by_reference_count": (donation, "_is_ours", lambda _: True, ""),
+    "mask_by_version_counter": (attention, "Effects", TrustsVersionCounters, ".data"),
+    "mask_by_final_strides": (Effects, "keeps_layout", lambda *_: True, ".t_()"),
+    "causal_at_any_scale": (attention, "_allows_causal_form", lambda _: True, "scale=-"),
 }
 
 

@@ -1,0 +1,107 @@
+"""The back end that `torch.compile(fn, backend="primfuse")` finds through the package's entry point."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .. import _primfuse
+from .._errors import Error, FallbackWarning, OverlapError
+from .._graphs.dataflow import op_name
+from .._options import Options
+from .._rewrites.attention import drop_redundant_masks
+from .._rewrites.composites import as_in_eager
+from .._rewrites.decompositions import decomposition_table
+from .._rewrites.partition import partition
+from .._rewrites.repairs import repair
+from .._running.compiled import CompiledGraph
+from .._torch.aot import compile_dynamo_graph, inputs_updated_afterwards, needs_no_wrapper, replaying_no_views
+from .._torch.switches import global_state, guard_attention_switches, is_autocasting
+from .._torch.tensors import has_duals
+from .identities import keeping_identities
+from .preconditions import preconditions, updated_overlaps
+
+# Below this many nodes, tracing again is about as quick as hashing the graph and saving its trace.
+_NODES_WORTH_CACHING = 64
+
+
+def backend(
+    module: fx.GraphModule,
+    examples: Sequence[object],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Callable[..., Any]:
+    """Compiles a graph from Dynamo."""
+    return compile_graph(module, examples, Options.parse(mode, options))
+
+
+def compile_graph(
+    module: fx.GraphModule, examples: Sequence[object], options: Options, made: list[CompiledGraph] | None = None
+) -> Callable[..., Any]:
+    """Compiles a graph from Dynamo. Its forward and backward graphs are appended to `made`, if that is given."""
+
+    settings, training = options.settings(), needs_gradients(examples)
+    # The wrapper turns gradients and autocast off for the ops that PyTorch runs.
+    may_unwrap = not training and not is_autocasting()
+    # `compiler` lives until the backward graph is compiled, so it must not hold the examples.
+    input_types = [type(example) for example in examples]
+    unwrapped: list[CompiledGraph] = []
+    records = options.cuda_graphs
+
+    def compiler(aten_module: fx.GraphModule, role: str) -> CompiledGraph:
+        nonlocal records
+        graph = CompiledGraph(aten_module, role, settings, records, inputs_updated_afterwards(role))
+        # A backward graph is recorded for saved tensors at the addresses that a recorded forward graph gives them.
+        records = graph.is_recorded
+        if made is not None:
+            made.append(graph)
+        if role == "inference" and may_unwrap and needs_no_wrapper(module, input_types, aten_module):
+            unwrapped.append(graph)
+        return graph
+
+    repair(module)
+    assumed, overlaps = preconditions(module, examples), bool(updated_overlaps(module, examples))
+    drop_redundant_masks(module)
+    if _has_attention(module):
+        guard_attention_switches()
+    tag = None
+    if made is None and _primfuse.BUILD_ID is not None and len(module.graph.nodes) >= _NODES_WORTH_CACHING:
+        tag = f"primfuse {_primfuse.BUILD_ID} {options} {settings} {training} {global_state()}"
+    try:
+        with as_in_eager(), replaying_no_views(overlaps):
+            decompositions = decomposition_table(training)
+            compiled = compile_dynamo_graph(module, examples, compiler, partition, decompositions, tag)
+    except (RuntimeError, AssertionError) as failure:
+        is_ours = isinstance(failure, Error) and not settings.strict
+        # AOTAutograd cannot trace every such overlap, as at some dynamic sizes. Dynamo's own exceptions must pass.
+        if not is_ours and not (type(failure) in (RuntimeError, AssertionError) and overlaps):
+            raise
+        warnings.warn(f"primfuse left a graph to PyTorch: {failure}", FallbackWarning, stacklevel=2)
+        return module.forward
+
+    if unwrapped and not assumed:
+        run_graph = unwrapped[0].run
+        return keeping_identities(module, lambda *args: module(*args) if has_duals(args) else run_graph([*args]))
+
+    def run(*args: Any) -> Any:
+        if has_duals(args) or (assumed and not all(holds(args) for holds in assumed)):
+            return module(*args)
+        try:
+            return compiled(*args)
+        except OverlapError:
+            # The functional graph assumed separate inputs. Only Dynamo's still has the writes in their order.
+            return module(*args)
+
+    return keeping_identities(module, run)
+
+
+def _has_attention(module: fx.GraphModule) -> bool:
+    graphs = (inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule))
+    return any("attention" in op_name(node) for graph in graphs for node in graph.nodes)
+
+
+def needs_gradients(inputs: Sequence[object]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)

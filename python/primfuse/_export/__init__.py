@@ -1,0 +1,1 @@
+"""Saved programs: writing a `.pfx` file, and running one."""

@@ -1,0 +1,1 @@
+"""Reading FX graphs. Nothing here changes one."""

@@ -1,0 +1,129 @@
+"""PyTorch's symbolic integers, as expressions that the extension reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import sympy
+import torch
+
+from .._torch.symbolic import hint_of, lower_bound, sympy_expr
+from .._torch.tensors import is_addressable
+
+# A constant, a symbol's name, or an operator followed by its operands.
+Expr: TypeAlias = int | str | tuple[Any, ...]
+
+_ASSOCIATIVE = {"Add": "add", "Mul": "mul", "Min": "min", "Max": "max"}
+_DIVISIONS = {"FloorDiv": "div", "CleanDiv": "div", "Mod": "mod", "PythonMod": "mod"}
+
+# The magnitudes below which a program can compute with an integer, and can be handed one. Python has no limit.
+COMPUTED_LIMIT, PASSED_LIMIT = 2**48, 2**63
+_REMEMBERED_CALLS = 1024
+
+
+class InexpressibleError(Exception):
+    """The integer depends on data or on a symbol that no input gives, or needs more than 64 bits."""
+
+
+class _Source(NamedTuple):
+    """Which of an input's `_sizes` holds a symbol."""
+
+    position: int
+    size: int
+
+
+@dataclass
+class DerivedSizes:
+    """The integers that the IR cannot spell, such as a size times a float, or a hash. They become extra inputs."""
+
+    names: dict[sympy.Expr, str] = field(default_factory=dict)
+    sources: dict[sympy.Symbol, _Source] = field(default_factory=dict)
+    _known: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
+
+    def values(self, inputs: Sequence[object]) -> list[int]:
+        given = tuple(int(_sizes(inputs[source.position])[source.size]) for source in self.sources.values())
+        if (values := self._known.get(given)) is None:
+            if len(self._known) >= _REMEMBERED_CALLS:
+                self._known.clear()
+            symbols = dict(zip(self.sources, given, strict=True))
+            values = self._known[given] = [_evaluate(expr, symbols) for expr in self.names]
+        return values
+
+
+class Symbols:
+    """The symbols that a graph's inputs give values to."""
+
+    def __init__(self, examples: Sequence[object] = ()) -> None:
+        self.declared: dict[str, tuple[int | None, int]] = {}
+        """The least value and the hint of each."""
+        self.derived = DerivedSizes()
+        self._sources: dict[sympy.Symbol, _Source] = {}
+        self._converted: dict[sympy.Expr, Expr] = {}
+        for position, example in enumerate(examples):
+            for which, size in enumerate(_sizes(example)):
+                if isinstance(size, torch.SymInt):
+                    self._declare(size, _Source(position, which))
+
+    def expr(self, size: int | torch.SymInt) -> Expr:
+        """Raises `InexpressibleError` unless `size` is a function of the declared symbols."""
+        if isinstance(size, int):
+            return size
+        expr = sympy_expr(size)
+        if expr not in self._converted:
+            if not expr.free_symbols <= self._sources.keys() or abs(self._hint(expr)) >= PASSED_LIMIT:
+                raise InexpressibleError
+            self._converted[expr] = self._derive(expr, size) if self._is_wide(expr) else self._convert(expr, size)
+        return self._converted[expr]
+
+    def _hint(self, expr: sympy.Expr) -> int:
+        return _evaluate(expr, {symbol: self.declared[symbol.name][1] for symbol in expr.free_symbols})
+
+    def _is_wide(self, expr: sympy.Expr) -> bool:
+        """Whether any step towards its value is too large for a program. Slicing to the end compares with 2^63 - 1."""
+        steps = (step for step in sympy.preorder_traversal(expr) if getattr(step, "is_integer", False))
+        large = (step for step in steps if abs(self._hint(step)) >= COMPUTED_LIMIT)
+        return bool(expr.args) and any(step != PASSED_LIMIT - 1 for step in large)
+
+    def _declare(self, size: torch.SymInt, source: _Source) -> None:
+        symbol, hint = sympy_expr(size), hint_of(size)
+        if (
+            isinstance(symbol, sympy.Symbol)
+            and hint is not None
+            and abs(hint) < PASSED_LIMIT
+            and symbol not in self._sources
+        ):
+            self._sources[symbol] = source
+            self.declared[symbol.name] = (lower_bound(size, symbol), hint)
+
+    def _convert(self, expr: sympy.Expr, whole: torch.SymInt) -> Expr:
+        if isinstance(expr, sympy.Integer):
+            return int(expr)
+        if isinstance(expr, sympy.Symbol):
+            return str(expr.name)
+        kind, operands = type(expr).__name__, expr.args
+        if all(getattr(operand, "is_integer", False) for operand in operands):
+            if kind in _ASSOCIATIVE:
+                return (_ASSOCIATIVE[kind], *(self._convert(operand, whole) for operand in operands))
+            if kind in _DIVISIONS and (lower_bound(whole, operands[1]) or 0) > 0:
+                return (_DIVISIONS[kind], *(self._convert(operand, whole) for operand in operands))
+            if kind in ("Pow", "PowByNatural") and isinstance(operands[1], sympy.Integer) and operands[1] > 0:
+                return ("mul", *[self._convert(operands[0], whole)] * int(operands[1]))
+        return self._derive(expr, whole)
+
+    def _derive(self, expr: sympy.Expr, whole: torch.SymInt) -> str:
+        if expr not in self.derived.names:
+            name = self.derived.names[expr] = f"derived{len(self.derived.names)}"
+            self.derived.sources |= {symbol: self._sources[symbol] for symbol in expr.free_symbols}
+            self.declared[name] = (lower_bound(whole, expr), self._hint(expr))
+        return self.derived.names[expr]
+
+
+def _sizes(value: object) -> Sequence[int | torch.SymInt]:
+    """Every integer that can be read off an input."""
+    if isinstance(value, torch.Tensor):
+        return (*value.shape, *value.stride(), value.storage_offset()) if is_addressable(value) else ()
+    return (value,) if isinstance(value, int | torch.SymInt) else ()
+
+
+def _evaluate(expr: sympy.Expr, values: dict[sympy.Symbol, int]) -> int:
+    return int(expr.xreplace({symbol: sympy.Integer(value) for symbol, value in values.items()}))

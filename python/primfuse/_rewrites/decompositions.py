@@ -1,0 +1,86 @@
+"""Which of PyTorch's own decompositions AOTAutograd applies before primfuse sees a graph.
+
+Tracing a decomposition costs milliseconds, so the table holds only the long tail: ops that have no ref in Rust, and
+whose decomposition consists of ops that do.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _primfuse
+from .._torch.operators import stock_decompositions
+from .._torch.spelling import NAMES
+from .._torch.trees import tree_flatten
+from . import margin_losses
+from .layouts import keeping_layout
+from .padding import padded_addmm, padded_mm
+
+_aten = torch.ops.aten
+_MEAN = 1
+
+_LONG_TAIL = """
+    _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _chunk_cat _fused_dropout
+    _prelu_kernel_backward _unsafe_masked_index _unsafe_masked_index_put_accumulate _weight_norm_interface addmv addr
+    affine_grid_generator batch_norm_backward block_diag channel_shuffle col2im cudnn_batch_norm
+    cudnn_batch_norm_backward diag_embed dist im2col isin linalg_cross logit_backward
+    mvlgamma renorm rot90 rrelu_with_noise_backward
+    trace tril_indices triu_indices unfold_backward
+"""
+
+# The split into forward and backward saves whatever a whole op reads or writes. With these ops in pieces, it saves a
+# few numbers a row for a cross-entropy loss, and not the log-probabilities.
+# It never recomputes through the `detach` with which autograd keeps a result, but does through the alias it becomes.
+_OPENED_FOR_TRAINING = "_log_softmax _log_softmax_backward_data detach"
+
+
+def long_tail() -> dict[Any, Callable[..., Any]]:
+    """The decompositions of the ops that have no ref."""
+    return stock_decompositions(_LONG_TAIL) | margin_losses.definitions()
+
+
+def eager_takes(op: Any, args: Sequence[object]) -> bool:
+    """False if eager has no kernel for the dtypes of these tensors."""
+    tensors = [arg for arg in tree_flatten(args)[0] if isinstance(arg, torch.Tensor)]
+    dtypes = [NAMES.get(tensor.dtype, "") for tensor in tensors]
+    return _primfuse.eager_takes(op.overloadpacket.__name__, dtypes, any(tensor.is_cuda for tensor in tensors))
+
+
+def _unless_refused(op: Any, decomposition: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """An op that stays whole runs in PyTorch, which raises its own error."""
+    return decomposition(*args, **kwargs) if eager_takes(op, args) else NotImplemented
+
+
+@functools.cache
+def decomposition_table(training: bool) -> dict[Any, Callable[..., Any]]:
+    """The decompositions for a graph that will be differentiated, or for one that will not."""
+    decompositions: dict[Any, Callable[..., Any]]
+    decompositions = {op: functools.partial(_unless_refused, op, rule) for op, rule in long_tail().items()}
+    decompositions |= stock_decompositions(_OPENED_FOR_TRAINING if training else "")
+    decompositions |= {_aten.mm.default: padded_mm, _aten.addmm.default: padded_addmm}
+    if training:
+        decompositions[_aten.nll_loss_backward.default] = _nll_loss_backward
+        decompositions[_aten.nll_loss2d_backward.default] = _nll_loss_backward
+    return {op: keeping_layout(op, decomposition) for op, decomposition in decompositions.items()}
+
+
+def _nll_loss_backward(
+    grad: torch.Tensor,
+    scores: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: torch.Tensor,
+) -> torch.Tensor:
+    """Reads only the shape of `scores`, so that they need not be saved, and compares where PyTorch's would scatter."""
+    dim = min(scores.dim() - 1, 1)
+    target = target.reshape(scores.shape[:dim] + scores.shape[dim + 1 :]).long()
+    counted = target != ignore_index
+    each = -(grad / total_weight if reduction == _MEAN else grad)
+    if weight is not None:
+        each = each * weight.index_select(0, target.where(counted, 0).flatten()).view(target.shape)
+    classes = torch.arange(scores.shape[dim], device=scores.device).view(-1, *[1] * (scores.dim() - dim - 1))
+    return each.where(counted, 0).unsqueeze(dim).where(classes == target.unsqueeze(dim), 0)

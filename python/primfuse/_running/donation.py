@@ -1,0 +1,88 @@
+"""Letting a backward graph overwrite the saved tensors that its forward graph made, and that nothing else can reach.
+
+Reference counts alone prove nothing: a tensor may borrow its memory from NumPy or a file, and a hook on saved tensors
+may hand back any tensor at all. So the forward graph marks the storages that it allocated for backward alone.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .._graphs import dataflow
+from .._rewrites.partition import visible_results
+from .._torch.operators import operator_name
+from .._torch.references import is_only_in, retains_graph
+from .._torch.tensors import is_addressable, is_plain_fake
+from . import Run
+
+# Smaller tensors do not repay the checks on every call.
+_FEWEST_BYTES = 1 << 20
+_MARK = "_made_for_primfuse_backward"
+
+
+def private_results(forward: fx.GraphModule) -> list[int]:
+    """The positions of the saved tensors that the graph allocates, and that share no memory with what a user gets."""
+    results, visible = dataflow.results(forward), visible_results(forward)
+    shown = {dataflow.storage(result) for result in results[:visible]}
+
+    def is_private(result: object) -> bool:
+        if not isinstance(result, fx.Node) or not is_plain_fake(result.meta.get("val")):
+            return False
+        count, width = result.meta["val"].numel(), result.meta["val"].element_size()
+        may_be_large = not isinstance(count, int) or count * width >= _FEWEST_BYTES
+        return may_be_large and dataflow.storage(result) not in shown and _allocates(dataflow.view_path(result)[-1])
+
+    return [position for position in range(visible, len(results)) if is_private(results[position])]
+
+
+def _allocates(node: fx.Node) -> bool:
+    """An op of the user's may return memory that it has borrowed or cached."""
+    return (operator_name(dataflow.producer(node).target) or "").startswith(("aten.", "torch_prims."))
+
+
+def marking(run: Run, positions: Sequence[int]) -> Run:
+    """`run`, which also marks the results at these positions."""
+
+    def run_and_mark(inputs: list[Any]) -> Any:
+        results = run(inputs)
+        for position in positions:
+            setattr(results[position].untyped_storage(), _MARK, True)
+        return results
+
+    return run_and_mark
+
+
+class Donor:
+    """Runs a graph that overwrites the large inputs which it could have at its first call.
+
+    Whenever it cannot have one of those, as under `retain_graph=True`, it runs the graph that overwrites nothing.
+    """
+
+    def __init__(self, keeping: Run, overwriting: Callable[[tuple[int, ...]], Run]) -> None:
+        self._keeping = keeping
+        self._load_overwriting = overwriting
+        self._choice: tuple[tuple[int, ...], Run] | None = None
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        if self._choice is None:
+            if retains_graph():
+                return self._keeping(inputs)
+            donated = tuple(at for at in range(len(inputs)) if _is_large(inputs[at]) and _is_spare(inputs, at))
+            self._choice = donated, self._load_overwriting(donated) if donated else self._keeping
+        donated, overwriting = self._choice
+        return (overwriting if all(_is_spare(inputs, at) for at in donated) else self._keeping)(inputs)
+
+
+def _is_large(value: object) -> bool:
+    return type(value) is torch.Tensor and is_addressable(value) and value.nbytes >= _FEWEST_BYTES
+
+
+def _is_spare(inputs: list[Any], position: int) -> bool:
+    return _is_ours(inputs[position].untyped_storage()) and is_only_in(inputs, position)
+
+
+def _is_ours(storage: torch.UntypedStorage) -> bool:
+    """A storage stops being resizable once it is lent to NumPy or moved to shared memory."""
+    return hasattr(storage, _MARK) and storage.resizable() and (storage.is_cuda or not storage.is_shared())

@@ -1,0 +1,71 @@
+"""Symbolic sizes: their expressions, their values while tracing, and what a trace assumed of them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.functions import Max, Min
+from torch.utils._sympy.printers import PythonPrinter
+
+from .._errors import UnsupportedError
+
+
+def sympy_expr(size: torch.SymInt) -> sympy.Expr:
+    return size.node.expr
+
+
+def hint_of(size: int | torch.SymInt) -> int | None:
+    """The value that `size` had while tracing, unless it depends on data or is a jagged tensor's ragged extent."""
+    value = size if isinstance(size, int) else getattr(size.node, "hint", None)
+    return int(value) if isinstance(value, int | sympy.Integer) else None
+
+
+def lower_bound(context: torch.SymInt, expr: sympy.Expr) -> int | None:
+    """The least value of an expression over the symbols of the same trace as `context`."""
+    lower = context.node.shape_env.bound_sympy(expr).lower
+    return int(lower) if isinstance(lower, sympy.Integer) else None
+
+
+def magnitude_check(
+    limits: Sequence[tuple[sympy.Expr, int]], positions: dict[sympy.Expr, int]
+) -> Callable[[Sequence[Any]], bool]:
+    """Whether each expression is of less than its limit's magnitude, given inputs with the symbols at `positions`."""
+    printer = PythonPrinter()
+    printer._print_Symbol = lambda symbol: f"inputs[{positions[symbol]}]"
+    tests = " and ".join(f"{-limit} < ({printer.doprint(expr)}) < {limit}" for expr, limit in limits)
+    check: Callable[[Sequence[Any]], bool] = eval(f"lambda inputs: {tests}", {"math": math, "torch": torch})
+    return check
+
+
+def root_size(size: torch.SymInt) -> torch.SymInt:
+    """The symbol that `size`, an extent of an exported program's input, is a linear function of."""
+    expr = sympy_expr(size)
+    (symbol,) = expr.free_symbols
+    value = (hint_of(size) - expr.subs(symbol, 0)) / expr.coeff(symbol)
+    root: torch.SymInt = size.node.shape_env.create_symintnode(symbol, hint=int(value))
+    return root
+
+
+def size_conditions(context: torch.SymInt, asserted: Sequence[torch.SymBool]) -> list[torch.SymInt]:
+    """What the trace of `context` assumed or `asserted` of its sizes, as integers that must not be negative."""
+    shape_env = context.node.shape_env
+    assumed = [guard.expr for guard in shape_env.guards] + [fact.node.expr for fact in asserted]
+    assumed += [check.expr for checks in shape_env.deferred_runtime_asserts.values() for check in checks]
+
+    def slack(fact: Any) -> sympy.Expr:
+        if isinstance(fact, sympy.And | sympy.Or):
+            return (Min if isinstance(fact, sympy.And) else Max)(*map(slack, fact.args))
+        if isinstance(fact, sympy.Eq | sympy.Ne):
+            distance = Max(fact.lhs - fact.rhs, fact.rhs - fact.lhs)
+            return -distance if isinstance(fact, sympy.Eq) else distance - 1
+        if isinstance(fact, sympy.Le | sympy.Ge | sympy.Lt | sympy.Gt):
+            return fact.gts - fact.lts - int(isinstance(fact, sympy.Lt | sympy.Gt))
+        raise UnsupportedError(f"cannot export a program that assumes {fact} of its sizes")
+
+    facts = [sympy.to_nnf(shape_env.replace(fact), simplify=False) for fact in dict.fromkeys(assumed)]
+    # Tracing assumes of every size that it is not 1, and records that only now and then.
+    symbols = {symbol for fact in facts for symbol in fact.free_symbols}
+    implied = {sympy.true, *(sympy.Ne(symbol, 1) for symbol in symbols), *(symbol >= 2 for symbol in symbols)}
+    return [shape_env.create_symintnode(slack(fact), hint=None) for fact in facts if fact not in implied]
