@@ -19,6 +19,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use primfuse::ir::{DType, Device};
+use primfuse::passes::MatrixProduct;
 use pyo3::prelude::*;
 
 #[pyfunction]
@@ -40,8 +41,17 @@ fn has_ref(name: &str) -> bool {
 #[pyfunction]
 fn eager_takes(name: &str, dtypes: Vec<String>, on_gpu: bool) -> bool {
     let known: Option<Vec<DType>> = dtypes.iter().map(|dtype| DType::from_name(dtype)).collect();
-    let device = if on_gpu { Device::Cuda(0) } else { Device::Cpu };
-    known.is_some_and(|dtypes| primfuse::passes::eager_takes(name, &dtypes, device))
+    known.is_some_and(|dtypes| primfuse::passes::eager_takes(name, &dtypes, device(on_gpu)))
+}
+
+/// See [`MatrixProduct::padding`].
+#[pyfunction]
+fn product_padding(dtype: &str, on_gpu: bool, sides: [u64; 3], transposed: [bool; 2]) -> Option<[u64; 3]> {
+    MatrixProduct { dtype: DType::from_name(dtype)?, device: device(on_gpu), sides, transposed }.padding()
+}
+
+fn device(on_gpu: bool) -> Device {
+    if on_gpu { Device::Cuda(0) } else { Device::Cpu }
 }
 
 /// The console script `primfuse-opt`.
@@ -80,6 +90,7 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(reset_stats, module)?)?;
     module.add_function(wrap_pyfunction!(has_ref, module)?)?;
     module.add_function(wrap_pyfunction!(eager_takes, module)?)?;
+    module.add_function(wrap_pyfunction!(product_padding, module)?)?;
     module.add_function(wrap_pyfunction!(torch::any_is_lazy, module)?)?;
     module.add_function(wrap_pyfunction!(opt_main, module)?)?;
     module.add_function(wrap_pyfunction!(run_main, module)?)?;

@@ -5,10 +5,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import primfuse
 from harness import check
+from primfuse._rewrites.decompositions import decomposition_table
 
 
 def leaf(*shape, dtype=torch.float32):
@@ -84,6 +87,19 @@ def test_autocast(device):
 def test_without_gradients(place, mode):
     with mode():
         check(place, lambda x, y: x.add_(y.cos()).t(), torch.randn(3, 4), leaf(4), launches=1)
+
+
+@pytest.mark.parametrize(("transposed", "padded"), [(False, (1025, 520, 3008)), (True, (1032, 515, 3008))])
+def test_padding_keeps_a_product_as_it_was(transposed, padded):
+    """On fake tensors, which need no GPU."""
+    with FakeTensorMode():
+        left = torch.empty_strided((1025, 515), (1, 1025) if transposed else (515, 1), dtype=torch.half, device="cuda")
+        right = torch.empty(515, 3001, dtype=torch.half, device="cuda")
+        graph = make_fx(lambda left, right: left.mm(right), decomposition_table(training=True))(left, right).graph
+    (product,) = graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    assert [operand.meta["val"].shape for operand in product.args] == [padded[:2], padded[1:]]
+    result = graph.output_node().args[0].meta["val"]
+    assert (result.shape, result.stride()) == ((1025, 3001), (3001, 1))
 
 
 def test_an_unaligned_product_is_padded(place):
