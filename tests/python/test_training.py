@@ -31,6 +31,31 @@ def test_cross_entropy(place):
     check(place, F.cross_entropy, leaf(6, 101), torch.tensor([3, 100, -100, 0, 50, 7]))
 
 
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("shape", [(5,), (1, 5), (3, 5), (3, 5, 2, 4)], ids=str)
+def test_weighted_cross_entropy(place, shape, reduction):
+    samples = torch.Size(shape[:1] + shape[2:] if len(shape) > 1 else ())
+    labels = (torch.arange(samples.numel()) % 5).view(samples)
+
+    def loss(scores, labels, weights):
+        return F.cross_entropy(scores, labels, weights, ignore_index=2, reduction=reduction)
+
+    check(place, loss, leaf(*shape), labels, torch.rand(5))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("shape", [(6, 101), (6, 101, 2, 3)], ids=str)
+def test_cross_entropy_saves_no_probabilities(shape, dynamic):
+    scores, labels, saved = leaf(*shape, dtype=torch.bfloat16), torch.randint(101, shape[:1] + shape[2:]), []
+    compiled = torch.compile(lambda x, labels: F.cross_entropy(x.float(), labels), backend="primfuse", dynamic=dynamic)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        losses = [compiled(scores, labels)]
+    assert [x.data_ptr() for x in saved if x.numel() > labels.numel()] == [scores.data_ptr()]
+    losses.append(F.cross_entropy(scores.float(), labels))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, scores) for loss in losses))
+    assert not primfuse.stats().fallback_ops
+
+
 def test_batch_norm_updates_its_statistics(place):
     def fn(x, mean, variance, weight):
         return F.batch_norm(x, mean, variance, weight, training=True).relu()

@@ -130,6 +130,8 @@ fn binary_cross_entropy_with_logits<'b>(
 struct Labels<'b> {
     /// The dimension of the scores that runs over the classes.
     dim: usize,
+    /// Each sample's label, as given.
+    target: Val<'b>,
     /// Each sample's class; 0 where it is ignored.
     classes: Val<'b>,
     counted: Val<'b>,
@@ -145,7 +147,8 @@ impl<'b> Labels<'b> {
         let target = target.reshape(&samples).to(DType::I64);
         let counted = target.ne(ignored);
         let classes = counted.select(target, 0);
-        Ok(Self { dim, classes, counted, weights: weights.map(|weights| widened(weights.gather(&[classes], false))) })
+        let weights = weights.map(|weights| widened(weights.gather(&[classes], false)));
+        Ok(Self { dim, target, classes, counted, weights })
     }
 }
 
@@ -170,6 +173,7 @@ fn nll_loss<'b>(
     Ok(results.map(|result| result.to(scores.dtype())))
 }
 
+/// Compares where eager scatters. Of `scores` it reads only the type: training passes a stand-in, so as not to save them.
 fn nll_loss_backward<'b>(
     grad: Val<'b>,
     scores: Val<'b>,
@@ -180,11 +184,11 @@ fn nll_loss_backward<'b>(
     total_weight: Val<'b>,
 ) -> Result<Val<'b>> {
     let labels = Labels::new(scores, target, weights, &ignored)?;
-    let grad = if summary == Summary::Mean { widened(grad) / widened(total_weight) } else { widened(grad) };
-    let each = labels.counted.select(-weighted(grad, labels.weights), 0.0).to(scores.dtype());
+    // Eager rounds the quotient before it weights it.
+    let grad = if summary == Summary::Mean { (widened(grad) / widened(total_weight)).to(scores.dtype()) } else { grad };
+    let each = labels.counted.select(weighted(-widened(grad), labels.weights).to(scores.dtype()), 0.0);
     let classes = Axes::of(scores, |dim| dim == labels.dim);
-    let is_target =
-        scores.builder.iota(&scores.shape(), labels.dim, scores.device()).eq(classes.spread(labels.classes));
+    let is_target = scores.builder.iota(&scores.shape(), labels.dim, scores.device()).eq(classes.spread(labels.target));
     Ok(is_target.select(classes.spread(each), 0.0))
 }
 

@@ -13,6 +13,7 @@ import torch
 from .. import _primfuse
 from .._torch.operators import stock_decompositions
 from .._torch.spelling import NAMES
+from .._torch.symbolic import hint_of
 from .._torch.trees import tree_flatten
 from . import margin_losses
 from .layouts import keeping_layout
@@ -61,26 +62,29 @@ def decomposition_table(training: bool) -> dict[Any, Callable[..., Any]]:
     decompositions |= stock_decompositions(_OPENED_FOR_TRAINING if training else "")
     decompositions |= {_aten.mm.default: padded_mm, _aten.addmm.default: padded_addmm}
     if training:
-        decompositions[_aten.nll_loss_backward.default] = _nll_loss_backward
-        decompositions[_aten.nll_loss2d_backward.default] = _nll_loss_backward
+        for op in (_aten.nll_loss_backward.default, _aten.nll_loss2d_backward.default):
+            decompositions[op] = functools.partial(_reading_less, op)
     return {op: keeping_layout(op, decomposition) for op, decomposition in decompositions.items()}
 
 
-def _nll_loss_backward(
-    grad: torch.Tensor,
+def _reading_less(
+    op: Any,
+    gradient: torch.Tensor,
     scores: torch.Tensor,
     target: torch.Tensor,
     weight: torch.Tensor | None,
     reduction: int,
     ignore_index: int,
     total_weight: torch.Tensor,
-) -> torch.Tensor:
-    """Reads only the shape of `scores`, so that they need not be saved, and compares where PyTorch's would scatter."""
-    dim = min(scores.dim() - 1, 1)
-    target = target.reshape(scores.shape[:dim] + scores.shape[dim + 1 :]).long()
-    counted = target != ignore_index
-    each = -(grad / total_weight if reduction == _MEAN else grad)
-    if weight is not None:
-        each = each * weight.index_select(0, target.where(counted, 0).flatten()).view(target.shape)
-    classes = torch.arange(scores.shape[dim], device=scores.device).view(-1, *[1] * (scores.dim() - dim - 1))
-    return each.where(counted, 0).unsqueeze(dim).where(classes == target.unsqueeze(dim), 0)
+) -> Any:
+    """The gradient of `nll_loss` again, with a zero for each operand whose elements it does not read.
+
+    The split into forward and backward would save those too, and the scores are as large as anything in a model.
+    """
+    dims = zip(scores.shape, scores.stride(), strict=True)
+    scores_are_one_number = all(hint_of(extent) == 1 or hint_of(stride) == 0 for extent, stride in dims)
+    if scores_are_one_number:
+        return NotImplemented
+    zero = gradient.new_zeros(())
+    divisor = total_weight if reduction == _MEAN else zero
+    return op(gradient, zero.expand(scores.shape), target, weight, reduction, ignore_index, divisor)
