@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import primfuse
 from harness import run_script
+from primfuse._capture import trace_cache
 
 TRAIN = """
 import json, torch, primfuse
@@ -88,6 +89,27 @@ def long_enough_to_cache(x):
     for _ in range(35):
         x = (x @ x).tanh()
     return x
+
+
+def test_a_trace_is_not_reused_once_a_module_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "traces"))
+
+    def finds_a_trace():
+        monkeypatch.setattr(trace_cache, "_SOURCES", trace_cache._digest(tmp_path / "package"))
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        torch.compile(long_enough_to_cache, backend="primfuse")(torch.eye(3))
+        return torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+    module = tmp_path / "package" / "layer" / "module.py"
+    module.parent.mkdir(parents=True)
+    module.write_text("class Pickled: ...")
+    assert not finds_a_trace()
+    assert finds_a_trace()
+    module.write_text("class Renamed: ...")
+    assert not finds_a_trace()
+    module.rename(module.with_stem("moved"))
+    assert not finds_a_trace()
 
 
 @contextlib.contextmanager

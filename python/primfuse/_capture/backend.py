@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import _primfuse
 from .._errors import Error, FallbackWarning, OverlapError
 from .._graphs.dataflow import op_name
 from .._options import Options
@@ -18,13 +17,11 @@ from .._rewrites.partition import partition
 from .._rewrites.repairs import repair
 from .._running.compiled import CompiledGraph
 from .._torch.aot import compile_dynamo_graph, inputs_updated_afterwards, needs_no_wrapper, replaying_no_views
-from .._torch.switches import global_state, guard_attention_switches, is_autocasting
+from .._torch.switches import guard_attention_switches, is_autocasting
 from .._torch.tensors import has_duals
 from .identities import keeping_identities
 from .preconditions import preconditions, updated_overlaps
-
-# Below this many nodes, tracing again is about as quick as hashing the graph and saving its trace.
-_NODES_WORTH_CACHING = 64
+from .trace_cache import cache_tag
 
 
 def backend(
@@ -67,9 +64,7 @@ def compile_graph(
     drop_redundant_masks(module)
     if _has_attention(module):
         guard_attention_switches()
-    tag = None
-    if made is None and _primfuse.BUILD_ID is not None and len(module.graph.nodes) >= _NODES_WORTH_CACHING:
-        tag = f"primfuse {_primfuse.BUILD_ID} {options} {settings} {training} {global_state()}"
+    tag = cache_tag(module, options, training) if made is None else None
     try:
         with as_in_eager(), replaying_no_views(overlaps):
             decompositions = decomposition_table(training)
