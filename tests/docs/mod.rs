@@ -1,5 +1,7 @@
 //! The Rust examples of the README and of docs/, word for word, amid what they take for granted.
 
+mod prims;
+
 use std::path::Path;
 
 use primfuse::runtime::cuda::Stream;

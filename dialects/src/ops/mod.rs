@@ -183,6 +183,9 @@ macro_rules! ops {
         }
 
         impl $name {
+            /// The name of each op, with those of its attributes.
+            pub const DECLARED: &[(&str, &[&str])] = &[$(($word, &[$($(stringify!($field)),*)?])),*];
+
             /// The name in the text, without its dialect.
             pub fn name(&self) -> &'static str {
                 match self {
