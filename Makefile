@@ -14,6 +14,7 @@ lint: setup
 	cargo fmt --all --check
 	cargo fmt --manifest-path examples/embed/Cargo.toml --check
 	cargo clippy --workspace --all-targets -- --deny warnings
+	cargo clippy -p primfuse-runtime --no-default-features -- --deny warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

@@ -3,7 +3,7 @@
 #![no_main]
 
 use primfuse_runtime::Device;
-use primfuse_runtime::saved::{Extent, FORMAT_VERSION, InputSpec, MAGIC, SavedProgram};
+use primfuse_runtime::saved::{Extent, InputSpec, MAGIC, SavedProgram};
 
 const ALIGNMENT: usize = 64;
 
@@ -32,7 +32,7 @@ fn read(file: &[u8]) {
 }
 
 /// The file with its lengths and checksum made right again, or no mutation would get past them. The manifest ends at
-/// the first zero, and the weights keep their length.
+/// the first zero, the weights keep their length, and the version stays, so that each version's reader is reached.
 fn resealed(file: &[u8]) -> Option<Vec<u8>> {
     let (header, body) = file.split_at_checked(2 * ALIGNMENT)?;
     let weights_length = u64::from_le_bytes(*header[64..].first_chunk()?) as usize;
@@ -40,7 +40,7 @@ fn resealed(file: &[u8]) -> Option<Vec<u8>> {
     let (manifest, rest) = body.split_at(body.iter().position(|&byte| byte == 0)?);
     let sections = [manifest, &rest[rest.iter().position(|&byte| byte != 0)?..], weights];
 
-    let mut sealed = [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), &[0; blake3::OUT_LEN]].concat();
+    let mut sealed = [&MAGIC[..], &header[8..16], &[0; blake3::OUT_LEN]].concat();
     sealed.extend(sections.iter().flat_map(|section| (section.len() as u64).to_le_bytes()));
     for section in sections {
         sealed.resize(sealed.len().next_multiple_of(ALIGNMENT), 0);

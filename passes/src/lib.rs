@@ -16,7 +16,7 @@ pub use decompose::{Argument, Lowerings, decompose, has_ref, infer};
 pub use fuse::{Fused, Refusal, fuse};
 pub use manager::{Pass, PassManager, initialize};
 pub use padding::MatrixProduct;
-pub use plan::plan;
+pub use plan::{check_standalone, plan, standalone, take_products};
 pub use refs::{eager_takes, ref_names};
 pub use schedule::{Scheduling, schedule};
 pub use simplify::simplify;

@@ -5,11 +5,11 @@ use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 
-use primfuse_dialects::plan::OpaqueCall;
+use primfuse_dialects::plan::{OpaqueCall, ProductCall};
 use primfuse_dialects::{Attr, Call, Expr, Location};
 
 use crate::cuda::Stream;
-use crate::matmul::{MatmulCall, multiply_tensors};
+use crate::matmul::multiply_tensors;
 use crate::{Error, Geometry, Host, Result, Tensor, TensorInfo};
 
 /// An input or output of a program.
@@ -60,7 +60,7 @@ pub type OpaqueOps<'a> = dyn FnMut(&Call, &[Argument]) -> Result<Vec<Argument>> 
 
 /// The [`OpaqueOps`] that need no framework: they run `aten.mm` and `aten.bmm`, and refuse every other op.
 pub fn run_library_op(call: &Call, operands: &[Argument]) -> Result<Vec<Argument>> {
-    let Some(MatmulCall { factors, result_dtype }) = MatmulCall::recognize(call) else {
+    let Some(ProductCall { factors, result_dtype }) = ProductCall::recognize(call) else {
         return Err(Error::Opaque(
             Location::default(),
             format!("`{}` has no ref, so only PyTorch can run it", call.name),

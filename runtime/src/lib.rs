@@ -6,9 +6,11 @@
 //! call of [`Executable::run`] walks the whole plan. The [`Host`] owns the tensors and runs the opaque ops:
 //! [`DefaultHost`] does so with this crate's own [`Tensor`], and PyTorch is another host.
 //!
-//! Two interpreters serve the tests, and never stand in for generated code: [`interpret`] is the reference for prims,
-//! and [`Executable::simulated`] runs scheduled kernels with every access checked.
+//! Two interpreters serve the tests, and never stand in for generated code: `interpret` is the reference for prims,
+//! and `Executable::simulated` runs scheduled kernels with every access checked. They need the feature `interpreters`,
+//! which is on by default.
 
+#[cfg(feature = "interpreters")]
 mod bits;
 mod cpu;
 pub mod cuda;
@@ -16,11 +18,12 @@ mod default_host;
 mod error;
 mod execute;
 mod host;
+#[cfg(feature = "interpreters")]
 mod interpret;
 mod kernel;
-mod launch;
 mod matmul;
 pub mod saved;
+#[cfg(feature = "interpreters")]
 mod simulate;
 mod tensor;
 
@@ -29,6 +32,7 @@ pub use default_host::{Argument, DefaultHost, OpaqueOps, run_library_op};
 pub use error::{Error, Refusal, Result};
 pub use execute::{Executable, Outcome};
 pub use host::{Dims, Geometry, Host, TensorInfo};
+#[cfg(feature = "interpreters")]
 pub use interpret::interpret;
 pub use kernel::Kernel;
 pub use primfuse_dialects::{DType, Device};

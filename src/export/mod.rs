@@ -10,9 +10,9 @@ use std::collections::{BTreeMap, HashMap};
 use primfuse_dialects::interrupt;
 use primfuse_dialects::plan::{PlacedEntry, Slot};
 use primfuse_dialects::{self as ir, CpuTarget, Device, Expr, Function, Module, Plan, Target, Targets, ensure, verify};
-use primfuse_passes::{Lowerings, Pass, decompose};
+use primfuse_passes::{Lowerings, Pass, check_standalone, decompose, standalone};
 use primfuse_runtime::Tensor;
-use primfuse_runtime::saved::{Dimension, Interface, SavedProgram, Writer, check_standalone};
+use primfuse_runtime::saved::{Dimension, Interface, SavedProgram, Writer};
 
 use self::cover::Domain;
 use self::interval::Interval;
@@ -100,18 +100,23 @@ struct Exporter {
 impl Exporter {
     fn add_build(&self, writer: &mut Writer, target: &Target) -> Result<()> {
         let plans = self.covering_plans(writer, target)?;
-        // Most kernels are the same in many variants.
-        let (mut entries, mut positions) = (Vec::<&PlacedEntry>::new(), HashMap::new());
-        let mut intern = |placed| {
+        // Most entries are the same in many variants.
+        let (mut entries, mut positions) = (Vec::new(), HashMap::new());
+        let mut intern = |placed: PlacedEntry| {
             interrupt::poll();
-            *positions.entry(cache::key(placed)).or_insert_with(|| {
+            *positions.entry(cache::key(&placed)).or_insert_with(|| {
                 entries.push(placed);
                 entries.len() - 1
             })
         };
-        let plans: Vec<_> = plans.iter().map(|plan| (plan, plan.entries.iter().map(&mut intern).collect())).collect();
-        let kernels: Vec<_> = entries.iter().copied().zip(cache::code(&entries)?).collect();
-        Ok(writer.add_build(target, &kernels, &plans)?)
+        let mut variants = Vec::new();
+        for plan in plans {
+            let mut plan = standalone(plan, writer.params(), &self.function.sizes.symbols)?;
+            let own = std::mem::take(&mut plan.entries).into_iter().map(&mut intern).collect();
+            variants.push((plan, own));
+        }
+        let code = cache::code(&Vec::from_iter(&entries))?;
+        Ok(writer.add_build(target, &Vec::from_iter(entries.into_iter().zip(code)), variants)?)
     }
 
     /// Plans for every size, the example's first.
@@ -157,7 +162,7 @@ impl Exporter {
 }
 
 fn guards(plan: &Plan) -> Vec<Expr> {
-    plan.binding.guards.iter().map(|&guard| plan.sizes[guard].clone()).collect()
+    plan.binding.guards.iter().map(|&guard| plan.expr(guard)).collect()
 }
 
 /// What is not negative while no tensor or dimension of `plan` exceeds [`MAX_ELEMENTS`].

@@ -1,4 +1,4 @@
-//! Reports as one self-contained page. The graph is drawn as its steps in order, with an arc for each value that
+//! Reports as one self-contained page. The graph is drawn as its nodes in order, with an arc for each value that
 //! passes through memory, which stays legible at any length.
 
 use std::collections::HashMap;
@@ -6,7 +6,7 @@ use std::fmt::{self, Write};
 
 use primfuse_dialects::interrupt;
 
-use super::steps::{Step, Work};
+use super::graph::{Node, Work};
 use super::{Report, Stage};
 use crate::Result;
 
@@ -34,7 +34,7 @@ pub fn page<'r>(reports: impl IntoIterator<Item = (&'r str, &'r Report)>) -> Res
 
 fn section(html: &mut String, title: &str, report: &Report, stages: &[(&str, String)]) -> fmt::Result {
     writeln!(html, "<h1>{}</h1>\n<p>{}</p>", Escaped(title), report.summary())?;
-    graph(html, &report.steps)?;
+    graph(html, &report.nodes)?;
     if !report.stages.refusals.is_empty() {
         writeln!(html, "<h2>Refused fusions</h2>\n<ul>")?;
         for refusal in &report.stages.refusals {
@@ -50,9 +50,9 @@ fn section(html: &mut String, title: &str, report: &Report, stages: &[(&str, Str
     Ok(())
 }
 
-fn graph(html: &mut String, steps: &[Step]) -> fmt::Result {
+fn graph(html: &mut String, nodes: &[Node]) -> fmt::Result {
     let mut hues = HashMap::new();
-    let colours = steps.iter().map(|step| match &step.work {
+    let colours = nodes.iter().map(|node| match &node.work {
         Work::Launch { kernels, .. } => {
             let next = (210 + hues.len() * HUE_STEP) % 360;
             format!("hsl({} 65% 48%)", hues.entry(kernels).or_insert(next))
@@ -61,10 +61,10 @@ fn graph(html: &mut String, steps: &[Step]) -> fmt::Result {
     });
     let colours: Vec<String> = colours.collect();
     let middle = |position: usize| position * ROW_HEIGHT + ROW_HEIGHT / 2;
-    writeln!(html, "<div class=\"graph\">\n<svg width=\"{GUTTER}\" height=\"{}\">", steps.len() * ROW_HEIGHT)?;
-    for (position, step) in steps.iter().enumerate() {
+    writeln!(html, "<div class=\"graph\">\n<svg width=\"{GUTTER}\" height=\"{}\">", nodes.len() * ROW_HEIGHT)?;
+    for (position, node) in nodes.iter().enumerate() {
         interrupt::checkpoint();
-        for &source in &step.sources {
+        for &source in &node.sources {
             let (from, to, colour) = (middle(source) + 8, middle(position) - 8, &colours[source]);
             let bulge = GUTTER - (30 * (position - source).isqrt()).min(GUTTER);
             writeln!(
@@ -74,9 +74,9 @@ fn graph(html: &mut String, steps: &[Step]) -> fmt::Result {
         }
     }
     writeln!(html, "</svg>\n<ol>")?;
-    for (step, colour) in steps.iter().zip(&colours) {
-        write!(html, "<li style=\"--colour: {colour}\"><b>{}</b><dl>", Escaped(&step.title()))?;
-        for (label, text) in step.details() {
+    for (node, colour) in nodes.iter().zip(&colours) {
+        write!(html, "<li style=\"--colour: {colour}\"><b>{}</b><dl>", Escaped(&node.title()))?;
+        for (label, text) in node.details() {
             write!(html, "<dt>{label}<dd title=\"{0}\">{0}", Escaped(&text))?;
         }
         writeln!(html, "</dl>")?;

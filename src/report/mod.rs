@@ -1,14 +1,14 @@
 //! What became of a program: its kernels, the ops left to the host, the fusions refused, and the IR of each stage.
 
+mod graph;
 mod html;
-mod steps;
 
 use std::fmt;
 
 use primfuse_codegen::Format;
 
+use self::graph::{Node, Work};
 pub use self::html::page;
-use self::steps::{Step, Work};
 use crate::pipeline::{self, Stages};
 use crate::{Program, Result, catch_panic};
 
@@ -41,7 +41,7 @@ impl Stage {
 /// An account of one compilation. It prints as text, and [`page`] draws it.
 pub struct Report {
     stages: Stages,
-    steps: Vec<Step>,
+    nodes: Vec<Node>,
 }
 
 impl Program {
@@ -49,7 +49,7 @@ impl Program {
     pub fn explain(&self) -> Result<Report> {
         catch_panic(|| {
             let stages = pipeline::lower(self.function().clone(), self.options(), &[], |_, _| {})?;
-            Ok(Report { steps: steps::steps(&stages)?, stages })
+            Ok(Report { nodes: graph::nodes(&stages)?, stages })
         })
     }
 }
@@ -71,11 +71,11 @@ impl Report {
     }
 
     fn summary(&self) -> String {
-        let launches = self.steps.iter().filter(|step| matches!(step.work, Work::Launch { .. })).count();
+        let launches = self.nodes.iter().filter(|node| matches!(node.work, Work::Launch { .. })).count();
         let counts = [
             ("launches", launches),
             ("distinct kernels", self.stages.plan.entries.len()),
-            ("ops left to PyTorch", self.steps.len() - launches),
+            ("ops left to PyTorch", self.nodes.len() - launches),
             ("fusions refused", self.stages.refusals.len()),
         ];
         counts.map(|(what, count)| format!("{what}: {count}")).join(", ")
@@ -85,9 +85,9 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "{}", self.summary())?;
-        for (number, step) in (1..).zip(&self.steps) {
-            writeln!(f, "{number:>4}. {}", step.title())?;
-            step.details().iter().try_for_each(|(label, text)| writeln!(f, "        {label:<9}{text}"))?;
+        for (number, node) in (1..).zip(&self.nodes) {
+            writeln!(f, "{number:>4}. {}", node.title())?;
+            node.details().iter().try_for_each(|(label, text)| writeln!(f, "        {label:<9}{text}"))?;
         }
         let mut refusals = self.stages.refusals.iter();
         refusals.try_for_each(|refusal| writeln!(f, "not fused at {}: {}", refusal.location, refusal.reason))

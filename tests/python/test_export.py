@@ -3,6 +3,7 @@
 import copy
 import platform
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -275,3 +276,15 @@ def test_a_cpu_that_lacks_the_instructions_is_named(saved, tmp_path):
     source = f"import sys; from primfuse._primfuse import *; sys.argv[1:] = [{str(tmp_path / 'model.pfx')!r}]"
     printed = run_script(f"{source}; import os; os.dup2(1, 2); run_main()", PRIMFUSE_VECTOR_BYTES="16")
     assert "has code for x86-64-v4, but this device has only the instructions of x86-64-v2" in printed
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("name", ["version1-branches", "version2"])
+def test_a_stored_file_of_each_version_runs(device, name):
+    if device == "cpu" and platform.machine() != "x86_64":
+        pytest.skip("the file has code for x86-64 and sm_80")
+    program = primfuse.load(Path(__file__).parents[2] / f"runtime/tests/data/{name}.pfx")
+    weight = torch.tensor([[1.0, 2.0], [-1.0, 3.0]], device=device)
+    for rows in range(1, 25):
+        x, y = torch.randint(9, (rows, 3), device=device).float(), torch.arange(2 * rows + 1, device=device)
+        torch.testing.assert_close(tuple(program(x, y)), ((x[:, 1:] @ weight).sum(0), -x, y + y), rtol=0, atol=0)

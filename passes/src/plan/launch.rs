@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use indexmap::{IndexMap, IndexSet};
-use primfuse_dialects::plan::{Launch, PlacedEntry, Step, Task};
+use primfuse_dialects::plan::{Invocation, Launch, PlacedEntry, Step};
 use primfuse_dialects::{
     Atom, Device, Entry, Error, Expr, Function, FunctionKind, KernelOp, Member, Module, Op, OpKind, Result,
     TableLayout, Target, Value, ensure,
@@ -16,8 +16,8 @@ use super::Planner;
 const MAX_ALIGNMENT: usize = 16;
 
 /// A module's kernels, and the entries made of them so far.
-pub(super) struct Kernels<'m> {
-    by_name: FxHashMap<&'m str, Rc<Kernel<'m>>>,
+pub(super) struct Entries<'m> {
+    by_name: FxHashMap<&'m str, Rc<Body<'m>>>,
     entries: IndexMap<EntryKey<'m>, PlacedEntry, FxBuildHasher>,
     /// How many entries have been named after each stem.
     namesakes: FxHashMap<String, usize>,
@@ -25,7 +25,8 @@ pub(super) struct Kernels<'m> {
 
 type EntryKey<'m> = (Vec<&'m str>, Option<TableLayout>, Device);
 
-struct Kernel<'m> {
+/// A scheduled function, which an entry may have among its bodies.
+struct Body<'m> {
     function: &'m Function,
     blocks: &'m Expr,
     threads: usize,
@@ -43,12 +44,12 @@ struct Use {
 
 /// A member whose entry is not chosen yet.
 struct Pending<'m> {
-    kernel: Rc<Kernel<'m>>,
+    body: Rc<Body<'m>>,
     operands: &'m [Value],
-    task: Task,
+    invocation: Invocation,
 }
 
-impl<'m> Kernel<'m> {
+impl<'m> Body<'m> {
     fn new(function: &'m Function) -> Option<Self> {
         let FunctionKind::Kernel { ref blocks, threads, cluster } = function.kind else { return None };
         let mut uses = vec![Use::default(); function.types.len()];
@@ -80,11 +81,11 @@ impl<'m> Kernel<'m> {
     }
 }
 
-impl<'m> Kernels<'m> {
+impl<'m> Entries<'m> {
     pub(super) fn new(module: &'m Module) -> Self {
-        let kernels = module.functions.iter().filter_map(Kernel::new);
+        let bodies = module.functions.iter().filter_map(Body::new);
         Self {
-            by_name: kernels.map(|kernel| (kernel.name(), Rc::new(kernel))).collect(),
+            by_name: bodies.map(|body| (body.name(), Rc::new(body))).collect(),
             entries: IndexMap::default(),
             namesakes: FxHashMap::default(),
         }
@@ -96,14 +97,14 @@ impl<'m> Kernels<'m> {
 
     /// Gives `members` one entry, which has a table if there are several.
     fn share_entry(&mut self, members: &mut [Pending<'m>], target: &Target, device: Device) {
-        let mut names: IndexSet<&str, FxBuildHasher> = members.iter().map(|member| member.kernel.name()).collect();
+        let mut names: IndexSet<&str, FxBuildHasher> = members.iter().map(|member| member.body.name()).collect();
         names.sort();
         let bodies = || names.iter().map(|name| self.by_name[name].function);
         let table = (members.len() > 1).then(|| TableLayout::new(bodies(), members.len()));
         let place = self.entries.entry((names.iter().copied().collect(), table, device));
         for member in members {
-            member.task.entry = place.index();
-            member.task.body = names.get_index_of(member.kernel.name()).unwrap_or_default();
+            member.invocation.entry = place.index();
+            member.invocation.body = names.get_index_of(member.body.name()).unwrap_or_default();
         }
         place.or_insert_with(|| {
             let stem = names[0].replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
@@ -126,18 +127,17 @@ impl<'m> Planner<'m> {
         let mut pending = self.members_with_blocks(&op.operands, members)?;
         if let Target::Cpu(_) = target {
             for member in pending.chunks_mut(1) {
-                let kernel = &member[0].kernel;
-                ensure!(kernel.threads == 1, "@{} is scheduled for a GPU, but runs on a CPU", kernel.name());
-                self.kernels.share_entry(member, target, device);
+                let body = &member[0].body;
+                ensure!(body.threads == 1, "@{} is scheduled for a GPU, but runs on a CPU", body.name());
+                self.entries.share_entry(member, target, device);
             }
             return self.push_launch(op, &pending);
         }
-        let can_share = |a: &Pending, b: &Pending| {
-            a.kernel.cluster == 1 && b.kernel.cluster == 1 && a.kernel.threads == b.kernel.threads
-        };
-        pending.sort_by_key(|member| (member.kernel.cluster, member.kernel.threads));
+        let can_share =
+            |a: &Pending, b: &Pending| a.body.cluster == 1 && b.body.cluster == 1 && a.body.threads == b.body.threads;
+        pending.sort_by_key(|member| (member.body.cluster, member.body.threads));
         for together in pending.chunk_by_mut(can_share) {
-            self.kernels.share_entry(together, target, device);
+            self.entries.share_entry(together, target, device);
             self.push_launch(op, together)?;
         }
         Ok(())
@@ -146,27 +146,32 @@ impl<'m> Planner<'m> {
     fn members_with_blocks(&mut self, mut remaining: &'m [Value], members: &[Member]) -> Result<Vec<Pending<'m>>> {
         let mut pending = Vec::new();
         for member in members {
-            let kernel = self.kernels.by_name.get(&*member.function).cloned();
+            let body = self.entries.by_name.get(&*member.function).cloned();
             let unscheduled = || Error::invalid(format!("@{} must be scheduled before planning", member.function));
-            let kernel = kernel.ok_or_else(unscheduled)?;
-            let operands = remaining.split_off(..kernel.uses.len());
+            let body = body.ok_or_else(unscheduled)?;
+            let operands = remaining.split_off(..body.uses.len());
             let operands = operands.ok_or_else(|| Error::invalid("the launch has too few tensors"))?;
-            let blocks = kernel.blocks(member);
+            let blocks = body.blocks(member);
             if blocks == 0 {
                 continue;
             }
             let pointers = operands.iter().map(|&operand| self.pointer(operand)).collect::<Result<Vec<_>>>()?;
-            for (pointer, used) in pointers.iter().zip(&kernel.uses) {
-                let buffer = self.buffer(pointer.slot)?;
+            for (&operand, used) in operands.iter().zip(&body.uses) {
+                let (slot, _) = self.place(operand)?;
+                let buffer = self.buffer(slot)?;
                 if used.alignment > buffer.ty.dtype.size() {
                     buffer.alignment = buffer.alignment.max(used.alignment.min(MAX_ALIGNMENT));
                 }
-                if let Some(input) = self.plan.inputs.get_mut(pointer.slot) {
+                if let Some(input) = self.plan.inputs.get_mut(slot) {
                     input.written |= used.written;
                 }
             }
             let (blocks, sizes) = (self.sizes.id(&blocks)?, self.sizes.ids(&member.sizes)?);
-            pending.push(Pending { kernel, operands, task: Task { entry: 0, body: 0, blocks, pointers, sizes } });
+            pending.push(Pending {
+                body,
+                operands,
+                invocation: Invocation { entry: 0, body: 0, blocks, pointers, sizes },
+            });
         }
         Ok(pending)
     }
@@ -180,8 +185,8 @@ impl<'m> Planner<'m> {
             elements.extend(self.tensor(operand)?.numel().summands());
         }
         let elements = self.sizes.id(&Expr::from_terms(elements))?;
-        let tasks = members.iter().map(|member| member.task.clone()).collect();
-        self.plan.steps.push(Step::Launch(Launch { tasks, elements, location: op.location.clone() }));
+        let invocations = members.iter().map(|member| member.invocation.clone()).collect();
+        self.plan.steps.push(Step::Launch(Launch { invocations, elements, location: op.location.clone() }));
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! Freeing each object as soon as nothing more needs it.
 
 use primfuse_dialects::Plan;
-use primfuse_dialects::plan::{OpaqueCall, SlotId, Step};
+use primfuse_dialects::plan::Step;
 
 /// Inserts a [`Step::Free`] after the last step that mentions each slot, other than the outputs.
 pub(super) fn free_after_last_use(plan: &mut Plan) {
@@ -9,7 +9,7 @@ pub(super) fn free_after_last_use(plan: &mut Plan) {
     plan.outputs.iter().for_each(|&output| needed_later[output] = true);
     let mut reversed = Vec::new();
     for step in std::mem::take(&mut plan.steps).into_iter().rev() {
-        for slot in mentioned(&step, &plan.calls) {
+        for slot in step.slots(&plan.calls) {
             if !std::mem::replace(&mut needed_later[slot], true) {
                 reversed.push(Step::Free(slot));
             }
@@ -18,14 +18,4 @@ pub(super) fn free_after_last_use(plan: &mut Plan) {
     }
     reversed.extend((0..plan.inputs.len()).filter(|&input| !needed_later[input]).map(Step::Free));
     plan.steps = reversed.into_iter().rev().collect();
-}
-
-fn mentioned(step: &Step, calls: &[OpaqueCall]) -> Vec<SlotId> {
-    match step {
-        Step::Allocate(slot) | Step::Size(slot) | Step::Free(slot) => vec![*slot],
-        Step::View { slot, base, .. } => vec![*slot, *base],
-        Step::Launch(launch) => launch.tasks.iter().flat_map(|task| &task.pointers).map(|at| at.slot).collect(),
-        Step::Call(index) => [&calls[*index].operands[..], &calls[*index].results].concat(),
-        Step::Capture { from, .. } => vec![from.slot],
-    }
 }

@@ -1,20 +1,25 @@
-//! From a scheduled module to the [`Plan`] that the runtime walks.
+//! From a scheduled module to the [`Plan`] that the runtime walks, and from one plan to another.
 
 mod launch;
 mod lifetimes;
+mod products;
+mod scratch;
+mod standalone;
 mod symbols;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use primfuse_dialects::plan::{Buffer, Input, OpaqueCall, Pointer, Slot, SlotId, Step};
+use primfuse_dialects::plan::{Buffer, Input, OpaqueCall, Pointer, Region, Slot, SlotId, Step};
 use primfuse_dialects::{
     Attr, Call, Error, Expr, Function, HostOp, Layout, Module, Op, OpKind, Plan, Prim, Result, Targets, TensorType,
     Type, Value, interrupt,
 };
 
-use self::launch::Kernels;
-use self::symbols::SizeTable;
+use self::launch::Entries;
+pub use self::products::take_products;
+pub use self::standalone::{check_standalone, standalone};
+use self::symbols::Solver;
 
 /// Plans the calls of a module that has been fused and scheduled for `targets`.
 pub fn plan(module: &Module, targets: &Targets) -> Result<Plan> {
@@ -22,8 +27,8 @@ pub fn plan(module: &Module, targets: &Targets) -> Result<Plan> {
     let mut planner = Planner {
         program,
         targets,
-        kernels: Kernels::new(module),
-        sizes: SizeTable::new(&program.sizes),
+        entries: Entries::new(module),
+        sizes: Solver::new(&program.sizes),
         slots: vec![None; program.types.len()],
         bases: (0..program.types.len() as u32).map(Value).collect(),
         plan: Plan { symbols: program.sizes.symbols.clone(), ..Plan::default() },
@@ -39,8 +44,8 @@ pub fn plan(module: &Module, targets: &Targets) -> Result<Plan> {
 struct Planner<'m> {
     program: &'m Function,
     targets: &'m Targets,
-    kernels: Kernels<'m>,
-    sizes: SizeTable<'m>,
+    entries: Entries<'m>,
+    sizes: Solver<'m>,
     /// For each value, the slot of the host's object. Views and sizes get one only when the host must see them.
     slots: Vec<Option<SlotId>>,
     /// For each value, the one whose storage it lies in.
@@ -120,7 +125,7 @@ impl<'m> Planner<'m> {
     fn finish(mut self) -> Result<Plan> {
         self.plan.outputs =
             self.program.body.results.iter().map(|&result| self.object(result)).collect::<Result<_>>()?;
-        let mut plan = Plan { sizes: self.sizes.into_exprs(), entries: self.kernels.into_entries(), ..self.plan };
+        let mut plan = Plan { sizes: self.sizes.into_sizes(), entries: self.entries.into_entries(), ..self.plan };
         lifetimes::free_after_last_use(&mut plan);
         Ok(plan)
     }
@@ -167,7 +172,10 @@ impl<'m> Planner<'m> {
     fn pointer(&mut self, value: Value) -> Result<Pointer> {
         let (slot, offset) = self.place(value)?;
         self.buffer(slot)?.addressed = true;
-        Ok(Pointer { slot, offset: self.sizes.id(&(offset * self.tensor(value)?.dtype.size() as i64))? })
+        Ok(Pointer {
+            region: Region::Slot(slot),
+            offset: self.sizes.id(&(offset * self.tensor(value)?.dtype.size() as i64))?,
+        })
     }
 
     /// The slot whose storage `value` lies in, and the elements from that tensor's first to its own.
@@ -190,6 +198,17 @@ impl<'m> Planner<'m> {
             _ => Err(Error::invalid("expected a tensor")),
         }
     }
+}
+
+fn buffer(plan: &Plan, slot: SlotId) -> Result<&Buffer> {
+    match &plan.slots[slot] {
+        Slot::Tensor(buffer) => Ok(buffer),
+        _ => Err(Error::invalid("expected a tensor")),
+    }
+}
+
+fn is_row_major(ty: &TensorType) -> bool {
+    ty.layout == ty.contiguous().layout
 }
 
 /// The number of elements from a tensor's first to just past its last; zero if it has none.

@@ -1,28 +1,27 @@
 //! When and how each symbol becomes known during a call, and the table of sizes over them.
 
-use indexmap::IndexSet;
-use primfuse_dialects::plan::{Binding, SizeId, SlotId, Solution, Source};
+use primfuse_dialects::plan::{Binding, Size, SizeId, SizeTable, SlotId, Solution, Source};
 use primfuse_dialects::{Atom, Error, Expr, Result, Sizes, Symbol, Type};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHashMap;
 
-pub(super) struct SizeTable<'m> {
-    exprs: IndexSet<Expr, FxBuildHasher>,
+pub(super) struct Solver<'m> {
+    table: SizeTable,
     /// The position of each symbol that is not known yet.
     unknown: FxHashMap<&'m Symbol, usize>,
     /// The guards that are waiting for a symbol.
     guards: Vec<&'m Expr>,
 }
 
-impl<'m> SizeTable<'m> {
+impl<'m> Solver<'m> {
     pub(super) fn new(sizes: &'m Sizes) -> Self {
         let unknown = sizes.symbols.iter().enumerate().map(|(position, (symbol, _))| (symbol, position)).collect();
-        Self { exprs: IndexSet::default(), unknown, guards: sizes.guards.iter().collect() }
+        Self { table: SizeTable::new(&sizes.symbols), unknown, guards: sizes.guards.iter().collect() }
     }
 
     /// The position of `expr` in the table. Its symbols must be known by now.
     pub(super) fn id(&mut self, expr: &Expr) -> Result<SizeId> {
         match self.first_unknown(expr) {
-            None => Ok(self.exprs.insert_full(expr.clone()).0),
+            None => self.table.id(expr),
             Some(symbol) => Err(Error::unsupported(format!(
                 "no input determines the symbol `{}`: give it a dimension of its own, or a `size` parameter",
                 symbol.name
@@ -35,11 +34,11 @@ impl<'m> SizeTable<'m> {
     }
 
     pub(super) fn expr(&self, id: SizeId) -> Expr {
-        self.exprs[id].clone()
+        self.table.expr(id)
     }
 
-    pub(super) fn into_exprs(self) -> Vec<Expr> {
-        self.exprs.into_iter().collect()
+    pub(super) fn into_sizes(self) -> Vec<Size> {
+        self.table.into_sizes()
     }
 
     /// Solves for every symbol that objects of these types determine. They lie in the slots from `first_slot` on.

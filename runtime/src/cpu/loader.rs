@@ -13,7 +13,7 @@ use object::{
 
 use super::imports;
 
-type Kernel = unsafe extern "C" fn(words: *const u64, first_block: i64, end_block: i64) -> u32;
+type EntryPoint = unsafe extern "C" fn(words: *const u64, first_block: i64, end_block: i64) -> u32;
 
 const HOST: Architecture = if cfg!(target_arch = "aarch64") { Architecture::Aarch64 } else { Architecture::X86_64 };
 
@@ -43,7 +43,7 @@ impl NativeCode {
     pub unsafe fn run(&self, words: &[u64], first_block: i64, end_block: i64) -> u32 {
         // SAFETY: `entry` is the offset of a function of this type, and the caller vouches for its arguments.
         unsafe {
-            let kernel = std::mem::transmute::<*const u8, Kernel>(self.image.as_ptr().add(self.entry));
+            let kernel = std::mem::transmute::<*const u8, EntryPoint>(self.image.as_ptr().add(self.entry));
             kernel(words.as_ptr(), first_block, end_block)
         }
     }

@@ -72,6 +72,10 @@ impl CudaKernel {
         })
     }
 
+    pub(crate) fn table(&self) -> Option<TableLayout> {
+        self.shape.table
+    }
+
     /// Queues `blocks` blocks on `stream`. The driver copies `words` before this returns, also into a captured graph.
     ///
     /// # Safety

@@ -4,7 +4,7 @@ use primfuse_dialects::plan::{Binding, Buffer, OpaqueCall, SizeId, Slot, SlotId,
 use primfuse_dialects::{Atom, Expr};
 use smallvec::SmallVec;
 
-use super::Frame;
+use super::frame::{Frame, object};
 use crate::{Error, Host, Refusal, Result, TensorInfo};
 
 /// The alignment that GPU kernels assume of every input that they have not been told is misaligned.
@@ -42,7 +42,11 @@ impl Found {
 
 impl<H: Host> Frame<'_, H> {
     /// Binds the symbols from `inputs`, and decides whether the plan is right for them.
-    pub(super) fn admit(&mut self, inputs: &[H::Object]) -> Result<Result<(), Refusal>, H::Error> {
+    pub(super) fn admit(
+        &mut self,
+        inputs: &[H::Object],
+        guard_texts: &[String],
+    ) -> Result<Result<(), Refusal>, H::Error> {
         if inputs.len() != self.plan.inputs.len() {
             return Ok(Err(Refusal::Count { expected: self.plan.inputs.len(), found: inputs.len() }));
         }
@@ -50,9 +54,10 @@ impl<H: Host> Frame<'_, H> {
         for (slot, input) in inputs.iter().enumerate() {
             findings.push(self.examine(slot, input)?);
         }
-        if let Err(refusal) = self.check_inputs(&findings) {
+        if let Err(refusal) = self.check_inputs(&findings, guard_texts) {
             return Ok(Err(refusal));
         }
+        self.check_overflow()?;
         for (slot, buffer) in self.input_buffers() {
             self.check_reach(slot, buffer, &inputs[slot])?;
         }
@@ -77,6 +82,7 @@ impl<H: Host> Frame<'_, H> {
         self.solve(&call.binding, &findings, first).map_err(|slot| mismatch(self, slot))?;
         self.check_guards(&call.binding.guards)
             .map_err(|refusal| failure(format!("gave sizes that fail: {refusal}")))?;
+        self.check_overflow().map_err(|error| error.at(&call.location))?;
         for ((slot, result), found) in (first..).zip(results.drain(..)).zip(&findings) {
             match (&self.plan.slots[slot], found) {
                 (Slot::Tensor(buffer), Found::Tensor(info)) if buffer.addressed && self.has_shape(buffer, info) => {
@@ -90,8 +96,18 @@ impl<H: Host> Frame<'_, H> {
     }
 
     pub(super) fn check_guards(&self, guards: &[SizeId]) -> Result<(), Refusal> {
-        let Some(&failed) = guards.iter().find(|&&guard| self.sizes[guard] < 0) else { return Ok(()) };
-        Err(Refusal::Guard { guard: self.plan.sizes[failed].to_string(), symbols: self.sizes.symbols.clone() })
+        let Some(failed) = self.sizes.first_negative(guards) else { return Ok(()) };
+        Err(self.failed_guard(self.plan.expr(failed).to_string()))
+    }
+
+    fn failed_guard(&self, guard: String) -> Refusal {
+        Refusal::Guard { guard, symbols: self.sizes.symbols.clone() }
+    }
+
+    /// Comes after the guards, since a call that fails one is for another plan, which may not need that size.
+    pub(super) fn check_overflow(&self) -> Result<()> {
+        let Some(size) = self.sizes.overflow() else { return Ok(()) };
+        Err(Error::invalid(format!("the size {} does not fit in 64 bits", self.plan.expr(size))))
     }
 
     /// Checks that the views of the tensor in `slot` lie inside its storage.
@@ -116,13 +132,13 @@ impl<H: Host> Frame<'_, H> {
             return Ok(());
         }
         self.allocate(slot)?;
-        self.host.copy(super::object(&self.objects, slot)?, &result)
+        self.host.copy(object(&self.objects, slot)?, &result)
     }
 
-    fn examine(&mut self, slot: SlotId, object: &H::Object) -> Result<Found, H::Error> {
+    fn examine(&mut self, slot: SlotId, given: &H::Object) -> Result<Found, H::Error> {
         Ok(match self.plan.slots[slot] {
-            Slot::Tensor(_) => self.host.inspect(object)?.map_or(Found::Other, Found::Tensor),
-            Slot::Size(_) => self.host.as_size(object).map_or(Found::Other, Found::Size),
+            Slot::Tensor(_) => self.host.inspect(given)?.map_or(Found::Other, Found::Tensor),
+            Slot::Size(_) => self.host.as_size(given).map_or(Found::Other, Found::Size),
             Slot::Object => Found::Other,
         })
     }
@@ -137,12 +153,12 @@ impl<H: Host> Frame<'_, H> {
             if symbol.min.is_some_and(|min| value < min) {
                 return Err(solution.slot);
             }
-            self.sizes.bind(solution.symbol, value);
+            self.sizes.to_mut().bind(solution.symbol, value);
         }
         Ok(())
     }
 
-    fn check_inputs(&mut self, findings: &[Found]) -> Result<(), Refusal> {
+    fn check_inputs(&mut self, findings: &[Found], guard_texts: &[String]) -> Result<(), Refusal> {
         let mismatch = |frame: &Self, position: usize| Refusal::Input {
             position,
             name: frame.plan.inputs[position].name.clone(),
@@ -174,7 +190,9 @@ impl<H: Host> Frame<'_, H> {
                 _ => return Err(mismatch(self, slot)),
             }
         }
-        self.check_guards(&self.plan.binding.guards)?;
+        if let Some(failed) = self.sizes.of(&self.plan.binding.guards).position(|slack| slack < 0) {
+            return Err(self.failed_guard(guard_texts[failed].clone()));
+        }
         if !aligned {
             let used = self.input_buffers().filter(|(_, buffer)| buffer.addressed).map(|(slot, _)| slot);
             let inputs = used.filter(|&slot| !self.addresses[slot].is_multiple_of(ASSUMED_ALIGNMENT)).collect();
@@ -227,9 +245,9 @@ impl<H: Host> Frame<'_, H> {
 
     /// The type of a slot, with what is known of its symbols.
     fn describe(&self, slot: SlotId) -> String {
-        let (ty, sizes): (String, Vec<&Expr>) = match &self.plan.slots[slot] {
-            Slot::Tensor(buffer) => (buffer.ty.to_string(), buffer.ty.shape.iter().collect()),
-            Slot::Size(size) => (format!("size<{}>", self.plan.sizes[*size]), vec![&self.plan.sizes[*size]]),
+        let (ty, sizes): (String, Vec<Expr>) = match &self.plan.slots[slot] {
+            Slot::Tensor(buffer) => (buffer.ty.to_string(), buffer.ty.shape.clone()),
+            Slot::Size(size) => (format!("size<{}>", self.plan.expr(*size)), vec![self.plan.expr(*size)]),
             Slot::Object => ("an object".into(), Vec::new()),
         };
         let facts = self.plan.symbols.iter().zip(&self.sizes.symbols).filter_map(|((symbol, _), value)| {

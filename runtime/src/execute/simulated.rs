@@ -1,44 +1,75 @@
 //! Launches in the simulator. It is given the very words that a GPU would be, so their layout is tested too.
 
-use primfuse_dialects::plan::{Launch, SlotId, Step, Task};
-use primfuse_dialects::{Device, TableLayout, Target};
+use primfuse_dialects::plan::{Invocation, Launch, SlotId, Step};
+use primfuse_dialects::{Device, Plan, TableLayout, Target};
 
-use super::Frame;
+use super::{Executable, Frame};
 use crate::simulate::Grid;
-use crate::{Host, Result};
+use crate::{Error, Host, Result};
+
+impl Executable {
+    /// Runs the plan's kernels in the simulator, whichever machine they were scheduled for, on host tensors.
+    ///
+    /// An access that is out of bounds, misaligned, of unwritten memory or part of a race is an [`Error::Hazard`], and
+    /// so is a barrier or exchange that only some of its threads reach.
+    pub fn simulated(plan: Plan) -> Result<Self> {
+        if let Some(placed) = plan.entries.iter().find(|placed| placed.device != Device::Cpu) {
+            return Err(Error::invalid(format!("the simulator needs tensors on the CPU, not on {}", placed.device)));
+        }
+        Ok(Self { is_simulated: true, ..Self::without_kernels(plan)? })
+    }
+}
 
 impl<H: Host> Frame<'_, H> {
-    /// Tells the simulator what a step that has just run did to memory.
-    pub(super) fn observe(&mut self, step: &Step) -> Result<()> {
+    /// Runs a launch in the simulator. Any other step runs as usual, and the simulator is told what it did to memory.
+    pub(super) fn simulate(&mut self, step: &Step) -> Result<(), H::Error> {
+        if let Step::Launch(launch) = step {
+            return Ok(self.launch_simulated(launch).map_err(|error| error.at(&launch.location))?);
+        }
+        self.step(step)?;
         match *step {
             Step::Allocate(slot) if self.buffer(slot)?.ty.device == Device::Cpu => self.track(slot, true)?,
             Step::Free(slot) | Step::View { base: slot, .. } => self.simulation.forget(slot),
+            Step::Product(ref product) => {
+                product.result.region.slot().into_iter().for_each(|slot| self.simulation.forget(slot));
+            }
             Step::Call(index) => self.plan.calls[index].operands.iter().for_each(|&slot| self.simulation.forget(slot)),
             _ => {}
         }
         Ok(())
     }
 
-    pub(super) fn launch_simulated(&mut self, launch: &Launch) -> Result<()> {
-        for task in &launch.tasks {
-            let slots = slots(task);
+    fn launch_simulated(&mut self, launch: &Launch) -> Result<()> {
+        for invocation in &launch.invocations {
+            let slots = slots(invocation);
             slots.iter().try_for_each(|&slot| self.track(slot, false))?;
-            self.simulation.watch(&self.plan.entries[task.entry].entry.bodies[task.body], &slots)?;
+            self.simulation.watch(&self.plan.entries[invocation.entry].entry.bodies[invocation.body], &slots)?;
         }
-        let placed = &self.plan.entries[launch.tasks[0].entry];
-        let (mut remaining, mut grids) = (&launch.tasks[..], 0);
-        let mut tasks = launch.tasks.iter().filter(|task| self.sizes[task.blocks] > 0).collect::<Vec<_>>().into_iter();
+        let placed = &self.plan.entries[launch.invocations[0].entry];
+        let (mut remaining, mut grids) = (&launch.invocations[..], 0);
+        let mut invocations = launch
+            .invocations
+            .iter()
+            .filter(|invocation| self.sizes[invocation.blocks] > 0)
+            .collect::<Vec<_>>()
+            .into_iter();
         while let Some(total) = self.next_grid(&mut remaining, placed.entry.table)? {
             grids += 1;
-            for ((body, blocks, words), task) in
-                rows(&self.words, placed.entry.table, total).into_iter().zip(&mut tasks)
+            for ((body, blocks, words), invocation) in
+                rows(&self.words, placed.entry.table, total).into_iter().zip(&mut invocations)
             {
-                let kernel = &self.plan.entries[task.entry].entry.bodies[body];
-                self.simulation.run(&Grid { kernel, target: &placed.target, blocks, words, slots: &slots(task) })?;
+                let kernel = &self.plan.entries[invocation.entry].entry.bodies[body];
+                self.simulation.run(&Grid {
+                    kernel,
+                    target: &placed.target,
+                    blocks,
+                    words,
+                    slots: &slots(invocation),
+                })?;
             }
         }
         self.launches += if let Target::Cpu(_) = placed.target { grids.min(1) } else { grids };
-        self.simulation.end_launch(launch.tasks.iter().flat_map(slots))
+        self.simulation.end_launch(launch.invocations.iter().flat_map(slots))
     }
 
     fn track(&mut self, slot: SlotId, fresh: bool) -> Result<()> {
@@ -49,8 +80,9 @@ impl<H: Host> Frame<'_, H> {
     }
 }
 
-fn slots(task: &Task) -> Vec<SlotId> {
-    task.pointers.iter().map(|pointer| pointer.slot).collect()
+/// The slot that each pointer points into. An executable is lent no memory, so each has one.
+fn slots(invocation: &Invocation) -> Vec<SlotId> {
+    invocation.pointers.iter().filter_map(|pointer| pointer.region.slot()).collect()
 }
 
 /// The body, number of blocks and arguments of each member of a grid of `total` blocks.

@@ -1,129 +1,111 @@
-//! The plan's sizes, compiled so that a call evaluates each at most once and looks nothing up.
+//! Evaluating a plan's table of sizes.
+//!
+//! There is one rule for overflow. A size that does not fit in 64 bits, and each that is computed from it, reads as
+//! negative, so it fails any guard. If the guards hold all the same, [`Sizes::overflow`] ends the call.
 
-use primfuse_dialects::plan::{SizeId, Step};
-use primfuse_dialects::{Atom, Binary, Expr, Plan, Symbol};
-use rustc_hash::FxHashMap;
+use primfuse_dialects::plan::{Size, SizeId};
+use rustc_hash::FxHashSet;
 
-use crate::{Error, Result};
-
-/// An [`Expr`] whose symbols are positions.
-struct Formula {
-    constant: i64,
-    terms: Vec<(i64, Vec<Factor>)>,
-}
-
-enum Factor {
-    Symbol(usize),
-    Binary(Binary, Formula, Formula),
-}
-
-impl Formula {
-    fn new(expr: &Expr, position: &mut impl FnMut(&Symbol) -> Option<usize>) -> Option<Self> {
-        let mut terms = Vec::new();
-        for term in expr.terms() {
-            let factors = term.factors.iter().map(|atom| match atom {
-                Atom::Symbol(symbol) => position(symbol).map(Factor::Symbol),
-                Atom::Binary(op, a, b) => Some(Factor::Binary(*op, Self::new(a, position)?, Self::new(b, position)?)),
-                Atom::Var(_) => None,
-            });
-            terms.push((term.coefficient, factors.collect::<Option<_>>()?));
-        }
-        Some(Self { constant: expr.constant(), terms })
-    }
-
-    fn evaluate(&self, symbols: &[i64]) -> i64 {
-        self.terms.iter().fold(self.constant, |sum, (coefficient, factors)| {
-            let values = factors.iter().map(|factor| factor.evaluate(symbols));
-            sum.wrapping_add(values.fold(*coefficient, i64::wrapping_mul))
-        })
-    }
-}
-
-impl Factor {
-    fn evaluate(&self, symbols: &[i64]) -> i64 {
-        match self {
-            Self::Symbol(position) => symbols[*position],
-            Self::Binary(op, left, right) => {
-                let (left, right) = (left.evaluate(symbols), right.evaluate(symbols));
-                // Sizes are evaluated before the guards that keep their divisors positive are checked.
-                match op {
-                    Binary::Div => left.checked_div_euclid(right).unwrap_or(0),
-                    Binary::Mod => left.checked_rem_euclid(right).unwrap_or(0),
-                    Binary::Min => left.min(right),
-                    Binary::Max => left.max(right),
-                }
-            }
-        }
-    }
-}
-
-/// How to work out all of a plan's sizes.
-pub(super) struct Formulas {
-    hints: Vec<i64>,
-    /// The value of each size that is constant.
-    constants: Vec<i64>,
-    /// For each symbol, the sizes whose other symbols are all bound before it.
-    completed_by: Vec<Vec<(SizeId, Formula)>>,
-}
-
-impl Formulas {
-    pub(super) fn new(plan: &Plan) -> Result<Self> {
-        let order = binding_order(plan);
-        let turns: FxHashMap<&Symbol, usize> =
-            order.iter().enumerate().map(|(turn, &symbol)| (&plan.symbols[symbol].0, turn)).collect();
-        let mut completed_by: Vec<_> = plan.symbols.iter().map(|_| Vec::new()).collect();
-        for (id, size) in plan.sizes.iter().enumerate() {
-            let mut last_turn = None;
-            let formula = Formula::new(size, &mut |symbol| {
-                let turn = *turns.get(symbol)?;
-                last_turn = last_turn.max(Some(turn));
-                Some(order[turn])
-            });
-            let formula = formula.ok_or_else(|| Error::invalid(format!("nothing determines the size {size}")))?;
-            if let Some(turn) = last_turn {
-                completed_by[order[turn]].push((id, formula));
-            }
-        }
-        let hints = plan.symbols.iter().map(|&(_, hint)| hint).collect();
-        Ok(Self { hints, constants: plan.sizes.iter().map(Expr::constant).collect(), completed_by })
-    }
-
+/// A table of sizes, sorted by when each can be known. A call evaluates each once, and those that are constant never.
+pub(super) struct Evaluator {
     /// The sizes of a call in which no symbol is bound yet.
-    pub(super) fn start(&self) -> Sizes<'_> {
-        Sizes { formulas: self, symbols: self.hints.clone(), values: self.constants.clone() }
-    }
+    start: Sizes<'static>,
+    /// For each symbol, the sizes whose other symbols are all bound before it, in the table's order.
+    completed_by: Vec<Vec<(SizeId, Size)>>,
 }
 
-fn binding_order(plan: &Plan) -> Vec<usize> {
-    let mut order: Vec<usize> = plan.binding.solutions.iter().map(|solution| solution.symbol).collect();
-    for step in &plan.steps {
-        match step {
-            Step::Call(index) => order.extend(plan.calls[*index].binding.solutions.iter().map(|found| found.symbol)),
-            Step::Capture { symbol, .. } => order.push(*symbol),
-            _ => {}
+impl Evaluator {
+    /// For a valid `table`, whose symbols calls bind in `order`. Fails with a symbol that it needs and `order` lacks.
+    pub(super) fn new(table: &[Size], hints: Vec<i64>, order: &[usize]) -> Result<Self, usize> {
+        let mut turns = vec![None; hints.len()];
+        order.iter().enumerate().for_each(|(turn, &symbol)| turns[symbol] = Some(turn));
+        let mut completed_by = vec![Vec::new(); hints.len()];
+        let mut start = Sizes::unevaluated(table, hints);
+        let mut last_turns = Vec::with_capacity(table.len());
+        for (id, &size) in table.iter().enumerate() {
+            let last_turn = match size {
+                Size::Symbol(symbol) => Some(turns[symbol].ok_or(symbol)?),
+                _ => size.operands().filter_map(|operand| last_turns[operand]).max(),
+            };
+            match last_turn {
+                Some(turn) => completed_by[order[turn]].push((id, size)),
+                None => start.compute(id, size),
+            }
+            last_turns.push(last_turn);
         }
+        Ok(Self { start, completed_by })
     }
-    order
+
+    pub(super) fn start(&self) -> Sizes<'_> {
+        Sizes { completed_by: &self.completed_by, ..self.start.clone() }
+    }
 }
 
 /// The sizes of one call.
-pub(super) struct Sizes<'a> {
-    formulas: &'a Formulas,
+#[derive(Clone)]
+pub(crate) struct Sizes<'a> {
     /// Each symbol's value, or its hint until it is bound.
     pub symbols: Vec<i64>,
     values: Vec<i64>,
+    /// Apart from the values, since a symbol may be any integer.
+    overflowed: FxHashSet<SizeId>,
+    /// That of the [`Evaluator`]. Empty if there is no symbol left to bind.
+    completed_by: &'a [Vec<(SizeId, Size)>],
 }
 
 impl Sizes<'_> {
-    pub(super) fn bind(&mut self, symbol: usize, value: i64) {
-        self.symbols[symbol] = value;
-        for (id, formula) in &self.formulas.completed_by[symbol] {
-            self.values[*id] = formula.evaluate(&self.symbols);
-        }
+    fn unevaluated(table: &[Size], symbols: Vec<i64>) -> Self {
+        Self { symbols, values: vec![0; table.len()], overflowed: FxHashSet::default(), completed_by: &[] }
     }
 
-    pub(super) fn of<'s>(&'s self, ids: &'s [SizeId]) -> impl Iterator<Item = i64> + 's {
+    /// All of a valid `table`, for a caller who knows every symbol at once.
+    pub(crate) fn evaluate(table: &[Size], symbols: &[i64]) -> Self {
+        let mut sizes = Self::unevaluated(table, symbols.into());
+        table.iter().enumerate().for_each(|(id, &size)| sizes.compute(id, size));
+        sizes
+    }
+
+    /// Gives `symbol` its value, and evaluates the sizes that waited only for that.
+    pub(super) fn bind(&mut self, symbol: usize, value: i64) {
+        self.symbols[symbol] = value;
+        self.completed_by[symbol].iter().for_each(|&(id, size)| self.compute(id, size));
+    }
+
+    pub(crate) fn of<'s>(&'s self, ids: &'s [SizeId]) -> impl Iterator<Item = i64> + 's {
         ids.iter().map(|&id| self.values[id])
+    }
+
+    pub(crate) fn first_negative(&self, ids: &[SizeId]) -> Option<SizeId> {
+        ids.iter().copied().find(|&id| self.values[id] < 0)
+    }
+
+    /// The first size that has overflowed. No step may run while there is one.
+    pub(crate) fn overflow(&self) -> Option<SizeId> {
+        self.overflowed.iter().copied().min()
+    }
+
+    #[inline]
+    fn compute(&mut self, id: SizeId, size: Size) {
+        let is_tainted = !self.overflowed.is_empty() && size.operands().any(|own| self.overflowed.contains(&own));
+        let values = &self.values;
+        let value = match size {
+            _ if is_tainted => None,
+            Size::Constant(value) => Some(value),
+            Size::Symbol(position) => Some(self.symbols[position]),
+            Size::Add(a, b) => values[a].checked_add(values[b]),
+            Size::Sub(a, b) => values[a].checked_sub(values[b]),
+            Size::Mul(a, b) => values[a].checked_mul(values[b]),
+            // Sizes are evaluated before the guards that keep their divisors positive are checked.
+            Size::Div(_, b) | Size::Mod(_, b) if values[b] == 0 => Some(0),
+            Size::Div(a, b) => values[a].checked_div_euclid(values[b]),
+            Size::Mod(a, b) => values[a].checked_rem_euclid(values[b]),
+            Size::Min(a, b) => Some(values[a].min(values[b])),
+            Size::Max(a, b) => Some(values[a].max(values[b])),
+        };
+        self.values[id] = value.unwrap_or_else(|| {
+            self.overflowed.insert(id);
+            -1
+        });
     }
 }
 

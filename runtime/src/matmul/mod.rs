@@ -4,32 +4,11 @@
 
 mod cpu;
 
-use primfuse_dialects::{Attr, Call, DType, Device};
+use primfuse_dialects::{DType, Device};
 
 pub(crate) use self::cpu::multiply as multiply_on_cpu;
 use crate::cuda::{self, DeviceMemory, Stream};
 use crate::{DefaultHost, Error, Geometry, Result, Tensor};
-
-/// A call of `aten.mm` or `aten.bmm`.
-pub(crate) struct MatmulCall {
-    /// The positions of the left and the right factor among the call's operands.
-    pub factors: [usize; 2],
-    /// Given if it is not that of the factors.
-    pub result_dtype: Option<DType>,
-}
-
-impl MatmulCall {
-    pub(crate) fn recognize(call: &Call) -> Option<Self> {
-        let overload = call.name.strip_prefix("aten.mm").or(call.name.strip_prefix("aten.bmm"))?;
-        let (&[Attr::Operand(left), Attr::Operand(right)], rest) = call.args.split_first_chunk()? else { return None };
-        let result_dtype = match (overload, rest, &call.keywords[..]) {
-            ("" | ".default", [], []) => None,
-            (".dtype", [dtype], []) => Some(dtype.as_dtype()?),
-            _ => return None,
-        };
-        Some(Self { factors: [left, right], result_dtype })
-    }
-}
 
 /// A batch of matrices in memory. Strides are in elements.
 #[derive(Clone, Copy, Debug)]

@@ -18,6 +18,8 @@ pub(super) const ALIGNMENT: usize = 64;
 
 /// Where the parts of a file lie.
 pub(super) struct Sections {
+    /// That of the format. Only the manifest differs between versions.
+    pub version: u64,
     pub manifest: Range<usize>,
     pub code: Range<usize>,
     pub weights: Range<usize>,
@@ -31,7 +33,7 @@ impl Sections {
             end = start.saturating_add(length);
             start..end
         });
-        Self { manifest, code, weights }
+        Self { version: FORMAT_VERSION, manifest, code, weights }
     }
 
     /// Reads the `header` of a file of `length` bytes: its first [`HEADER_BYTES`], or all of a shorter one.
@@ -43,13 +45,13 @@ impl Sections {
             Some(&bytes) => Ok(u64::from_le_bytes(bytes)),
             None => Err(FileError::Truncated { expected: HEADER_BYTES, found: length }),
         };
-        match word(VERSION.start)? {
-            FORMAT_VERSION => {}
+        let version = match word(VERSION.start)? {
+            version @ 1..=FORMAT_VERSION => version,
             0 => return Err(FileError::malformed("its format version is 0")),
             version => return Err(FileError::Newer { version }),
-        }
+        };
         let [manifest, code, weights] = [0, 8, 16].map(|at| word(LENGTHS.start + at).map(|length| length as usize));
-        let sections = Self::with_lengths([manifest?, code?, weights?]);
+        let sections = Self { version, ..Self::with_lengths([manifest?, code?, weights?]) };
         match sections.weights.end {
             expected if expected > length => Err(FileError::Truncated { expected, found: length }),
             expected if expected < length => Err(FileError::malformed(format!("it goes on after byte {expected}"))),
@@ -61,7 +63,7 @@ impl Sections {
     pub(super) fn seal(&self, file: &mut [u8]) {
         let lengths = [&self.manifest, &self.code, &self.weights].map(|section| (section.len() as u64).to_le_bytes());
         file[..MAGIC.len()].copy_from_slice(&MAGIC);
-        file[VERSION].copy_from_slice(&FORMAT_VERSION.to_le_bytes());
+        file[VERSION].copy_from_slice(&self.version.to_le_bytes());
         file[LENGTHS].copy_from_slice(lengths.as_flattened());
         let checksum = checksum(file);
         file[CHECKSUM].copy_from_slice(checksum.as_bytes());

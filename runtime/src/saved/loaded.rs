@@ -1,20 +1,18 @@
 //! A saved program on one device.
 
 use std::marker::PhantomData;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use memmap2::MmapMut;
+use primfuse_dialects::plan::{BUFFER_ALIGNMENT, Step};
 use primfuse_dialects::{CpuTarget, DType, Device, Target};
 
-use super::manifest::{Build, Manifest, Step};
+use super::manifest::{Build, Manifest};
 use super::{FileError, PreparedCall, SavedProgram};
 use crate::cpu::NativeCode;
 use crate::cuda::{self, CudaKernel, DeviceMemory, Pool, Stream};
 use crate::kernel::Code;
-use crate::{Element, Error, Geometry, Result, Tensor};
-
-/// Where buffers start on a GPU: as aligned as cuBLASLt can make use of.
-pub(super) const GPU_ALIGNMENT: usize = 256;
+use crate::{Element, Error, Geometry, Kernel, Result, Tensor};
 
 /// A row-major input that borrows its elements.
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +50,7 @@ pub struct LoadedProgram {
     /// Dropped before the kernels, as it waits for the calls that run them.
     pub(super) memory: Memory,
     /// Each is loaded when a call first needs it: most belong to other sizes, and a GPU's driver has to compile them.
-    kernels: Vec<OnceLock<Result<Code>>>,
+    kernels: Vec<OnceLock<Result<Arc<Kernel>>>>,
 }
 
 /// Where calls get their scratch memory.
@@ -83,14 +81,14 @@ impl SavedProgram {
                 (addresses.collect(), Memory::Host(Mutex::default()))
             }
             Device::Cuda(ordinal) => {
-                if build.variants.iter().flat_map(|own| &own.steps).any(|step| matches!(step, Step::Product(_))) {
+                if build.variants.iter().flat_map(|own| &own.plan.steps).any(|step| matches!(step, Step::Product(_))) {
                     cuda::prepare_blas(ordinal)?;
                 }
                 let (addresses, weights) = self.upload_weights(ordinal)?;
                 (addresses, Memory::Gpu { ordinal, pool: Pool::new(ordinal)?, _weights: weights })
             }
         };
-        let kernels = build.kernels.iter().map(|_| OnceLock::new()).collect();
+        let kernels = build.entries.iter().map(|_| OnceLock::new()).collect();
         Ok(LoadedProgram { saved: self.clone(), build: position, kernels, weights, memory })
     }
 
@@ -111,9 +109,9 @@ impl SavedProgram {
     }
 
     fn upload_weights(&self, ordinal: u8) -> Result<(Vec<u64>, DeviceMemory)> {
-        let padded = self.0.weights.iter().map(|bytes| bytes.len().next_multiple_of(GPU_ALIGNMENT));
-        let memory = DeviceMemory::allocate(ordinal, padded.clone().sum::<usize>() + GPU_ALIGNMENT)?;
-        let (mut addresses, mut address) = (Vec::new(), memory.address.next_multiple_of(GPU_ALIGNMENT as u64));
+        let padded = self.0.weights.iter().map(|bytes| bytes.len().next_multiple_of(BUFFER_ALIGNMENT));
+        let memory = DeviceMemory::allocate(ordinal, padded.clone().sum::<usize>() + BUFFER_ALIGNMENT)?;
+        let (mut addresses, mut address) = (Vec::new(), memory.address.next_multiple_of(BUFFER_ALIGNMENT as u64));
         for (bytes, padded) in self.0.weights.iter().zip(padded) {
             if !bytes.is_empty() {
                 // SAFETY: the allocation has room for every weight.
@@ -171,19 +169,17 @@ impl LoadedProgram {
         &self.manifest().builds[self.build]
     }
 
-    /// The code of the build's kernel at `position`.
-    pub(super) fn kernel(&self, position: usize) -> Result<&Code> {
+    /// The kernel of the build's entry at `position`.
+    pub(super) fn kernel(&self, position: usize) -> Result<Arc<Kernel>> {
         let load = || {
-            let kernel = &self.build().kernels[position];
-            let code = &self.saved.0.file[self.saved.0.code.clone()][kernel.code.clone()];
-            Ok(match self.device() {
-                Device::Cpu => Code::Native(NativeCode::load(code, &kernel.name).map_err(FileError::malformed)?),
-                Device::Cuda(ordinal) => {
-                    Code::Cuda(CudaKernel::load(&kernel.name, kernel.block_shape(), code, ordinal)?)
-                }
-            })
+            let entry = &self.build().entries[position];
+            let code = &self.saved.0.file[self.saved.0.code.clone()][entry.code.clone()];
+            Ok(Arc::new(Kernel(match self.device() {
+                Device::Cpu => Code::Native(NativeCode::load(code, &entry.name).map_err(FileError::malformed)?),
+                Device::Cuda(ordinal) => Code::Cuda(CudaKernel::load(&entry.name, entry.block_shape(), code, ordinal)?),
+            })))
         };
-        self.kernels[position].get_or_init(load).as_ref().map_err(Error::clone)
+        self.kernels[position].get_or_init(load).clone()
     }
 }
 

@@ -22,6 +22,7 @@ mod loaded;
 mod manifest;
 mod signature;
 mod validate;
+mod version1;
 mod weights;
 mod write;
 
@@ -41,14 +42,14 @@ pub use self::loaded::{HostSlice, LoadedProgram};
 use self::manifest::Manifest;
 pub use self::signature::{Dimension, Extent, InputSpec, OutputSpec};
 #[doc(hidden)]
-pub use self::write::{Code, Interface, Weight, Writer, check_standalone};
+pub use self::write::{Code, Interface, Weight, Writer};
 use crate::Result;
 
 /// The bytes that every `.pfx` file starts with.
 pub const MAGIC: [u8; 8] = *b"\x89PFX\r\n\x1a\n";
 
 /// The version of the format that this release writes, and the newest that it reads.
-pub const FORMAT_VERSION: u64 = 1;
+pub const FORMAT_VERSION: u64 = 2;
 
 /// The checked contents of a `.pfx` file. Clones share them.
 #[derive(Clone)]
@@ -84,17 +85,16 @@ impl SavedProgram {
         Self::parse(copy, sections)
     }
 
-    fn parse(file: MmapMut, Sections { manifest, code, weights }: Sections) -> Result<Self> {
+    fn parse(file: MmapMut, Sections { version, manifest, code, weights }: Sections) -> Result<Self> {
         container::verify_checksum(&file)?;
-        let unreadable = |error| FileError::malformed(format!("its manifest cannot be read: {error}"));
-        let manifest: Manifest = serde_json::from_slice(&file[manifest]).map_err(unreadable)?;
-        manifest.validate(code.len())?;
+        let manifest = Manifest::read(version, &file[manifest])?;
+        manifest.validate(code.len()).map_err(FileError::malformed)?;
         let located = weights::locate(&file[weights.clone()], &manifest.weights)?;
         let weights = located.iter().map(|bytes| weights.start + bytes.start..weights.start + bytes.end).collect();
         Ok(Self(Arc::new(Contents { file, manifest, code, weights })))
     }
 
-    /// The contents of the file.
+    /// The contents of the file, in the version of the format that it was written in.
     pub fn as_bytes(&self) -> &[u8] {
         &self.0.file
     }

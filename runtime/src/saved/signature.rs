@@ -3,9 +3,10 @@
 use std::fmt;
 
 use primfuse_dialects::DType;
+use primfuse_dialects::plan::spelling;
 use serde::{Deserialize, Serialize};
 
-use super::manifest::{Manifest, dtype_name};
+use super::manifest::Manifest;
 use crate::Refusal;
 
 /// A size that may differ from call to call.
@@ -72,7 +73,7 @@ pub struct InputSpec {
     /// The name of its parameter.
     pub name: String,
     /// Its element type.
-    #[serde(with = "dtype_name")]
+    #[serde(with = "spelling::dtype")]
     pub dtype: DType,
     /// One for each axis.
     pub shape: Vec<Extent>,
@@ -83,7 +84,7 @@ pub struct InputSpec {
 #[non_exhaustive]
 pub struct OutputSpec {
     /// Its element type.
-    #[serde(with = "dtype_name")]
+    #[serde(with = "spelling::dtype")]
     pub dtype: DType,
 }
 

@@ -1,6 +1,6 @@
 use pretty_assertions::assert_eq;
 use primfuse_dialects::plan::Step;
-use primfuse_dialects::{Attr, Scalar};
+use primfuse_dialects::{Attr, Plan, Scalar};
 use primfuse_runtime::{Argument, DefaultHost, Error, Executable, Host, Outcome, Refusal};
 
 use crate::{counting, elements, simulated, tensor};
@@ -95,6 +95,51 @@ fn a_wrong_input_is_named() {
 fn a_failed_guard_gives_the_symbols() {
     let refusal = refusal(&program(DYNAMIC), &[counting(19).into(), 5.into()]);
     assert_eq!(refusal, Refusal::Guard { guard: "-n + 8".into(), symbols: vec![9, 5] });
+}
+
+#[test]
+fn a_size_that_overflows_fails_a_guard_or_ends_the_call() {
+    let cube = |guards: &str| {
+        program(&format!(
+            "func @main[k = 1 signed](%k: size<k>) {guards} {{
+              %cube = prims.size(value = k * k * k) : size<k * k * k>
+              return %cube
+            }}"
+        ))
+    };
+    // Its square and its cube wrap around to zero.
+    let large = [Argument::Size(1 << 32)];
+    let guard = Refusal::Guard { guard: "-min(k*k, 200) + 100".into(), symbols: vec![1 << 32] };
+    assert_eq!(refusal(&cube("guards[100 - min(k * k, 200)]"), &large), guard);
+    assert_eq!(cube("").call(&large).unwrap_err().to_string(), "the size k*k does not fit in 64 bits");
+    assert_eq!(cube("").call(&[Argument::Size(-1 << 21)]).unwrap()[0].to_string(), i64::MIN.to_string());
+}
+
+#[test]
+fn a_product_runs_on_the_objects_of_a_host() {
+    let plan = program(
+        "func @main[n = 2](%x: tensor<(n)x3xf32>, %w: tensor<2x2xf32>) {
+          %tail = prims.as_strided(%x) : tensor<(n)x2xf32, strides [3, 1], offset 1>
+          %y = aten.mm(%tail, %w) : tensor<(n)x2xf32, contiguous>
+          %z = custom.keep(%y) : tensor<(n)x2xf32, contiguous>
+          return %z
+        }",
+    );
+    let program = Executable::simulated(primfuse_passes::take_products(plan.plan().clone()).unwrap()).unwrap();
+    assert!(!program.plan().steps.iter().any(|step| matches!(step, Step::View { .. })));
+    let mut host = DefaultHost::with_opaque(|call, operands| {
+        assert_eq!(&*call.name, "custom.keep");
+        Ok(operands.to_vec())
+    });
+    let inputs = [tensor(&[2, 3], &[0f32, 1.0, 2.0, 3.0, 4.0, 5.0]), tensor(&[2, 2], &[1f32, 2.0, -1.0, 3.0])];
+    assert_eq!(elements::<f32>(&run(&program, &mut host, &inputs).0[0]), [-1.0, 8.0, -1.0, 23.0]);
+}
+
+#[test]
+fn a_plan_that_needs_lent_memory_is_no_executable() {
+    let plan = Plan { scratch_bytes: Some(0), ..program(DYNAMIC).plan().clone() };
+    let error = Executable::simulated(plan).err().unwrap();
+    assert_eq!(error.to_string(), "the plan is malformed: it needs memory that nothing lends");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Reading and running a file of format version 1, with this crate alone.
+//! Reading and running a file of each version of the format, with this crate alone.
 
 use pretty_assertions::assert_eq;
 use primfuse_runtime::saved::{FileError, SavedProgram};
@@ -6,6 +6,10 @@ use primfuse_runtime::{Error, Result};
 
 /// Its source is beside it. Its CPU code is for x86-64-v2, which every x86-64 machine in use has.
 const VERSION_1: &[u8] = include_bytes!("../data/version1.pfx");
+
+/// One program in each version. Its source is `branches.mlir`.
+const BRANCHES: [&[u8]; 2] = [include_bytes!("../data/version1-branches.pfx"), VERSION_2];
+const VERSION_2: &[u8] = include_bytes!("../data/version2.pfx");
 
 fn file_error(bytes: &[u8]) -> FileError {
     match SavedProgram::from_bytes(bytes) {
@@ -15,10 +19,14 @@ fn file_error(bytes: &[u8]) -> FileError {
 }
 
 /// The file with some text replaced by as much other text, and a checksum to match.
-fn edited(old: &str, new: &str) -> Result<SavedProgram> {
-    let mut bytes = VERSION_1.to_vec();
+fn edited(file: &[u8], old: &str, new: &str) -> Result<SavedProgram> {
+    let mut bytes = file.to_vec();
     let start = bytes.windows(old.len()).position(|window| window == old.as_bytes()).unwrap();
     bytes[start..start + old.len()].copy_from_slice(new.as_bytes());
+    resealed(bytes)
+}
+
+fn resealed(mut bytes: Vec<u8>) -> Result<SavedProgram> {
     let checksum = blake3::hash(&bytes[48..]);
     bytes[16..48].copy_from_slice(checksum.as_bytes());
     SavedProgram::from_bytes(&bytes)
@@ -64,7 +72,26 @@ fn a_manifest_that_refers_to_nothing_is_refused() {
         (r#"["w.T""#, r#"["v.T""#, r#"it lacks the weight "v.T""#),
         (r#""result_dtype":"f32""#, r#""result_dtype":"f64""#, "a product has dtypes"),
     ] {
-        let message = edited(old, new).unwrap_err().to_string();
+        let message = edited(VERSION_1, old, new).unwrap_err().to_string();
+        assert!(message.starts_with(&format!("the .pfx file is malformed: {problem}")), "{message}");
+    }
+}
+
+#[test]
+fn a_plan_that_refers_to_nothing_is_refused() {
+    for (old, new, problem) in [
+        (r#"{"symbol":0}"#, r#"{"symbol":1}"#, "a size depends on one that is not known before it"),
+        (r#""entries":[0"#, r#""entries":[9"#, "a kernel does not exist"),
+        (r#""entry":0"#, r#""entry":9"#, "a kernel does not exist"),
+        (r#"{"output":2}"#, r#"{"output":3}"#, "a step uses a tensor that does not exist"),
+        (r#"{"input":0}"#, r#"{"slot": 0}"#, "a step uses a tensor that does not exist"),
+        (r#""scratch_bytes""#, r#""scratch_bites""#, "a step uses a tensor that does not exist"),
+        (r#""table":[2,4]"#, r#""table":[2,3]"#, "a launch does not fit its table"),
+        // Steps that need a host, with the true ones moved to a field that nothing reads.
+        (r#""steps":[{"product":{"dtype":"f32","#, r#""steps":[{"call":0}],"x":[{"y":{   "#, "an opaque op does not"),
+        (r#""steps":[{"product":{"dtype":"f32","#, r#""steps":[{"free":0}],"x":[{"y":{   "#, "a slot does not exist"),
+    ] {
+        let message = edited(VERSION_2, old, new).unwrap_err().to_string();
         assert!(message.starts_with(&format!("the .pfx file is malformed: {problem}")), "{message}");
     }
 }
@@ -86,8 +113,8 @@ fn saving_replaces_a_file_whole_or_not_at_all() {
 #[cfg(target_arch = "x86_64")]
 mod running {
     use pretty_assertions::assert_eq;
-    use primfuse_runtime::Device;
     use primfuse_runtime::saved::{HostSlice, LoadedProgram};
+    use primfuse_runtime::{DType, Device};
 
     use super::*;
 
@@ -114,6 +141,55 @@ mod running {
     }
 
     #[test]
+    fn every_version_gives_the_same_answers() {
+        let gpu = primfuse_runtime::cuda::target(0).ok().map(|_| Device::Cuda(0));
+        for (file, device) in gpu.into_iter().chain([Device::Cpu]).flat_map(|on| BRANCHES.map(|file| (file, on))) {
+            let program = load(SavedProgram::from_bytes(file), device).unwrap();
+            let run = |n: i64, x: &[f32], y: &[i64]| {
+                program.run(&[HostSlice::new(&[n, 3], x).unwrap(), HostSlice::new(&[2 * n + 1], y).unwrap()])
+            };
+            for n in 1..=24 {
+                let (x, y) = (Vec::from_iter((0..3 * n).map(|at| (at * at % 7) as f32)), Vec::from_iter(0..=2 * n));
+                let outputs = run(n, &x, &y).unwrap();
+                let [a, b] = [1, 2].map(|column| x.iter().skip(column).step_by(3).sum::<f32>());
+                assert_eq!(outputs[0].to_vec::<f32>().unwrap(), [a - b, 2.0 * a + 3.0 * b]);
+                assert_eq!(outputs[1].to_vec::<f32>().unwrap(), Vec::from_iter(x.iter().map(|x| -x)));
+                assert_eq!(outputs[2].to_vec::<i64>().unwrap(), Vec::from_iter(y.iter().map(|y| 2 * y)));
+            }
+            let refusal = "the program was exported for sizes at which n - 1 is not negative, but was given n = 0";
+            assert_eq!(run(0, &[], &[0]).unwrap_err().to_string(), refusal);
+        }
+    }
+
+    #[test]
+    fn no_changed_position_in_a_manifest_causes_a_panic() {
+        for file in BRANCHES {
+            let length = u64::from_le_bytes(*file[48..].first_chunk().unwrap()) as usize;
+            let (mut refused, mut prepared) = (0, 0);
+            for position in (128..128 + length).filter(|&at| file[at].is_ascii_digit()) {
+                let mut bytes = file.to_vec();
+                bytes[position] = b'9';
+                let shapes = [(DType::F32, &[5, 3][..]), (DType::I64, &[11])];
+                match load(resealed(bytes), Device::Cpu).and_then(|program| program.prepare(&shapes).map(drop)) {
+                    Ok(()) => prepared += 1,
+                    Err(_) => refused += 1,
+                }
+            }
+            assert!(refused > 0 && prepared > 0);
+        }
+    }
+
+    #[test]
+    fn a_size_that_overflows_fails_its_condition() {
+        let program = load(edited(VERSION_1, r#""max":100"#, r#""xam":100"#), Device::Cpu).unwrap();
+        // Three times this wraps around to 2.
+        let rows = 0x5555_5555_5555_5556;
+        let refusal =
+            format!("the program was exported for tensors of at most 2^40 elements, but was given n = {rows}");
+        assert_eq!(program.prepare(&[(DType::F32, &[rows, 3])]).err().unwrap().to_string(), refusal);
+    }
+
+    #[test]
     fn inputs_that_do_not_fit_are_named() {
         let program = load(SavedProgram::from_bytes(VERSION_1), Device::Cpu).unwrap();
         let refusal = |input: Result<HostSlice>| input.and_then(|input| program.run(&[input])).unwrap_err().to_string();
@@ -127,7 +203,7 @@ mod running {
 
     #[test]
     fn code_for_another_machine_is_refused() {
-        let message = load(edited("x86-64-v2", "x86-64-v9"), Device::Cpu).unwrap_err().to_string();
+        let message = load(edited(VERSION_1, "x86-64-v2", "x86-64-v9"), Device::Cpu).unwrap_err().to_string();
         assert!(message.starts_with("the program has code for x86-64-v9 and sm_80, but this device has"), "{message}");
     }
 }

@@ -11,10 +11,10 @@ use crate::pipeline::Stages;
 use crate::{Result, op_label};
 
 /// One launch or opaque op.
-pub(super) struct Step {
+pub(super) struct Node {
     pub work: Work,
     pub location: Location,
-    /// The positions of the earlier steps whose results it reads.
+    /// The positions of the earlier nodes whose results it reads.
     pub sources: BTreeSet<usize>,
 }
 
@@ -23,7 +23,7 @@ pub(super) enum Work {
     Opaque { name: String, reason: &'static str },
 }
 
-impl Step {
+impl Node {
     pub fn title(&self) -> String {
         match &self.work {
             Work::Launch { kernels, .. } => format!("kernel {}", kernels.join(" + ")),
@@ -45,14 +45,14 @@ impl Step {
     }
 }
 
-pub(super) fn steps(stages: &Stages) -> Result<Vec<Step>> {
+pub(super) fn nodes(stages: &Stages) -> Result<Vec<Node>> {
     let program = stages.scheduled.main()?;
     let groups: HashMap<_, _> = stages.fused.functions.iter().map(|group| (&*group.name, group)).collect();
-    let kernels = stages.scheduled.functions.iter().map(|function| (&*function.name, Kernel::new(function, &groups)));
+    let kernels = stages.scheduled.functions.iter().map(|function| (&*function.name, Summary::new(function, &groups)));
     let kernels: HashMap<_, _> = kernels.collect();
     let mut bases: Vec<usize> = (0..program.types.len()).collect();
     let mut writers: Vec<BTreeSet<usize>> = vec![BTreeSet::new(); program.types.len()];
-    let mut steps = Vec::new();
+    let mut nodes = Vec::new();
     for op in &program.body.ops {
         interrupt::checkpoint();
         let (work, read, written): (_, Vec<Value>, Vec<Value>) = match &op.kind {
@@ -74,11 +74,11 @@ pub(super) fn steps(stages: &Stages) -> Result<Vec<Step>> {
             if read.contains(&value) {
                 writers.clear();
             }
-            writers.insert(steps.len());
+            writers.insert(nodes.len());
         }
-        steps.push(Step { work, location: op.location.clone(), sources });
+        nodes.push(Node { work, location: op.location.clone(), sources });
     }
-    Ok(steps)
+    Ok(nodes)
 }
 
 fn reason(program: &Function, op: &Op, name: &str) -> &'static str {
@@ -96,7 +96,7 @@ fn launch(
     program: &Function,
     op: &Op,
     members: &[Member],
-    kernels: &HashMap<&str, Kernel>,
+    kernels: &HashMap<&str, Summary>,
 ) -> (Work, Vec<Value>, Vec<Value>) {
     let (mut read, mut written, mut blocks) = (BTreeSet::new(), BTreeSet::new(), 0);
     let mut operands = op.operands.iter();
@@ -137,7 +137,8 @@ fn bytes(program: &Function, value: Value) -> i64 {
     extents.map(|(extent, _)| program.sizes.hint(extent)).product::<i64>() * tensor.dtype.size() as i64
 }
 
-struct Kernel<'m> {
+/// What a report says of one scheduled kernel.
+struct Summary<'m> {
     function: &'m Function,
     loaded: BTreeSet<Value>,
     stored: BTreeSet<Value>,
@@ -147,7 +148,7 @@ struct Kernel<'m> {
     block: String,
 }
 
-impl<'m> Kernel<'m> {
+impl<'m> Summary<'m> {
     fn new(function: &'m Function, groups: &HashMap<&str, &Function>) -> Self {
         let (mut loaded, mut stored, mut lanes, mut shared_bytes) = (BTreeSet::new(), BTreeSet::new(), 1, 0);
         function.body.walk(&mut |op| match op.kind {

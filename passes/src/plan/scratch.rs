@@ -5,9 +5,8 @@
 
 use std::ops::RangeInclusive;
 
+use primfuse_dialects::plan::BUFFER_ALIGNMENT;
 use primfuse_dialects::{Expr, Sizes};
-
-use crate::saved::loaded::GPU_ALIGNMENT;
 
 /// A buffer to find room for.
 pub(super) struct Request {
@@ -45,7 +44,7 @@ pub(super) fn place(requests: &[Request], example: &Sizes) -> (Vec<Expr>, Expr) 
         (block.typical_bytes, block.last_use) = (block.typical_bytes.max(typical), *life.end());
         chosen.push(position);
     }
-    let (mut starts, mut end, alignment) = (Vec::new(), Expr::ZERO, GPU_ALIGNMENT as i64);
+    let (mut starts, mut end, alignment) = (Vec::new(), Expr::ZERO, BUFFER_ALIGNMENT as i64);
     for block in &blocks {
         let bytes = block.sizes.iter().fold(Expr::ZERO, |largest, bytes| largest.maximum(bytes));
         starts.push(end.clone());

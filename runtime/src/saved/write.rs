@@ -1,18 +1,11 @@
-//! Making a `.pfx` file from the compiler's plans. This serves the `primfuse` crate, and is not a stable interface.
+//! Making a `.pfx` file from standalone plans. This serves the `primfuse` crate, and is not a stable interface.
 
-mod scratch;
-mod sizes;
-mod variant;
-
-use primfuse_dialects::plan::PlacedEntry;
+use primfuse_dialects::plan::{PlacedEntry, Region, SizeTable};
 use primfuse_dialects::{self as ir, Expr, Plan, Target, TensorType};
 use rustc_hash::FxHashMap;
 
-use self::sizes::SizeTable;
-pub use self::variant::check_standalone;
-use self::variant::{Converter, is_row_major};
 use super::container::{self, Sections};
-use super::manifest::{Build, Condition, Kernel, Manifest, Region};
+use super::manifest::{Build, Condition, Manifest, StoredEntry, Variant};
 use super::{Dimension, Extent, InputSpec, OutputSpec, SavedProgram, weights};
 use crate::cuda::BlockShape;
 use crate::{Error, Result, Tensor};
@@ -50,6 +43,7 @@ pub struct Code {
 /// A file that is being put together.
 pub struct Writer {
     manifest: Manifest,
+    /// Those of the conditions.
     sizes: SizeTable,
     /// The region of each parameter.
     params: Vec<Region>,
@@ -60,7 +54,7 @@ pub struct Writer {
 impl Writer {
     /// Starts a file, or says why the function's parameters cannot be those of one.
     pub fn new(Interface { function, dimensions, weights, note }: Interface) -> ir::Result<Self> {
-        let sizes = SizeTable::new(dimensions.iter().map(|dimension| dimension.name.clone()).collect());
+        let sizes = SizeTable::new(&function.sizes.symbols[..dimensions.len()]);
         let mut manifest = Manifest { dimensions, note, ..Manifest::default() };
         let stored: FxHashMap<usize, usize> = (0..).zip(&weights).map(|(at, weight)| (weight.param, at)).collect();
         let mut params = Vec::new();
@@ -95,30 +89,28 @@ impl Writer {
         Ok(())
     }
 
-    /// Adds the program for one machine, with the best plans first. Beside each plan is, for each of its entries, a
-    /// position in `kernels`.
+    /// Where each of the function's parameters lies during a call.
+    pub fn params(&self) -> &[Region] {
+        &self.params
+    }
+
+    /// Adds the program for one machine, with the best plans first. They are standalone, over [`Writer::params`] and
+    /// the dimensions. Beside each is, for each of its entries, a position in `entries`.
     pub fn add_build(
         &mut self,
         target: &Target,
-        kernels: &[(&PlacedEntry, Code)],
-        plans: &[(&Plan, Vec<usize>)],
-    ) -> ir::Result<()> {
-        let kernels = kernels.iter().map(|(placed, code)| self.add_kernel(placed, code)).collect::<Result<_>>();
-        let kernels = kernels.map_err(|error| ir::Error::invalid(error.to_string()))?;
-        let variants = plans.iter().map(|(plan, kernels)| {
-            let places = self.params.iter().map(|&region| Some((region, Expr::ZERO))).collect();
-            let (sizes, locations) = (&mut self.sizes, &mut self.manifest.locations);
-            check_standalone(plan)?;
-            Converter { plan, sizes, locations, kernels, places }.convert()
-        });
-        let variants = variants.collect::<ir::Result<_>>()?;
-        self.manifest.builds.push(Build { target: target.to_string(), kernels, variants });
+        entries: &[(PlacedEntry, Code)],
+        plans: Vec<(Plan, Vec<usize>)>,
+    ) -> Result<()> {
+        let entries = entries.iter().map(|(placed, code)| self.add_entry(placed, code)).collect::<Result<_>>()?;
+        let variants = plans.into_iter().map(|(plan, entries)| Variant { entries, plan }).collect();
+        self.manifest.builds.push(Build { target: target.to_string(), entries, variants });
         Ok(())
     }
 
     /// The file, which has been checked as any other would be.
     pub fn finish(mut self) -> Result<SavedProgram> {
-        self.manifest.sizes = self.sizes.sizes;
+        self.manifest.sizes = self.sizes.into_sizes();
         let manifest = serde_json::to_vec(&self.manifest).map_err(|error| Error::invalid(error.to_string()))?;
         let weights = weights::Section::new(self.manifest.weights.iter().zip(&self.weights))?;
         let sections = Sections::with_lengths([manifest.len(), self.code.len(), weights.len()]);
@@ -130,25 +122,25 @@ impl Writer {
         SavedProgram::parse(file, sections)
     }
 
-    fn add_kernel(&mut self, placed: &PlacedEntry, Code { name, bytes }: &Code) -> Result<Kernel> {
+    fn add_entry(&mut self, placed: &PlacedEntry, Code { name, bytes }: &Code) -> Result<StoredEntry> {
         let BlockShape { threads, shared_bytes, table } = BlockShape::of(&placed.entry)?;
         let shared_bytes = if matches!(placed.target, Target::Gpu(_)) { shared_bytes } else { 0 };
         let (table, start) = (table.map(|table| (table.capacity, table.row_words)), self.code.len());
         self.code.extend_from_slice(bytes);
-        Ok(Kernel { name: name.clone(), code: start..self.code.len(), threads, shared_bytes, table })
+        Ok(StoredEntry { name: name.clone(), code: start..self.code.len(), threads, shared_bytes, table })
     }
 }
 
 fn input_spec(name: String, ty: &ir::Type, sizes: &SizeTable) -> ir::Result<InputSpec> {
     let refuse = |reason: &str| ir::Error::unsupported(format!("cannot export the input `{name}` of {ty}: {reason}"));
     let tensor: &TensorType = ty.as_tensor().ok_or_else(|| refuse("it is not a tensor"))?;
-    if !is_row_major(tensor) {
+    if tensor.layout != tensor.contiguous().layout {
         return Err(refuse("it is not contiguous"));
     }
     let extent = |expr: &Expr| match expr.terms() {
         [] => Some(Extent::Fixed(expr.constant())),
         [term] if term.factors.len() == 1 && term.coefficient > 0 => {
-            let dimension = sizes.dimension(&term.factors[0])?;
+            let dimension = sizes.symbol(&term.factors[0])?;
             Some(Extent::Dynamic { dimension, scale: term.coefficient, offset: expr.constant() })
         }
         _ => None,

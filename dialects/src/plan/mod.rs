@@ -1,39 +1,76 @@
 //! Plans: what the runtime does for one call of a program, as plain data.
 //!
 //! Everything refers by position to the tables of [`Plan`], so a call looks nothing up by name.
+//!
+//! A plan's tensors are the host's objects, which slots hold, or lie in memory that the caller lends. A plan with no
+//! slots is *standalone*, and a `.pfx` file holds its serialisation. **To change how one serialises is to change that
+//! format**: raise its version, and convert the old one as it is read.
+
+mod product;
+mod sizes;
+pub mod spelling;
+mod step;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Call, Device, Entry, Expr, Location, Symbol, Target, TensorType};
+use serde::{Deserialize, Serialize};
 
-/// A position in [`Plan::sizes`].
-pub type SizeId = usize;
+pub use self::product::{Factor, Product, ProductCall};
+pub use self::sizes::{Size, SizeId, SizeTable};
+pub use self::step::{Invocation, Launch, Pointer, Reference, Region, Step};
+use crate::{Call, Device, Entry, Expr, Location, Symbol, Target, TensorType};
 
 /// A position in [`Plan::slots`].
 pub type SlotId = usize;
 
+/// Where tensors start in [`Region::Scratch`], and weights on a GPU, in bytes: as aligned as cuBLASLt can make use of.
+pub const BUFFER_ALIGNMENT: usize = 256;
+
 /// A compiled program, less its machine code.
-#[derive(Clone, Debug, Default)]
+///
+/// The fields that hold IR or concern the host's objects are not serialised. A file has its own account of the
+/// symbols and the entries, which all its plans share.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Plan {
     /// The program's symbols with their hints, in the program's order.
+    #[serde(skip)]
     pub symbols: Vec<(Symbol, i64)>,
     /// Every integer that a call needs, once.
-    pub sizes: Vec<Expr>,
-    /// The places that hold the host's objects during a call. The inputs come first.
-    pub slots: Vec<Slot>,
-    /// The program's parameters.
-    pub inputs: Vec<Input>,
-    /// What the inputs say about the symbols.
+    pub sizes: Vec<Size>,
+    /// What the inputs say about the symbols, and which values this plan serves.
+    #[serde(rename = "guards")]
     pub binding: Binding,
+    /// Sizes that are negative if a view of lent memory would lie outside its tensor.
+    pub bounds: Vec<SizeId>,
+    /// The shape of each [`Region::Output`], which is row-major.
+    pub output_shapes: Vec<Vec<SizeId>>,
+    /// The length of [`Region::Scratch`], if the plan has that.
+    pub scratch_bytes: Option<SizeId>,
     /// What to do, in order.
     pub steps: Vec<Step>,
-    /// What to return.
+    /// The code that the launches need, each once.
+    #[serde(skip)]
+    pub entries: Vec<PlacedEntry>,
+    /// The places that hold the host's objects during a call. The inputs come first.
+    #[serde(skip)]
+    pub slots: Vec<Slot>,
+    /// The objects to take.
+    #[serde(skip)]
+    pub inputs: Vec<Input>,
+    /// The objects to return.
+    #[serde(skip)]
     pub outputs: Vec<SlotId>,
     /// The ops that the host runs.
+    #[serde(skip)]
     pub calls: Vec<OpaqueCall>,
-    /// The code that the launches need, each once.
-    pub entries: Vec<PlacedEntry>,
+}
+
+impl Plan {
+    /// A size as an expression over [`Plan::symbols`].
+    pub fn expr(&self, id: SizeId) -> Expr {
+        sizes::expr(&self.sizes, &self.symbols, id)
+    }
 }
 
 /// A parameter of the program.
@@ -76,9 +113,11 @@ pub struct Buffer {
 }
 
 /// Symbols that become known at one point of a call, and the guards that can be checked from then on.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(transparent)]
 pub struct Binding {
     /// In order: each may use the symbols before it.
+    #[serde(skip)]
     pub solutions: Vec<Solution>,
     /// Sizes that must not be negative.
     pub guards: Vec<SizeId>,
@@ -110,76 +149,6 @@ pub enum Source {
     Offset,
     /// The object itself, which is an integer.
     Value,
-}
-
-/// An address inside the tensor that a slot holds.
-#[derive(Clone, Copy, Debug)]
-pub struct Pointer {
-    /// An input, an allocation or the result of an opaque op; never a view.
-    pub slot: SlotId,
-    /// In bytes, from the tensor's first element.
-    pub offset: SizeId,
-}
-
-/// One thing that a call does.
-#[derive(Clone, Debug)]
-pub enum Step {
-    /// Fills the slot with fresh storage.
-    Allocate(SlotId),
-    /// Makes a view, for an opaque op or an output.
-    View {
-        /// Receives the view.
-        slot: SlotId,
-        /// Holds the storage.
-        base: SlotId,
-        /// In elements, from the first element of `base`.
-        offset: SizeId,
-    },
-    /// Fills the slot with the host's object for its size, for an opaque op or an output.
-    Size(SlotId),
-    /// Runs generated code.
-    Launch(Launch),
-    /// Has the host run this one of [`Plan::calls`].
-    Call(usize),
-    /// Reads one element of host memory into a symbol.
-    Capture {
-        /// The element.
-        from: Pointer,
-        /// Its size in bytes.
-        bytes: usize,
-        /// A position in [`Plan::symbols`].
-        symbol: usize,
-        /// Sizes that must not be negative, and are known from now on.
-        guards: Vec<SizeId>,
-    },
-    /// Lets go of the slot's object, after its last use.
-    Free(SlotId),
-}
-
-/// Independent kernels that run together: one parallel region on a CPU, and one entry on a GPU.
-#[derive(Clone, Debug)]
-pub struct Launch {
-    /// At least one.
-    pub tasks: Vec<Task>,
-    /// The elements of all the operands, as a measure of the work.
-    pub elements: SizeId,
-    /// Where the user wrote one of its ops.
-    pub location: Location,
-}
-
-/// One member of a launch.
-#[derive(Clone, Debug)]
-pub struct Task {
-    /// A position in [`Plan::entries`].
-    pub entry: usize,
-    /// A position in that entry's bodies.
-    pub body: usize,
-    /// How many blocks run.
-    pub blocks: SizeId,
-    /// The kernel's parameters.
-    pub pointers: Vec<Pointer>,
-    /// The value of each of the kernel's symbols.
-    pub sizes: Vec<SizeId>,
 }
 
 /// An op that the host runs.
