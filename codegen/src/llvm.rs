@@ -11,7 +11,10 @@ use llvm_sys::prelude::*;
 use llvm_sys::target::*;
 use llvm_sys::target_machine::*;
 use llvm_sys::transforms::pass_builder::*;
-use llvm_sys::{LLVMAttributeFunctionIndex, LLVMDiagnosticSeverity, LLVMLinkage, bit_reader, error, linker};
+use llvm_sys::{
+    LLVMAttributeFunctionIndex, LLVMAttributeReturnIndex, LLVMDiagnosticSeverity, LLVMLinkage, bit_reader, error,
+    linker,
+};
 
 use crate::machine::Machine;
 use crate::{Error, Result};
@@ -93,6 +96,24 @@ impl<'c> Module<'c> {
             let name = LLVMGetValueName2(function, &mut length);
             std::slice::from_raw_parts(name.cast::<u8>(), length).starts_with(prefix.as_bytes())
         })
+    }
+
+    /// Says of each call of `intrinsic` that its `i32` result is in `0..end`.
+    pub fn bound_results(&self, intrinsic: &CStr, end: u32) {
+        // SAFETY: the module is alive, an intrinsic is used only by calls, and each bound is the one word of 32 bits.
+        unsafe {
+            let function = LLVMGetNamedFunction(self.raw.0, intrinsic.as_ptr());
+            if function.is_null() {
+                return;
+            }
+            let kind = LLVMGetEnumAttributeKindForName(c"range".as_ptr(), c"range".count_bytes());
+            let range = LLVMCreateConstantRangeAttribute(self.context.as_raw(), kind, 32, &0, &end.into());
+            let mut call = LLVMGetFirstUse(function);
+            while !call.is_null() {
+                LLVMAddCallSiteAttribute(LLVMGetUser(call), LLVMAttributeReturnIndex, range);
+                call = LLVMGetNextUse(call);
+            }
+        }
     }
 
     /// Links in the functions of a bitcode library that this module calls, without reading the others.

@@ -1,13 +1,18 @@
 //! Loaded kernels, keyed by structure. Each is found in memory, or else on disk, or else compiled.
+//!
+//! The code on disk has no source lines. It gets those of the entry that asks for it, so they are never stale.
 
 mod disk;
 mod loaded;
 mod progress;
+#[cfg(test)]
+mod tests;
 mod workers;
 
 use std::fmt::Write;
 use std::sync::{Arc, PoisonError};
 
+use primfuse_codegen::{Format, compile_numbered, emit, quoted_locations, resolve_lines};
 use primfuse_dialects::Entry;
 use primfuse_dialects::plan::PlacedEntry;
 use primfuse_runtime::Kernel;
@@ -27,8 +32,8 @@ pub(crate) fn kernels(entries: &[PlacedEntry]) -> Result<Vec<Arc<Kernel>>> {
 /// The code of each entry, which is not loaded, and so may be for another machine.
 pub(crate) fn code(entries: &[&PlacedEntry]) -> Result<Vec<Code>> {
     in_parallel(entries.iter().copied().cloned().collect(), |placed| {
-        let key = key(placed);
-        let (name, bytes) = match disk::read(&key) {
+        let key = disk_key(placed, &key(placed));
+        let (name, bytes) = match read(placed, &key) {
             Some(found) => {
                 stats::CACHE_HITS.add(1);
                 found
@@ -37,6 +42,11 @@ pub(crate) fn code(entries: &[&PlacedEntry]) -> Result<Vec<Code>> {
         };
         Ok(Code { name, bytes })
     })
+}
+
+/// The MLIR of each entry. It is not kept, but is built on the workers too, where MLIR's locks are safe from forks.
+pub(crate) fn mlir(entries: &[PlacedEntry]) -> Result<Vec<String>> {
+    workers::in_parallel(entries.to_vec(), |placed| Ok(emit(&placed.entry, &placed.target, Format::Mlir)?))
 }
 
 fn in_parallel<T: Send + 'static>(entries: Vec<PlacedEntry>, make: fn(&PlacedEntry) -> Result<T>) -> Result<Vec<T>> {
@@ -48,16 +58,16 @@ fn in_parallel<T: Send + 'static>(entries: Vec<PlacedEntry>, make: fn(&PlacedEnt
 fn kernel(placed: &PlacedEntry) -> Result<Arc<Kernel>> {
     let key = key(placed);
     let cell = loaded::cell(key, placed.device);
-    let mut slot = cell.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(kernel) = &*slot {
+    let mut loaded = cell.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(kernel) = &*loaded {
         stats::CACHE_HITS.add(1);
         return Ok(kernel.clone());
     }
-    Ok(slot.insert(Arc::new(load(placed, &key)?)).clone())
+    Ok(loaded.insert(Arc::new(load(placed, &disk_key(placed, &key))?)).clone())
 }
 
 fn load(placed: &PlacedEntry, key: &Key) -> Result<Kernel> {
-    if let Some((name, code)) = disk::read(key) {
+    if let Some((name, code)) = read(placed, key) {
         let renamed = PlacedEntry { entry: Entry { name: name.into(), ..placed.entry.clone() }, ..placed.clone() };
         if let Ok(kernel) = Kernel::load(&renamed, &code) {
             stats::CACHE_HITS.add(1);
@@ -67,14 +77,25 @@ fn load(placed: &PlacedEntry, key: &Key) -> Result<Kernel> {
     Ok(Kernel::load(placed, &compile(placed, key)?)?)
 }
 
-fn compile(placed: &PlacedEntry, key: &Key) -> Result<Vec<u8>> {
-    let code = primfuse_codegen::compile(&placed.entry, &placed.target)?;
-    stats::KERNELS_COMPILED.add(1);
-    disk::write(key, &placed.entry.name, &code);
-    Ok(code)
+/// The name and the code that the disk has for an entry.
+fn read(PlacedEntry { entry, target, .. }: &PlacedEntry, key: &Key) -> Option<(String, Vec<u8>)> {
+    disk::read(key).map(|(name, code)| (name, resolve_lines(code, entry, target)))
 }
 
-/// Covers all that generated code depends on. Options are already in the kernel's text; names and hints are left out.
+fn compile(PlacedEntry { entry, target, .. }: &PlacedEntry, key: &Key) -> Result<Vec<u8>> {
+    let code = compile_numbered(entry, target)?;
+    stats::KERNELS_COMPILED.add(1);
+    disk::write(key, &entry.name, &code);
+    Ok(resolve_lines(code, entry, target))
+}
+
+/// Adds to `key` the lines that a GPU's assertions print, so that no process prints those of an older script.
+fn disk_key(PlacedEntry { entry, target, .. }: &PlacedEntry, key: &Key) -> Key {
+    let quoted: Vec<_> = quoted_locations(entry, target).iter().map(|at| (&at.file, at.line)).collect();
+    blake3::keyed_hash(key.as_bytes(), format!("{quoted:?}").as_bytes())
+}
+
+/// Covers all that a kernel computes. Options are already in its text; names, locations and hints are left out.
 pub(crate) fn key(PlacedEntry { entry, target, .. }: &PlacedEntry) -> Key {
     let mut text = format!("{target:?} {:?}\n", entry.table);
     for body in &entry.bodies {

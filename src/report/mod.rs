@@ -5,8 +5,6 @@ mod html;
 
 use std::fmt;
 
-use primfuse_codegen::Format;
-
 use self::graph::{Node, Work};
 pub use self::html::page;
 use crate::pipeline::{self, Stages};
@@ -62,11 +60,7 @@ impl Report {
             Stage::Prims => self.stages.prims.to_string(),
             Stage::Fused => self.stages.fused.to_string(),
             Stage::Kernel => self.stages.scheduled.to_string(),
-            Stage::Mlir => {
-                let entries = self.stages.plan.entries.iter();
-                let texts = entries.map(|placed| primfuse_codegen::emit(&placed.entry, &placed.target, Format::Mlir));
-                texts.collect::<Result<Vec<_>, _>>()?.join("// -----\n")
-            }
+            Stage::Mlir => crate::cache::mlir(&self.stages.plan.entries)?.join("// -----\n"),
         })
     }
 

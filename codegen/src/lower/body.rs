@@ -1,10 +1,14 @@
 //! The lowering of a kernel's ops that both targets share.
 
+use melior::dialect::arith::CmpiPredicate;
 use primfuse_dialects::{
     Block, DType, Error, Function, KernelOp, Op, OpKind, Prim, Result, Space, Type, Value, ensure,
 };
 
-use super::writer::{Reg, Ty, Writer, list, types};
+use super::attributes::Linkage;
+use super::builder::{MlirBuilder, Reg};
+use super::locations::Locator;
+use super::types::Ty;
 use super::{Access, Backend, scalar};
 
 /// The types of a kernel's argument words: a `pointer` for each parameter, and then its symbols.
@@ -13,34 +17,37 @@ pub(super) fn argument_types(kernel: &Function, pointer: Ty) -> Vec<Ty> {
     pointers.chain(kernel.sizes.symbols.iter().map(|_| Ty::I64)).collect()
 }
 
-/// Parameters as a function's header lists them. No pointer aliases another.
-pub(super) fn parameter_list(params: &[Reg]) -> String {
-    let is_pointer = |param: &Reg| matches!(param.ty.element, super::writer::Element::Pointer(_));
-    let attributes = |param: &Reg| if is_pointer(param) { " {llvm.noalias}" } else { "" };
-    list(params.iter().map(|param| format!("{param}: {}{}", param.ty, attributes(param))))
+/// Calls the function that [`build_function`] built for the body with this number.
+pub(super) fn call(mlir: &MlirBuilder, number: usize, arguments: &[Reg]) {
+    mlir.call(&format!("body.{number}"), arguments).effect();
 }
 
-/// Calls the function that [`write_function`] wrote for the body with this number.
-pub(super) fn call(writer: &Writer, number: usize, arguments: &[Reg]) {
-    writer.line(format_args!("llvm.call @body.{number}({}) : ({}) -> ()", list(arguments), types(arguments)));
-}
-
-/// Writes `kernel` as a function of `params`: its argument words, its block's number, and any that `backend` adds.
-pub(super) fn write_function(
-    writer: &Writer,
-    backend: &mut dyn Backend,
+/// Builds `kernel` as a function of `params`: its argument words, its block's number, and any that its backend adds.
+/// `backend` makes the backend from those that it adds. It is returned, since it has counted what the body needs.
+pub(super) fn build_function<B: Backend>(
+    mlir: &MlirBuilder,
+    locator: Locator,
     kernel: &Function,
     number: usize,
-    params: &[Reg],
-) -> Result<()> {
+    params: &[Ty],
+    backend: impl FnOnce(&[Reg]) -> B,
+) -> Result<B> {
     let is_global = |&param: &Value| matches!(kernel.ty(param), Type::Pointer(_, Space::Global));
     ensure!(kernel.body.params.iter().all(is_global), "the parameters of a kernel must be global pointers");
-    let (pointers, rest) = params.split_at(kernel.body.params.len());
-    let (symbols, rest) = rest.split_at(kernel.sizes.symbols.len());
-    let (regs, constant) = (vec![rest[0]; kernel.types.len()], constant_pointers(kernel));
-    let mut body = Body { writer, backend, kernel, symbols, block_id: rest[0], regs, constant };
-    let header = format!("llvm.func internal @body.{number}({}) attributes {{always_inline}}", parameter_list(params));
-    writer.nest(header, || body.block(&kernel.body, pointers).map(|_| writer.line("llvm.return")))
+    let name = format!("body.{number}");
+    let signature = mlir.signature(&name, params, None);
+    let signature = signature.with("linkage", mlir.linkage(Linkage::Internal)).with("always_inline", mlir.unit());
+    let build = |params: &[Reg]| {
+        let (pointers, rest) = params.split_at(kernel.body.params.len());
+        let (symbols, rest) = rest.split_at(kernel.sizes.symbols.len());
+        let (block_id, mut backend) = (rest[0], backend(&rest[1..]));
+        let (regs, constant) = (vec![block_id; kernel.types.len()], constant_pointers(kernel));
+        let mut body = Body { mlir, locator, backend: &mut backend, kernel, symbols, block_id, regs, constant };
+        body.block(&kernel.body, pointers)?;
+        mlir.returns(None);
+        Ok(backend)
+    };
+    mlir.at(locator.to_mlir(mlir.context, &kernel.location), || mlir.function(signature, build))
 }
 
 /// For each value, whether it is a parameter that is only ever loaded from.
@@ -56,8 +63,9 @@ fn constant_pointers(kernel: &Function) -> Vec<bool> {
     constant
 }
 
-struct Body<'a> {
-    writer: &'a Writer,
+struct Body<'a, 'c> {
+    mlir: &'a MlirBuilder<'c>,
+    locator: Locator<'a>,
     backend: &'a mut dyn Backend,
     kernel: &'a Function,
     symbols: &'a [Reg],
@@ -67,11 +75,12 @@ struct Body<'a> {
     constant: Vec<bool>,
 }
 
-impl Body<'_> {
+impl Body<'_, '_> {
     fn block(&mut self, block: &Block, params: &[Reg]) -> Result<Vec<Reg>> {
         self.define(&block.params, params);
         for op in &block.ops {
-            let results = self.op(op).map_err(|error| error.at(&op.location))?;
+            let (mlir, location) = (self.mlir, self.locator.to_mlir(self.mlir.context, &op.location));
+            let results = mlir.at(location, || self.op(op)).map_err(|error| error.at(&op.location))?;
             self.define(&op.results, &results);
         }
         Ok(self.regs(&block.results))
@@ -94,21 +103,21 @@ impl Body<'_> {
     }
 
     fn op(&mut self, op: &Op) -> Result<Vec<Reg>> {
-        let writer = self.writer;
+        let mlir = self.mlir;
         let operands = self.regs(&op.operands);
         let (dtype, ty) = op.results.first().map_or((DType::I64, Ty::I64), |&x| (self.dtype(x), self.ty(x)));
         let result = match &op.kind {
             &OpKind::Scalar { op: scalar, approx } => {
                 let dtypes = [self.dtype(op.operands[operands.len() - 1]), dtype];
                 let special = self.backend.instruction(scalar, approx, &operands, dtypes);
-                special.unwrap_or_else(|| scalar::lower(writer, self.backend, scalar, &operands, dtypes))
+                special.unwrap_or_else(|| scalar::lower(mlir, self.backend, scalar, &operands, dtypes))
             }
-            OpKind::Prim(Prim::Constant { value }) => writer.constant(ty, value.to_bits(dtype)),
-            OpKind::Prim(Prim::Iota { .. }) => writer.sequence(ty, |lane| lane),
+            OpKind::Prim(Prim::Constant { value }) => mlir.constant(ty, value.to_bits(dtype)),
+            OpKind::Prim(Prim::Iota { .. }) => mlir.sequence(ty, |lane| lane),
             OpKind::Prim(Prim::Size { value }) => {
                 let position = self.kernel.sizes.symbols.iter().position(|(own, _)| value.as_symbol() == Some(own));
                 let position = position.ok_or_else(|| Error::invalid(format!("the kernel has no symbol {value}")))?;
-                writer.resize(self.symbols[position], ty.bits(), true)
+                mlir.resize(self.symbols[position], ty.bits(), true)
             }
             OpKind::Kernel(kind) => return self.kernel_op(kind, op, &operands, ty),
             other => return Err(Error::invalid(format!("`{}` cannot appear in a kernel", other.name()))),
@@ -118,16 +127,16 @@ impl Body<'_> {
 
     /// `ty` is the type of the first result, if there is one.
     fn kernel_op(&mut self, kind: &KernelOp, op: &Op, operands: &[Reg], ty: Ty) -> Result<Vec<Reg>> {
-        let writer = self.writer;
+        let mlir = self.mlir;
         let access = |ty: Ty, align: usize, mask_position: usize| {
             let mask = operands.get(mask_position).copied();
             Access { base: operands[0], index: operands[1], mask, ty: ty.stored(), align }
         };
         let from_memory =
-            |x: Reg| if x.ty == ty { x } else { writer.compare("arith.cmpi ne", x, writer.constant(x.ty, 0)) };
+            |x: Reg| if x.ty == ty { x } else { mlir.compare_integers(CmpiPredicate::Ne, x, mlir.constant(x.ty, 0)) };
         let result = match *kind {
-            KernelOp::BlockId => Some(writer.resize(self.block_id, ty.bits(), false)),
-            KernelOp::ThreadId => Some(writer.resize(self.backend.thread_id(), ty.bits(), false)),
+            KernelOp::BlockId => Some(mlir.resize(self.block_id, ty.bits(), false)),
+            KernelOp::ThreadId => Some(mlir.resize(self.backend.thread_id(), ty.bits(), false)),
             KernelOp::Shared { elements } => {
                 Some(self.backend.shared(elements.saturating_mul(ty.stored().bits() / 8))?)
             }
@@ -139,12 +148,12 @@ impl Body<'_> {
             }
             KernelOp::Pick { ref lanes } => {
                 ensure!(!lanes.is_empty(), "a vector needs at least one lane");
-                Some(writer.pick(operands, lanes.iter().copied()))
+                Some(mlir.pick(operands, lanes.iter().copied()))
             }
             KernelOp::Exchange { xor } => Some(self.backend.exchange(operands[0], xor)?),
             KernelOp::Store { align } => {
                 let x = operands[2];
-                self.backend.store(access(x.ty, align, 3), writer.cast("arith.extui", x, x.ty.stored()));
+                self.backend.store(access(x.ty, align, 3), mlir.cast("arith.extui", x, x.ty.stored()));
                 None
             }
             KernelOp::Atomic { combine } => {
@@ -154,7 +163,7 @@ impl Body<'_> {
             }
             KernelOp::Prefetch => {
                 let element = Ty::of(self.dtype(op.operands[0]), 1).stored();
-                self.backend.prefetch(writer.address(operands[0], operands[1], element));
+                self.backend.prefetch(mlir.address(operands[0], operands[1], element));
                 None
             }
             KernelOp::Linger => {
@@ -166,16 +175,16 @@ impl Body<'_> {
                 None
             }
             KernelOp::Assert { fault } => {
-                self.backend.assert(writer.all(operands[0]), fault, &op.location);
+                self.backend.assert(mlir.all(operands[0]), fault, &self.locator.source(&op.location));
                 None
             }
             KernelOp::For => {
-                let range = [writer.constant(operands[0].ty, 0), operands[0]];
-                return writer.repeat(range, &operands[1..], |params| self.block(&op.regions[0], params));
+                let range = [mlir.constant(operands[0].ty, 0), operands[0]];
+                return mlir.repeat(range, &operands[1..], |params| self.block(&op.regions[0], params));
             }
             KernelOp::If => {
                 let results: Vec<Ty> = op.results.iter().map(|&result| self.ty(result)).collect();
-                return writer.branch(operands[0], &results, |holds| self.block(&op.regions[usize::from(!holds)], &[]));
+                return mlir.branch(operands[0], &results, |holds| self.block(&op.regions[usize::from(!holds)], &[]));
             }
         };
         Ok(result.into_iter().collect())

@@ -6,7 +6,10 @@ use std::convert::Infallible;
 
 use primfuse_dialects::{Combine, CpuTarget, DType, Entry, Error, Fault, Location, Result, ScalarOp, ensure};
 
-use super::writer::{Reg, Ty, Writer, list, types};
+use super::attributes::Linkage;
+use super::builder::{MlirBuilder, Reg};
+use super::locations::Locator;
+use super::types::Ty;
 use super::{Access, Backend, Grid, body};
 
 const POINTER: Ty = Ty::pointer(0);
@@ -17,8 +20,8 @@ const MAX_STACK_BYTES: usize = 1 << 20;
 /// The loader strips this. It lets a kernel be named `exp`, and keeps LLVM from rewriting the calls.
 const LIBRARY_PREFIX: &str = "libm.";
 
-struct Cpu<'w> {
-    writer: &'w Writer,
+struct Cpu<'a, 'c> {
+    mlir: &'a MlirBuilder<'c>,
     /// The address of the union of the faults so far.
     faults: Reg,
     stack_bytes: usize,
@@ -30,63 +33,58 @@ struct Cpu<'w> {
     vector_functions: RefCell<BTreeMap<(String, usize), Vec<Ty>>>,
 }
 
-pub(super) fn write_module(writer: &Writer, entry: &Entry, target: &CpuTarget) -> Result<()> {
+pub(super) fn build_module(mlir: &MlirBuilder, locator: Locator, entry: &Entry, target: &CpuTarget) -> Result<()> {
     let kernel = &entry.bodies[0];
     let Grid { threads, cluster, .. } = Grid::of(kernel)?;
     ensure!(threads == 1 && cluster == 1 && entry.table.is_none(), "@{} was scheduled for a GPU", kernel.name);
     let arguments = body::argument_types(kernel, POINTER);
-    writer.nest("module", || {
-        let own @ [_block, faults, spill] = [Ty::I64, POINTER, POINTER].map(|ty| writer.fresh(ty));
-        let params: Vec<Reg> = arguments.iter().map(|&ty| writer.fresh(ty)).chain(own).collect();
+    let params = [&arguments[..], &[Ty::I64, POINTER, POINTER]].concat();
+    let cpu = body::build_function(mlir, locator, kernel, 0, &params, |added| {
         let (vector_bytes, spill_bytes, vector_functions) = (target.vector_bytes, Cell::new(0), RefCell::default());
-        let mut cpu = Cpu { writer, faults, stack_bytes: 0, vector_bytes, spill, spill_bytes, vector_functions };
-        body::write_function(writer, &mut cpu, kernel, 0, &params)?;
-        write_entry_point(writer, &entry.name, &arguments, cpu.spill_bytes.get());
-        for ((name, _), operands) in cpu.vector_functions.take() {
-            write_vector_function(writer, &name, &operands);
-        }
-        writer.write_declarations();
-        Ok(())
-    })
+        Cpu { mlir, faults: added[0], stack_bytes: 0, vector_bytes, spill: added[1], spill_bytes, vector_functions }
+    })?;
+    build_entry_point(mlir, &entry.name, &arguments, cpu.spill_bytes.get());
+    for ((name, _), operands) in cpu.vector_functions.take() {
+        build_vector_function(mlir, &name, &operands);
+    }
+    mlir.append_declarations();
+    Ok(())
 }
 
-fn write_entry_point(writer: &Writer, name: &str, arguments: &[Ty], spill_bytes: usize) {
-    let params @ [words, first, end] = [POINTER, Ty::I64, Ty::I64].map(|ty| writer.fresh(ty));
-    writer.nest(
-        format!("llvm.func @{name}({}) -> i32 attributes {{no_unwind}}", body::parameter_list(&params)),
-        || {
-            let word = |(position, &ty)| writer.load(writer.offset(words, 8 * position), ty, 8);
-            let arguments: Vec<Reg> = arguments.iter().enumerate().map(word).collect();
-            let (faults, spill) = (allocate(writer, 4, 4), allocate(writer, spill_bytes, 1));
-            writer.store(faults, writer.constant(Ty::I32, 0), 4);
-            let Ok(_) = writer.repeat::<Infallible>([first, end], &[], |block| {
-                body::call(writer, 0, &[&arguments[..], &[block[0], faults, spill]].concat());
-                Ok(Vec::new())
-            });
-            writer.line(format_args!("llvm.return {} : i32", writer.load(faults, Ty::I32, 4)));
-        },
-    );
-}
-
-fn write_vector_function(writer: &Writer, name: &str, operands: &[Ty]) {
-    let (ty, params) = (operands[0], Vec::from_iter(operands.iter().map(|&ty| writer.fresh(ty))));
-    let signature = format!("@{name}.{}({}) -> {ty}", ty.lanes, body::parameter_list(&params));
-    writer.nest(format!("llvm.func internal {signature} attributes {{no_inline, no_unwind}}"), || {
-        let result =
-            writer.each_lane(&params, |lane| writer.call(&format!("{LIBRARY_PREFIX}{name}"), lane, lane[0].ty));
-        writer.line(format_args!("llvm.return {result} : {ty}"));
+fn build_entry_point(mlir: &MlirBuilder, name: &str, arguments: &[Ty], spill_bytes: usize) {
+    let signature = mlir.signature(name, &[POINTER, Ty::I64, Ty::I64], Some(Ty::I32)).with("no_unwind", mlir.unit());
+    mlir.function(signature, |params| {
+        let (words, blocks) = (params[0], [params[1], params[2]]);
+        let word = |(position, &ty)| mlir.load(mlir.offset(words, 8 * position), ty, 8);
+        let arguments: Vec<Reg> = arguments.iter().enumerate().map(word).collect();
+        let (faults, spill) = (allocate(mlir, 4, 4), allocate(mlir, spill_bytes, 1));
+        mlir.store(faults, mlir.constant(Ty::I32, 0), 4);
+        let Ok(_) = mlir.repeat::<Infallible>(blocks, &[], |block| {
+            body::call(mlir, 0, &[&arguments[..], &[block[0], faults, spill]].concat());
+            Ok(Vec::new())
+        });
+        mlir.returns(Some(mlir.load(faults, Ty::I32, 4)));
     });
 }
 
-fn allocate(writer: &Writer, bytes: usize, align: usize) -> Reg {
-    let one = writer.constant(Ty::I32, 1);
-    writer.op(
-        POINTER,
-        format_args!("llvm.alloca {one} x !llvm.array<{bytes} x i8> {{alignment = {align}}} : (i32) -> {POINTER}"),
-    )
+fn build_vector_function(mlir: &MlirBuilder, name: &str, operands: &[Ty]) {
+    let (own_name, imported) = (format!("{name}.{}", operands[0].lanes), format!("{LIBRARY_PREFIX}{name}"));
+    let signature = mlir
+        .signature(&own_name, operands, Some(operands[0]))
+        .with("linkage", mlir.linkage(Linkage::Internal))
+        .with("no_inline", mlir.unit())
+        .with("no_unwind", mlir.unit());
+    mlir.function(signature, |params| {
+        mlir.returns(Some(mlir.each_lane(params, |lane| mlir.call_imported(&imported, lane))));
+    });
 }
 
-impl Cpu<'_> {
+fn allocate(mlir: &MlirBuilder, bytes: usize, align: usize) -> Reg {
+    let one = mlir.constant(Ty::I32, 1);
+    mlir.aligned("llvm.alloca", &[one], align).with("elem_type", mlir.array_type(Ty::I8, bytes)).result(POINTER)
+}
+
+impl Cpu<'_, '_> {
     /// The mask of a consecutive access that the machine cannot mask by lane. AVX2 can for 32 bits and more.
     fn unsupported_mask(&self, Access { index, mask, ty, .. }: Access) -> Option<Reg> {
         let is_supported = self.vector_bytes == 64 || self.vector_bytes == 32 && ty.bits() >= 32;
@@ -95,73 +93,72 @@ impl Cpu<'_> {
 
     /// Copies the lanes of a `ty` that `mask` selects, in a loop. LLVM would write out a branch for each.
     fn copy_lanes(&self, from: Reg, to: Reg, mask: Reg, ty: Ty) {
-        let (writer, element, data_bytes) = (self.writer, ty.with_lanes(1), ty.lanes * ty.bits() / 8);
+        let (mlir, element, data_bytes) = (self.mlir, ty.with_lanes(1), ty.lanes * ty.bits() / 8);
         self.spill_bytes.set(self.spill_bytes.get().max(data_bytes + ty.lanes));
-        let (flags, byte) = (writer.offset(self.spill, data_bytes), Ty::int(8, 1));
-        writer.store(flags, writer.resize(mask, 8, true), 1);
-        let range = [0, ty.lanes as u64].map(|lane| writer.constant(Ty::I64, lane));
-        let Ok(_) = writer.repeat::<Infallible>(range, &[], |lane| {
-            let [from, to] = [from, to].map(|base| writer.address(base, lane[0], element));
-            let is_selected = writer.resize(writer.load(writer.address(flags, lane[0], byte), byte, 1), 1, false);
-            writer.when(Some(is_selected), || writer.store(to, writer.load(from, element, 1), 1));
+        let flags = mlir.offset(self.spill, data_bytes);
+        mlir.store(flags, mlir.resize(mask, 8, true), 1);
+        let range = [0, ty.lanes as u64].map(|lane| mlir.constant(Ty::I64, lane));
+        let Ok(_) = mlir.repeat::<Infallible>(range, &[], |lane| {
+            let [from, to] = [from, to].map(|base| mlir.address(base, lane[0], element));
+            let is_selected = mlir.resize(mlir.load(mlir.address(flags, lane[0], Ty::I8), Ty::I8, 1), 1, false);
+            mlir.when(Some(is_selected), || mlir.store(to, mlir.load(from, element, 1), 1));
             Ok(Vec::new())
         });
     }
 
     /// The address and the mask of an access with an index or a mask for each lane, and the alignment it can claim.
     fn lanewise(&self, access: Access) -> Option<(Reg, Reg, usize)> {
-        let (writer, Access { base, index, mask, ty, align }) = (self.writer, access);
+        let (mlir, Access { base, index, mask, ty, align }) = (self.mlir, access);
         if index.ty.lanes == 1 && mask.is_none_or(|mask| mask.ty.lanes == 1) {
             return None;
         }
-        let mask = mask.map_or_else(|| writer.constant(Ty::int(1, ty.lanes), 1), |mask| writer.splat(mask, ty.lanes));
-        Some((writer.address(base, index, ty), mask, if index.ty.lanes == 1 { align } else { ty.bits() / 8 }))
+        let mask = mask.map_or_else(|| mlir.constant(Ty::int(1, ty.lanes), 1), |mask| mlir.splat(mask, ty.lanes));
+        Some((mlir.address(base, index, ty), mask, if index.ty.lanes == 1 { align } else { ty.bits() / 8 }))
     }
 }
 
-impl Backend for Cpu<'_> {
+impl Backend for Cpu<'_, '_> {
     fn thread_id(&self) -> Reg {
-        self.writer.constant(Ty::I32, 0)
+        self.mlir.constant(Ty::I32, 0)
     }
 
     fn shared(&mut self, bytes: usize) -> Result<Reg> {
         self.stack_bytes = self.stack_bytes.saturating_add(bytes);
         ensure!(self.stack_bytes <= MAX_STACK_BYTES, "a CPU kernel has at most {MAX_STACK_BYTES} bytes of its own");
-        Ok(allocate(self.writer, bytes, 64))
+        Ok(allocate(self.mlir, bytes, 64))
     }
 
     fn load(&self, access: Access, _constant: bool) -> Reg {
-        let (writer, ty) = (self.writer, access.ty);
+        let (mlir, ty) = (self.mlir, access.ty);
         if let Some(mask) = self.unsupported_mask(access) {
-            let address = writer.address(access.base, access.index, ty);
-            let Ok(loaded) = writer.branch::<Infallible>(writer.all(mask), &[ty], |is_whole| {
+            let address = mlir.address(access.base, access.index, ty);
+            let Ok(loaded) = mlir.branch::<Infallible>(mlir.all(mask), &[ty], |is_whole| {
                 if !is_whole {
-                    writer.store(self.spill, writer.constant(ty, 0), 1);
+                    mlir.store(self.spill, mlir.constant(ty, 0), 1);
                     self.copy_lanes(address, self.spill, mask, ty);
                 }
-                Ok(vec![writer.load(if is_whole { address } else { self.spill }, ty, 1)])
+                Ok(vec![mlir.load(if is_whole { address } else { self.spill }, ty, 1)])
             });
             return loaded[0];
         }
         if let Some((address, mask, align)) = self.lanewise(access) {
-            let name = if address.ty.lanes == 1 { "load" } else { "gather" };
-            let operands @ [_, _, zero] = [address, mask, writer.constant(ty, 0)];
-            let rest = format!("{{alignment = {align} : i32}} : ({}) -> {ty}", types(&operands));
-            return writer.op(ty, format_args!("llvm.intr.masked.{name} {address}, {mask}, {zero} {rest}"));
+            let name = if address.ty.lanes == 1 { "llvm.intr.masked.load" } else { "llvm.intr.masked.gather" };
+            let operands = [address, mask, mlir.constant(ty, 0)];
+            return mlir.op(name, &operands).with("alignment", mlir.integer(Ty::I32, align)).result(ty);
         }
-        let load = || writer.load(writer.address(access.base, access.index, ty), ty, access.align);
+        let load = || mlir.load(mlir.address(access.base, access.index, ty), ty, access.align);
         let Some(mask) = access.mask else { return load() };
-        let Ok(loaded) = writer
-            .branch::<Infallible>(mask, &[ty], |holds| Ok(vec![if holds { load() } else { writer.constant(ty, 0) }]));
+        let Ok(loaded) =
+            mlir.branch::<Infallible>(mask, &[ty], |holds| Ok(vec![if holds { load() } else { mlir.constant(ty, 0) }]));
         loaded[0]
     }
 
     fn store(&self, access: Access, x: Reg) {
-        let writer = self.writer;
+        let mlir = self.mlir;
         if let Some(mask) = self.unsupported_mask(access) {
-            let address = writer.address(access.base, access.index, x.ty);
-            let Ok(_) = writer.branch::<Infallible>(writer.all(mask), &[], |is_whole| {
-                writer.store(if is_whole { address } else { self.spill }, x, 1);
+            let address = mlir.address(access.base, access.index, x.ty);
+            let Ok(_) = mlir.branch::<Infallible>(mlir.all(mask), &[], |is_whole| {
+                mlir.store(if is_whole { address } else { self.spill }, x, 1);
                 if !is_whole {
                     self.copy_lanes(self.spill, address, mask, x.ty);
                 }
@@ -170,22 +167,16 @@ impl Backend for Cpu<'_> {
             return;
         }
         let Some((address, mask, align)) = self.lanewise(access) else {
-            let address = writer.address(access.base, access.index, x.ty);
-            return writer.when(access.mask, || writer.store(address, x, access.align));
+            let address = mlir.address(access.base, access.index, x.ty);
+            return mlir.when(access.mask, || mlir.store(address, x, access.align));
         };
-        let name = if address.ty.lanes == 1 { "store" } else { "scatter" };
-        let rest = format!("{{alignment = {align} : i32}} : {} into {}", types(&[x, mask]), address.ty);
-        writer.line(format_args!("llvm.intr.masked.{name} {x}, {address}, {mask} {rest}"));
+        let name = if address.ty.lanes == 1 { "llvm.intr.masked.store" } else { "llvm.intr.masked.scatter" };
+        mlir.op(name, &[x, address, mask]).with("alignment", mlir.integer(Ty::I32, align)).effect();
     }
 
     fn prefetch(&self, address: Reg) {
-        let [reading, second_level, data] = [0, 2, 1].map(|flag| self.writer.constant(Ty::I32, flag));
-        let operands = [address, reading, second_level, data];
-        self.writer.line(format_args!(
-            "llvm.call_intrinsic \"llvm.prefetch\"({}) : ({}) -> ()",
-            list(operands),
-            types(&operands)
-        ));
+        let [reading, second_level, data] = [0, 2, 1].map(|flag| self.mlir.constant(Ty::I32, flag));
+        self.mlir.intrinsic("llvm.prefetch", &[address, reading, second_level, data]).effect();
     }
 
     fn atomic(&self, _: Access, _: Reg, _: Combine, _: DType) -> Result<()> {
@@ -204,9 +195,9 @@ impl Backend for Cpu<'_> {
     }
 
     fn assert(&self, ok: Reg, fault: Fault, _: &Location) {
-        let writer = self.writer;
-        let bit = writer.select(ok, writer.constant(Ty::I32, 0), writer.constant(Ty::I32, fault.bit().into()));
-        writer.store(self.faults, writer.uniform("arith.ori", &[writer.load(self.faults, Ty::I32, 4), bit]), 4);
+        let mlir = self.mlir;
+        let bit = mlir.select(ok, mlir.constant(Ty::I32, 0), mlir.constant(Ty::I32, fault.bit().into()));
+        mlir.store(self.faults, mlir.uniform("arith.ori", &[mlir.load(self.faults, Ty::I32, 4), bit]), 4);
     }
 
     fn instruction(&self, _: ScalarOp, _: bool, _: &[Reg], _: [DType; 2]) -> Option<Reg> {
@@ -214,15 +205,14 @@ impl Backend for Cpu<'_> {
     }
 
     /// Vector registers are saved around every call, which LLVM takes long to work out. So the calls for the lanes of a
-    /// vector are written once, in a function of their own.
+    /// vector are built once, in a function of their own.
     fn call_library(&self, name: &str, operands: &[Reg]) -> Reg {
-        let (writer, ty) = (self.writer, operands[0].ty);
+        let (mlir, ty) = (self.mlir, operands[0].ty);
         if ty.lanes == 1 {
-            return writer.call(&format!("{LIBRARY_PREFIX}{name}"), operands, ty);
+            return mlir.call_imported(&format!("{LIBRARY_PREFIX}{name}"), operands);
         }
         let name_and_lanes = (name.to_owned(), ty.lanes);
         self.vector_functions.borrow_mut().insert(name_and_lanes, operands.iter().map(|operand| operand.ty).collect());
-        writer
-            .op(ty, format_args!("llvm.call @{name}.{}({}) : ({}) -> {ty}", ty.lanes, list(operands), types(operands)))
+        mlir.call(&format!("{name}.{}", ty.lanes), operands).result(ty)
     }
 }

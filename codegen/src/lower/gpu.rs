@@ -1,220 +1,246 @@
 //! The entry point and the target-specific ops of a GPU kernel.
 
+use std::ffi::CStr;
+
+use melior::dialect::arith::CmpiPredicate;
+use melior::ir::attribute::ArrayAttribute;
 use primfuse_dialects::{
-    Combine, DType, Entry, Fault, Function, GpuTarget, Location, Result, ScalarOp, TableLayout, ensure,
+    Combine, DType, Entry, Error, Fault, Function, GpuTarget, Location, Result, ScalarOp, TableLayout, ensure,
 };
 
-use super::gpu_memory::{self, CLUSTER, GENERIC, GLOBAL, SHARED};
-use super::writer::{Reg, Ty, Writer, list, types};
+use super::attributes::Linkage;
+use super::builder::{MlirBuilder, Reg};
+use super::gpu_memory::{self, CLUSTER, GENERIC, GLOBAL, SHARED, inline_ptx};
+use super::locations::Locator;
+use super::symbols::Signature;
+use super::types::Ty;
 use super::{Access, Backend, Grid, body, scalar};
 use crate::libdevice;
+use crate::mlir::FixedAttribute;
 
 const MAX_PARAMETER_BYTES: usize = 32764;
 
-struct Gpu<'w> {
-    writer: &'w Writer,
-    entry_name: &'w str,
+/// The global that holds all of a block's shared memory.
+const SHARED_MEMORY: &str = "shared$0";
+
+/// The llvm dialect's number for an atomic that orders no other access.
+const MONOTONIC: usize = 2;
+
+/// The operations of `llvm.atomicrmw`, by the llvm dialect's numbers.
+#[derive(Clone, Copy)]
+enum AtomicOp {
+    Add = 1,
+    Max = 7,
+    Min = 8,
+    FloatAdd = 11,
+}
+
+struct Gpu<'a, 'c> {
+    mlir: &'a MlirBuilder<'c>,
+    entry_name: &'a str,
     grid: Grid,
     /// How much of the block's shared memory this body has taken.
     shared_bytes: usize,
 }
 
-pub(super) fn write_module(writer: &Writer, entry: &Entry, target: &GpuTarget) -> Result<()> {
-    writer.nest("module attributes {gpu.container_module}", || {
-        writer.nest("gpu.module @kernels", || {
-            // A block runs one body, so the bodies overlay their shared memory.
-            let mut shared_bytes = 0;
-            for (number, kernel) in entry.bodies.iter().enumerate() {
-                let grid = Grid::of(kernel)?;
-                ensure!(grid.threads % 32 == 0, "@{} was not scheduled for a GPU", kernel.name);
-                ensure!(grid.cluster == 1 || target.sm >= 90, "clusters need sm_90, not sm_{}", target.sm);
-                ensure!(grid.cluster == 1 || entry.table.is_none(), "a packed launch cannot have clusters");
-                let mut params = fresh_arguments(writer, kernel);
-                params.push(writer.fresh(Ty::I32));
-                let mut gpu = Gpu { writer, entry_name: &entry.name, grid, shared_bytes: 0 };
-                body::write_function(writer, &mut gpu, kernel, number, &params)?;
-                shared_bytes = gpu.shared_bytes.max(shared_bytes);
-            }
-            match entry.table {
-                Some(table) => write_dispatcher(writer, entry, table)?,
-                None => write_entry_point(writer, entry)?,
-            }
-            ensure!(
-                shared_bytes <= target.shared_bytes() - 1024,
-                "sm_{} has less than {shared_bytes} bytes of shared memory for a block",
-                target.sm
-            );
-            if shared_bytes > 0 {
-                let (linkage, bytes) =
-                    if entry.dynamic_shared_bytes() > 0 { ("external", 0) } else { ("internal", shared_bytes) };
-                let attributes = "{addr_space = 3 : i32, alignment = 16}";
-                writer.declare(format!(
-                    "llvm.mlir.global {linkage} @shared$0() {attributes} : !llvm.array<{bytes} x i8>"
-                ));
-            }
-            writer.write_declarations();
-            Ok(())
-        })
-    })
+pub(super) fn build_module(mlir: &MlirBuilder, locator: Locator, entry: &Entry, target: &GpuTarget) -> Result<()> {
+    let (region, outcome) = mlir.region(&[], |_| build_symbols(mlir, locator, entry, target));
+    outcome.map(|()| mlir.op("gpu.module", &[]).with("sym_name", mlir.string("kernels")).region(region).effect())
 }
 
-fn fresh_arguments(writer: &Writer, kernel: &Function) -> Vec<Reg> {
-    body::argument_types(kernel, GLOBAL).into_iter().map(|ty| writer.fresh(ty)).collect()
+fn build_symbols(mlir: &MlirBuilder, locator: Locator, entry: &Entry, target: &GpuTarget) -> Result<()> {
+    // A block runs one body, so the bodies overlay their shared memory.
+    let mut shared_bytes = 0;
+    for (number, kernel) in entry.bodies.iter().enumerate() {
+        let grid = Grid::of(kernel)?;
+        ensure!(grid.threads % 32 == 0, "@{} was not scheduled for a GPU", kernel.name);
+        ensure!(grid.cluster == 1 || target.sm >= 90, "clusters need sm_90, not sm_{}", target.sm);
+        ensure!(grid.cluster == 1 || entry.table.is_none(), "a packed launch cannot have clusters");
+        let params = [body::argument_types(kernel, GLOBAL), vec![Ty::I32]].concat();
+        let backend = |_: &[Reg]| Gpu { mlir, entry_name: &entry.name, grid, shared_bytes: 0 };
+        let gpu = body::build_function(mlir, locator, kernel, number, &params, backend)?;
+        shared_bytes = gpu.shared_bytes.max(shared_bytes);
+    }
+    match entry.table {
+        Some(table) => build_dispatcher(mlir, entry, table)?,
+        None => build_entry_point(mlir, entry)?,
+    }
+    ensure!(
+        shared_bytes <= target.shared_bytes() - 1024,
+        "sm_{} has less than {shared_bytes} bytes of shared memory for a block",
+        target.sm
+    );
+    if shared_bytes > 0 {
+        let (linkage, bytes) =
+            if entry.dynamic_shared_bytes() > 0 { (Linkage::External, 0) } else { (Linkage::Internal, shared_bytes) };
+        let attributes = [("addr_space", mlir.integer(Ty::I32, 3)), ("alignment", mlir.integer(Ty::I64, 16))];
+        mlir.global(SHARED_MEMORY, linkage, bytes, &attributes);
+    }
+    mlir.append_declarations();
+    Ok(())
 }
 
-fn kernel_header(name: &str, params: &str, Grid { threads, cluster, .. }: Grid) -> String {
-    let cluster = if cluster > 1 { format!(", nvvm.cluster_dim = array<i32: {cluster}, 1, 1>") } else { String::new() };
-    let attributes = format!("gpu.kernel, nvvm.kernel, nvvm.maxntid = array<i32: {threads}, 1, 1>{cluster}");
-    format!("llvm.func @{name}({params}) attributes {{{attributes}}}")
+/// The intrinsics that read a thread's and a block's number, each with a bound on its result.
+///
+/// The bounds let LLVM prove indices non-negative, and so divide them more cheaply. They are given to LLVM itself,
+/// because MLIR's C API cannot build a range.
+pub(crate) fn register_bounds(entry: &Entry) -> Result<[(&'static CStr, u32); 2]> {
+    let Grid { blocks, threads, .. } = Grid::of(&entry.bodies[0])?;
+    let bound = |end: Option<i64>| end.unwrap_or(i64::MAX).clamp(1, i32::MAX.into()) as u32;
+    Ok([
+        (c"llvm.nvvm.read.ptx.sreg.tid.x", bound(Some(threads as i64))),
+        (c"llvm.nvvm.read.ptx.sreg.ctaid.x", bound(blocks.filter(|_| entry.table.is_none()))),
+    ])
 }
 
-/// Reads a special register. Its range lets LLVM prove indices non-negative, and so divide them more cheaply.
-fn special_register(writer: &Writer, name: &str, end: Option<i64>) -> Reg {
-    let end = end.unwrap_or(i64::MAX).clamp(1, i32::MAX.into());
-    writer.op(Ty::I32, format_args!("nvvm.read.ptx.sreg.{name} range <i32, 0, {end}> : i32"))
+fn block_id(mlir: &MlirBuilder) -> Reg {
+    mlir.op("nvvm.read.ptx.sreg.ctaid.x", &[]).result(Ty::I32)
 }
 
-fn write_entry_point(writer: &Writer, entry: &Entry) -> Result<()> {
-    let grid = Grid::of(&entry.bodies[0])?;
-    let mut arguments = fresh_arguments(writer, &entry.bodies[0]);
-    ensure!(8 * arguments.len() <= MAX_PARAMETER_BYTES, "a GPU kernel cannot take {} arguments", arguments.len());
-    writer.nest(kernel_header(&entry.name, &body::parameter_list(&arguments), grid), || {
-        arguments.push(special_register(writer, "ctaid.x", grid.blocks));
-        body::call(writer, 0, &arguments);
-        writer.line("llvm.return");
+fn entry_signature<'a, 'c>(mlir: &MlirBuilder<'c>, entry: &'a Entry, params: &'a [Ty]) -> Result<Signature<'a, 'c>> {
+    let Grid { threads, cluster, .. } = Grid::of(&entry.bodies[0])?;
+    let along_x = |count: usize| match i32::try_from(count) {
+        Ok(count) => Ok(mlir.i32_array(&[count, 1, 1])),
+        Err(_) => Err(Error::invalid(format!("no GPU has blocks or clusters of {count}"))),
+    };
+    let signature = mlir
+        .signature(&entry.name, params, None)
+        .with("gpu.kernel", mlir.unit())
+        .with("nvvm.kernel", mlir.unit())
+        .with("nvvm.maxntid", along_x(threads)?);
+    Ok(if cluster > 1 { signature.with("nvvm.cluster_dim", along_x(cluster)?) } else { signature })
+}
+
+fn build_entry_point(mlir: &MlirBuilder, entry: &Entry) -> Result<()> {
+    let params = body::argument_types(&entry.bodies[0], GLOBAL);
+    ensure!(8 * params.len() <= MAX_PARAMETER_BYTES, "a GPU kernel cannot take {} arguments", params.len());
+    mlir.function(entry_signature(mlir, entry, &params)?, |arguments| {
+        body::call(mlir, 0, &[arguments, &[block_id(mlir)]].concat());
+        mlir.returns(None);
     });
     Ok(())
 }
 
 /// The entry point of a packed launch, which finds its block's row of the table and runs that row's body.
-fn write_dispatcher(writer: &Writer, entry: &Entry, TableLayout { capacity, row_words }: TableLayout) -> Result<()> {
+fn build_dispatcher(mlir: &MlirBuilder, entry: &Entry, TableLayout { capacity, row_words }: TableLayout) -> Result<()> {
     let words = capacity.saturating_mul(row_words);
     ensure!((1..=MAX_PARAMETER_BYTES / 8).contains(&words), "a table cannot have {words} words");
     let fits = |kernel: &Function| body::argument_types(kernel, GLOBAL).len() < row_words;
     ensure!(entry.bodies.iter().all(fits), "a row of {row_words} words is too short for the arguments");
-    let table = writer.fresh(GENERIC);
-    let param =
-        format!("{table}: {GENERIC} {{llvm.byval = !llvm.array<{words} x i64>, llvm.align = 8, nvvm.grid_constant}}");
-    writer.nest(kernel_header(&entry.name, &param, Grid::of(&entry.bodies[0])?), || {
-        let int = |value: usize| writer.constant(Ty::I32, value as u64);
-        let row_at = |word: Reg| writer.address(table, word, Ty::I64);
-        let block = special_register(writer, "ctaid.x", None);
+    let signature = entry_signature(mlir, entry, &[GENERIC])?.with_pointers(&[
+        ("llvm.byval", mlir.array_type(Ty::I64, words)),
+        ("llvm.align", mlir.integer(Ty::I64, 8)),
+        ("nvvm.grid_constant", mlir.unit()),
+    ]);
+    mlir.function(signature, |params| {
+        let table = params[0];
+        let int = |value: usize| mlir.constant(Ty::I32, value as u64);
+        let row_at = |word: Reg| mlir.address(table, word, Ty::I64);
+        let block = block_id(mlir);
 
         // A binary search, unrolled and without branches, for the last row that starts at or before this block.
         let (mut word, mut rows) = (int(0), capacity);
         while rows > 1 {
-            let middle = writer.uniform("arith.addi", &[word, int(rows / 2 * row_words)]);
-            let starts = writer.load(row_at(middle), Ty::I32, 8);
-            word = writer.select(writer.compare("arith.cmpi sle", starts, block), middle, word);
+            let middle = mlir.uniform("arith.addi", &[word, int(rows / 2 * row_words)]);
+            let starts = mlir.load(row_at(middle), Ty::I32, 8);
+            word = mlir.select(mlir.compare_integers(CmpiPredicate::Sle, starts, block), middle, word);
             rows -= rows / 2;
         }
 
         let row = row_at(word);
-        let [first_block, chosen] = [0, 4].map(|bytes| writer.load(writer.offset(row, bytes), Ty::I32, 4));
-        let block = writer.uniform("arith.subi", &[block, first_block]);
+        let [first_block, chosen] = [0, 4].map(|bytes| mlir.load(mlir.offset(row, bytes), Ty::I32, 4));
+        let block = mlir.uniform("arith.subi", &[block, first_block]);
         // The mask changes nothing, but tells LLVM the sign.
-        let block = writer.uniform("arith.andi", &[block, int(i32::MAX as usize)]);
+        let block = mlir.uniform("arith.andi", &[block, int(i32::MAX as usize)]);
         for (number, kernel) in entry.bodies.iter().enumerate() {
-            let is_chosen = (entry.bodies.len() > 1).then(|| writer.compare("arith.cmpi eq", chosen, int(number)));
-            writer.when(is_chosen, || {
-                let load = |(position, ty)| writer.load(writer.offset(row, 8 + 8 * position), ty, 8);
+            let is_chosen =
+                (entry.bodies.len() > 1).then(|| mlir.compare_integers(CmpiPredicate::Eq, chosen, int(number)));
+            mlir.when(is_chosen, || {
+                let load = |(position, ty)| mlir.load(mlir.offset(row, 8 + 8 * position), ty, 8);
                 let arguments = body::argument_types(kernel, GLOBAL).into_iter().enumerate().map(load);
-                body::call(writer, number, &arguments.chain([block]).collect::<Vec<_>>());
+                body::call(mlir, number, &arguments.chain([block]).collect::<Vec<_>>());
             });
         }
-        writer.line("llvm.return");
+        mlir.returns(None);
     });
     Ok(())
 }
 
-impl Gpu<'_> {
+impl Gpu<'_, '_> {
     /// Rounds `f32` lanes to a 16-bit float, two with each instruction.
     ///
     /// LLVM's own op for this gives a vector, which it then takes apart and joins again at three times the cost.
     fn narrow(&self, x: Reg, dtype: DType) -> Reg {
-        let (writer, lanes) = (self.writer, x.ty.lanes);
-        let pair = |pair: &[Reg]| {
-            let ptx = format!("\"cvt.rn.{dtype}x2.f32 $0, $1, $2;\", \"=r,f,f\"");
-            writer.op(
-                Ty::I32,
-                format_args!("llvm.inline_asm {ptx} {}, {} : (f32, f32) -> i32", pair[pair.len() - 1], pair[0]),
-            )
-        };
-        let words: Vec<Reg> = writer.split(x).chunks(2).map(pair).collect();
-        writer.unpack(writer.join(&words), Ty::int(16, lanes))
+        let (mlir, lanes) = (self.mlir, x.ty.lanes);
+        let ptx = format!("cvt.rn.{dtype}x2.f32 $0, $1, $2;");
+        let pair = |pair: &[Reg]| inline_ptx(mlir, &ptx, "=r,f,f", &[pair[pair.len() - 1], pair[0]]).result(Ty::I32);
+        let words: Vec<Reg> = mlir.split(x).chunks(2).map(pair).collect();
+        mlir.unpack(mlir.join(&words), Ty::int(16, lanes))
     }
 
     /// The address of a C string.
     fn string(&self, text: &str) -> Reg {
         let hash = text.bytes().fold(0u64, |hash, byte| hash.wrapping_mul(0x0100_0000_01b3) ^ u64::from(byte));
-        let escape = |byte: u8| match byte {
-            b' ' | b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' => char::from(byte).to_string(),
-            _ => format!("\\{byte:02X}"),
-        };
-        let escaped: String = text.bytes().chain([0]).map(escape).collect();
-        self.writer.declare(format!("llvm.mlir.global private constant @text.{hash:x}(\"{escaped}\")"));
-        self.writer.op(GENERIC, format_args!("llvm.mlir.addressof @text.{hash:x} : {GENERIC}"))
+        let (mlir, name, text) = (self.mlir, format!("text.{hash:x}"), format!("{text}\0"));
+        mlir.global(&name, Linkage::Private, text.len(), &[("constant", mlir.unit()), ("value", mlir.string(&text))]);
+        mlir.address_of(&name, GENERIC)
     }
 
     /// Joins `x` to the element at `address` by compare-and-swap, for the combinations that have no instruction.
     fn swap_until_joined(&self, address: Reg, x: Reg, combine: Combine, dtype: DType) {
-        let (writer, bits) = (self.writer, Ty::int(x.ty.bits(), 1));
-        let first = writer.load(address, bits, bits.bits() / 8);
-        let [last, expected, retry] = [(); 3].map(|()| writer.fresh(bits));
-        writer.nest(format_args!("{last} = scf.while ({expected} = {first}) : ({bits}) -> {bits}"), || {
-            let joined = scalar::lower(writer, self, combine.op(), &[writer.bitcast(expected, x.ty), x], [dtype; 2]);
-            let operands = list([address, expected, writer.bitcast(joined, bits)]);
-            let ordering = "syncscope(\"device\") monotonic monotonic";
-            let outcome = writer.op(bits, format_args!("llvm.cmpxchg {operands} {ordering} : {}, {bits}", address.ty));
-            let seen = writer.op(bits, format_args!("llvm.extractvalue {outcome}[0] : !llvm.struct<({bits}, i1)>"));
-            let failed = writer.compare("arith.cmpi ne", seen, expected);
-            writer.line(format_args!("scf.condition({failed}) {seen} : {bits}"));
-        });
-        writer.nest("do", || {
-            writer.line(format_args!("^retry({retry}: {bits}):"));
-            writer.yields(&[retry]);
+        let (mlir, bits) = (self.mlir, Ty::int(x.ty.bits(), 1));
+        mlir.retry(mlir.load(address, bits, bits.bits() / 8), |expected| {
+            let joined = scalar::lower(mlir, self, combine.op(), &[mlir.bitcast(expected, x.ty), x], [dtype; 2]);
+            let seen = mlir
+                .op("llvm.cmpxchg", &[address, expected, mlir.bitcast(joined, bits)])
+                .with("syncscope", mlir.string("device"))
+                .with("success_ordering", mlir.integer(Ty::I64, MONOTONIC))
+                .with("failure_ordering", mlir.integer(Ty::I64, MONOTONIC))
+                .fields(&[bits, Ty::int(1, 1)], 1)[0];
+            (mlir.compare_integers(CmpiPredicate::Ne, seen, expected), seen)
         });
     }
 }
 
-impl Backend for Gpu<'_> {
+impl Backend for Gpu<'_, '_> {
     fn thread_id(&self) -> Reg {
-        special_register(self.writer, "tid.x", Some(self.grid.threads as i64))
+        self.mlir.op("nvvm.read.ptx.sreg.tid.x", &[]).result(Ty::I32)
     }
 
     fn shared(&mut self, bytes: usize) -> Result<Reg> {
         let start = self.shared_bytes.next_multiple_of(16);
         self.shared_bytes = start.saturating_add(bytes.max(1));
-
-        let base = self.writer.op(SHARED, format_args!("llvm.mlir.addressof @shared$0 : {SHARED}"));
-        Ok(self.writer.offset(base, start))
+        Ok(self.mlir.offset(self.mlir.address_of(SHARED_MEMORY, SHARED), start))
     }
 
     fn load(&self, access: Access, constant: bool) -> Reg {
-        gpu_memory::load(self.writer, access, constant)
+        gpu_memory::load(self.mlir, access, constant)
     }
 
     fn store(&self, access: Access, x: Reg) {
-        gpu_memory::store(self.writer, access, x);
+        gpu_memory::store(self.mlir, access, x);
     }
 
     /// Other warps hide a GPU's latency.
     fn prefetch(&self, _address: Reg) {}
 
     fn atomic(&self, access: Access, x: Reg, combine: Combine, dtype: DType) -> Result<()> {
-        let writer = self.writer;
-        let address = writer.address(access.base, access.index, x.ty);
+        let mlir = self.mlir;
+        let address = mlir.address(access.base, access.index, x.ty);
         let instruction = match (combine, dtype.is_float()) {
-            (Combine::Sum, true) => Some("fadd"),
-            (Combine::Sum, false) => Some("add"),
-            (Combine::Min, false) => Some("min"),
-            (Combine::Max, false) => Some("max"),
+            (Combine::Sum, true) => Some(AtomicOp::FloatAdd),
+            (Combine::Sum, false) => Some(AtomicOp::Add),
+            (Combine::Min, false) => Some(AtomicOp::Min),
+            (Combine::Max, false) => Some(AtomicOp::Max),
             _ => None,
         };
-        writer.when(access.mask, || match instruction {
-            Some(name) => {
-                let rest = format!("syncscope(\"device\") monotonic : {}", types(&[address, x]));
-                writer.op(x.ty, format_args!("llvm.atomicrmw {name} {address}, {x} {rest}"));
+        mlir.when(access.mask, || match instruction {
+            Some(op) => {
+                mlir.op("llvm.atomicrmw", &[address, x])
+                    .with("bin_op", mlir.integer(Ty::I64, op as usize))
+                    .with("syncscope", mlir.string("device"))
+                    .with("ordering", mlir.integer(Ty::I64, MONOTONIC))
+                    .result(x.ty);
             }
             None => self.swap_until_joined(address, x, combine, dtype),
         });
@@ -222,57 +248,57 @@ impl Backend for Gpu<'_> {
     }
 
     fn exchange(&self, x: Reg, xor: usize) -> Result<Reg> {
-        let writer = self.writer;
-        let [warp, xor, last_lane] = [u64::MAX, xor as u64, 31].map(|value| writer.constant(Ty::I32, value));
-        let shuffle = |words: Reg| {
-            writer.each_lane(&[words], |word| {
-                let operands = list([warp, word[0], xor, last_lane]);
-                writer.op(Ty::I32, format_args!("nvvm.shfl.sync bfly {operands} : i32 -> i32"))
-            })
+        let mlir = self.mlir;
+        let [warp, xor, last_lane] = [u64::MAX, xor as u64, 31].map(|value| mlir.constant(Ty::I32, value));
+        let kind = mlir.context.fixed_attribute(FixedAttribute::ButterflyShuffle);
+        let shuffle_word = |word: &[Reg]| {
+            mlir.op("nvvm.shfl.sync", &[warp, word[0], xor, last_lane]).with("kind", kind).result(Ty::I32)
         };
+        let shuffle = |words: Reg| mlir.each_lane(&[words], shuffle_word);
         let (lane_bits, bits) = (x.ty.bits(), x.ty.bits() * x.ty.lanes);
         Ok(match lane_bits {
-            32 | 64 => writer.bitcast(shuffle(writer.bitcast(x, Ty::int(32, bits / 32))), x.ty),
-            _ if bits % 32 == 0 => writer.unpack(shuffle(writer.pack(x, 32)), x.ty),
-            _ => writer.resize(shuffle(writer.resize(x, 32, false)), lane_bits, false),
+            32 | 64 => mlir.bitcast(shuffle(mlir.bitcast(x, Ty::int(32, bits / 32))), x.ty),
+            _ if bits % 32 == 0 => mlir.unpack(shuffle(mlir.pack(x, 32)), x.ty),
+            _ => mlir.resize(shuffle(mlir.resize(x, 32, false)), lane_bits, false),
         })
     }
 
     fn barrier(&self, cluster: bool) {
         if cluster && self.grid.cluster > 1 {
-            self.writer.line("nvvm.cluster.arrive");
-            self.writer.line("nvvm.cluster.wait");
+            self.mlir.op("nvvm.cluster.arrive", &[]).effect();
+            self.mlir.op("nvvm.cluster.wait", &[]).effect();
         } else {
-            self.writer.line("nvvm.barrier0");
+            self.mlir.op("nvvm.barrier0", &[]).effect();
         }
     }
 
     fn linger(&self) {
         if self.grid.cluster > 1 {
-            self.writer.line("nvvm.cluster.arrive.relaxed");
-            self.writer.line("nvvm.cluster.wait");
+            self.mlir.op("nvvm.cluster.arrive.relaxed", &[]).effect();
+            self.mlir.op("nvvm.cluster.wait", &[]).effect();
         }
     }
 
     fn load_peer(&self, access: Access, rank: Reg) -> Reg {
-        let writer = self.writer;
-        let mut address = writer.address(access.base, access.index, access.ty);
+        let mlir = self.mlir;
+        let mut address = mlir.address(access.base, access.index, access.ty);
         if self.grid.cluster > 1 {
-            address = writer.op(CLUSTER, format_args!("nvvm.mapa {address}, {rank} : {SHARED} -> {CLUSTER}"));
+            address = mlir.op("nvvm.mapa", &[address, rank]).result(CLUSTER);
         }
-        writer.load(address, access.ty, access.align)
+        mlir.load(address, access.ty, access.align)
     }
 
     fn assert(&self, ok: Reg, fault: Fault, location: &Location) {
-        let writer = self.writer;
-        writer.when(Some(writer.uniform("arith.xori", &[ok, writer.constant(ok.ty, 1)])), || {
+        let mlir = self.mlir;
+        mlir.when(Some(mlir.uniform("arith.xori", &[ok, mlir.constant(ok.ty, 1)])), || {
             let (message, file) = (self.string(fault.message()), self.string(location.file.as_deref().unwrap_or("")));
-            let line = writer.constant(Ty::I32, location.line.into());
-            let character_bytes = writer.constant(Ty::I64, 1);
+            let line = mlir.constant(Ty::I32, location.line.into());
+            let character_bytes = mlir.constant(Ty::I64, 1);
             let arguments = [message, file, line, self.string(self.entry_name), character_bytes];
-            let types = types(&arguments);
-            writer.declare(format!("llvm.func @__assertfail({types}) attributes {{passthrough = [\"noreturn\"]}}"));
-            writer.line(format_args!("llvm.call @__assertfail({}) : ({types}) -> ()", list(arguments)));
+            let (name, params) = ("__assertfail", arguments.map(|argument| argument.ty));
+            let no_return = ArrayAttribute::new(mlir.context, &[mlir.string("noreturn")]);
+            mlir.import(mlir.signature(name, &params, None).with("passthrough", no_return.into()));
+            mlir.call(name, &arguments).effect();
         });
     }
 
@@ -288,11 +314,11 @@ impl Backend for Gpu<'_> {
             ScalarOp::Rsqrt if from == DType::F32 => "llvm.nvvm.rsqrt.approx.f",
             _ => return None,
         };
-        Some(self.writer.each_lane(&[x], |lane| self.writer.intrinsic(name, lane, lane[0].ty)))
+        Some(self.mlir.each_lane(&[x], |lane| self.mlir.intrinsic(name, lane).result(lane[0].ty)))
     }
 
     fn call_library(&self, name: &str, operands: &[Reg]) -> Reg {
         let name = format!("{}{name}", libdevice::PREFIX);
-        self.writer.each_lane(operands, |lane| self.writer.call(&name, lane, lane[0].ty))
+        self.mlir.each_lane(operands, |lane| self.mlir.call_imported(&name, lane))
     }
 }

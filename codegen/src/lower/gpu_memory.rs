@@ -4,7 +4,8 @@
 //! predicated inline PTX: a branch around each would keep `ptxas` from issuing a thread's loads together.
 
 use super::Access;
-use super::writer::{Reg, Ty, Writer, list, types};
+use super::builder::{MlirBuilder, PendingOp, Reg};
+use super::types::Ty;
 
 pub(super) const GENERIC: Ty = Ty::pointer(0);
 pub(super) const GLOBAL: Ty = Ty::pointer(1);
@@ -22,28 +23,28 @@ struct Piece {
     words: Ty,
 }
 
-pub(super) fn load(writer: &Writer, access: Access, constant: bool) -> Reg {
-    let load = |piece: &Piece| writer.unpack(piece.load(writer, constant), access.ty.with_lanes(piece.lanes.len()));
-    writer.join(&pieces(writer, access).iter().map(load).collect::<Vec<_>>())
+pub(super) fn load(mlir: &MlirBuilder, access: Access, constant: bool) -> Reg {
+    let load = |piece: &Piece| mlir.unpack(piece.load(mlir, constant), access.ty.with_lanes(piece.lanes.len()));
+    mlir.join(&pieces(mlir, access).iter().map(load).collect::<Vec<_>>())
 }
 
-pub(super) fn store(writer: &Writer, access: Access, x: Reg) {
-    for piece in pieces(writer, access) {
-        piece.store(writer, writer.pack(writer.pick(&[x], piece.lanes.clone()), piece.words.bits()));
+pub(super) fn store(mlir: &MlirBuilder, access: Access, x: Reg) {
+    for piece in pieces(mlir, access) {
+        piece.store(mlir, mlir.pack(mlir.pick(&[x], piece.lanes.clone()), piece.words.bits()));
     }
 }
 
-fn pieces(writer: &Writer, Access { base, index, mask, ty, align }: Access) -> Vec<Piece> {
+fn pieces(mlir: &MlirBuilder, Access { base, index, mask, ty, align }: Access) -> Vec<Piece> {
     let size = ty.bits() / 8;
-    let addresses: Vec<Reg> = writer.split(index).into_iter().map(|index| writer.address(base, index, ty)).collect();
-    let masks = mask.map_or(Vec::new(), |mask| writer.split(mask));
+    let addresses: Vec<Reg> = mlir.split(index).into_iter().map(|index| mlir.address(base, index, ty)).collect();
+    let masks = mask.map_or(Vec::new(), |mask| mlir.split(mask));
     let widest = if addresses.len() > 1 || masks.len() > 1 { size } else { align.clamp(size, MAX_PIECE_BYTES) };
     let (mut pieces, mut lane) = (Vec::new(), 0);
     while lane < ty.lanes {
         let bytes = widest.min(1 << ((ty.lanes - lane) * size).ilog2());
         let word_bytes = bytes.min(size.max(4));
         pieces.push(Piece {
-            address: if addresses.len() > 1 { addresses[lane] } else { writer.offset(addresses[0], lane * size) },
+            address: if addresses.len() > 1 { addresses[lane] } else { mlir.offset(addresses[0], lane * size) },
             mask: masks.get(lane).or(masks.first()).copied(),
             lanes: lane..lane + bytes / size,
             words: Ty::int(8 * word_bytes, bytes / word_bytes),
@@ -71,16 +72,14 @@ impl Piece {
     fn spelling(&self, cache: &str) -> (String, String) {
         let space = if self.address.ty == SHARED { "shared" } else { "global" };
         let vector = if self.words.lanes > 1 { format!(".v{}", self.words.lanes) } else { String::new() };
-        let registers = list((0..self.words.lanes).map(|word| format!("${word}")));
+        let registers = Vec::from_iter((0..self.words.lanes).map(|word| format!("${word}"))).join(", ");
         (format!("{space}{cache}{vector}.b{}", self.words.bits()), format!("{{{registers}}}"))
     }
 
-    fn load(&self, writer: &Writer, constant: bool) -> Reg {
+    fn load(&self, mlir: &MlirBuilder, constant: bool) -> Reg {
         let (address, words, count) = (self.address, self.words, self.words.lanes);
         let Some(mask) = self.mask else {
-            let rest = format!("{{alignment = {}}} : {} -> {words}", self.bytes(), address.ty);
-            return writer
-                .op(words, format_args!("llvm.load {address} {}{rest}", if constant { "invariant " } else { "" }));
+            return mlir.aligned("llvm.load", &[address], self.bytes()).flag("invariant", constant).result(words);
         };
         let (register, letter) = self.register();
         let (suffix, registers) = self.spelling(if constant { ".nc" } else { "" });
@@ -88,31 +87,32 @@ impl Piece {
             (0..count).map(|word| format!("mov.{} ${word}, 0; ", format_args!("b{}", register.bits()))).collect();
         let ptx = format!("{zeroes}@${} ld.{suffix} {registers}, [${count}];", count + 1);
         let constraints = format!("={letter},").repeat(count) + "l,b";
-        let op = inline_ptx(&ptx, &constraints, &[address, mask]);
-        let loaded = if count == 1 {
-            writer.op(register, format_args!("{op} -> {register}"))
-        } else {
-            let tuple = format!("!llvm.struct<({})>", list(vec![register; count]));
-            let all = writer.op(register, format_args!("{op} -> {tuple}"));
-            let word = |word| writer.op(register, format_args!("llvm.extractvalue {all}[{word}] : {tuple}"));
-            writer.join(&(0..count).map(word).collect::<Vec<_>>())
-        };
-        writer.resize(loaded, words.bits(), false)
+        let op = inline_ptx(mlir, &ptx, &constraints, &[address, mask]).flag("has_side_effects", true);
+        let loaded =
+            if count == 1 { op.result(register) } else { mlir.join(&op.fields(&vec![register; count], count)) };
+        mlir.resize(loaded, words.bits(), false)
     }
 
-    fn store(&self, writer: &Writer, words: Reg) {
-        let Some(mask) = self.mask else { return writer.store(self.address, words, self.bytes()) };
+    fn store(&self, mlir: &MlirBuilder, words: Reg) {
+        let Some(mask) = self.mask else { return mlir.store(self.address, words, self.bytes()) };
         let ((register, letter), count) = (self.register(), words.ty.lanes);
         let (suffix, registers) = self.spelling("");
-        let mut operands = writer.split(writer.resize(words, register.bits(), false));
+        let mut operands = mlir.split(mlir.resize(words, register.bits(), false));
         operands.extend([self.address, mask]);
         let ptx = format!("@${} st.{suffix} [${count}], {registers};", count + 1);
         let constraints = format!("{letter},").repeat(count) + "l,b";
-        writer.line(format_args!("{} -> ()", inline_ptx(&ptx, &constraints, &operands)));
+        inline_ptx(mlir, &ptx, &constraints, &operands).flag("has_side_effects", true).effect();
     }
 }
 
-/// The op, up to its result type.
-fn inline_ptx(ptx: &str, constraints: &str, operands: &[Reg]) -> String {
-    format!("llvm.inline_asm has_side_effects \"{ptx}\", \"{constraints}\" {} : ({})", list(operands), types(operands))
+/// Starts an op that is written in PTX.
+pub(super) fn inline_ptx<'b, 'c>(
+    mlir: &'b MlirBuilder<'c>,
+    ptx: &str,
+    constraints: &str,
+    operands: &[Reg],
+) -> PendingOp<'b, 'c> {
+    mlir.op("llvm.inline_asm", operands)
+        .with("asm_string", mlir.string(ptx))
+        .with("constraints", mlir.string(constraints))
 }

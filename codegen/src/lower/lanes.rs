@@ -1,16 +1,16 @@
 //! Moving lanes within and between vectors.
 
-use super::writer::{Reg, Ty, Writer, list};
+use super::builder::{MlirBuilder, Reg};
+use super::types::Ty;
+use crate::mlir::FixedAttribute;
 
-impl Writer {
+impl MlirBuilder<'_> {
     /// Each lane of `x`, as a scalar.
     pub fn split(&self, x: Reg) -> Vec<Reg> {
         if x.ty.lanes == 1 {
             return vec![x];
         }
-        let lanes: Vec<Reg> = (0..x.ty.lanes).map(|_| self.fresh(x.ty.with_lanes(1))).collect();
-        self.line(format_args!("{} = vector.to_elements {x} : {}", list(&lanes), x.ty));
-        lanes
+        self.op("vector.to_elements", &[x]).results(&vec![x.ty.with_lanes(1); x.ty.lanes])
     }
 
     /// `parts`, laid end to end.
@@ -32,8 +32,11 @@ impl Writer {
 
     /// Whether every lane of `x` is true.
     pub fn all(&self, x: Reg) -> Reg {
-        let ty = x.ty.with_lanes(1);
-        if x.ty == ty { x } else { self.op(ty, format_args!("vector.reduction <and>, {x} : {} into {ty}", x.ty)) }
+        if x.ty.lanes == 1 {
+            return x;
+        }
+        let kind = self.context.fixed_attribute(FixedAttribute::AndReduction);
+        self.op("vector.reduction", &[x]).with("kind", kind).result(x.ty.with_lanes(1))
     }
 
     /// The chosen `lanes` of `parts` laid end to end.
@@ -50,11 +53,12 @@ impl Writer {
         let ty = used[0].ty.with_lanes(sources.len());
         match used[..] {
             [x] if x.ty.lanes == 1 => self.splat(x, ty.lanes),
-            [x] if ty.lanes == 1 => {
-                self.op(ty, format_args!("vector.extract {x}[{}] : {ty} from {}", sources[0].1, x.ty))
-            }
+            [x] if ty.lanes == 1 => self
+                .op("vector.extract", &[x])
+                .with("static_position", self.i64_array(&[sources[0].1 as i64]))
+                .result(ty),
             _ if used.iter().all(|part| part.ty.lanes == 1) => {
-                self.op(ty, format_args!("vector.from_elements {} : {ty}", list(sources.iter().map(|(part, _)| part))))
+                self.op("vector.from_elements", &Vec::from_iter(sources.iter().map(|&(part, _)| part))).result(ty)
             }
             _ => self.merge(&used, &sources),
         }
@@ -88,9 +92,8 @@ impl Writer {
     }
 
     fn shuffle(&self, a: Reg, b: Reg, positions: impl Iterator<Item = usize>) -> Reg {
-        let positions: Vec<usize> = positions.collect();
-        let (ty, operand) = (a.ty.with_lanes(positions.len()), a.ty);
-        self.op(ty, format_args!("vector.shuffle {a}, {b} [{}] : {operand}, {operand}", list(positions)))
+        let mask: Vec<i64> = positions.map(|position| position as i64).collect();
+        self.op("vector.shuffle", &[a, b]).with("mask", self.i64_array(&mask)).result(a.ty.with_lanes(mask.len()))
     }
 
     /// The bits of `x` as integers of `bits` each, which are at least as wide as its lanes.
@@ -107,7 +110,7 @@ impl Writer {
         (1..per_word).fold(field(0), |words, position| self.uniform("arith.ori", &[words, field(position)]))
     }
 
-    /// The reverse of [`Writer::pack`].
+    /// The reverse of [`MlirBuilder::pack`].
     pub fn unpack(&self, words: Reg, ty: Ty) -> Reg {
         let per_word = words.ty.bits() / ty.bits();
         if per_word == 1 {

@@ -1,22 +1,36 @@
-//! Writes an entry as MLIR.
+//! Builds an entry as an MLIR module.
 //!
 //! Each body becomes a function of its pointers, its symbols and its block's number, which is inlined into an entry
 //! point that follows the target's calling convention.
 
+mod attributes;
 mod body;
+mod builder;
+mod control;
 mod cpu;
 mod gpu;
 mod gpu_memory;
 mod lanes;
+mod locations;
+mod ops;
 mod scalar;
-mod writer;
+mod symbols;
+mod types;
 
+use builder::{MlirBuilder, Reg};
+pub(crate) use gpu::register_bounds;
+pub(crate) use locations::Lines;
+use locations::Locator;
+use melior::ir::operation::OperationMutLike;
+use melior::ir::{Attribute, Module};
 use primfuse_dialects::{
     Combine, DType, Entry, Error, Fault, Function, FunctionKind, Location, Result, ScalarOp, Target, ensure,
 };
-use writer::{Reg, Ty, Writer};
+use types::Ty;
 
 use crate::legalize::legalize;
+use crate::lines::Numbering;
+use crate::mlir::Context;
 
 /// The place that a load, store or atomic touches.
 #[derive(Clone, Copy)]
@@ -49,20 +63,38 @@ trait Backend {
     fn call_library(&self, name: &str, operands: &[Reg]) -> Reg;
 }
 
-/// The MLIR text of `entry`.
-pub(crate) fn lower(entry: &Entry, target: &Target) -> crate::Result<String> {
+/// The module of `entry`, not yet verified. Its ops take the next numbers of `numbering`.
+pub(crate) fn lower<'c>(
+    context: &'c Context,
+    entry: &Entry,
+    target: &Target,
+    numbering: &mut Numbering,
+    lines: Lines,
+) -> Result<Module<'c>> {
+    let entry = numbering.number(entry);
+    let locator = Locator { numbering, lines };
     let location = entry.bodies.first().map(|body| body.location.clone()).unwrap_or_default();
-    let writer = Writer::default();
-    let written = check(entry).and_then(|()| {
-        let bodies = entry.bodies.iter().map(|body| legalize(body, target)).collect::<Result<_>>()?;
-        let entry = Entry { name: entry.name.clone(), bodies, table: entry.table };
-        match target {
-            Target::Cpu(cpu) => cpu::write_module(&writer, &entry, cpu),
-            Target::Gpu(gpu) => gpu::write_module(&writer, &entry, gpu),
+    build_module(context, locator, &entry, target).map_err(|error| locator.restore(error.at(&location)))
+}
+
+fn build_module<'c>(context: &'c Context, locator: Locator, entry: &Entry, target: &Target) -> Result<Module<'c>> {
+    check(entry)?;
+    let bodies = entry.bodies.iter().map(|body| legalize(body, target)).collect::<Result<_>>()?;
+    let entry = Entry { name: entry.name.clone(), bodies, table: entry.table };
+    let location = locator.to_mlir(context, &entry.bodies[0].location);
+    context.load_dialects(&["arith", "llvm", "math", "scf", "vector"]);
+    match target {
+        Target::Cpu(cpu) => {
+            MlirBuilder::module(context, location, |mlir| cpu::build_module(mlir, locator, &entry, cpu))
         }
-    });
-    written.map_err(|error| error.at(&location))?;
-    Ok(writer.finish())
+        Target::Gpu(gpu) => {
+            context.load_dialects(&["gpu", "nvvm"]);
+            let mut module =
+                MlirBuilder::module(context, location, |mlir| gpu::build_module(mlir, locator, &entry, gpu))?;
+            module.as_operation_mut().set_attribute("gpu.container_module", Attribute::unit(context));
+            Ok(module)
+        }
+    }
 }
 
 fn check(entry: &Entry) -> Result<()> {

@@ -139,6 +139,23 @@ fn what_a_target_cannot_run_is_an_error_with_a_location() {
 }
 
 #[test]
+fn what_mlir_refuses_is_an_error_and_spoils_no_later_kernel() {
+    let named = |name: &str| {
+        parse(&format!(
+            "kernel @{name}() grid(blocks = 1, threads = 32, cluster = 1) {{
+              %ok = prims.constant(value = false) : bool
+              kernel.assert(%ok, fault = index)
+            }}"
+        ))
+    };
+    for format in [Format::Mlir, Format::Ptx] {
+        let error = emit(&named("__assertfail"), &gpu(90), format).unwrap_err().to_string();
+        assert_eq!(error.matches("redefinition of symbol").count(), 1, "{error}");
+        assert!(emit(&named("k"), &gpu(90), format).unwrap().contains("__assertfail"));
+    }
+}
+
+#[test]
 fn the_loader_refuses_what_is_not_the_kernel() {
     let object =
         compile(&parse("kernel @k() grid(blocks = 1, threads = 1, cluster = 1) {\n}"), &cpus().next().unwrap())

@@ -4,4 +4,5 @@ mod elementwise;
 mod gpu;
 mod harness;
 mod kernels;
+mod lines;
 mod math;

@@ -7,6 +7,7 @@
 // CPU-COUNT-2: llvm.func @primfuse
 
 // RUN: primfuse-opt %s --emit=llvm --target=cpu | llvm-as -o /dev/null
+// RUN: primfuse-opt %s --emit=llvm --target=sm_90 | llc -mcpu=sm_90 -o /dev/null
 // RUN: primfuse-opt %s --emit=asm --target=cpu | llvm-mc -filetype=obj -o /dev/null
 
 // RUN: %if ptxas %{ primfuse-opt %s --emit=ptx --target=sm_80 -o %t.ptx && ptxas -arch=sm_80 %t.ptx -o /dev/null %}
