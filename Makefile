@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 .PHONY: setup test lint demo wheel dist-test
 
 setup:
-	scripts/setup.sh
+	@scripts/setup.sh
 
 test: setup
 	PATH="$(BIN):$$PATH" cargo test --workspace
@@ -20,7 +20,7 @@ lint: setup
 	$(BIN)/mypy
 
 demo: setup
-	$(BIN)/python examples/demo.py
+	@$(BIN)/python examples/demo.py
 
 wheel: setup
 	rm -rf dist

@@ -48,6 +48,8 @@ def main() -> int:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    print(f"Loading {MODEL}, which the first run downloads...", flush=True)
     model, prompt, decode = load(options.prompt)
     if not prompt:
         parser.error("the prompt is empty")
@@ -62,6 +64,7 @@ def main() -> int:
     torch._dynamo.maybe_mark_dynamic(tokens, 1)  # One program serves every length.
     print(f"Compiling {MODEL} for {options.device}...", flush=True)
     first_call = seconds(fused, tokens)
+    print(f"Generating {options.tokens} tokens, in eager and through primfuse...", flush=True)
     expected, actual = generate(eager, tokens, options.tokens), generate(fused, tokens, options.tokens)
     compiled = primfuse.stats().kernels_compiled
 

@@ -3,9 +3,24 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+
+say() {
+  echo "setup: $*"
+}
+
 fail() {
-  echo "setup: $*" >&2
+  say "$@" >&2
   exit 1
+}
+
+# COMMAND...; shows only cargo's progress, and all the rest of the output if the command fails.
+quietly() {
+  local progress='^ +(Blocking|Updating|Downloading|Compiling) '
+  CARGO_TERM_COLOR=never "$@" 2>&1 | tee "$log" | sed -unE "/$progress/p" && return 0
+  sed -E "/$progress/d" "$log" >&2
+  return 1
 }
 
 install_mlir() {
@@ -15,9 +30,9 @@ install_mlir() {
   [ "$(dpkg-query -W -f '${db:Status-Status}\n' "${packages[@]}" 2>&1 | sort -u)" != installed ] || return 0
   local apt=(env DEBIAN_FRONTEND=noninteractive apt-get)
   [ "$(id -u)" = 0 ] || apt=(sudo "${apt[@]}")
-  echo "setup: installing MLIR 22"
-  "${apt[@]}" update -qq
-  "${apt[@]}" install -qq --yes --no-install-recommends "${packages[@]}" ||
+  say "installing MLIR 22"
+  quietly "${apt[@]}" update -qq || fail "cannot update apt's lists of packages"
+  quietly "${apt[@]}" install -qq --yes --no-install-recommends "${packages[@]}" ||
     fail "apt has no MLIR 22; add the packages of apt.llvm.org, or run: make setup MLIR_PREFIX=<its prefix>"
 }
 
@@ -39,11 +54,18 @@ install_python_packages() {
   [ -x .venv/bin/python ] || "${PYTHON:-python3}" -m venv .venv ||
     fail "cannot make a virtual environment; on Debian, install python3-venv"
   [ .venv/installed -nt pyproject.toml ] && return 0
-  echo "setup: installing PyTorch and the development tools into .venv"
+  say "installing PyTorch and the development tools into .venv, which downloads several gigabytes"
   .venv/bin/python -m pip --version >/dev/null 2>&1 || .venv/bin/python -m ensurepip >/dev/null
-  .venv/bin/python -m pip install --quiet --upgrade "pip>=25.1"
-  .venv/bin/python -m pip install --quiet --group dev
+  quietly .venv/bin/python -m pip install --quiet --upgrade "pip>=25.1" || fail "cannot upgrade pip"
+  quietly .venv/bin/python -m pip install --quiet --group dev || fail "cannot install the Python packages"
   touch .venv/installed
+}
+
+build_primfuse() {
+  say "building primfuse into .venv"
+  # maturin looks for patchelf on the path.
+  MATURIN_NO_MISSING_BUILD_BACKEND_WARNING=1 VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH \
+    quietly maturin develop --release || fail "cannot build primfuse"
 }
 
 command -v cargo >/dev/null || fail "install Rust first: https://rustup.rs"
@@ -60,4 +82,4 @@ version=$("$prefix/bin/llvm-config" --version 2>/dev/null || true)
 
 configure_cargo "$prefix"
 install_python_packages
-MATURIN_NO_MISSING_BUILD_BACKEND_WARNING=1 VIRTUAL_ENV=$PWD/.venv .venv/bin/maturin develop --release --quiet
+build_primfuse
