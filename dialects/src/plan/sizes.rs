@@ -3,6 +3,8 @@
 //! `4*n - div(n, 2)` becomes `[n, 4, mul(0, 1), 2, div(0, 3), sub(2, 4)]`: each operation refers to earlier ones by
 //! position, and whatever several sizes have in common is there once.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -56,6 +58,7 @@ impl Size {
 #[derive(Default)]
 pub struct SizeTable {
     symbols: Vec<(Symbol, i64)>,
+    symbol_positions: FxHashMap<Arc<str>, usize>,
     sizes: Vec<Size>,
     positions: FxHashMap<Size, SizeId>,
 }
@@ -63,13 +66,14 @@ pub struct SizeTable {
 impl SizeTable {
     /// An empty table, for expressions over `symbols`.
     pub fn new(symbols: &[(Symbol, i64)]) -> Self {
-        Self { symbols: symbols.to_vec(), ..Self::default() }
+        let symbol_positions = symbols.iter().map(|(symbol, _)| symbol.name.clone()).zip(0..).collect();
+        Self { symbols: symbols.to_vec(), symbol_positions, ..Self::default() }
     }
 
     /// The table of `plan`, to add to.
     pub fn of(plan: &Plan) -> Self {
         let positions = plan.sizes.iter().copied().zip(0..).collect();
-        Self { symbols: plan.symbols.clone(), sizes: plan.sizes.clone(), positions }
+        Self { sizes: plan.sizes.clone(), positions, ..Self::new(&plan.symbols) }
     }
 
     /// The position of `size`, which is added if it is new.
@@ -112,7 +116,7 @@ impl SizeTable {
     /// The position of the symbol that `atom` is.
     pub fn symbol(&self, atom: &Atom) -> Option<usize> {
         let Atom::Symbol(symbol) = atom else { return None };
-        self.symbols.iter().position(|(own, _)| own.name == symbol.name)
+        self.symbol_positions.get(&symbol.name).copied()
     }
 
     /// The finished table.
@@ -154,9 +158,23 @@ pub(super) fn expr(sizes: &[Size], symbols: &[(Symbol, i64)], id: SizeId) -> Exp
     match sizes[id] {
         Size::Constant(value) => value.into(),
         Size::Symbol(position) => symbols[position].0.clone().into(),
-        Size::Add(left, right) => of(left) + of(right),
-        Size::Sub(left, right) => of(left) - of(right),
-        Size::Mul(left, right) => of(left) * of(right),
+        // A sum or a product may be a chain of thousands, so each is gathered in a loop and built at once.
+        Size::Add(..) | Size::Sub(..) => {
+            let (mut first, mut summands) = (id, Vec::new());
+            while let size @ (Size::Add(left, right) | Size::Sub(left, right)) = sizes[first] {
+                summands.push(if let Size::Add(..) = size { of(right) } else { -of(right) });
+                first = left;
+            }
+            summands.into_iter().chain([of(first)]).sum()
+        }
+        Size::Mul(..) => {
+            let (mut first, mut factors) = (id, Vec::new());
+            while let Size::Mul(left, right) = sizes[first] {
+                factors.push(of(right));
+                first = left;
+            }
+            Expr::product(factors.iter().chain([&of(first)]))
+        }
         Size::Div(left, right) => atom(Binary::Div, left, right),
         Size::Mod(left, right) => atom(Binary::Mod, left, right),
         Size::Min(left, right) => atom(Binary::Min, left, right),
@@ -174,7 +192,8 @@ mod tests {
         let [n, k] = symbols.clone().map(|(symbol, _)| Expr::from(symbol));
         let mut table = SizeTable::new(&symbols);
         let nested = (&n * 3 - &k).floor_div(7).maximum(n.modulo(4)) * &n - k.minimum(5) + 2;
-        for expr in [Expr::ZERO, -k.clone() - 1, &k * i64::MIN, &n * &n * &k - &n * 2, nested] {
+        let long = Expr::product(vec![&n; 50_000]);
+        for expr in [Expr::ZERO, long, -k.clone() - 1, &k * i64::MIN, &n * &n * &k - &n * 2, nested] {
             let id = table.id(&expr).unwrap();
             assert_eq!((table.expr(id), table.id(&expr).unwrap()), (expr, id));
         }
