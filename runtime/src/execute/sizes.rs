@@ -36,6 +36,7 @@ impl Evaluator {
         Ok(Self { start, completed_by })
     }
 
+    #[inline]
     pub(super) fn start(&self) -> Sizes<'_> {
         Sizes { completed_by: &self.completed_by, ..self.start.clone() }
     }
@@ -80,16 +81,16 @@ impl Sizes<'_> {
     }
 
     /// The first size that has overflowed. No step may run while there is one.
+    #[inline]
     pub(crate) fn overflow(&self) -> Option<SizeId> {
-        self.overflowed.iter().copied().min()
+        if self.overflowed.is_empty() { None } else { self.overflowed.iter().copied().min() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn compute(&mut self, id: SizeId, size: Size) {
-        let is_tainted = !self.overflowed.is_empty() && size.operands().any(|own| self.overflowed.contains(&own));
         let values = &self.values;
         let value = match size {
-            _ if is_tainted => None,
+            _ if !self.overflowed.is_empty() && self.needs_overflowed(size) => None,
             Size::Constant(value) => Some(value),
             Size::Symbol(position) => Some(self.symbols[position]),
             Size::Add(a, b) => values[a].checked_add(values[b]),
@@ -102,10 +103,19 @@ impl Sizes<'_> {
             Size::Min(a, b) => Some(values[a].min(values[b])),
             Size::Max(a, b) => Some(values[a].max(values[b])),
         };
-        self.values[id] = value.unwrap_or_else(|| {
-            self.overflowed.insert(id);
-            -1
-        });
+        self.values[id] = value.unwrap_or_else(|| self.note_overflow(id));
+    }
+
+    #[cold]
+    fn needs_overflowed(&self, size: Size) -> bool {
+        size.operands().any(|operand| self.overflowed.contains(&operand))
+    }
+
+    /// Returns what the size reads as.
+    #[cold]
+    fn note_overflow(&mut self, id: SizeId) -> i64 {
+        self.overflowed.insert(id);
+        -1
     }
 }
 

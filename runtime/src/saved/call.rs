@@ -10,7 +10,7 @@ use super::manifest::Variant;
 use super::{FileError, LoadedProgram, container};
 use crate::cuda::{self, Stream};
 use crate::execute::{GpuLoan, Loan, Sizes, run_standalone};
-use crate::{DefaultHost, Error, Geometry, Host, Kernel, Refusal, Result};
+use crate::{DefaultHost, Dims, Error, Geometry, Host, Kernel, Refusal, Result};
 
 /// What GPU kernels assume of every input and output, in bytes.
 const KERNEL_ALIGNMENT: usize = 16;
@@ -36,8 +36,9 @@ impl<'p> PreparedCall<'p> {
         if let Some(broken) = manifest.conditions.iter().find(|condition| conditions[condition.size] < 0) {
             return Err(manifest.out_of_range(&broken.text, &dimensions).into());
         }
-        let variant = program.build().variants.iter().find(|variant| serves(&variant.plan, &dimensions));
-        let Variant { entries, plan } = variant.ok_or_else(|| manifest.out_of_range("other sizes", &dimensions))?;
+        let chosen = program.chooser.choose(&dimensions);
+        let chosen = chosen.ok_or_else(|| manifest.out_of_range("other sizes", &dimensions))?;
+        let Variant { entries, plan } = &program.build().variants[chosen];
         let sizes = Sizes::evaluate(&plan.sizes, &dimensions);
         if sizes.overflow().is_some() {
             return Err(manifest.out_of_range("sizes that fit in 64 bits", &dimensions).into());
@@ -51,7 +52,7 @@ impl<'p> PreparedCall<'p> {
         // Now, so that running cannot fail half-way for want of a kernel, and can be captured in a CUDA graph.
         let kernels = entries.iter().map(|&entry| program.kernel(entry)).collect::<Result<_>>()?;
         let outputs = manifest.outputs.iter().zip(&plan.output_shapes).map(|(spec, shape)| {
-            Geometry::contiguous(spec.dtype, program.device(), &sizes.of(shape).collect::<Vec<_>>())
+            Geometry::contiguous(spec.dtype, program.device(), &sizes.of(shape).collect::<Dims>())
         });
         Ok(Self { program, plan, kernels, outputs: outputs.collect(), sizes })
     }
@@ -170,11 +171,4 @@ impl<'p> PreparedCall<'p> {
     fn scratch_bytes(&self) -> usize {
         self.plan.scratch_bytes.map_or(0, |id| self.sizes[id] as usize)
     }
-}
-
-/// Whether the guards of `plan` hold. They stand at the start of its table, and the rest is not evaluated.
-fn serves(plan: &Plan, dimensions: &[i64]) -> bool {
-    let guards = &plan.binding.guards;
-    let end = guards.iter().max().map_or(0, |last| last + 1);
-    Sizes::evaluate(&plan.sizes[..end], dimensions).first_negative(guards).is_none()
 }

@@ -7,6 +7,7 @@ use memmap2::MmapMut;
 use primfuse_dialects::plan::{BUFFER_ALIGNMENT, Step};
 use primfuse_dialects::{CpuTarget, DType, Device, Target};
 
+use super::chooser::Chooser;
 use super::manifest::{Build, Manifest};
 use super::{FileError, PreparedCall, SavedProgram};
 use crate::cpu::NativeCode;
@@ -45,6 +46,7 @@ pub struct LoadedProgram {
     saved: SavedProgram,
     /// A position in the manifest's builds.
     build: usize,
+    pub(super) chooser: Chooser,
     /// The address of each weight on the device.
     pub(super) weights: Vec<u64>,
     /// Dropped before the kernels, as it waits for the calls that run them.
@@ -89,7 +91,8 @@ impl SavedProgram {
             }
         };
         let kernels = build.entries.iter().map(|_| OnceLock::new()).collect();
-        Ok(LoadedProgram { saved: self.clone(), build: position, kernels, weights, memory })
+        let chooser = Chooser::new(&build.variants);
+        Ok(LoadedProgram { saved: self.clone(), build: position, chooser, kernels, weights, memory })
     }
 
     fn best_build(&self, device: Device) -> Result<usize> {

@@ -16,6 +16,7 @@
 //! [`PreparedCall`] is one for given shapes, and runs on the caller's own memory and stream.
 
 mod call;
+mod chooser;
 mod container;
 mod error;
 mod loaded;
