@@ -133,6 +133,16 @@ ops! {
         Pick "pick" { lanes: Vec<usize> },
         /// `(x)`: the `x` of the thread whose number differs by the bits of `xor`, below 32. The whole warp takes part.
         Exchange "exchange" { xor: usize },
+        /// `(a, b, c)`: the warp's `a * b + c` on tensor cores, for a 16 by 16 `a` and a 16 by 8 `b` of `f16` or `bf16`,
+        /// and a 16 by 8 `c` of `f32`. With `g = thread % 32 / 4` and `q = thread % 4`, a thread's lanes are:
+        ///
+        /// - `a`, 8 lanes: rows `g, g, g+8, g+8, g, g, g+8, g+8` at depths `2q, 2q+1, 2q, 2q+1, 2q+8, 2q+9, 2q+8, 2q+9`;
+        /// - `b`, 4 lanes: column `g` at depths `2q, 2q+1, 2q+8, 2q+9`;
+        /// - `c` and the result, 4 lanes: rows `g, g, g+8, g+8` at columns `2q, 2q+1, 2q, 2q+1`.
+        Mma "mma",
+        /// Waits until the launch before this one has ended, and lets the one after start. What precedes this op may
+        /// overlap with that launch. It appears at most once, in the outermost block, and needs sm_90.
+        Await "await",
         /// Waits for every thread of the block, or of the `cluster`, and makes their writes visible.
         Barrier "barrier" { cluster: bool },
         /// Keeps the block alive until every thread of its cluster is here. Unlike a barrier it waits for no write.

@@ -70,6 +70,7 @@ impl OpKind {
                     | KernelOp::Atomic { .. }
                     | KernelOp::Barrier { .. }
                     | KernelOp::Linger
+                    | KernelOp::Await
                     | KernelOp::Assert { .. }
                     | KernelOp::For
                     | KernelOp::If

@@ -118,7 +118,10 @@ pub(super) fn check_kernel(signature: &Signature, op: &KernelOp) -> Result<()> {
             alike && lanes.len() == *count && lanes.iter().all(|&lane| lane < available)
         }
         (KernelOp::Exchange { xor }, [x @ Type::Vector(..)], [result]) => *xor < 32 && x == result,
-        (KernelOp::Barrier { .. } | KernelOp::Linger, [], []) => true,
+        (KernelOp::Mma, [Type::Vector(a, 8), Type::Vector(b, 4), c @ Type::Vector(DType::F32, 4)], [result]) => {
+            a.is_half() && a == b && c == result
+        }
+        (KernelOp::Barrier { .. } | KernelOp::Linger | KernelOp::Await, [], []) => true,
         (KernelOp::LoadPeer, [pointer @ Type::Pointer(_, Space::Shared), index, Type::Vector(DType::I32, 1)], [x]) => {
             x.lanes() == 1 && accesses(pointer, index, x, &[])
         }
