@@ -32,6 +32,14 @@ pub struct Op {
     pub location: Location,
 }
 
+impl Op {
+    /// Calls `visit` on this op and on those nested in it, in order.
+    pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Op)) {
+        visit(self);
+        self.regions.iter().for_each(|region| region.walk(visit));
+    }
+}
+
 /// A sequence of ops. It sees the values of the blocks around it.
 #[derive(Clone, Debug, Default)]
 pub struct Block {
@@ -46,10 +54,7 @@ pub struct Block {
 impl Block {
     /// Calls `visit` on every op, nested ones included, in order.
     pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Op)) {
-        for op in &self.ops {
-            visit(op);
-            op.regions.iter().for_each(|region| region.walk(visit));
-        }
+        self.ops.iter().for_each(|op| op.walk(visit));
     }
 }
 

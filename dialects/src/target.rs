@@ -149,7 +149,26 @@ pub struct Entry {
     pub table: Option<TableLayout>,
 }
 
+impl Function {
+    /// Where `kernel.await` stands among the ops of the outermost block.
+    pub fn await_position(&self) -> Option<usize> {
+        self.body.ops.iter().position(|op| matches!(op.kind, OpKind::Kernel(KernelOp::Await)))
+    }
+
+    /// Whether this is a kernel with a `kernel.mma`.
+    pub fn uses_tensor_cores(&self) -> bool {
+        let mut found = false;
+        self.body.walk(&mut |op| found |= matches!(op.kind, OpKind::Kernel(KernelOp::Mma)));
+        found
+    }
+}
+
 impl Entry {
+    /// Whether every body awaits the launch before it, so that a launch may start before that one has ended.
+    pub fn awaits(&self) -> bool {
+        self.bodies.iter().all(|body| body.await_position().is_some())
+    }
+
     /// The shared memory in bytes that a GPU launch must ask for. It is zero if the code can declare all that it needs.
     pub fn dynamic_shared_bytes(&self) -> usize {
         const MAX_STATIC_BYTES: usize = 48 << 10;

@@ -50,10 +50,21 @@ pub(super) fn build_function<B: Backend>(
     mlir.at(locator.to_mlir(mlir.context, &kernel.location), || mlir.function(signature, build))
 }
 
-/// For each value, whether it is a parameter that is only ever loaded from.
+/// For each value, whether it is a parameter whose memory nothing writes while the kernel runs.
+///
+/// A kernel that awaits starts while the launch before it still writes, and vouches only for what it loads by then.
 fn constant_pointers(kernel: &Function) -> Vec<bool> {
     let mut constant = vec![false; kernel.types.len()];
-    kernel.body.params.iter().for_each(|param| constant[param.index()] = true);
+    match kernel.await_position() {
+        None => kernel.body.params.iter().for_each(|param| constant[param.index()] = true),
+        Some(position) => kernel.body.ops[..position].iter().for_each(|op| {
+            op.walk(&mut |op| {
+                if matches!(op.kind, OpKind::Kernel(KernelOp::Load { .. })) {
+                    constant[op.operands[0].index()] = kernel.body.params.contains(&op.operands[0]);
+                }
+            })
+        }),
+    }
     kernel.body.walk(&mut |op| {
         if !matches!(op.kind, OpKind::Kernel(KernelOp::Load { .. } | KernelOp::Prefetch)) {
             let yielded = op.regions.iter().flat_map(|region| &region.results);
@@ -151,6 +162,13 @@ impl Body<'_, '_> {
                 Some(mlir.pick(operands, lanes.iter().copied()))
             }
             KernelOp::Exchange { xor } => Some(self.backend.exchange(operands[0], xor)?),
+            KernelOp::Mma => {
+                Some(self.backend.mma(operands[0], operands[1], operands[2], self.dtype(op.operands[0]))?)
+            }
+            KernelOp::Await => {
+                self.backend.await_previous()?;
+                None
+            }
             KernelOp::Store { align } => {
                 let x = operands[2];
                 self.backend.store(access(x.ty, align, 3), mlir.cast("arith.extui", x, x.ty.stored()));

@@ -188,6 +188,14 @@ impl Backend for Cpu<'_, '_> {
         Ok(x)
     }
 
+    fn mma(&self, _: Reg, _: Reg, _: Reg, _: DType) -> Result<Reg> {
+        Err(Error::invalid("`kernel.mma` needs a GPU's tensor cores"))
+    }
+
+    fn await_previous(&self) -> Result<()> {
+        Err(Error::invalid("`kernel.await` needs sm_90, not a CPU"))
+    }
+
     fn barrier(&self, _cluster: bool) {}
 
     fn load_peer(&self, access: Access, _rank: Reg) -> Reg {

@@ -38,6 +38,7 @@ enum AtomicOp {
 struct Gpu<'a, 'c> {
     mlir: &'a MlirBuilder<'c>,
     entry_name: &'a str,
+    sm: u32,
     grid: Grid,
     /// How much of the block's shared memory this body has taken.
     shared_bytes: usize,
@@ -57,7 +58,7 @@ fn build_symbols(mlir: &MlirBuilder, locator: Locator, entry: &Entry, target: &G
         ensure!(grid.cluster == 1 || target.sm >= 90, "clusters need sm_90, not sm_{}", target.sm);
         ensure!(grid.cluster == 1 || entry.table.is_none(), "a packed launch cannot have clusters");
         let params = [body::argument_types(kernel, GLOBAL), vec![Ty::I32]].concat();
-        let backend = |_: &[Reg]| Gpu { mlir, entry_name: &entry.name, grid, shared_bytes: 0 };
+        let backend = |_: &[Reg]| Gpu { mlir, entry_name: &entry.name, sm: target.sm, grid, shared_bytes: 0 };
         let gpu = body::build_function(mlir, locator, kernel, number, &params, backend)?;
         shared_bytes = gpu.shared_bytes.max(shared_bytes);
     }
@@ -261,6 +262,24 @@ impl Backend for Gpu<'_, '_> {
             _ if bits % 32 == 0 => mlir.unpack(shuffle(mlir.pack(x, 32)), x.ty),
             _ => mlir.resize(shuffle(mlir.resize(x, 32, false)), lane_bits, false),
         })
+    }
+
+    /// Inline PTX with side effects, which LLVM cannot sink into a branch that only some of the warp takes.
+    fn mma(&self, a: Reg, b: Reg, c: Reg, dtype: DType) -> Result<Reg> {
+        let mlir = self.mlir;
+        let registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}";
+        let ptx = format!("mma.sync.aligned.m16n8k16.row.col.f32.{dtype}.{dtype}.f32 {registers};");
+        let operands = [mlir.pack(a, 32), mlir.pack(b, 32), c].map(|x| mlir.split(x)).concat();
+        let op = inline_ptx(mlir, &ptx, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", &operands).flag("has_side_effects", true);
+        Ok(mlir.join(&op.fields(&[c.ty.with_lanes(1); 4], 4)))
+    }
+
+    fn await_previous(&self) -> Result<()> {
+        ensure!(self.sm >= 90, "`kernel.await` needs sm_90, not sm_{}", self.sm);
+        for ptx in ["griddepcontrol.wait;", "griddepcontrol.launch_dependents;"] {
+            inline_ptx(self.mlir, ptx, "~{memory}", &[]).flag("has_side_effects", true).effect();
+        }
+        Ok(())
     }
 
     fn barrier(&self, cluster: bool) {

@@ -47,12 +47,15 @@ struct Access {
 trait Backend {
     fn thread_id(&self) -> Reg;
     fn shared(&mut self, bytes: usize) -> Result<Reg>;
-    /// `constant` says that the kernel never writes through the access's pointer.
+    /// `constant` says that the kernel may assume that nothing writes through the access's pointer while it runs.
     fn load(&self, access: Access, constant: bool) -> Reg;
     fn store(&self, access: Access, x: Reg);
     fn prefetch(&self, address: Reg);
     fn atomic(&self, access: Access, x: Reg, combine: Combine, dtype: DType) -> Result<()>;
     fn exchange(&self, x: Reg, xor: usize) -> Result<Reg>;
+    /// `dtype` is that of the factors.
+    fn mma(&self, a: Reg, b: Reg, c: Reg, dtype: DType) -> Result<Reg>;
+    fn await_previous(&self) -> Result<()>;
     fn barrier(&self, cluster: bool);
     fn linger(&self) {}
     fn load_peer(&self, access: Access, rank: Reg) -> Reg;

@@ -2,7 +2,7 @@
 
 use super::Signature;
 use crate::{Atom, Block, DType, Device, Expr, GroupOp, HostOp, KernelOp, Prim, Reducer, Result};
-use crate::{Space, Type, VarKind, limits};
+use crate::{Error, Function, OpKind, Space, Type, VarKind, limits};
 
 fn is_index(ty: &Type) -> bool {
     matches!(ty, Type::Vector(DType::I32 | DType::I64, _))
@@ -91,6 +91,19 @@ pub(super) fn check_group(signature: &Signature, op: &GroupOp, axes: &[Expr]) ->
     };
     let scalars = signature.results.iter().all(|result| matches!(result, Type::Vector(_, 1)));
     signature.require(holds && scalars, "needs other operands or results, or names an axis that the group lacks")
+}
+
+/// Every thread must pass a kernel's `await`, and pass it once.
+pub(super) fn check_awaits(kernel: &Function) -> Result<()> {
+    let allowed = kernel.await_position().map(|position| &kernel.body.ops[position]);
+    let mut stray = None;
+    kernel.body.walk(&mut |op| {
+        if matches!(op.kind, OpKind::Kernel(KernelOp::Await)) && !allowed.is_some_and(|own| std::ptr::eq(own, op)) {
+            stray.get_or_insert(op);
+        }
+    });
+    let rule = "`kernel.await` may appear only once, in the outermost block";
+    stray.map_or(Ok(()), |op| Err(Error::invalid(rule).at(&op.location)))
 }
 
 pub(super) fn check_kernel(signature: &Signature, op: &KernelOp) -> Result<()> {

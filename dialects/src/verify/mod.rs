@@ -56,6 +56,7 @@ fn check_function(functions: &Functions, function: &Function) -> Result<()> {
     }
     if let FunctionKind::Kernel { threads, cluster, .. } = function.kind {
         ensure!((1..=1024).contains(&threads) && (1..=16).contains(&cluster), "no GPU runs such a block or cluster");
+        kernel::check_awaits(function)?;
     }
     ensure!(is_program(function) || function.body.results.is_empty(), "only a `func` returns values");
     check_block(functions, function, &function.body, &mut vec![false; function.types.len()])

@@ -4,13 +4,16 @@ use std::ffi::{CStr, CString, c_void};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cudarc::driver::{result, sys};
+use cudarc::driver::{DriverError, result, sys};
 use primfuse_dialects::{Entry, FunctionKind, TableLayout};
 use smallvec::SmallVec;
 
-use super::context::{Context, Describe, outside_capture};
+use super::context::{Context, Describe, driver_version, outside_capture};
 use super::{Stream, is_capturing};
 use crate::{Error, Result};
+
+/// CUDA 12.3, the first whose stream capture can record a launch that overlaps with the one before it.
+const MIN_OVERLAP_DRIVER_VERSION: i32 = 12030;
 
 /// What every launch of an entry has in common.
 #[derive(Clone, Copy)]
@@ -19,6 +22,8 @@ pub(crate) struct BlockShape {
     /// The shared memory to ask for, beyond what the code declares.
     pub shared_bytes: u32,
     pub table: Option<TableLayout>,
+    /// See [`Entry::awaits`].
+    pub awaits: bool,
 }
 
 impl BlockShape {
@@ -26,7 +31,8 @@ impl BlockShape {
         let Some(&FunctionKind::Kernel { threads, .. }) = entry.bodies.first().map(|body| &body.kind) else {
             return Err(Error::invalid(format!("{} is not a kernel", entry.name)));
         };
-        Ok(Self { threads: threads as u32, shared_bytes: entry.dynamic_shared_bytes() as u32, table: entry.table })
+        let shared_bytes = entry.dynamic_shared_bytes() as u32;
+        Ok(Self { threads: threads as u32, shared_bytes, table: entry.table, awaits: entry.awaits() })
     }
 }
 
@@ -38,6 +44,8 @@ pub(crate) struct CudaKernel {
     module: sys::CUmodule,
     function: sys::CUfunction,
     shape: BlockShape,
+    /// Whether a launch may start before the one before it has ended. If not, an await has nothing to wait for.
+    overlaps: bool,
     /// Whether a CUDA graph has recorded a launch. That graph may outlive the kernel's owner, so the module must stay.
     is_captured: AtomicBool,
 }
@@ -54,12 +62,21 @@ impl CudaKernel {
         };
         let context = Context::of(ordinal)?;
         let _current = context.enter()?;
+        let overlaps = shape.awaits && driver_version()? >= MIN_OVERLAP_DRIVER_VERSION;
         outside_capture(|| {
             let module = load_module(&text, name)?;
             let (function, shared_bytes) = (std::ptr::null_mut(), shape.shared_bytes);
             // Built before the lookup, so that a failure unloads the module.
-            let mut kernel =
-                Self { ordinal, name: name.into(), context, module, function, shape, is_captured: false.into() };
+            let mut kernel = Self {
+                ordinal,
+                name: name.into(),
+                context,
+                module,
+                function,
+                shape,
+                overlaps,
+                is_captured: false.into(),
+            };
             // SAFETY: the module has just been loaded in the current context.
             kernel.function = unsafe { result::module::get_function(module, symbol) }.describe("loading a kernel")?;
             if shared_bytes > 0 {
@@ -92,9 +109,44 @@ impl CudaKernel {
         let (grid, block) = ((blocks, 1, 1), (self.shape.threads, 1, 1));
         // SAFETY: the caller vouches for the words and the stream. The PTX declares its cluster.
         let launched = unsafe {
-            result::launch_kernel(self.function, grid, block, self.shape.shared_bytes, stream.0.cast(), &mut params)
+            if self.overlaps {
+                self.launch_overlapping(stream, blocks, &mut params)
+            } else {
+                result::launch_kernel(self.function, grid, block, self.shape.shared_bytes, stream.0.cast(), &mut params)
+            }
         };
         launched.or_else(|error| Err(error).describe(&format!("launching {}", self.name)))
+    }
+
+    /// A programmatic dependent launch.
+    ///
+    /// # Safety
+    ///
+    /// As for [`CudaKernel::launch`], with the address of each parameter. The context must be current.
+    unsafe fn launch_overlapping(
+        &self,
+        stream: Stream,
+        blocks: u32,
+        params: &mut [*mut c_void],
+    ) -> Result<(), DriverError> {
+        let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
+        value.programmaticStreamSerializationAllowed = 1;
+        let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        let mut attribute = sys::CUlaunchAttribute { id, pad: [0; 4], value };
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.shape.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shape.shared_bytes,
+            hStream: stream.0.cast(),
+            attrs: &raw mut attribute,
+            numAttrs: 1,
+        };
+        // SAFETY: the caller vouches for the parameters and the stream, and the attribute outlives the call.
+        unsafe { sys::cuLaunchKernelEx(&config, self.function, params.as_mut_ptr(), std::ptr::null_mut()) }.result()
     }
 }
 

@@ -11,7 +11,7 @@ impl Executable {
     /// Runs the plan's kernels in the simulator, whichever machine they were scheduled for, on host tensors.
     ///
     /// An access that is out of bounds, misaligned, of unwritten memory or part of a race is an [`Error::Hazard`], and
-    /// so is a barrier or exchange that only some of its threads reach.
+    /// so is a barrier, exchange or `mma` that only some of its threads reach.
     pub fn simulated(plan: Plan) -> Result<Self> {
         if let Some(placed) = plan.entries.iter().find(|placed| placed.device != Device::Cpu) {
             return Err(Error::invalid(format!("the simulator needs tensors on the CPU, not on {}", placed.device)));

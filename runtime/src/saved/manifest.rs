@@ -57,6 +57,9 @@ pub(super) struct StoredEntry {
     pub shared_bytes: u32,
     /// The rows of a packed launch's table, and the words of each.
     pub table: Option<(usize, usize)>,
+    /// Whether a launch may start before the one before it has ended.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits: bool,
 }
 
 /// The program for one class of sizes.
@@ -87,7 +90,7 @@ impl Build {
 impl StoredEntry {
     pub(super) fn block_shape(&self) -> BlockShape {
         let table = self.table.map(|(capacity, row_words)| TableLayout { capacity, row_words });
-        BlockShape { threads: self.threads, shared_bytes: self.shared_bytes, table }
+        BlockShape { threads: self.threads, shared_bytes: self.shared_bytes, table, awaits: self.awaits }
     }
 }
 

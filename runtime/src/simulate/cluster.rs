@@ -5,7 +5,7 @@ use primfuse_dialects::{Block, DType, Fault, KernelOp, Op, OpKind, Prim, Scalar,
 
 use super::memory::Memory;
 use super::races::Clock;
-use super::{Grid, Simulation, WARP, hazard, mark_data_dependent};
+use super::{Grid, Simulation, WARP, hazard, mark_data_dependent, mma};
 use crate::tensor::zeros;
 use crate::{Error, Result, bits};
 
@@ -131,13 +131,20 @@ impl<'a> Cluster<'a> {
             KernelOp::Load { align } => self.load(op, align, active)?,
             KernelOp::Store { align } => self.store(op, align, None, active)?,
             KernelOp::Atomic { combine } => self.store(op, 1, Some(combine), active)?,
-            KernelOp::Prefetch => {}
+            KernelOp::Prefetch | KernelOp::Await => {}
             KernelOp::LoadPeer => self.load_peer(op, active)?,
             KernelOp::Pick { ref lanes } => self.pick(op, lanes, active),
             KernelOp::Exchange { xor } => {
                 self.require_all(op, active, WARP, "warp")?;
                 let x = op.operands[0].index();
                 self.define(op.results[0], active, |registers, thread, lane| registers[x].lane(thread ^ xor, lane));
+            }
+            KernelOp::Mma => {
+                self.require_all(op, active, WARP, "warp")?;
+                let (dtype, operands) = (self.dtype(op.operands[0]), [0, 1, 2].map(|at| op.operands[at].index()));
+                self.define(op.results[0], active, |registers, thread, lane| {
+                    mma::result(operands.map(|operand| &registers[operand]), dtype, thread, lane)
+                });
             }
             KernelOp::Linger => {
                 self.require_all(op, active, self.threads * self.blocks, "cluster")?;

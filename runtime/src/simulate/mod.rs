@@ -6,6 +6,7 @@
 mod access;
 mod cluster;
 mod memory;
+mod mma;
 mod races;
 
 use std::ops::Range;
@@ -115,6 +116,8 @@ fn check_grid(grid: &Grid, threads: usize, cluster: usize) -> Result<(), String>
         Err(format!("{} blocks are not whole clusters of {cluster}", grid.blocks))
     } else if cluster > 1 && gpu.sm < 90 {
         Err(format!("sm_{} has no clusters", gpu.sm))
+    } else if grid.kernel.await_position().is_some() && gpu.sm < 90 {
+        Err(format!("sm_{} cannot await a launch", gpu.sm))
     } else {
         Ok(())
     }

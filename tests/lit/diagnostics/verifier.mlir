@@ -45,3 +45,19 @@ func @launches_name_kernels(%x: tensor<4xf32>) {
 func @dialects_keep_their_places() {
   %0 = kernel.thread_id() : i32 // expected-error {{cannot appear in this kind of function}}
 }
+
+// -----
+
+kernel @awaits_once() grid(blocks = 1, threads = 32, cluster = 1) {
+  kernel.await()
+  kernel.await() // expected-error {{may appear only once, in the outermost block}}
+}
+
+// -----
+
+kernel @awaits_in_every_thread() grid(blocks = 1, threads = 32, cluster = 1) {
+  %count = kernel.thread_id() : i32
+  kernel.for(%count) (%step: i32) {
+    kernel.await() // expected-error {{may appear only once, in the outermost block}}
+  }
+}
