@@ -7,13 +7,16 @@ mod bounds;
 mod divide;
 mod print;
 mod product;
+mod scratch;
 mod solve;
 
 use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::Arc;
 
+use bumpalo::collections::Vec as ScratchVec;
 pub(crate) use product::CheckedProduct;
 use product::Product;
+use scratch::with_scratch;
 use smallvec::SmallVec;
 pub use solve::Linear;
 
@@ -108,6 +111,12 @@ impl Atom {
             Self::Var(_) => true,
             Self::Binary(_, left, right) => left.has_vars() || right.has_vars(),
         }
+    }
+}
+
+impl Term {
+    fn take(&mut self) -> Self {
+        Self { factors: std::mem::take(&mut self.factors), coefficient: self.coefficient }
     }
 }
 
@@ -230,7 +239,13 @@ impl Expr {
 
     /// Replaces each atom for which `replace` answers, and simplifies what results.
     pub fn substitute(&self, replace: &mut impl FnMut(&Atom) -> Option<Self>) -> Self {
-        let mut summands = Vec::new();
+        if self.terms.is_none() {
+            return self.clone();
+        }
+        with_scratch(|arena| self.substitute_in(ScratchVec::with_capacity_in(self.width(), arena), replace))
+    }
+
+    fn substitute_in(&self, mut summands: ScratchVec<Term>, replace: &mut impl FnMut(&Atom) -> Option<Self>) -> Self {
         for term in self.terms() {
             let mut product = Product::of(term.coefficient);
             for atom in &term.factors {
@@ -244,7 +259,7 @@ impl Expr {
             }
             summands.extend(product.finish().summands());
         }
-        Self::from_terms(summands) + self.constant
+        Self::normalize(summands) + self.constant
     }
 
     /// The value, given that of each symbol and variable. `None` if one is unknown or a divisor is not positive.
@@ -271,8 +286,11 @@ impl Expr {
 
     /// The sum of `terms`, in any order.
     pub fn from_terms(terms: impl IntoIterator<Item = Term>) -> Self {
+        with_scratch(|arena| Self::normalize(ScratchVec::from_iter_in(terms, arena)))
+    }
+
+    fn normalize(mut sorted: ScratchVec<Term>) -> Self {
         interrupt::checkpoint();
-        let mut sorted: Vec<Term> = terms.into_iter().collect();
         sorted.sort_by(|a, b| a.factors.cmp(&b.factors));
         sorted.dedup_by(|next, kept| {
             let alike = next.factors == kept.factors;
@@ -283,7 +301,7 @@ impl Expr {
         });
         let constant = sorted.first().filter(|term| term.factors.is_empty()).map_or(0, |term| term.coefficient);
         sorted.retain(|term| term.coefficient != 0 && !term.factors.is_empty());
-        Self { terms: (!sorted.is_empty()).then(|| sorted.into()), constant }
+        Self { terms: (!sorted.is_empty()).then(|| (0..sorted.len()).map(|at| sorted[at].take()).collect()), constant }
     }
 
     fn plus(&self, other: &Self) -> Self {

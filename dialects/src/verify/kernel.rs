@@ -113,7 +113,7 @@ pub(super) fn check_kernel(signature: &Signature, op: &KernelOp) -> Result<()> {
         points_to(pointer, x) && is_index(index) && spans(index) && masked
     };
     let types = |values: &[crate::Value]| values.iter().map(|&value| signature.function.ty(value)).collect::<Vec<_>>();
-    let yields_results = |region: &Block| types(&region.results) == signature.results;
+    let yields_results = |region: &Block| types(&region.results) == signature.results[..];
     let holds = match (op, &signature.operands[..], &signature.results[..]) {
         (KernelOp::BlockId | KernelOp::ThreadId, [], [result]) => is_scalar_index(result),
         (KernelOp::Shared { .. }, [], [result]) => matches!(result, Type::Pointer(_, Space::Shared)),
@@ -143,7 +143,7 @@ pub(super) fn check_kernel(signature: &Signature, op: &KernelOp) -> Result<()> {
             let body = &signature.op.regions[0];
             is_scalar_index(count)
                 && initial == results
-                && types(&body.params) == signature.operands
+                && types(&body.params) == signature.operands[..]
                 && yields_results(body)
         }
         (KernelOp::If, [Type::Vector(DType::Bool, 1)], _) => {

@@ -5,6 +5,7 @@ mod mapping;
 mod prims;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::{
     Block, DType, Error, Expr, Function, FunctionKind, HostOp, Module, Op, OpKind, Prim, Result, Stage, Type, Value,
@@ -128,8 +129,8 @@ fn check_launch(functions: &Functions, function: &Function, op: &Op) -> Result<(
 struct Signature<'f> {
     function: &'f Function,
     op: &'f Op,
-    operands: Vec<&'f Type>,
-    results: Vec<&'f Type>,
+    operands: SmallVec<[&'f Type; 4]>,
+    results: SmallVec<[&'f Type; 4]>,
 }
 
 impl<'f> Signature<'f> {

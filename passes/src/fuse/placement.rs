@@ -12,6 +12,8 @@
 //! r = s + t + m    returned                                     stored, in the result
 //! ```
 
+use bumpalo::Bump;
+use bumpalo::collections::Vec as ArenaVec;
 use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, ScalarOp, TensorType, Value, interrupt};
 
 /// Reductions up to this many elements, such as a 3 by 3 window, become plain expressions.
@@ -37,42 +39,64 @@ const MANY_REPEATS: f64 = 8.0;
 const APPROXIMATE_COST: f64 = 0.4;
 
 /// Weights by the value that they stem from, so that a shared subexpression counts once.
-#[derive(Clone, Default)]
-struct Tally(Vec<(Value, f64)>);
+///
+/// They lie in an arena, sorted by value, and a recipe shares those of its operand until it changes them.
+#[derive(Clone, Copy, Default)]
+struct Tally<'a>(&'a [(Value, f64)]);
 
-impl Tally {
-    fn total(&self) -> f64 {
+impl<'a> Tally<'a> {
+    fn one(arena: &'a Bump, value: Value, weight: f64) -> Self {
+        Self(arena.alloc([(value, weight)]))
+    }
+
+    fn total(self) -> f64 {
         self.0.iter().map(|(_, weight)| weight).sum()
     }
 
-    fn include(&mut self, other: &Self) {
-        self.0.extend_from_slice(&other.0);
-        self.0.sort_by_key(|(value, _)| *value);
-        self.0.dedup_by_key(|(value, _)| *value);
+    fn include(&mut self, arena: &'a Bump, other: Self) {
+        if self.0.is_empty() {
+            *self = other;
+        } else if !other.0.is_empty() && !std::ptr::eq(self.0, other.0) {
+            let mut all = ArenaVec::with_capacity_in(self.0.len() + other.0.len(), arena);
+            all.extend_from_slices_copy(&[self.0, other.0]);
+            all.sort_by_key(|(value, _)| *value);
+            all.dedup_by_key(|(value, _)| *value);
+            self.0 = all.into_bump_slice();
+        }
     }
 
     /// The whole tally under one name: what lies behind a view is not shared with other views of it.
-    fn collapse(&mut self, value: Value, scale: f64) {
-        self.0 = vec![(value, self.total() * scale)];
+    fn collapse(&mut self, arena: &'a Bump, value: Value, scale: f64) {
+        *self = Self::one(arena, value, self.total() * scale);
+    }
+
+    /// Adds to the weight of `value`, which is the latest.
+    fn add(&mut self, arena: &'a Bump, value: Value, weight: f64) {
+        let (earlier, own) = match self.0.split_last() {
+            Some((&(last, own), earlier)) if last == value => (earlier, own),
+            _ => (self.0, 0.0),
+        };
+        let entry = |at: usize| earlier.get(at).copied().unwrap_or((value, own + weight));
+        self.0 = arena.alloc_slice_fill_with(earlier.len() + 1, entry);
     }
 }
 
 /// What recomputing a value takes.
-#[derive(Clone, Default)]
-struct Recipe {
-    instructions: Tally,
-    ops: Tally,
-    reads: Tally,
-    bytes: Tally,
+#[derive(Clone, Copy, Default)]
+struct Recipe<'a> {
+    instructions: Tally<'a>,
+    ops: Tally<'a>,
+    reads: Tally<'a>,
+    bytes: Tally<'a>,
 }
 
-impl Recipe {
+impl<'a> Recipe<'a> {
     /// Reading `value` from memory.
-    fn read(value: Value, bytes: f64) -> Self {
-        Self { reads: Tally(vec![(value, 1.0)]), bytes: Tally(vec![(value, bytes)]), ..Self::default() }
+    fn read(arena: &'a Bump, value: Value, bytes: f64) -> Self {
+        Self { reads: Tally::one(arena, value, 1.0), bytes: Tally::one(arena, value, bytes), ..Self::default() }
     }
 
-    fn tallies(&mut self) -> [&mut Tally; 4] {
+    fn tallies(&mut self) -> [&mut Tally<'a>; 4] {
         [&mut self.instructions, &mut self.ops, &mut self.reads, &mut self.bytes]
     }
 }
@@ -107,6 +131,7 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
     let bytes = |value: Value| numel(value) * function.ty(value).dtype().map_or(0, |dtype| dtype.size()) as f64;
     let Demand { uses, repeated, spreads, written } = demand(function, &numel);
     let mut placements = vec![Placement::Required; function.types.len()];
+    let arena = &Bump::new();
     let mut recipes: Vec<Option<Recipe>> = vec![None; function.types.len()];
     for op in &function.body.ops {
         interrupt::checkpoint();
@@ -114,21 +139,21 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
         let Some(work) = own_work(function, op, spreads[result.index()]) else { continue };
         let mut recipe = Recipe::default();
         for (position, &operand) in op.operands.iter().enumerate() {
-            let mut part = recipes[operand.index()].clone().unwrap_or_else(|| Recipe::read(operand, bytes(operand)));
+            let mut part = recipes[operand.index()].unwrap_or_else(|| Recipe::read(arena, operand, bytes(operand)));
             // Operands share work only where they are needed at the same index.
             match op.kind {
                 OpKind::Prim(Prim::Gather { .. }) if position == 0 => {
-                    part.tallies().into_iter().for_each(|tally| tally.collapse(result, 1.0));
+                    part.tallies().into_iter().for_each(|tally| tally.collapse(arena, result, 1.0));
                 }
                 // An element reads only one part, but the code of each is there.
                 OpKind::Prim(Prim::Cat { .. }) => {
                     for (tally, own) in [(&mut recipe.ops, &mut part.ops), (&mut recipe.reads, &mut part.reads)] {
-                        *tally = Tally(vec![(result, tally.total() + std::mem::take(own).total())]);
+                        *tally = Tally::one(arena, result, tally.total() + std::mem::take(own).total());
                     }
                 }
                 _ => {}
             }
-            recipe.tallies().into_iter().zip(part.tallies()).for_each(|(tally, more)| tally.include(more));
+            recipe.tallies().into_iter().zip(part.tallies()).for_each(|(tally, more)| tally.include(arena, *more));
         }
         if let (OpKind::Prim(prim), Some(&source)) = (&op.kind, op.operands.first()) {
             let ratio = numel(result) / numel(source).max(1.0);
@@ -138,16 +163,12 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
                 1.0
             };
             for tally in [&mut recipe.instructions, &mut recipe.ops, &mut recipe.reads] {
-                tally.collapse(result, copies);
+                tally.collapse(arena, result, copies);
             }
-            recipe.bytes.collapse(result, if copies > 1.0 { 1.0 } else { ratio.min(1.0) });
+            recipe.bytes.collapse(arena, result, if copies > 1.0 { 1.0 } else { ratio.min(1.0) });
         }
-        for (tally, weight) in [(&mut recipe.instructions, work), (&mut recipe.ops, 1.0)] {
-            match tally.0.last_mut() {
-                Some((value, total)) if *value == result => *total += weight,
-                _ => tally.0.push((result, weight)),
-            }
-        }
+        recipe.instructions.add(arena, result, work);
+        recipe.ops.add(arena, result, 1.0);
 
         let (instructions, read, own) = (recipe.instructions.total(), recipe.bytes.total(), bytes(result));
         let too_large = recipe.ops.total() > MAX_INLINE_OPS as f64 || recipe.reads.total() > MAX_INLINE_READS as f64;

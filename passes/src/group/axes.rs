@@ -1,6 +1,7 @@
 //! The order and number of a group's axes, chosen so that its accesses are affine and follow memory.
 
 use primfuse_dialects::{Atom, Binary, DType, Expr, VarKind};
+use smallvec::SmallVec;
 
 use super::{BufferId, Group, Kind};
 
@@ -20,7 +21,7 @@ pub(crate) struct Access {
     pub dtype: DType,
     pub is_write: bool,
     /// How far one step along each axis moves it, in elements.
-    pub strides: Vec<i64>,
+    pub strides: SmallVec<[i64; 4]>,
     /// The distinct bytes that it touches.
     pub bytes: i64,
 }
@@ -51,7 +52,7 @@ impl Group {
                 let moved = [1, last].map(|step| at(step).abs_diff(first).div_ceil(step as u64) as i64);
                 if moved[0] != 0 { moved[0] } else { moved[1] }
             };
-            let strides: Vec<i64> = (0..self.axes.len()).map(stride).collect();
+            let strides: SmallVec<[i64; 4]> = (0..self.axes.len()).map(stride).collect();
             let extents = self.axes.iter().zip(&strides).filter(|(_, stride)| **stride != 0);
             let bytes = extents.fold(dtype.size() as i64, |bytes, (extent, _)| bytes.saturating_mul(hint(extent)));
             Access { buffer, index: index.clone(), dtype, is_write, strides, bytes }

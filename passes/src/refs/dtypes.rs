@@ -2,10 +2,21 @@
 //!
 //! Such a call stays opaque, so PyTorch raises its own error. A rule that is too strict therefore costs only speed.
 
+use std::sync::LazyLock;
+
 use primfuse_dialects::{DType, Device, Scalar};
+use rustc_hash::FxHashMap;
 
 /// Whether eager takes tensors of these dtypes, of which there is at least one, on a GPU or else the CPU.
 type Rule = fn(&[DType], bool) -> bool;
+
+pub(super) static RULES_BY_NAME: LazyLock<FxHashMap<&str, Vec<Rule>>> = LazyLock::new(|| {
+    let mut rules = FxHashMap::<_, Vec<_>>::default();
+    for (rule, names) in RULES {
+        names.split_whitespace().for_each(|name| rules.entry(name).or_default().push(*rule));
+    }
+    rules
+});
 
 const RULES: &[(Rule, &str)] = &[
     (
@@ -106,9 +117,8 @@ fn has_wide_parameters(dtypes: &[DType]) -> bool {
 
 /// Whether eager runs the aten op `name` on tensor arguments of these dtypes, in the order of its schema.
 pub fn eager_takes(name: &str, dtypes: &[DType], device: Device) -> bool {
-    let mut rules =
-        RULES.iter().filter(|(_, names)| names.contains(name) && names.split_whitespace().any(|own| own == name));
-    dtypes.is_empty() || rules.all(|(rule, _)| rule(dtypes, device != Device::Cpu))
+    let mut rules = RULES_BY_NAME.get(name).into_iter().flatten();
+    dtypes.is_empty() || rules.all(|rule| rule(dtypes, device != Device::Cpu))
 }
 
 /// Whether eager converts `value` to `dtype` to fill a tensor with. It lets a negative integer wrap into `u8`.

@@ -46,6 +46,8 @@ pub(crate) use table::Strides;
 use table::{Row, Table};
 
 static TABLE: LazyLock<Table> = LazyLock::new(|| {
+    // What is built at its first use must exist before a fork.
+    LazyLock::force(&dtypes::RULES_BY_NAME);
     let mut table = Table::default();
     activation::register(&mut table);
     arithmetic::register(&mut table);

@@ -42,7 +42,8 @@ pub fn read(text: &str, file: &str) -> Result<Module> {
 /// constant `size` for each `int`, all in constant sizes. A module's `self` is not an input. Tuples and lists among
 /// the inputs and outputs are flattened.
 pub fn import_torchscript(text: &str, file: &str, examples: Option<&[Type]>) -> Result<Function> {
-    let graph = syntax::parse(text, file)?;
+    let arena = bumpalo::Bump::new();
+    let graph = syntax::parse(text, file, &arena)?;
     let builder =
         Builder::new(&Function { location: graph.location.clone(), ..Function::new("main", FunctionKind::Program) });
     let mut importer = Importer {

@@ -1,5 +1,7 @@
 //! The text that PyTorch prints for a `torch.Graph`.
 
+use bumpalo::Bump;
+use bumpalo::collections::Vec as TreeVec;
 use primfuse_dialects::{Cursor, DType, Device, Error, Expr, Layout, Location, Result, TensorType, limits};
 
 /// PyTorch writes source positions after `#`. The other kind is what test files use.
@@ -46,12 +48,12 @@ pub(super) enum Annotation<'t> {
 }
 
 pub(super) struct Node<'t> {
-    pub results: Vec<Declaration<'t>>,
+    pub results: TreeVec<'t, Declaration<'t>>,
     pub namespace: &'t str,
     pub name: &'t str,
     /// Each attribute's name, and the text of its value.
     pub attributes: Vec<(&'t str, &'t str)>,
-    pub inputs: Vec<Name<'t>>,
+    pub inputs: TreeVec<'t, Name<'t>>,
     pub location: Location,
 }
 
@@ -66,7 +68,8 @@ pub fn is_torchscript(text: &str) -> bool {
     Cursor::new(text, "", COMMENTS).is_ok_and(|cursor| cursor.peek_name() == "graph")
 }
 
-pub(super) fn parse<'t>(text: &'t str, file: &str) -> Result<Graph<'t>> {
+/// The tree's many short lists go into `arena`.
+pub(super) fn parse<'t>(text: &'t str, file: &str, arena: &'t Bump) -> Result<Graph<'t>> {
     let cursor = &mut Cursor::new(text, file, COMMENTS)?;
     let location = cursor.location();
     cursor.expect("graph")?;
@@ -75,7 +78,7 @@ pub(super) fn parse<'t>(text: &'t str, file: &str) -> Result<Graph<'t>> {
     let mut nodes = Vec::new();
     while !cursor.eat("return") {
         limits::check_ops(nodes.len() + 1).map_err(|error| error.at(&cursor.location()))?;
-        nodes.push(node(cursor)?);
+        nodes.push(node(cursor, arena)?);
     }
     let outputs = Cursor::list(cursor, "(", ")", name)?;
     if !cursor.rest().is_empty() {
@@ -106,8 +109,8 @@ fn declaration<'t>(cursor: &mut Cursor<'t>) -> Result<Declaration<'t>> {
     Ok(Declaration { name, annotation })
 }
 
-fn node<'t>(cursor: &mut Cursor<'t>) -> Result<Node<'t>> {
-    let mut results = Vec::new();
+fn node<'t>(cursor: &mut Cursor<'t>, arena: &'t Bump) -> Result<Node<'t>> {
+    let (mut results, mut inputs) = (TreeVec::with_capacity_in(1, arena), TreeVec::new_in(arena));
     while !cursor.eat("=") {
         if results.is_empty() && !cursor.rest().starts_with('%') {
             return Err(cursor.expected("a node or `return`"));
@@ -125,7 +128,7 @@ fn node<'t>(cursor: &mut Cursor<'t>) -> Result<Node<'t>> {
     let operator = cursor.name("an operator")?;
     let attributes =
         if cursor.rest().starts_with('[') { Cursor::list(cursor, "[", "]", attribute)? } else { Vec::new() };
-    let inputs = Cursor::list(cursor, "(", ")", name)?;
+    Cursor::list(cursor, "(", ")", |cursor| name(cursor).map(|input| inputs.push(input)))?;
     if cursor.eat(",") {
         if cursor.peek_name() != "scope" {
             return Err(cursor.expected("`scope`"));
