@@ -17,7 +17,7 @@ pub use fuse::{Fused, Refusal, fuse};
 pub use manager::{Pass, PassManager, initialize};
 pub use padding::MatrixProduct;
 pub use plan::{check_standalone, plan, standalone, take_products};
-pub use refs::{eager_takes, ref_names};
+pub use refs::{eager_takes, has_few_queries, ref_names};
 pub use schedule::{Scheduling, schedule};
 pub use simplify::simplify;
 pub use torchscript::{import_torchscript, is_torchscript, read};

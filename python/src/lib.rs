@@ -44,6 +44,12 @@ fn eager_takes(name: &str, dtypes: Vec<String>, on_gpu: bool) -> bool {
     known.is_some_and(|dtypes| primfuse::passes::eager_takes(name, &dtypes, device(on_gpu)))
 }
 
+/// See [`primfuse::passes::has_few_queries`].
+#[pyfunction]
+fn has_few_queries(queries: i64, sharing_heads: i64) -> bool {
+    primfuse::passes::has_few_queries(queries, sharing_heads)
+}
+
 /// See [`MatrixProduct::padding`].
 #[pyfunction]
 fn product_padding(dtype: &str, on_gpu: bool, sides: [u64; 3], transposed: [bool; 2]) -> Option<[u64; 3]> {
@@ -90,6 +96,7 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(reset_stats, module)?)?;
     module.add_function(wrap_pyfunction!(has_ref, module)?)?;
     module.add_function(wrap_pyfunction!(eager_takes, module)?)?;
+    module.add_function(wrap_pyfunction!(has_few_queries, module)?)?;
     module.add_function(wrap_pyfunction!(product_padding, module)?)?;
     module.add_function(wrap_pyfunction!(torch::any_is_lazy, module)?)?;
     module.add_function(wrap_pyfunction!(opt_main, module)?)?;

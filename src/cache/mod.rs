@@ -13,7 +13,7 @@ use std::fmt::Write;
 use std::sync::{Arc, PoisonError};
 
 use primfuse_codegen::{Format, compile_numbered, emit, quoted_locations, resolve_lines};
-use primfuse_dialects::Entry;
+use primfuse_dialects::{Block, Entry, Location};
 use primfuse_dialects::plan::PlacedEntry;
 use primfuse_runtime::Kernel;
 use primfuse_runtime::saved::Code;
@@ -29,9 +29,9 @@ pub(crate) fn kernels(entries: &[PlacedEntry]) -> Result<Vec<Arc<Kernel>>> {
     in_parallel(entries.to_vec(), kernel)
 }
 
-/// The code of each entry, which is not loaded, and so may be for another machine.
+/// The code of each entry, which is not loaded, and so may be for another machine. It names no folder of this one.
 pub(crate) fn code(entries: &[&PlacedEntry]) -> Result<Vec<Code>> {
-    in_parallel(entries.iter().copied().cloned().collect(), |placed| {
+    in_parallel(entries.iter().map(|&placed| without_folders(placed)).collect(), |placed| {
         let key = disk_key(placed, &key(placed));
         let (name, bytes) = match read(placed, &key) {
             Some(found) => {
@@ -42,6 +42,24 @@ pub(crate) fn code(entries: &[&PlacedEntry]) -> Result<Vec<Code>> {
         };
         Ok(Code { name, bytes })
     })
+}
+
+fn without_folders(placed: &PlacedEntry) -> PlacedEntry {
+    fn strip(location: &mut Location) {
+        location.file = location.file.as_deref().and_then(|file| file.rsplit('/').next()).map(Arc::from);
+    }
+    fn strip_block(block: &mut Block) {
+        for op in &mut block.ops {
+            strip(&mut op.location);
+            op.regions.iter_mut().for_each(strip_block);
+        }
+    }
+    let mut placed = placed.clone();
+    for body in &mut placed.entry.bodies {
+        strip(&mut body.location);
+        strip_block(&mut body.body);
+    }
+    placed
 }
 
 /// The MLIR of each entry. It is not kept, but is built on the workers too, where MLIR's locks are safe from forks.

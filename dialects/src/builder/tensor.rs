@@ -165,6 +165,15 @@ impl<'b> Val<'b> {
         self.builder.op(Prim::Reduce { kind, dims }, &[self], ty)
     }
 
+    /// The matrix product with `right`, summed in `dtype`. See [`Prim::Contract`].
+    pub fn contract(self, right: Self, dtype: DType) -> Self {
+        let mut shape = self.shape();
+        shape.pop();
+        shape.push(right.extent(shape.len()));
+        let ty = TensorType::new(dtype, shape, self.device());
+        self.builder.op(Prim::Contract { alpha: None, beta: None }, &[self, right], ty)
+    }
+
     /// The running `combine` along `dim`.
     pub fn scan(self, combine: Combine, dim: usize) -> Self {
         self.builder.op(Prim::Scan { combine, dim }, &[self], self.ty().mapped(self.dtype()))

@@ -47,6 +47,8 @@ impl Field for Member {
 pub enum Reducer {
     /// The value; or the value and then its position.
     Plain(Reduction),
+    /// The sum of the products of two factors, which are widened to its dtype.
+    Dot,
     /// A finite shift near the maximum, and the sum of `exp(x - shift)`.
     SumExp,
     /// The count, the mean, and the sum of squared deviations from the mean.
@@ -54,12 +56,13 @@ pub enum Reducer {
 }
 
 impl Reducer {
-    const ONLINE: [(Self, &str); 2] = [(Self::SumExp, "sum_exp"), (Self::Moments, "moments")];
+    const NAMED: [(Self, &str); 3] = [(Self::Dot, "dot"), (Self::SumExp, "sum_exp"), (Self::Moments, "moments")];
 
     /// How many values its state has.
     pub fn parts(self) -> usize {
         match self {
             Self::Plain(kind) => 1 + usize::from(kind.is_positional()),
+            Self::Dot => 1,
             Self::SumExp => 2,
             Self::Moments => 3,
         }
@@ -71,12 +74,12 @@ impl Field for Reducer {
         if let Self::Plain(kind) = self {
             return kind.to_attr();
         }
-        Attr::Word(Self::ONLINE.iter().filter(|(own, _)| own == self).map(|(_, word)| *word).collect())
+        Attr::Word(Self::NAMED.iter().filter(|(own, _)| own == self).map(|(_, word)| *word).collect())
     }
 
     fn from_attr(attr: &Attr) -> Option<Self> {
-        let online = Self::ONLINE.into_iter().map(|(reducer, _)| reducer).find(|reducer| reducer.to_attr() == *attr);
-        online.or(Reduction::from_attr(attr).map(Self::Plain))
+        let named = Self::NAMED.into_iter().map(|(reducer, _)| reducer).find(|reducer| reducer.to_attr() == *attr);
+        named.or(Reduction::from_attr(attr).map(Self::Plain))
     }
 }
 

@@ -68,6 +68,17 @@ ops! {
         Sweep "sweep" { trips: Option<Expr> },
         /// One vector of the latest sweep. `held_at` is its place in the block's copy of the held reads.
         Point "point" { axes: Vec<Expr>, lanes: Vec<usize>, mask: Vec<Expr>, held_at: Option<Expr> },
+        /// Says that the group is a product on tensor cores, and that the sweeps' points are those of its wide factors.
+        ///
+        /// A thread has `height` wide rows, and a block `width` of those and `columns` narrow ones. Each `sharing`
+        /// consecutive warps have the same rows. A step of a sweep is a point for each of the thread's rows if lanes run
+        /// `along_depth`, and else one for each depth; and a partner for each 8 columns. A second mapping may follow,
+        /// by which the block computes the narrow factors into shared memory, `pitch` elements apart.
+        Tiles "tiles" { along_depth: bool, height: usize, width: usize, columns: usize, sharing: usize, pitch: usize },
+        /// As a point, for the narrow factors. `held_at` is its place in shared memory.
+        Partner "partner" { axes: Vec<Expr>, lanes: Vec<usize>, mask: Vec<Expr>, held_at: Option<Expr> },
+        /// A row that the thread finishes, from the sums at `held_at` among the block's `columns` by `width`.
+        Result "result" { axes: Vec<Expr>, mask: Vec<Expr>, held_at: Expr },
         /// `(pointer)`: the block moves `capacity` elements from `start` through shared memory, but no more than
         /// `remaining`.
         Span "span" { start: Expr, capacity: usize, remaining: Expr },

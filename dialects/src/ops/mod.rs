@@ -83,7 +83,7 @@ impl OpKind {
         match self {
             Self::Aten(_) | Self::Host(_) | Self::Map(_) => false,
             Self::Scalar { .. } => true,
-            Self::Prim(op) => !matches!(op, Prim::Materialize | Prim::WriteBack),
+            Self::Prim(op) => !matches!(op, Prim::Materialize | Prim::WriteBack | Prim::Contract { .. }),
             Self::Group(_) => !self.has_effects(),
             Self::Kernel(op) => matches!(op, KernelOp::BlockId | KernelOp::ThreadId | KernelOp::Pick { .. }),
         }

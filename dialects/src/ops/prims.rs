@@ -33,6 +33,12 @@ ops! {
         Scatter "scatter" { combine: Option<Combine> },
         /// `(x)`: removes the rising `dims` by reducing over them.
         Reduce "reduce" { kind: Reduction, dims: Vec<usize> },
+        /// `(left, right)`: the matrix product of the last two dimensions. It sums in any fixed order, in at least 32
+        /// bits, and rounds once, to the result's dtype.
+        ///
+        /// Where the result is in memory, so are the operands, and fusion may leave the product to a library. It may then
+        /// be `(left, right, addend)`: `alpha` times the product plus `beta` times the addend, which is broadcast.
+        Contract "contract" { alpha: Option<Scalar>, beta: Option<Scalar> },
         /// `(x)`: the inclusive running `combine` along `dim`.
         Scan "scan" { combine: Combine, dim: usize },
         /// `(x, ok)`: `x`, and a `fault` if an element is used where `ok` is false.

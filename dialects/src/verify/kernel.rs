@@ -82,6 +82,11 @@ pub(super) fn check_group(signature: &Signature, op: &GroupOp, axes: &[Expr]) ->
                 && state[1..].iter().all(|at| **at == position)
                 && state.get(part) == Some(result)
         }
+        (&GroupOp::State { reducer: Reducer::Dot, part }, factors, [Type::Vector(sum, _)]) => {
+            let widens = |factor: DType| factor.computed_as() == *sum || (factor, *sum) == (DType::I8, DType::I32);
+            let fits = matches!(factors, [Type::Vector(factor, _), rest @ ..] if widens(*factor) && *sum != DType::Bool && rest.iter().all(|other| *other == factors[0]));
+            part == 0 && fits && factors.len() <= 2
+        }
         (&GroupOp::State { reducer, part }, state, [result @ Type::Vector(DType::F32 | DType::F64, _)]) => {
             part < reducer.parts() && [1, reducer.parts()].contains(&state.len()) && state.iter().all(|x| x == result)
         }

@@ -22,8 +22,12 @@ pub(super) fn check_op(signature: &Signature, op: &MapOp, axes: &[Expr]) -> Resu
         (&MapOp::Team { size, stride, cluster }, []) => {
             size.is_power_of_two() && stride.is_power_of_two() && stride <= WARP && (1..=MAX_CLUSTER).contains(&cluster)
         }
-        (MapOp::Row { lanes, .. } | MapOp::Point { lanes, .. }, []) => is_tile(lanes),
-        (MapOp::Sweep { .. }, []) => true,
+        (MapOp::Row { lanes, .. } | MapOp::Point { lanes, .. } | MapOp::Partner { lanes, .. }, []) => is_tile(lanes),
+        (&MapOp::Tiles { height, width, columns, sharing, pitch, .. }, []) => {
+            let sides_fit = [height, width, columns, sharing].iter().all(|side| (1..=MAX_THREADS).contains(side));
+            sides_fit && height.is_multiple_of(2) && pitch <= MAX_CAPACITY
+        }
+        (MapOp::Sweep { .. } | MapOp::Result { .. }, []) => true,
         (MapOp::Span { capacity, .. }, [Type::Pointer(_, Space::Global)]) => is_room(capacity),
         (MapOp::Prefetch { index, .. }, [Type::Pointer(_, Space::Global)]) => is_over(index, axes, 0),
         (MapOp::Hold { capacity }, reads) => {
@@ -36,9 +40,20 @@ pub(super) fn check_op(signature: &Signature, op: &MapOp, axes: &[Expr]) -> Resu
 
 /// Checks that the ops come in their order, and that each expression names only the counters that run around it.
 pub(super) fn check_mapping(group: &Function, parallel: usize, reduced: usize) -> Result<()> {
+    /// A staged factor has one axis for the batch, and one for its rows.
+    const STAGED_AXES: usize = 2;
+    let ops: Vec<(&MapOp, &Op)> =
+        group.body.ops.iter().filter_map(|op| if let OpKind::Map(own) = &op.kind { Some((&**own, op)) } else { None }).collect();
+    let has_tiles = ops.iter().any(|(own, _)| matches!(own, MapOp::Tiles { .. }));
+    let second_grid = (1..ops.len()).find(|&at| has_tiles && matches!(ops[at].0, MapOp::Grid { .. }));
+    let (own, staging) = ops.split_at(second_grid.unwrap_or(ops.len()));
+    check_ops(group, own, [if reduced == 0 || has_tiles { 0 } else { parallel }, parallel, reduced])?;
+    if staging.is_empty() { Ok(()) } else { check_ops(group, staging, [STAGED_AXES, STAGED_AXES, reduced]) }
+}
+
+fn check_ops(group: &Function, ops: &[(&MapOp, &Op)], [row_axes, parallel, reduced]: [usize; 3]) -> Result<()> {
     use Counter::*;
-    let mut ops =
-        group.body.ops.iter().filter_map(|op| if let OpKind::Map(own) = &op.kind { Some((&**own, op)) } else { None });
+    let mut ops = ops.iter().copied();
     let (
         Some((MapOp::Grid { blocks, threads, row_trips, bin, .. }, grid)),
         Some((MapOp::Team { size, stride, .. }, team)),
@@ -65,8 +80,7 @@ pub(super) fn check_mapping(group: &Function, parallel: usize, reduced: usize) -
     };
     check_team().map_err(|error| error.at(&team.location))?;
     let check_row = || {
-        let expected = if reduced == 0 { 0 } else { parallel };
-        ensure!(axes.len() == expected, "this group's row has {expected} axes");
+        ensure!(axes.len() == row_axes, "this group's row has {row_axes} axes");
         only_names(axes.iter().chain(mask), &in_row(&[OuterLane, Lane]))
     };
     check_row().map_err(|error| error.at(&row.location))?;
@@ -79,7 +93,7 @@ pub(super) fn check_mapping(group: &Function, parallel: usize, reduced: usize) -
                 looped = Some(trips.is_some());
                 only_names(trips, &in_row(&[]))
             }
-            MapOp::Point { axes, lanes, mask, held_at } => {
+            MapOp::Point { axes, lanes, mask, held_at } | MapOp::Partner { axes, lanes, mask, held_at } => {
                 ensure!(looped.is_some(), "a point belongs to a `map.sweep`");
                 ensure!(axes.len() == parallel + reduced, "this group's points have {} axes", parallel + reduced);
                 ensure!(points_are_vectors(lanes), "a reduction's lanes are a power of two, or else those of its row");
@@ -87,7 +101,8 @@ pub(super) fn check_mapping(group: &Function, parallel: usize, reduced: usize) -
                 only_names(axes.iter().chain(mask).chain(held_at), &in_row(counters))
             }
             MapOp::Span { start, remaining, .. } => only_names([start, remaining], &[Block]),
-            MapOp::Prefetch { .. } => Ok(()),
+            MapOp::Result { axes, mask, held_at } => only_names(axes.iter().chain(mask).chain([held_at]), &[Block, Thread]),
+            MapOp::Prefetch { .. } | MapOp::Tiles { .. } => Ok(()),
             MapOp::Hold { .. } => {
                 let is_read = |op: &Op| matches!(op.kind, OpKind::Group(GroupOp::Read { .. }));
                 ensure!(

@@ -29,6 +29,7 @@ pub(super) fn check_tensor_prim(signature: &Signature, prim: &Prim) -> Result<()
         Prim::Cat { .. } | Prim::Gather { .. } => 1..=usize::MAX,
         Prim::Scatter { .. } => 2..=usize::MAX,
         Prim::Check { .. } | Prim::WriteBack => 2..=2,
+        Prim::Contract { .. } => 2..=3,
         _ => 1..=1,
     };
     signature.counts(arity, usize::from(*prim != Prim::WriteBack))?;
@@ -46,6 +47,9 @@ pub(super) fn check_tensor_prim(signature: &Signature, prim: &Prim) -> Result<()
     };
     let can_combine = |combine: Combine| combine.op().result_dtype(&[x.dtype; 2], x.dtype).map(drop);
 
+    if let Prim::Contract { alpha, beta } = prim {
+        return check_contraction(signature, operands, result, alpha.is_some() || beta.is_some());
+    }
     let in_memory = matches!(prim, Prim::Materialize | Prim::AsStrided);
     require(
         *prim == Prim::WriteBack || result.layout.is_some() == in_memory,
@@ -110,6 +114,7 @@ pub(super) fn check_tensor_prim(signature: &Signature, prim: &Prim) -> Result<()
             let alike = x.shape == result.shape && x.shape == operands[1].shape;
             require(alike && operands[1].dtype == DType::Bool, "needs a bool for each element")
         }
+        Prim::Contract { .. } => Ok(()),
         Prim::Transfer => require(x.device == Device::Cpu && x.rank() + result.rank() == 0, "moves a 0-d CPU tensor"),
         Prim::Materialize => require(x.shape == result.shape, "keeps the shape"),
         Prim::AsStrided => require(x.layout.is_some(), "needs its operand in memory"),
@@ -117,4 +122,24 @@ pub(super) fn check_tensor_prim(signature: &Signature, prim: &Prim) -> Result<()
             require(x.layout.is_some() && x.shape == result.shape, "overwrites memory of the same shape")
         }
     }
+}
+
+fn check_contraction(signature: &Signature, operands: &[&TensorType], result: &TensorType, scales: bool) -> Result<()> {
+    let (left, right, rank) = (operands[0], operands[1], result.rank());
+    let hints = |shape: &[Expr]| shape.iter().map(|extent| signature.function.sizes.hint(extent)).collect::<Vec<_>>();
+    signature.require(rank >= 2 && left.rank() == rank && right.rank() == rank, "multiplies matrices of one rank")?;
+    let expected_right = [&left.shape[..rank - 2], &left.shape[rank - 1..], &result.shape[rank - 1..]].concat();
+    let fits = left.shape[..rank - 1] == result.shape[..rank - 1] && hints(&right.shape) == hints(&expected_right);
+    signature.require(fits, "needs shapes that can be multiplied")?;
+    let alike = operands.iter().all(|operand| (operand.dtype, operand.device) == (left.dtype, result.device));
+    let summed_in = if left.dtype == DType::I8 { DType::I32 } else { left.dtype.computed_as() };
+    let is_rounded = result.layout.is_some() && left.dtype.is_half() && result.dtype == left.dtype;
+    let has_dtypes = alike && (left.dtype.is_float() || left.dtype == DType::I8);
+    signature.require(has_dtypes && (result.dtype == summed_in || is_rounded), "needs other dtypes, or one device")?;
+    let in_memory = result.layout.is_some() && operands.iter().all(|operand| operand.layout.is_some()) && rank <= 3;
+    signature.require(in_memory || result.layout.is_none(), "needs up to three dimensions, in memory, for a result there")?;
+    let Some(addend) = operands.get(2) else { return signature.require(!scales, "scales only beside an addend") };
+    let pairs = hints(&addend.shape).into_iter().rev().zip(hints(&result.shape).into_iter().rev());
+    let broadcasts = addend.rank() <= rank && pairs.into_iter().all(|(own, wanted)| own == 1 || own == wanted);
+    signature.require(in_memory && broadcasts && result.dtype == left.dtype, "adds, in memory, what broadcasts to its result")
 }

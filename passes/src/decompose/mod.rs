@@ -182,9 +182,14 @@ impl<'b> Decomposer<'b> {
     /// Carries over a prim that the program already holds.
     fn copy_prim(&mut self, op: &Op) -> Result<()> {
         let addresses_memory = matches!(op.kind, OpKind::Prim(Prim::AsStrided | Prim::WriteBack));
+        let is_stored = |result: &Value| self.function.ty(*result).as_tensor().is_some_and(|ty| ty.layout.is_some());
+        let takes_memory = match op.kind {
+            OpKind::Prim(Prim::Contract { .. }) => op.results.iter().all(is_stored),
+            _ => matches!(op.kind, OpKind::Host(_)),
+        };
         let operands = op.operands.iter().enumerate().map(|(position, &operand)| {
             Ok(match self.counterpart(operand)? {
-                Counterpart::Tensor(tensor) if matches!(op.kind, OpKind::Host(_)) => tensor.in_memory(),
+                Counterpart::Tensor(tensor) if takes_memory => tensor.in_memory(),
                 Counterpart::Tensor(tensor) if addresses_memory && position == 0 => tensor.in_memory(),
                 Counterpart::Tensor(tensor) => tensor.read(),
                 Counterpart::Host(val) => val,

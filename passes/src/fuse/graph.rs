@@ -174,6 +174,17 @@ impl<'f> Graph<'f> {
         }
     }
 
+    /// Gives each reader of the group `unit` a group that does that work itself. The unit stays, with nothing to do, and
+    /// so keeps them after all that it read.
+    pub fn dissolve(&mut self, unit: UnitId, readers: Vec<(UnitId, Group)>) {
+        let reads: BTreeSet<BufferId> = self.group(unit).into_iter().flat_map(Group::read_buffers).collect();
+        self.set_group(unit, Group::default());
+        for (reader, group) in readers {
+            reads.iter().for_each(|&buffer| self.buffers[buffer].readers.push(reader));
+            self.set_group(reader, group);
+        }
+    }
+
     /// Makes `earlier` a part of `later`, which takes over its edges.
     pub fn absorb(&mut self, earlier: UnitId, later: UnitId) {
         self.units[earlier].work = Work::Merged(later.into());

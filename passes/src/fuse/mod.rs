@@ -1,27 +1,34 @@
 //! Fusion: from prims to launches of groups.
 //!
+//! 0. `library` chooses which matrix products to generate, and makes calls of the others.
 //! 1. `placement` chooses the values that are worth a place in memory. The rest are recomputed by their users.
 //! 2. `lower` turns each of those into a group of its own, with views composed into the indices of its reads.
 //! 3. `merge` joins groups that touch the same elements at the same points, which removes most of that memory again.
-//!    `column_sums` then moves sums across rows into the kernels that hold those rows.
+//!    `column_sums` then moves sums across rows into the kernels that hold those rows, and `epilogue` and `prologue`
+//!    join a product with the work after and before it.
 //! 4. `in_place` lets a write-back go straight to its input where no one still needs the old value.
 //!    `overwrite` does the same for a new result, with an operand that dies there.
 //! 5. `pack` orders the units and lets independent groups share a launch, and `emit` writes the program.
 
 mod column_sums;
 mod emit;
+mod epilogue;
 mod graph;
+mod hidden;
 mod in_place;
+mod library;
 mod lower;
 mod merge;
 mod outline;
 mod overwrite;
 mod pack;
 mod placement;
+mod private;
+mod prologue;
 mod reuse;
 mod roots;
 
-use primfuse_dialects::{Function, Location, Module, Result, Targets};
+use primfuse_dialects::{Function, Location, Module, OpKind, Prim, Result, Targets};
 
 /// A program whose prims have become launches.
 #[derive(Clone, Debug)]
@@ -45,12 +52,22 @@ pub struct Refusal {
 ///
 /// `donated_inputs` are the positions, in rising order, of the parameters that the program may overwrite.
 pub fn fuse(function: &Function, targets: &Targets, donated_inputs: &[usize]) -> Result<Fused> {
-    let function = reuse::reuse_copies(function);
+    let mut refusals = Vec::new();
+    let has_products = function.body.ops.iter().any(|op| matches!(op.kind, OpKind::Prim(Prim::Contract { .. })));
+    let chosen = has_products.then(|| library::choose(function, targets, &mut refusals)).transpose()?;
+    let function = reuse::reuse_copies(chosen.as_ref().unwrap_or(function));
     let mut graph = roots::build_graph(&function)?;
+    if has_products {
+        graph.remove_dead_writes();
+        epilogue::move_products_to_users(&mut graph);
+        prologue::inline_prologues(&mut graph, targets);
+    }
     column_sums::fold_column_sums(&mut graph, targets);
     graph.remove_dead_writes();
     in_place::resolve_write_backs(&mut graph);
     overwrite::overwrite_dead_operands(&mut graph, donated_inputs);
     let launches = pack::order_and_pack(&graph);
-    Ok(Fused { module: emit::emit(&graph, launches)?, refusals: graph.refusals })
+    let module = emit::emit(&graph, launches)?;
+    refusals.append(&mut graph.refusals);
+    Ok(Fused { module, refusals })
 }

@@ -43,7 +43,10 @@ pub(super) fn order_and_pack(graph: &Graph) -> Vec<Action> {
     let is_ready = |&unit: &UnitId| waiting[unit] == 0 && !matches!(graph.units[unit].work, Work::Merged(_));
     let mut ready: BTreeSet<UnitId> = (0..waiting.len()).filter(is_ready).collect();
     let mut actions = Vec::new();
-    while let Some(&first) = ready.first() {
+    // A group with nothing left to do passes at once, so that it keeps no others from sharing a launch.
+    let is_empty = |unit: &UnitId| graph.group(*unit).is_some() && candidates[*unit].is_none();
+    let mut empty: Vec<UnitId> = ready.iter().copied().filter(is_empty).collect();
+    while let Some(first) = empty.pop().or(ready.first().copied()) {
         let mut done = vec![first];
         if let Some(leader) = &candidates[first] {
             // Taking groups from beyond the next opaque op would keep their results alive for longer.
@@ -51,9 +54,10 @@ pub(super) fn order_and_pack(graph: &Graph) -> Vec<Action> {
             let mut members: IndexMap<usize, Vec<&Group>> = IndexMap::new();
             done.clear();
             for (unit, other) in nearby.filter_map(|&unit| Some((unit, candidates[unit].as_ref()?))) {
-                let both_pointwise = !leader.group.is_reduction() && !other.group.is_reduction();
+                let both = |test: fn(&Group) -> bool| test(&leader.group) && test(&other.group);
+                let are_alike = both(|group| !group.is_reduction()) || both(Group::has_dots);
                 let has_room = members.contains_key(&other.family) || members.len() < MAX_BODIES;
-                if other.device == leader.device && (other.family == leader.family || both_pointwise && has_room) {
+                if other.device == leader.device && (other.family == leader.family || are_alike && has_room) {
                     members.entry(other.family).or_default().push(&other.group);
                     done.push(unit);
                 }
@@ -68,6 +72,7 @@ pub(super) fn order_and_pack(graph: &Graph) -> Vec<Action> {
                 waiting[next] -= 1;
                 if waiting[next] == 0 {
                     ready.insert(next);
+                    empty.extend(Some(next).filter(is_empty));
                 }
             }
         }

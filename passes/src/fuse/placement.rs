@@ -129,7 +129,7 @@ pub(super) enum Placement {
 pub(super) fn place_values(function: &Function) -> Vec<Placement> {
     let numel = |value: Value| function.ty(value).as_tensor().map_or(1.0, |ty| function.sizes.hint(&ty.numel()) as f64);
     let bytes = |value: Value| numel(value) * function.ty(value).dtype().map_or(0, |dtype| dtype.size()) as f64;
-    let Demand { uses, repeated, spreads, written } = demand(function, &numel);
+    let Demand { uses, repeated, spreads, written, multiplied } = demand(function, &numel);
     let mut placements = vec![Placement::Required; function.types.len()];
     let arena = &Bump::new();
     let mut recipes: Vec<Option<Recipe>> = vec![None; function.types.len()];
@@ -176,7 +176,8 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
         let saves_bytes = read >= ROUND_TRIP * own && (recipe.reads.total() > 1.0 || numel(result) >= LARGE_TENSOR);
         let worth_storing = uses[result.index()] > SEVERAL_USES && (saves_bytes || instructions > WORTH_SHARING)
             || repeated[result.index()] && instructions >= WORTH_HOISTING
-            || written[result.index()] && read >= own;
+            || written[result.index()] && read >= own
+            || multiplied[result.index()];
         let stored = too_large || worth_storing && !is_transparent(function, op) && !op.operands.is_empty();
         placements[result.index()] = if stored { Placement::Stored } else { Placement::Recomputed };
         recipes[result.index()] = (!stored).then_some(recipe);
@@ -188,7 +189,7 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
 fn own_work(function: &Function, op: &Op, spreads: bool) -> Option<f64> {
     match &op.kind {
         OpKind::Scalar { op, approx } => Some(f64::from(op.cost()) * if *approx { APPROXIMATE_COST } else { 1.0 }),
-        OpKind::Prim(Prim::Scan { .. } | Prim::Scatter { .. } | Prim::Materialize | Prim::AsStrided) => None,
+        OpKind::Prim(Prim::Scan { .. } | Prim::Contract { .. } | Prim::Scatter { .. } | Prim::Materialize | Prim::AsStrided) => None,
         OpKind::Prim(Prim::Reduce { dims, .. }) => {
             unrolled_length(function.ty(op.operands[0]).as_tensor()?, dims, spreads).map(|length| length as f64)
         }
@@ -218,6 +219,8 @@ struct Demand {
     spreads: Vec<bool>,
     /// Whether it has to be written to memory in any case.
     written: Vec<bool>,
+    /// Whether it is a product's smaller factor, each element of which meets many of the other.
+    multiplied: Vec<bool>,
 }
 
 fn demand(function: &Function, numel: &impl Fn(Value) -> f64) -> Demand {
@@ -227,10 +230,16 @@ fn demand(function: &Function, numel: &impl Fn(Value) -> f64) -> Demand {
         repeated: vec![false; count],
         spreads: vec![false; count],
         written: vec![false; count],
+        multiplied: vec![false; count],
     };
     for op in function.body.ops.iter().rev() {
         if let (OpKind::Prim(Prim::Materialize | Prim::WriteBack), Some(source)) = (&op.kind, op.operands.last()) {
             demand.written[source.index()] = true;
+        }
+        if let (OpKind::Prim(Prim::Contract { .. }), &[left, right]) = (&op.kind, &op.operands[..]) {
+            let sides = function.ty(op.results[0]).as_tensor().map_or(&[][..], |ty| &ty.shape[ty.rank() - 2..]);
+            let is_left = sides.is_sorted_by_key(|side| function.sizes.hint(side));
+            demand.multiplied[if is_left { left } else { right }.index()] = true;
         }
         let transparent = is_transparent(function, op);
         for (position, &operand) in op.operands.iter().enumerate() {
@@ -245,6 +254,7 @@ fn demand(function: &Function, numel: &impl Fn(Value) -> f64) -> Demand {
                 let result = op.results[0].index();
                 demand.uses[operand.index()] += demand.uses[result] * ratio.min(1.0);
                 demand.repeated[operand.index()] |= demand.repeated[result];
+                demand.multiplied[operand.index()] |= demand.multiplied[result];
                 demand.written[operand.index()] |= demand.written[result] && op.kind == Prim::Reshape.into();
             } else if op.operands[..position].last() != Some(&operand) {
                 demand.uses[operand.index()] += 1.0;

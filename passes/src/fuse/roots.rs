@@ -1,10 +1,11 @@
 //! Walks the program, giving each stored value a home and a group that fills it.
 
 use primfuse_dialects::Value;
-use primfuse_dialects::{Error, Expr, Fault, Function, Layout, Op, OpKind, Prim, Result, Symbol, TensorType};
+use primfuse_dialects::{Error, Expr, Fault, Function, Layout, Op, OpKind, Prim, Result, ScalarOp, Symbol, TensorType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::graph::{Graph, Home, Origin, UnitId, Work, WriteBack};
+use super::hidden::skip_hidden_reads;
 use super::lower::{Lowering, Values, interleave};
 use super::merge::merge_with_neighbours;
 use super::placement::{Placement, is_written_in_parts, place_values};
@@ -187,6 +188,9 @@ impl<'f> Roots<'f> {
                 _ => self.copy(source, &home, op).and_then(|()| self.scatter(op, &home)),
             };
         }
+        if let OpKind::Prim(Prim::Contract { .. }) = op.kind {
+            return self.contract(op);
+        }
         let reduced_dims: &[usize] = match &op.kind {
             OpKind::Prim(Prim::Reduce { dims, .. }) if self.values.placements[value.index()] == Placement::Required => {
                 dims
@@ -230,6 +234,29 @@ impl<'f> Roots<'f> {
         let home = self.home_in_order(value, &order)?;
         group.writes.push(Write::new(home.buffer, home.address(if per_row { row } else { &point }), node, per_row));
         self.add_group(&group, &captures, ty, op);
+        Ok(())
+    }
+
+    fn contract(&mut self, op: &'f Op) -> Result<()> {
+        let (value, ty) = (op.results[0], self.tensor(op.results[0])?);
+        let (depth, last) = (&self.tensor(op.operands[0])?.shape[ty.rank() - 1], ty.rank() - 1);
+        let group = Group { site: Site(Some(value)), ..Group::new(&ty.shape, std::slice::from_ref(depth)) };
+        let mut row = group.positions();
+        let along = row.split_off(ty.rank());
+        let mut lowering = Lowering::new(&self.graph, &self.values, group);
+        let left = lowering.element(op.operands[0], &[&row[..last], &along].concat())?;
+        let right = lowering.element(op.operands[1], &[&row[..last - 1], &along, &row[last..]].concat())?;
+        let Lowering { mut group, captures, .. } = lowering;
+        let node = if *depth == 1 {
+            let factors = [left, right].map(|factor| group.convert(factor, ty.dtype));
+            let terms = [group.map(ScalarOp::Mul, &factors), group.constant(0, ty.dtype)];
+            group.map(ScalarOp::Add, &terms)
+        } else {
+            group.add(Kind::Reduce { reducer: Reducer::Dot, part: 0 }, &[left, right], ty.dtype)
+        };
+        let home = self.home_in_order(value, &Vec::from_iter(0..ty.rank()))?;
+        group.writes.push(Write::new(home.buffer, home.address(&row), node, *depth != 1));
+        self.add_group(&skip_hidden_reads(&group, &|size| self.graph.sizes.hint(size)), &captures, ty, op);
         Ok(())
     }
 

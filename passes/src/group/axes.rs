@@ -174,7 +174,7 @@ impl Group {
     }
 
     /// For each node, one bit for each axis along which it may change.
-    fn axes_of_nodes(&self) -> Vec<u128> {
+    pub fn axes_of_nodes(&self) -> Vec<u128> {
         let mut masks: Vec<u128> = Vec::with_capacity(self.nodes.len());
         for node in &self.nodes {
             let mut mask = node.inputs().iter().fold(0, |mask, &input| mask | masks[input]);

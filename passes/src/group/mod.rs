@@ -4,6 +4,7 @@
 
 mod axes;
 mod function;
+mod product;
 
 use std::hash::{Hash, Hasher};
 
@@ -12,7 +13,8 @@ use primfuse_dialects::{Atom, Combine, DType, Expr, Fault, Scalar, ScalarOp, Val
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
-pub(crate) use axes::{Access, MINOR_ACCESS};
+pub(crate) use axes::{Access, Hint, MINOR_ACCESS};
+pub(crate) use product::Product;
 pub(crate) use function::{Sites, Written};
 pub(crate) use primfuse_dialects::Reducer;
 
@@ -210,6 +212,10 @@ impl Group {
         let dtypes: Vec<DType> = operands.iter().map(|&operand| self.nodes[operand].dtype).collect();
         let dtype = op.result_dtype(&dtypes, dtypes[0]).unwrap_or(dtypes[0]);
         self.add(Kind::Map { op, approx: false }, operands, dtype)
+    }
+
+    pub fn convert(&mut self, node: NodeId, dtype: DType) -> NodeId {
+        if self.nodes[node].dtype == dtype { node } else { self.add(Kind::Map { op: ScalarOp::Convert, approx: false }, &[node], dtype) }
     }
 
     /// The value of `dtype` whose bits the symbol `bits` holds.

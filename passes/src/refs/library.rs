@@ -1,7 +1,7 @@
-//! Matrix products. They run in a library, so their refs only bring them to the forms `mm`, `addmm` and `bmm`.
-//! A product with a vector is a reduction, and fuses.
+//! Matrix products. Their refs bring them to `prims.contract`, in memory as eager would give them to a library.
+//! A product with a vector is a reduction.
 
-use primfuse_dialects::{Attr, Call};
+use primfuse_dialects::Prim;
 
 use super::prelude::*;
 use super::promotion::broadcast_shape;
@@ -11,8 +11,15 @@ pub(super) fn register(table: &mut Table) {
     rows! { table, aten, Contiguous:
         matmul | mv | dot | vdot(self, other) => matmul;
         linear(input, weight, bias = None) => linear;
+        mm(self, mat2) => |a, b| of_rank(2, &[a, b], [None, None]);
+        bmm(self, mat2) => |a, b| of_rank(3, &[a, b], [None, None]);
+        addmm(self, mat1, mat2; beta = 1, alpha = 1) => |c, a, b, beta, alpha| of_rank(2, &[a, b, c], scales(alpha, beta));
+        baddbmm(self, batch1, batch2; beta = 1, alpha = 1) =>
+            |c, a, b, beta, alpha| of_rank(3, &[a, b, c], scales(alpha, beta));
+        _int_mm(self, mat2) => integer_product;
+        _weight_int8pack_mm(self, mat2, scales) => scaled_product;
     }
-    // These ops stay opaque. Their rows give a value of the result's type, for programs that do not state it.
+    // Products of integers stay opaque. These rows give a value of the result's type, for programs that do not state it.
     rows! { table, opaque, Contiguous:
         mm | bmm(self, mat2) => stand_in;
         addmm | baddbmm(self, mat1, mat2; beta = 1, alpha = 1) =>
@@ -33,21 +40,65 @@ pub(super) fn product_type(a: Tensor, b: Tensor) -> Result<TensorType> {
     Ok(TensorType::new(left.dtype, [&left.shape[..rank - 1], &right.shape[rank - 1..]].concat(), left.device))
 }
 
-/// Calls the library's `name` on `operands`, the last two of which are the factors.
-fn product<'b>(name: &str, operands: &[Tensor<'b>]) -> Result<Tensor<'b>> {
-    let (a, b) = (operands[operands.len() - 2], operands[operands.len() - 1]);
+fn scales(alpha: f64, beta: f64) -> [Option<Scalar>; 2] {
+    [alpha, beta].map(|scale| (scale != 1.0).then_some(Scalar::Float(scale)))
+}
+
+/// The product of the first two `operands`, with `alpha` and `beta` for it and the third.
+pub(super) fn contract<'b>(operands: &[Tensor<'b>], [alpha, beta]: [Option<Scalar>; 2], ty: TensorType) -> Tensor<'b> {
+    let (context, mut vals) = (operands[0].context, Vec::new());
+    // An addend is an op's first argument, and is put in memory first.
+    let addend = operands.get(2).map(|addend| addend.in_memory());
+    vals.extend(operands[..2].iter().map(|factor| factor.in_memory()).chain(addend));
+    context.stored(context.builder.op(Prim::Contract { alpha, beta }, &vals, ty.contiguous()))
+}
+
+fn of_rank<'b>(rank: usize, operands: &[Tensor<'b>], scales: [Option<Scalar>; 2]) -> Result<Output<'b>> {
+    let (a, b) = (operands[0], operands[1]);
+    ensure!(a.rank() == rank, "the factors must have {rank} dimensions, not {}", a.rank());
+    let is_plain = a.ty().dtype.is_float() && operands.iter().all(|operand| operand.ty().dtype == a.ty().dtype);
+    a.context.leave_to_eager_if(!is_plain, "it is not a product of floats of one dtype")?;
+    Ok(Output::New(contract(operands, scales, product_type(a, b)?)))
+}
+
+fn integer_product<'b>(a: Tensor<'b>, b: Tensor<'b>) -> Result<Output<'b>> {
+    /// On a GPU, eager takes only more rows than this, and other sides that are multiples of the second.
+    const GPU_SIDES: [i64; 2] = [16, 8];
+    let (ty, builder) = (product_type(a, b)?, a.builder());
+    ensure!(a.rank() == 2, "the factors must have 2 dimensions, not {}", a.rank());
+    let gpu_takes = || {
+        !builder.at_most(&ty.shape[0], &GPU_SIDES[0].into())
+            && b.shape().iter().all(|side| builder.equal(&side.modulo(GPU_SIDES[1]), &Expr::ZERO))
+    };
+    let is_refused = ty.dtype != DType::I8 || ty.device != Device::Cpu && !gpu_takes();
+    a.context.leave_to_eager_if(is_refused, "eager refuses these factors")?;
+    Ok(Output::New(contract(&[a, b], [None, None], TensorType { dtype: DType::I32, ..ty })))
+}
+
+/// `x` times the transpose of `i8` weights, with a scale for each of their rows.
+fn scaled_product<'b>(x: Tensor<'b>, weights: Tensor<'b>, scales: Val<'b>) -> Result<Val<'b>> {
+    let dtype = x.ty().dtype;
+    let fits = x.rank() == 2 && weights.rank() == 2 && scales.rank() == 1 && weights.ty().dtype == DType::I8;
+    ensure!(fits && dtype.is_float(), "it takes a matrix of floats, one of i8, and a vector");
+    let widened_weights = standalone::row_major(x, weights.read().to(dtype));
+    let sums = standalone::multiply(x, view::transpose(widened_weights, 0, 1)?, dtype.computed_as())?.read();
+    Ok((sums * scales.to(sums.dtype())).to(dtype))
+}
+
+/// The product of the first two `operands`, plus the third.
+fn product<'b>(operands: &[Tensor<'b>]) -> Result<Tensor<'b>> {
+    let (a, b) = (operands[0], operands[1]);
     match operands {
-        _ if !a.context.standalone => {}
-        [addend, _, _] => {
+        [_, _, addend] if a.context.standalone => {
             let sum = standalone::multiply_add(addend.read(), a, b, 1.0, 1.0)?;
-            return Ok(a.context.fresh(sum, Layout::contiguous(&sum.shape())));
+            Ok(standalone::row_major(a, sum))
         }
-        _ => return standalone::multiply(a, b, a.ty().dtype),
+        _ if a.context.standalone || !a.ty().dtype.is_float() && operands.len() == 2 => standalone::multiply(a, b, a.ty().dtype),
+        _ => {
+            a.context.leave_to_eager_if(!a.ty().dtype.is_float(), "it adds to a product of integers")?;
+            Ok(contract(operands, [None, None], product_type(a, b)?))
+        }
     }
-    let ty = product_type(a, b)?.contiguous();
-    let call = Call::new(name, (0..operands.len()).map(Attr::Operand).collect(), Vec::new());
-    let operands: Vec<Val> = operands.iter().map(|operand| operand.in_memory()).collect();
-    Ok(a.context.stored(a.builder().op(call, &operands, ty)))
 }
 
 /// `x` as a matrix with one row for each of its vectors, and the shape that those had.
@@ -68,7 +119,7 @@ fn matmul<'b>(a: Tensor<'b>, b: Tensor<'b>) -> Result<Output<'b>> {
     let columns = b.ty().shape[b.rank() - 1].clone();
     if b.rank() == 2 {
         let (rows, batch) = rows_of(a)?;
-        return product("aten.mm.default", &[rows, b])?.reshape(&[batch, vec![columns]].concat()).map(Output::Alias);
+        return product(&[rows, b])?.reshape(&[batch, vec![columns]].concat()).map(Output::Alias);
     }
     let matrix = if a.rank() == 1 { view::unsqueeze(a, 0)? } else { a };
     let batch = broadcast_shape(a.builder(), &matrix.shape()[..matrix.rank() - 2], &b.shape()[..b.rank() - 2]);
@@ -78,7 +129,7 @@ fn matmul<'b>(a: Tensor<'b>, b: Tensor<'b>) -> Result<Output<'b>> {
     };
     let rows = (a.rank() > 1).then(|| a.ty().shape[a.rank() - 2].clone());
     let shape: Vec<Expr> = batch.iter().cloned().chain(rows).chain([columns]).collect();
-    product("aten.bmm.default", &[stacked(matrix)?, stacked(b)?])?.reshape(&shape).map(Output::Alias)
+    product(&[stacked(matrix)?, stacked(b)?])?.reshape(&shape).map(Output::Alias)
 }
 
 fn linear<'b>(x: Tensor<'b>, weight: Tensor<'b>, bias: Option<Tensor<'b>>) -> Result<Output<'b>> {
@@ -88,7 +139,7 @@ fn linear<'b>(x: Tensor<'b>, weight: Tensor<'b>, bias: Option<Tensor<'b>>) -> Re
         Some(bias) if weight.rank() == 2 && bias.rank() <= 1 => {
             let (rows, batch) = rows_of(x)?;
             let shape = [&batch, &weight.shape()[1..]].concat();
-            product("aten.addmm.default", &[bias, rows, weight])?.reshape(&shape).map(Output::Alias)
+            product(&[rows, weight, bias])?.reshape(&shape).map(Output::Alias)
         }
         Some(_) => Err(Error::unsupported("its weight is not a matrix, or its bias is not a vector")),
     }

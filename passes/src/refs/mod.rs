@@ -14,6 +14,7 @@ mod table;
 mod activation;
 mod arguments;
 mod arithmetic;
+mod attention;
 mod bessel;
 mod composite;
 mod dtypes;
@@ -41,6 +42,7 @@ use std::sync::LazyLock;
 
 pub(crate) use arguments::{Arguments, Output};
 pub(crate) use dtypes::eager_fills_with;
+pub use attention::has_few_queries;
 pub use dtypes::eager_takes;
 pub(crate) use table::Strides;
 use table::{Row, Table};
@@ -51,6 +53,7 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
     let mut table = Table::default();
     activation::register(&mut table);
     arithmetic::register(&mut table);
+    attention::register(&mut table);
     bessel::register(&mut table);
     composite::register(&mut table);
     factory::register(&mut table);

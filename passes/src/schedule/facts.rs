@@ -25,6 +25,8 @@ pub(super) struct Facts<'a> {
     pub target: &'a Target,
     /// In bytes, for each buffer.
     alignments: Vec<i64>,
+    /// How many times the rows of these members the whole launch is expected to have.
+    pub launch_factor: f64,
 }
 
 impl<'a> Facts<'a> {
@@ -39,7 +41,7 @@ impl<'a> Facts<'a> {
         for (position, (_, hint)) in largest.symbols.iter_mut().enumerate() {
             *hint = members.iter().map(|sizes| program.sizes().hint(&sizes[position])).max().unwrap_or(0);
         }
-        Self { function, members, program, largest, target, alignments }
+        Self { function, members, program, largest, target, alignments, launch_factor: 1.0 }
     }
 
     pub fn is_gpu(&self) -> bool {
@@ -54,6 +56,11 @@ impl<'a> Facts<'a> {
     /// The expected sum of `size` over the members. Only speed may depend on it.
     pub fn total(&self, size: &Expr) -> i64 {
         self.values(size).iter().map(|value| self.program.sizes().hint(value)).sum()
+    }
+
+    /// As [`total`](Self::total), if the launch's other members were like these.
+    pub fn launch_total(&self, size: &Expr) -> i64 {
+        (self.total(size) as f64 * self.launch_factor).round() as i64
     }
 
     /// Whether `size <= limit` in every member. Sizes on the other side of the limit get a schedule of their own.

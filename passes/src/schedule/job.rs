@@ -1,16 +1,23 @@
 //! The work of one kernel, and the passes over each row that it takes.
 
-use primfuse_dialects::{Atom, DType, Expr};
+use primfuse_dialects::{Atom, DType, Expr, Layout};
 use smallvec::SmallVec;
 
 use super::facts::Facts;
 use super::mapping::Point;
-use crate::group::{Access, Copier, Group, Kind, NodeId, Reducer, Write};
+use crate::group::{Access, BufferId, Copier, Group, Kind, NodeId, Product, Reducer, Write};
 
 pub(super) struct Job {
     pub group: Group,
     /// For a chunk of a split row: how much of the row is left from the chunk's start, over the parallel axes.
     pub remaining: Option<Expr>,
+}
+
+/// The job that computes a product's narrow factors, over one axis for the batch and one for the rows.
+pub(super) struct Staging {
+    pub job: Job,
+    /// Each factor, and the new buffer that it goes to.
+    pub factors: Vec<(NodeId, BufferId)>,
 }
 
 /// One reducer over one input, with the nodes that hold the parts of its result.
@@ -37,6 +44,21 @@ impl Pass<'_> {
 impl Job {
     pub fn new(group: Group) -> Self {
         Self { group, remaining: None }
+    }
+
+    /// The rows of each staged factor are `pitch` elements apart.
+    pub fn staging(&self, product: &Product, pitch: i64) -> Staging {
+        let group = &self.group;
+        let mut staged = Group::new(&[group.count(&product.batch), group.count(&product.few)], group.reduced_axes());
+        let own = staged.positions();
+        let positions = [product.place(group, &own[0], &Expr::ZERO, &own[1]), own[2..].to_vec()].concat();
+        let index = &own[1] * pitch + Expr::dot(&own[2..], &Layout::contiguous(group.reduced_axes()).strides);
+        let buffers = group.read_buffers().chain(group.writes.iter().map(|write| write.buffer));
+        let factors: Vec<_> = product.narrow_factors().into_iter().zip(buffers.max().unwrap_or(0) + 1..).collect();
+        let values = Copier::new(group, &positions).copy(&mut staged, &product.narrow_factors(), &mut |_, _, _| None);
+        let write = |(&(_, buffer), value)| Write::new(buffer, index.clone(), value, false);
+        staged.writes = factors.iter().zip(values).map(write).collect();
+        Staging { job: Self::new(staged), factors }
     }
 
     /// The length of the thread's `row`, which may be cut short in the last chunk of a split.

@@ -2,6 +2,7 @@
 //!
 //! 1. `online` removes passes over rows that are too long to hold.
 //! 2. `split` cuts rows into chunks where whole ones would leave the machine idle. A group becomes several.
+//!    Before that, `jam` joins the rows of a product into register tiles.
 //! 3. A scheduler (`gpu` or `cpu`) chooses a [`Mapping`](mapping::Mapping). It also says where the first two pay.
 //! 4. `emit` writes the code, for every mapping of either machine.
 
@@ -10,6 +11,7 @@ mod emit;
 mod facts;
 mod footprint;
 mod gpu;
+mod jam;
 mod job;
 mod mapping;
 mod online;
@@ -18,6 +20,7 @@ mod split;
 mod stages;
 
 use primfuse_dialects::Stage;
+pub(crate) use gpu::tiles::{MAX_STAGED_ELEMENTS, MAX_STAGED_ROWS, TILE_ROWS, staged_rows};
 pub use program::schedule;
 
 /// The alignment in bytes of every allocation and opaque result, and of the inputs not listed as misaligned.

@@ -60,7 +60,7 @@ struct Family {
 /// The part's position, its shape, and a number that keeps a launch to itself.
 type LaunchKey = (usize, (usize, usize), usize);
 
-type ScheduleKey<'m> = (&'m str, &'m Target, Vec<Vec<Expr>>, Vec<i64>);
+type ScheduleKey<'m> = (&'m str, &'m Target, Vec<Vec<Expr>>, Vec<i64>, u64);
 
 struct Scheduler<'m, 'b> {
     functions: FxHashMap<&'m str, &'m Function>,
@@ -121,9 +121,11 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         }
 
         let mut launches: IndexMap<LaunchKey, (Vec<Member>, Vec<Val>)> = IndexMap::new();
-        for (name, family) in families {
+        let rows: Vec<f64> = families.iter().map(|(name, family)| self.reduced_rows(self.functions[name], family)).collect();
+        for ((name, family), own_rows) in families.into_iter().zip(&rows) {
+            let launch_factor = if *own_rows > 0.0 { rows.iter().sum::<f64>() / own_rows } else { 1.0 };
             let function = self.functions[name];
-            let schedule = self.schedule_of(function, &family, target)?;
+            let schedule = self.schedule_of(function, &family, target, launch_factor)?;
             let mut buffers: Vec<Vec<Val>> =
                 family.operands.iter().map(|own| own.iter().map(|operand| self.values[operand]).collect()).collect();
             for (dtype, elements) in &schedule.scratch {
@@ -150,6 +152,13 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         Ok(())
     }
 
+    /// The expected rows of a family of reductions.
+    fn reduced_rows(&self, function: &Function, family: &Family) -> f64 {
+        let FunctionKind::Group { parallel, reduced, .. } = &function.kind else { return 0.0 };
+        let rows = |sizes: &Vec<Expr>| self.builder.sizes().hint(&facts::bind(&Expr::product(parallel), function, sizes));
+        if reduced.is_empty() { 0.0 } else { family.sizes.iter().map(|sizes| rows(sizes) as f64).sum() }
+    }
+
     /// Aligned parts of one allocation, with these numbers of elements.
     fn allocate_together(&self, ty: TensorType, parts: Vec<Expr>) -> Vec<Val<'b>> {
         let mut end = Expr::ZERO;
@@ -162,15 +171,16 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         parts.into_iter().zip(layouts).map(|(elements, layout)| whole.as_strided(&[elements], layout)).collect()
     }
 
-    fn schedule_of(&mut self, function: &'m Function, family: &Family, target: &'m Target) -> Result<Arc<Schedule>> {
+    fn schedule_of(&mut self, function: &'m Function, family: &Family, target: &'m Target, launch_factor: f64) -> Result<Arc<Schedule>> {
         let alignment =
             |buffer: usize| family.operands.iter().map(|own| self.alignment(own[buffer])).min().unwrap_or(1);
         let alignments: Vec<i64> = (0..function.body.params.len()).map(alignment).collect();
-        let key = (&*function.name, target, family.sizes.clone(), alignments.clone());
+        let key = (&*function.name, target, family.sizes.clone(), alignments.clone(), launch_factor.to_bits());
         if let Some(schedule) = self.schedules.get(&key) {
             return Ok(schedule.clone());
         }
-        let facts = Facts::new(function, &family.sizes, self.builder, target, alignments);
+        let mut facts = Facts::new(function, &family.sizes, self.builder, target, alignments);
+        facts.launch_factor = launch_factor;
         let advanced = stages::advance(function, &facts, self.wanted)?;
         let mut part = |(function, buffers): (Function, Vec<usize>)| match function.kind {
             FunctionKind::Kernel { threads, cluster, .. } => {

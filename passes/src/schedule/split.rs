@@ -220,6 +220,9 @@ impl<'a> Splitter<'a> {
 
     fn state_dtypes(&self, accumulator: &Accumulator) -> Vec<DType> {
         let dtype = |operand: usize| self.group.nodes[accumulator.operands[operand]].dtype;
+        if let (Reducer::Dot, &[(_, sum)]) = (accumulator.reducer, &accumulator.parts[..]) {
+            return vec![self.group.nodes[sum].dtype];
+        }
         (0..accumulator.reducer.parts())
             .map(|part| dtype(if matches!(accumulator.reducer, Reducer::Plain(_)) { part } else { 0 }))
             .collect()

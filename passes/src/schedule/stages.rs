@@ -3,6 +3,7 @@
 use primfuse_dialects::{Builder, DType, Expr, Function, FunctionKind, Result, Stage, Target, ensure};
 
 use super::facts::Facts;
+use super::jam::with_register_tiles;
 use super::job::Job;
 use super::mapping::Mapping;
 use super::online::with_online_reductions;
@@ -31,6 +32,9 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
         && if facts.is_gpu() { gpu::outgrows_a_block(&job, facts) } else { cpu::is_long(&job, facts) }
     {
         job.group = with_online_reductions(&job.group);
+    }
+    if runs(Stage::Split) && !(facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some()) {
+        job = with_register_tiles(&job, facts).unwrap_or(job);
     }
     let parts = runs(Stage::Split).then(|| match facts.target {
         Target::Gpu(gpu) => gpu::split_up(&job, facts, gpu, &mut scratch),

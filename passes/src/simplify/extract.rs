@@ -50,7 +50,7 @@ fn cost(graph: &Graph, id: Id) -> u64 {
         (Some(op), _) => (graph.elements(id), op.cost()),
         (None, None | Some(Prim::Constant { .. })) => return 0,
         _ if node.is_view() => return 1,
-        (_, Some(Prim::Reduce { .. })) => (graph.elements(node.operands[0]), 1),
+        (_, Some(Prim::Reduce { .. } | Prim::Contract { .. })) => (graph.elements(node.operands[0]), 1),
         _ => (graph.elements(id), 1),
     };
     elements.saturating_mul(2 * u64::from(each)).saturating_add(1)

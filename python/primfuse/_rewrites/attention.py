@@ -28,23 +28,23 @@ def drop_redundant_masks(module: fx.GraphModule) -> None:
     # All are judged first, as the analysis does not cover the nodes that a rewrite adds.
     redundant = [(call, kind) for call in calls if (kind := masks.redundancy(call)) is not None]
     for call, kind in redundant:
-        arguments = _arguments(call)
+        arguments = arguments_of(call)
         mask = arguments.pop("attn_mask")
         call.args, call.kwargs = (), arguments | {"is_causal": kind == "causal"}
         users = list(call.users)
         with module.graph.inserting_before(call.next):
-            result = _finish(fx.Proxy(call), fx.Proxy(mask) if kind == "queries" else None, _example(call))
+            result = _finish(fx.Proxy(call), fx.Proxy(mask) if kind == "queries" else None, example_of(call))
         for user in users:
             user.replace_input_with(call, result)
     if redundant:
         module.recompile()
 
 
-def _arguments(call: fx.Node) -> dict[str, Any]:
+def arguments_of(call: fx.Node) -> dict[str, Any]:
     return dict(zip(_PARAMETERS, call.args, strict=False)) | dict(call.kwargs)
 
 
-def _example(node: fx.Node) -> Any:
+def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
@@ -52,6 +52,11 @@ def _finish(result: Any, hidden_queries: Any, example: torch.Tensor) -> fx.Node:
     """The result as the masked call gave it: zero for a hidden query, and with the dimensions in its order."""
     if hidden_queries is not None:
         result = result.where(hidden_queries[..., :1], result * 0 + 0)
+    return laid_out_as(result, example)
+
+
+def laid_out_as(result: Any, example: torch.Tensor) -> fx.Node:
+    """The node of a dense copy of `result`, whose dimensions are nested as those of `example`."""
     strides = [hint_of(stride) or 0 for stride in example.stride()]
     order = sorted(range(example.dim()), key=lambda dim: -strides[dim])
     node: fx.Node = result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))]).node
@@ -69,12 +74,12 @@ class _Masks:
 
     def redundancy(self, call: fx.Node) -> str | None:
         """ "open", "causal" or "queries", if the call can do without its mask."""
-        arguments = _arguments(call)
+        arguments = arguments_of(call)
         query, key, mask = (arguments.get(name) for name in ("query", "key", "attn_mask"))
         if arguments.get("is_causal", False) is not False or not all(map(self._is_as_seen, (query, key, mask, call))):
             return None
         assert isinstance(query, fx.Node) and isinstance(key, fx.Node) and isinstance(mask, fx.Node)
-        example, pairs = _example(mask), (*_example(query).shape[:-1], _example(key).shape[-2])
+        example, pairs = example_of(mask), (*example_of(query).shape[:-1], example_of(key).shape[-2])
         if example.dtype != torch.bool or not _stretches_to(example, pairs):
             return None
         if mask not in self._patterns:
@@ -89,7 +94,7 @@ class _Masks:
 
     def _is_as_seen(self, node: object) -> bool:
         """Whether the node is a plain tensor whose example has the shape and strides that the call saw."""
-        return isinstance(node, fx.Node) and is_plain_fake(_example(node)) and self._effects.keeps_layout(node)
+        return isinstance(node, fx.Node) and is_plain_fake(example_of(node)) and self._effects.keeps_layout(node)
 
     def _value(self, wanted: fx.Node) -> Any:
         """None unless pure ops make the tensor from no input, and nothing changes it or its sources."""
@@ -98,7 +103,7 @@ class _Masks:
             if (node := pending.pop()) not in needed:
                 needed.add(node)
                 pending += node.all_input_nodes
-        if not all(self._effects.is_pure(node) and is_plain_fake(_example(node)) for node in needed):
+        if not all(self._effects.is_pure(node) and is_plain_fake(example_of(node)) for node in needed):
             return None
         if not all(map(self._effects.keeps_elements, needed)):
             return None
@@ -117,7 +122,7 @@ class _Masks:
         function: Any = getattr(args[0], str(node.target)) if method else node.target
         value = function(*args[method:], **kwargs)
         # Modes that the graph enters, such as autocast, are not in force here.
-        if (value.dtype, value.shape) != (_example(node).dtype, _example(node).shape):
+        if (value.dtype, value.shape) != (example_of(node).dtype, example_of(node).shape):
             raise ValueError("the value differs from its example")
         return value
 

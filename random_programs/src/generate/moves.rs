@@ -19,6 +19,7 @@ pub(super) const MOVES: &[(usize, Move)] = &[
     (2, Generator::join),
     (4, Generator::reduce),
     (2, Generator::normalize),
+    (3, Generator::multiply),
     (1, Generator::gather),
     (1, Generator::scatter),
     (3, Generator::update),
@@ -152,6 +153,22 @@ impl Generator {
                 self.exact(&call, &[x])
             }
         }
+    }
+
+    /// A product of few rows, which is generated. `x` gives either those rows or the weights.
+    fn multiply(&mut self, x: &Var) -> Option<Var> {
+        const FEW_ROWS: i64 = 8;
+        let depth = x.ty.shape.last().filter(|_| x.ty.dtype.is_float() && x.ty.rank() >= 2)?.clone();
+        let dtype = self.pick(&[x.ty.dtype, DType::BF16, DType::F16]);
+        // Rounding to 16 bits would magnify an earlier difference.
+        (dtype == x.ty.dtype || self.require_exact(&[x]).is_some()).then_some(())?;
+        let x = self.exact(&format!("_to_copy($, dtype = {dtype})"), &[x])?;
+        let has_few_rows = Expr::product(&x.ty.shape[..x.ty.rank() - 1]).as_const().is_some_and(|rows| rows <= FEW_ROWS);
+        let others = if has_few_rows { self.pick(&[9, 16, 40, 67]) } else { self.random.i64(1..=FEW_ROWS) };
+        let stored = if self.one_in(3) { DType::I8 } else { dtype };
+        let other = self.input(stored, vec![others.into(), depth]);
+        let other = self.exact(&format!("to($, {dtype})"), &[&other])?;
+        self.rounded(&["linear($, $)"], &[&x, &other])
     }
 
     /// These magnify small differences in their operand.

@@ -99,6 +99,9 @@ impl<'a> Interpreter<'a> {
             OpKind::Prim(Prim::Materialize) => {
                 Held::Argument(self.store(&*self.array(op.operands[0])?, self.tensor_type(op.results[0])?)?.into())
             }
+            OpKind::Prim(Prim::Contract { .. }) if self.tensor_type(op.results[0])?.layout.is_some() => {
+                Held::Argument(self.store(&self.compute(op)?, self.tensor_type(op.results[0])?)?.into())
+            }
             OpKind::Prim(Prim::AsStrided) => Held::Argument(self.view(op.operands[0], op.results[0])?.into()),
             OpKind::Prim(_) | OpKind::Scalar { .. } => Held::Array(self.compute(op)?.into()),
             other => return Err(not_a_prim(other)),
@@ -140,6 +143,9 @@ impl<'a> Interpreter<'a> {
             (Prim::Gather { clamp }, [x, indices @ ..]) => x.gather(indices, *clamp, shape),
             (Prim::Scatter { combine }, [base, updates, indices @ ..]) => base.scatter(updates, indices, *combine),
             (Prim::Reduce { kind, dims }, [x]) => x.reduce(*kind, dims, shape),
+            (&Prim::Contract { alpha, beta }, [left, right, addend @ ..]) => {
+                left.contract(right, addend.first().copied(), [alpha, beta], dtype, shape)
+            }
             (Prim::Scan { combine, dim }, [x]) => x.scan(*combine, *dim),
             (Prim::Check { fault: kind }, [_, ok]) if ok.bits.contains(&0) => Err(fault(*kind)),
             (Prim::Check { .. }, [x, _]) => x.reshape(shape),

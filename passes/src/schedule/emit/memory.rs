@@ -238,7 +238,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
     }
 
     /// A vector from single lanes of others; a scalar if they are all one.
-    fn assemble(&self, lanes: &[(Val<'b>, usize)]) -> Val<'b> {
+    pub(super) fn assemble(&self, lanes: &[(Val<'b>, usize)]) -> Val<'b> {
         let (first, first_lane) = lanes[0];
         if lanes.iter().all(|(vector, lane)| vector.value == first.value && *lane == first_lane) {
             return first.pick([first_lane]);

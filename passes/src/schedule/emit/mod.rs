@@ -19,6 +19,7 @@ mod memory;
 mod reducers;
 mod staging;
 mod team;
+mod tiles;
 
 use std::cell::RefCell;
 
@@ -44,8 +45,7 @@ pub(super) fn emit(
 ) -> Result<(Function, Vec<BufferId>)> {
     let builder = Builder::new(header);
     builder.set_location(&header.location);
-    let is_gpu = facts.is_gpu();
-    let index_dtype = if is_gpu { facts.index_dtype(job) } else { DType::I64 };
+    let index_dtype = if facts.is_gpu() { facts.index_dtype(job) } else { DType::I64 };
     let mut pointers = IndexMap::new();
     for access in job.group.accesses(&|_| 1) {
         pointers.entry(access.buffer).or_insert_with(|| {
@@ -57,23 +57,11 @@ pub(super) fn emit(
     let mut counters = [None; 4];
     counters[Counter::Block as usize] = Some(builder.op(KernelOp::BlockId, &[], Type::scalar(index_dtype)));
     counters[Counter::Thread as usize] = Some(builder.op(KernelOp::ThreadId, &[], Type::scalar(index_dtype)));
-    let mut emitter = Emitter {
-        builder: &builder,
-        job,
-        group: &job.group,
-        timings: job.group.timings(),
-        mapping,
-        sites,
-        is_gpu,
-        index_dtype,
-        pointers,
-        counters: RefCell::new(counters),
-        team_buffers: RefCell::default(),
-        held_sums: RefCell::default(),
-        row_caches: IndexMap::new(),
-    };
-    emitter.row_caches = emitter.allocate_row_caches();
-    emitter.through_spans(Emitter::all_rows);
+    let mut emitter = Emitter::new(&builder, job, mapping, sites, facts, pointers, counters);
+    match &mapping.tiles {
+        Some(tiles) => emitter.multiply(tiles, facts)?,
+        None => emitter.through_spans(Emitter::all_rows),
+    }
     let mut kernel = builder.finish(&[])?;
     let mut shared = Vec::new();
     take_shared_ops(&mut kernel.body, &mut shared);
@@ -130,6 +118,35 @@ impl<'b> Progress<'b> {
 }
 
 impl<'a, 'b> Emitter<'a, 'b> {
+    /// `counters` has the block's and the thread's number, whose dtype all indices take.
+    fn new(
+        builder: &'b Builder,
+        job: &'a Job,
+        mapping: &'a Mapping,
+        sites: Sites<'a>,
+        facts: &Facts,
+        pointers: IndexMap<BufferId, Pointer<'b>>,
+        counters: [Option<Val<'b>>; 4],
+    ) -> Self {
+        let mut emitter = Self {
+            builder,
+            job,
+            group: &job.group,
+            timings: job.group.timings(),
+            mapping,
+            sites,
+            is_gpu: facts.is_gpu(),
+            index_dtype: counters[Counter::Block as usize].map_or(DType::I64, Val::dtype),
+            pointers,
+            counters: RefCell::new(counters),
+            team_buffers: RefCell::default(),
+            held_sums: RefCell::default(),
+            row_caches: IndexMap::new(),
+        };
+        emitter.row_caches = emitter.allocate_row_caches();
+        emitter
+    }
+
     fn frame(&self, point: &'a Point) -> Frame<'a, 'b> {
         Frame { point, values: vec![None; self.group.nodes.len()] }
     }

@@ -14,7 +14,7 @@ pub(super) fn combine<'b>(how: Combine, left: Val<'b>, right: Val<'b>) -> Val<'b
 }
 
 /// Joins neighbours, then their results: shorter chains of latency and of rounding than a running total has.
-fn pairwise<T>(mut items: Vec<T>, join: impl Fn(T, T) -> T) -> Option<T> {
+pub(super) fn pairwise<T>(mut items: Vec<T>, join: impl Fn(T, T) -> T) -> Option<T> {
     while items.len() > 1 {
         let mut rest = items.into_iter();
         items = std::iter::from_fn(|| {
@@ -71,7 +71,12 @@ impl<'b> Emitter<'_, 'b> {
             let is_shared_count =
                 accumulator.reducer == Reducer::Moments && part == 0 && accumulator.operands.len() == 1;
             let lanes = if is_shared_count && self.is_gpu { 1 } else { lanes };
-            self.builder.constant(0, Type::Vector(if is_position { self.index_dtype } else { operand.dtype }, lanes))
+            let dtype = match accumulator.reducer {
+                Reducer::Dot => self.group.nodes[accumulator.parts[0].1].dtype,
+                _ if is_position => self.index_dtype,
+                _ => operand.dtype,
+            };
+            self.builder.constant(0, Type::Vector(dtype, lanes))
         };
         identity(accumulator.reducer, &(0..accumulator.reducer.parts()).map(part).collect::<Vec<_>>())
     }
@@ -81,7 +86,7 @@ impl<'b> Emitter<'_, 'b> {
         let reducer = accumulator.reducer;
         for batch in frames.chunk_by(|left, right| left.point.mask == right.point.mask) {
             let element = |frame: &Frame<'_, 'b>| -> State<'b> {
-                let operands = accumulator.operands.iter().zip(state.iter());
+                let operands = accumulator.operands.iter().zip(state.iter().cycle());
                 operands
                     .map(|(&operand, part)| frame.value(operand).to(part.dtype()).splat(frame.point.lanes.count()))
                     .collect()
@@ -112,6 +117,14 @@ impl<'b> Emitter<'_, 'b> {
                 vec![best, total(Combine::Min, each(&position))]
             }
             Reducer::Plain(kind) => vec![total(kind.combine(), values)],
+            Reducer::Dot if elements[0].len() == 1 => vec![total(Combine::Sum, values)],
+            Reducer::Dot => {
+                let add = |sum: Val<'b>, factors: &State<'b>| match sum.dtype().is_float() {
+                    true => factors[0].fma(factors[1], sum),
+                    false => factors[0] * factors[1] + sum,
+                };
+                vec![total(Combine::Sum, vec![elements[1..].iter().fold(values[0] * elements[0][1], add)])]
+            }
             _ if elements[0].len() > 1 => {
                 let joined = pairwise(elements, |left, right| self.join(reducer, &left, &right)).unwrap_or_default();
                 if early { self.join_lanes(reducer, joined) } else { joined }
@@ -149,6 +162,7 @@ impl<'b> Emitter<'_, 'b> {
                 vec![best, claim(a, at_a).min(claim(b, at_b))]
             }
             (Reducer::Plain(kind), ..) => vec![combine(kind.combine(), left[0], right[0])],
+            (Reducer::Dot, ..) => vec![left[0] + right[0]],
             (Reducer::SumExp, ..) => {
                 let shift = left[0].max(right[0]);
                 vec![shift, left[1].fma(self.exp_of_gap(left[0] - shift), right[1] * self.exp_of_gap(right[0] - shift))]

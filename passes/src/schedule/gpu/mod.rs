@@ -4,6 +4,7 @@ mod columns;
 mod cut;
 mod pointwise;
 mod rows;
+pub(super) mod tiles;
 
 use primfuse_dialects::GpuTarget;
 
@@ -34,7 +35,7 @@ pub(super) fn aligned(job: Job, facts: &Facts) -> Job {
 
 /// Whether a reduction's rows are too long for a block's registers.
 pub(super) fn outgrows_a_block(job: &Job, facts: &Facts) -> bool {
-    if !job.group.is_reduction() || job.bins().is_some() || job.group.has_scan() {
+    if !job.group.is_reduction() || job.bins().is_some() || job.group.has_scan() || tiles::product_of(job, facts).is_some() {
         return false;
     }
     !if job.is_columnwise(facts) { columns::fits_a_block(job, facts) } else { rows::fits_registers(job, facts) }
@@ -42,6 +43,9 @@ pub(super) fn outgrows_a_block(job: &Job, facts: &Facts) -> bool {
 
 /// The jobs that do the work of `job` in chunks, where that pays.
 pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut Scratch) -> Option<Vec<Job>> {
+    if let Some(product) = tiles::product_of(job, facts) {
+        return Some(split(job, tiles::chunk(job, &product, facts, gpu)?, false, scratch));
+    }
     if job.group.is_reduction() && job.group.has_scan() && job.bins().is_none() {
         let columnwise = job.is_columnwise(facts);
         return split_scan(job, scan_chunk(job, facts, gpu, columnwise)?, columnwise, scratch);
@@ -73,6 +77,8 @@ fn scan_chunk(job: &Job, facts: &Facts, gpu: &GpuTarget, columnwise: bool) -> Op
 pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     if !job.group.is_reduction() {
         pointwise::map(job, facts, gpu)
+    } else if let Some(product) = tiles::product_of(job, facts) {
+        tiles::map(job, &product, facts, gpu)
     } else if job.is_columnwise(facts) {
         columns::map(job, facts, gpu)
     } else {

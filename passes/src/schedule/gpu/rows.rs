@@ -122,6 +122,27 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     Mapping { team, row_trips, bin, spans, held_reads, row, ..Mapping::new(blocks, threads, sweeps) }
 }
 
+/// A mapping by which each block does all the rows, at most `most_rows`, of its own `batch`. The job's parallel axes are
+/// the batch and the rows.
+pub(super) fn within_block(job: &Job, facts: &Facts, blocks: &Expr, threads: i64, batch: &Expr, most_rows: i64) -> Mapping {
+    let (rows, cut) = (&job.group.axes[1], Cut::choose(job, facts, &job.main_accesses(facts)));
+    let teams = next_power_of_two(most_rows).min(threads / WARP);
+    let (team, thread) = (Team { size: threads / teams, ..Team::ALONE }, Counter::Thread.up_to(threads));
+    let number = thread.floor_div(team.size) + Counter::Row.up_to(ceil_div(most_rows, teams)) * teams;
+    let row = Point::new(vec![batch.clone(), number.clone()], Lanes::line(1), [below(&number, rows)]);
+    let member = thread.modulo(team.size);
+    let walk = Walk { job, cut: &cut, row: &row, member: &member, width: team.size, thread, threads };
+    let turns = ceil_div(facts.bound(&job.group.row_length()) / cut.lanes, team.size);
+    // The weights that are on their way need half of the registers.
+    let is_held = turns * cut.lanes <= HELD_ELEMENTS / 2;
+    let mut sweeps = if is_held { vec![walk.unrolled(&Expr::ZERO, turns)] } else { walk.looped(LOADS_IN_FLIGHT / 2) };
+    if cut.ragged {
+        sweeps.push(Sweep::once(vec![cut.edges(job, &row, &member)]));
+    }
+    let row_trips = (most_rows > teams).then(|| rows.ceil_div(teams));
+    Mapping { team, row_trips, row, ..Mapping::new(blocks.clone(), threads, sweeps) }
+}
+
 /// A thread's way through its row. In each turn, the team takes `width` consecutive vectors.
 struct Walk<'a> {
     job: &'a Job,

@@ -81,15 +81,17 @@ pub(super) struct Sweep {
     /// How often they repeat, counted by [`Counter::Trip`]. Without a loop, values stay in registers between passes.
     pub trips: Option<Expr>,
     pub points: Vec<Point>,
+    /// Under [`Tiles`], the points of the narrow factors.
+    pub partners: Vec<Point>,
 }
 
 impl Sweep {
     pub fn once(points: Vec<Point>) -> Self {
-        Self { trips: None, points }
+        Self { trips: None, points, partners: Vec::new() }
     }
 
     pub fn repeated(trips: Expr, points: Vec<Point>) -> Self {
-        Self { trips: Some(trips), points }
+        Self { trips: Some(trips), ..Self::once(points) }
     }
 
     /// Runs once if `condition` is not negative.
@@ -134,6 +136,19 @@ pub(super) struct HeldReads {
     pub capacity: i64,
 }
 
+/// A product on tensor cores. [`MapOp::Tiles`](primfuse_dialects::MapOp::Tiles) describes the fields.
+pub(super) struct Tiles {
+    pub along_depth: bool,
+    pub height: i64,
+    pub width: i64,
+    pub columns: i64,
+    pub sharing: i64,
+    pub pitch: i64,
+    /// The rows that the thread finishes.
+    pub results: Vec<Point>,
+    pub staging: Option<Box<Mapping>>,
+}
+
 pub(super) struct Mapping {
     pub blocks: Expr,
     pub threads: usize,
@@ -150,6 +165,7 @@ pub(super) struct Mapping {
     pub bin: Expr,
     /// The row length up to which values that several looped passes need may be kept in the block's own memory.
     pub row_cache: Option<i64>,
+    pub tiles: Option<Tiles>,
 }
 
 impl Mapping {
@@ -167,6 +183,7 @@ impl Mapping {
             held_reads: None,
             bin: Expr::ZERO,
             row_cache: None,
+            tiles: None,
         }
     }
 }

@@ -1,8 +1,8 @@
 //! A mapping as ops of the map dialect, and back.
 
-use primfuse_dialects::{Builder, Expr, Function, MapOp, OpKind, Val};
+use primfuse_dialects::{Builder, Expr, Function, MapOp, Op, OpKind, Val};
 
-use super::{HeldReads, Lanes, Mapping, Point, Prefetch, Span, Sweep, Team};
+use super::{HeldReads, Lanes, Mapping, Point, Prefetch, Span, Sweep, Team, Tiles};
 use crate::group::Written;
 
 fn unless_zero(expr: &Expr) -> Option<Expr> {
@@ -39,6 +39,10 @@ impl Mapping {
                 let held_at = self.held_reads.as_ref().and_then(|_| unless_zero(held_at));
                 add(MapOp::Point { axes: axes.clone(), lanes: lanes.sides(), mask: mask.clone(), held_at });
             }
+            for Point { axes, lanes, mask, held_at } in &sweep.partners {
+                let held_at = unless_zero(held_at);
+                add(MapOp::Partner { axes: axes.clone(), lanes: lanes.sides(), mask: mask.clone(), held_at });
+            }
         }
         for Span { buffer, start, capacity, remaining } in &self.spans {
             let span = MapOp::Span { start: start.clone(), capacity: *capacity as usize, remaining: remaining.clone() };
@@ -51,16 +55,33 @@ impl Mapping {
             let reads: Vec<Val> = nodes.iter().map(|&node| written.nodes[node]).collect();
             builder.effect(MapOp::Hold { capacity: *capacity as usize }, &reads);
         }
+        if let Some(tiles) = &self.tiles {
+            let [height, width, columns, sharing, pitch] =
+                [tiles.height, tiles.width, tiles.columns, tiles.sharing, tiles.pitch].map(|count| count as usize);
+            add(MapOp::Tiles { along_depth: tiles.along_depth, height, width, columns, sharing, pitch });
+            for Point { axes, mask, held_at, .. } in &tiles.results {
+                add(MapOp::Result { axes: axes.clone(), mask: mask.clone(), held_at: held_at.clone() });
+            }
+            tiles.staging.iter().for_each(|staging| staging.write_into(builder, written));
+        }
     }
 
     /// The mapping of a verified, mapped group. `ids` has the buffer or the node of each value.
     pub fn from_function(group: &Function, ids: &[usize]) -> Self {
+        Self::from_ops(&group.body.ops, ids)
+    }
+
+    fn from_ops(ops: &[Op], ids: &[usize]) -> Self {
         let mut mapping = Self::new(Expr::ZERO, 1, Vec::new());
-        for op in &group.body.ops {
+        for (position, op) in ops.iter().enumerate() {
             let OpKind::Map(own) = &op.kind else { continue };
             let operands: Vec<usize> = op.operands.iter().map(|operand| ids[operand.index()]).collect();
             match (**own).clone() {
                 MapOp::Grid { blocks, threads, row_trips, bin, row_cache } => {
+                    if let Some(tiles) = &mut mapping.tiles {
+                        tiles.staging = Some(Self::from_ops(&ops[position..], ids).into());
+                        break;
+                    }
                     let (bin, row_cache) = (bin.unwrap_or_default(), row_cache.map(|length| length as i64));
                     mapping = Self { blocks, threads, row_trips, bin, row_cache, ..mapping };
                 }
@@ -68,11 +89,27 @@ impl Mapping {
                     mapping.team = Team { size: size as i64, stride: stride as i64, cluster };
                 }
                 MapOp::Row { axes, lanes, mask } => mapping.row = Point::new(axes, Lanes::from_sides(&lanes), mask),
-                MapOp::Sweep { trips } => mapping.sweeps.push(Sweep { trips, points: Vec::new() }),
+                MapOp::Sweep { trips } => mapping.sweeps.push(Sweep { trips, ..Sweep::once(Vec::new()) }),
                 MapOp::Point { axes, lanes, mask, held_at } => {
                     let point = Point::new(axes, Lanes::from_sides(&lanes), mask);
                     if let Some(sweep) = mapping.sweeps.last_mut() {
                         sweep.points.push(Point { held_at: held_at.unwrap_or_default(), ..point });
+                    }
+                }
+                MapOp::Partner { axes, lanes, mask, held_at } => {
+                    let point = Point::new(axes, Lanes::from_sides(&lanes), mask);
+                    if let Some(sweep) = mapping.sweeps.last_mut() {
+                        sweep.partners.push(Point { held_at: held_at.unwrap_or_default(), ..point });
+                    }
+                }
+                MapOp::Tiles { along_depth, height, width, columns, sharing, pitch } => {
+                    let [height, width, columns, sharing, pitch] = [height, width, columns, sharing, pitch].map(|count| count as i64);
+                    let (results, staging) = Default::default();
+                    mapping.tiles = Some(Tiles { along_depth, height, width, columns, sharing, pitch, results, staging });
+                }
+                MapOp::Result { axes, mask, held_at } => {
+                    if let Some(tiles) = &mut mapping.tiles {
+                        tiles.results.push(Point { held_at, ..Point::new(axes, Lanes::line(1), mask) });
                     }
                 }
                 MapOp::Span { start, capacity, remaining } => {

@@ -1,0 +1,164 @@
+"""Products of few rows, and attention of few queries, in generated code."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import primfuse
+from harness import assert_same, check, relocate
+
+BF16 = torch.bfloat16
+
+
+def randn(*shape, dtype=BF16):
+    return torch.randn(shape).to(dtype)
+
+
+def integers(*shape, dtype=torch.int8):
+    return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1, shape, dtype=dtype)
+
+
+def nibbles(packed):
+    return torch.stack((packed & 15, packed >> 4), -1).flatten(1)
+
+
+@pytest.mark.parametrize("layout", ["by_output", "by_input"])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "dtype"),
+    [
+        (1, 256, 48, BF16),
+        (3, 77, 37, BF16),
+        (8, 1096, 130, torch.float16),
+        (16, 2304, 16, BF16),
+        (2, 9000, 24, BF16),
+        (1, 1, 9, BF16),
+        (1, 130, 67, torch.float32),
+        (7, 600, 35, torch.float32),
+    ],
+    ids=str,
+)
+def test_few_rows(place, layout, rows, depth, columns, dtype):
+    weight = randn(columns, depth, dtype=dtype) if layout == "by_output" else randn(depth, columns, dtype=dtype).t()
+    uses_tiles = place.name != "cpu" or rows <= 8
+    args = randn(rows, depth, dtype=dtype), weight, randn(columns, dtype=dtype)
+    check(place, F.linear, *args, **({} if uses_tiles else {"left": ["aten.addmm"], "launches": 0}))
+
+
+def test_few_columns_and_batches(place):
+    check(place, lambda w, x: w @ x, randn(70, 96), randn(96, 3), launches=1)
+    check(place, torch.bmm, randn(3, 2, 64), randn(3, 64, 40), launches=1)
+    scaled = lambda c, a, b: torch.baddbmm(c, a, b, beta=0.5, alpha=2)  # noqa: E731
+    check(place, scaled, randn(3, 1, 40), randn(3, 2, 64), randn(3, 64, 40), launches=1)
+
+
+def test_an_addend_that_is_not_wanted_hides_its_nan(place):
+    addend = torch.full((24,), torch.nan)
+    check(place, lambda c, a, b: torch.addmm(c, a, b, beta=0), addend, torch.randn(2, 40), torch.randn(40, 24))
+
+
+def test_an_infinite_weight_does_not_leak_past_the_end_of_a_row(place):
+    check(place, lambda x, w: F.linear(x, 1 / w), randn(2, 72), randn(24, 72).abs() + 1, launches=1)
+
+
+WEIGHTS = {
+    "int8": (lambda w, scale: w.to(scale.dtype) * scale, lambda: (integers(40, 256), randn(40, 1))),
+    "int4_groups": (
+        lambda w, scale: ((nibbles(w).view(40, -1, 64).to(scale.dtype) - 8) * scale).flatten(1),
+        lambda: (integers(40, 128, dtype=torch.uint8), randn(40, 4, 1)),
+    ),
+    "zero_points": (
+        lambda w, zero, scale: ((w.view(40, -1, 32).to(scale.dtype) - zero) * scale).flatten(1),
+        lambda: (integers(40, 256, dtype=torch.uint8), randn(40, 8, 1), randn(40, 8, 1)),
+    ),
+    "table": (lambda w, table: table[nibbles(w).long()], lambda: (integers(40, 128, dtype=torch.uint8), randn(16))),
+}
+
+
+@pytest.mark.parametrize("rows", [1, 12])
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_weights_are_made_in_registers(place, name, rows):
+    make, stored = WEIGHTS[name]
+    check(place, lambda x, *stored: F.linear(x, make(*stored)), randn(rows, 256), *stored(), launches=1)
+
+
+def test_packed_int8_and_integer_products(place):
+    packed = lambda x, w, scale: torch._weight_int8pack_mm(x, w, scale)  # noqa: E731
+    args = relocate((randn(2, 64), integers(32, 64), randn(32)), place.device)
+    wide = F.linear(args[0].double(), args[1].double()) * args[2].double()
+    assert_same(place.compile(packed)(*args), wide.to(BF16), wide)
+    assert primfuse.stats().kernels_launched == 1 and not primfuse.stats().fallback_ops
+    check(place, lambda a, b: torch._int_mm(a, b), integers(24, 64), integers(64, 8), launches=1, exact=True)
+
+
+def gated(x, norm, gate, up):
+    h = F.rms_norm(x, norm.shape, norm)
+    return F.silu(F.linear(h, gate)) * F.linear(h, up)
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(1, 256), (5, 200), (2, 4101)])
+def test_a_norm_and_a_gate_join_the_products(place, rows, depth):
+    args = randn(rows, depth), randn(depth), randn(40, depth), randn(40, depth)
+    check(place, gated, *args, launches=2 if place.name == "cpu" else 1)
+
+
+def test_products_of_one_input_share_a_launch(place):
+    def project(x, *weights):
+        return [F.linear(x, weight) for weight in weights]
+
+    check(place, project, randn(4, 128), randn(64, 128), randn(16, 128), randn(16, 128), launches=1)
+
+
+def test_the_number_of_rows_may_change(place):
+    compiled = place.compile(gated, dynamic=True)
+    weights = randn(128), randn(48, 128), randn(48, 128)
+    for rows in (2, 7, 5):
+        check(place, gated, randn(rows, 128), *weights, compiled=compiled)
+    check(place, gated, randn(40, 128), *weights, compiled=compiled, left=["aten.mm"])
+
+
+def test_gradients_of_few_rows(place):
+    x, weight = randn(4, 64).requires_grad_(), randn(48, 64)
+    check(place, lambda x, weight: F.linear(x, weight).tanh(), x, weight)
+
+
+def test_explain_says_why_the_library_has_a_product():
+    report = primfuse.explain(lambda x, weight: x @ weight, torch.randn(64, 32), torch.randn(32, 48))
+    assert "with more than 8 rows and columns, the library's product is the faster" in str(report)
+
+
+def attend(query, keys, values, mask):
+    return F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+@pytest.mark.parametrize(("queries", "length", "width"), [(1, 128, 64), (3, 77, 40), (1, 9000, 16)])
+def test_few_queries(place, dtype, queries, length, width):
+    seen = torch.tensor([length // 2, length - queries]).view(2, 1, 1, 1) + torch.arange(queries).view(-1, 1)
+    cache = [randn(2, 2, length, width, dtype=dtype) for _ in range(2)]
+    check(place, attend, randn(2, 4, queries, width, dtype=dtype), *cache, torch.arange(length) <= seen)
+
+
+def test_masks_of_every_kind(place):
+    query, keys, values = randn(1, 4, 2, 32), randn(1, 2, 48, 32), randn(1, 2, 48, 32)
+    by_head = torch.rand(1, 4, 2, 48) < 0.3
+    for mask in (None, by_head, randn(2, 48).masked_fill(by_head[0, 0], -torch.inf)):
+        check(place, attend, query, keys, values, mask)
+
+
+def test_hidden_keys_and_values_are_not_read(place):
+    query, keys, values = relocate((randn(1, 4, 1, 64), randn(1, 2, 128, 64), randn(1, 2, 128, 64)), place.device)
+    mask = (torch.arange(128, device=place.device) < 50).view(1, -1)
+    compiled = place.compile(attend)
+    clean = compiled(query, keys, values, mask)
+    keys[:, :, 50:] = values[:, :, 50:] = torch.nan
+    assert torch.equal(compiled(query, keys, values, mask), clean)
+
+
+def test_a_cache_is_updated_in_place(place):
+    def step(query, new, keys, values, position):
+        keys.index_copy_(2, position, new)
+        values.index_copy_(2, position, -new)
+        return attend(query, keys, values, torch.arange(64, device=query.device) <= position.view(1, 1))
+
+    args = randn(1, 4, 1, 32), randn(1, 2, 1, 32), randn(1, 2, 64, 32), randn(1, 2, 64, 32), torch.tensor([20])
+    check(place, step, *args, launches=4 if place.name == "cpu" else 3)
