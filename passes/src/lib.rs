@@ -18,6 +18,6 @@ pub use manager::{Pass, PassManager, initialize};
 pub use padding::MatrixProduct;
 pub use plan::{check_standalone, plan, standalone, take_products};
 pub use refs::{eager_takes, has_few_queries, ref_names};
-pub use schedule::{Scheduling, schedule};
+pub use schedule::{Scheduling, overlap, schedule};
 pub use simplify::simplify;
 pub use torchscript::{import_torchscript, is_torchscript, read};

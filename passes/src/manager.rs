@@ -5,7 +5,7 @@ use std::sync::Once;
 use primfuse_dialects::{Error, Function, FunctionKind, Module, OpKind, Result, Stage, Targets};
 use primfuse_dialects::{ensure, interrupt, verify};
 
-use crate::{Lowerings, Refusal, Scheduling, decompose, fuse, has_ref, schedule, simplify};
+use crate::{Lowerings, Refusal, Scheduling, decompose, fuse, has_ref, overlap, schedule, simplify};
 
 /// Builds all that the passes otherwise build at its first use: the refs, the rewrite rules, and egg's clock.
 pub fn initialize() {
@@ -33,12 +33,22 @@ pub enum Pass {
     Map,
     /// All that remains of [`schedule`].
     Schedule,
+    /// Its last step alone, on kernels: see [`overlap`].
+    Overlap,
 }
 
 impl Pass {
     /// Every pass, in order.
-    pub const EACH: &[Self] =
-        &[Self::Decompose, Self::Simplify, Self::Fuse, Self::Online, Self::Split, Self::Map, Self::Schedule];
+    pub const EACH: &[Self] = &[
+        Self::Decompose,
+        Self::Simplify,
+        Self::Fuse,
+        Self::Online,
+        Self::Split,
+        Self::Map,
+        Self::Schedule,
+        Self::Overlap,
+    ];
 
     /// The fewest passes that make up the whole pipeline.
     pub const ALL: &[Self] = &[Self::Decompose, Self::Simplify, Self::Fuse, Self::Schedule];
@@ -53,6 +63,7 @@ impl Pass {
             Self::Split => "split",
             Self::Map => "map",
             Self::Schedule => "schedule",
+            Self::Overlap => "overlap",
         }
     }
 
@@ -112,6 +123,7 @@ impl PassManager {
             Pass::Split => scheduled(Scheduling::Only(Stage::Split))?,
             Pass::Map => scheduled(Scheduling::Only(Stage::Mapped))?,
             Pass::Schedule => scheduled(Scheduling::ToKernels)?,
+            Pass::Overlap => overlap(module.clone(), &self.targets)?,
         };
         if self.verify_each {
             verify(&result).map_err(|error| {

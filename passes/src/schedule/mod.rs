@@ -5,6 +5,8 @@
 //!    Before that, `jam` joins the rows of a product into register tiles.
 //! 3. A scheduler (`gpu` or `cpu`) chooses a [`Mapping`](mapping::Mapping). It also says where the first two pay.
 //! 4. `emit` writes the code, for every mapping of either machine.
+//!
+//! Then `overlap` lets short kernels start before the launch before them has ended.
 
 mod cpu;
 mod emit;
@@ -15,10 +17,12 @@ mod jam;
 mod job;
 mod mapping;
 mod online;
+mod overlap;
 mod program;
 mod split;
 mod stages;
 
+pub use overlap::overlap;
 use primfuse_dialects::Stage;
 pub(crate) use gpu::tiles::{MAX_STAGED_ELEMENTS, MAX_STAGED_ROWS, TILE_ROWS, staged_rows};
 pub use program::schedule;

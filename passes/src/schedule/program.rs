@@ -10,7 +10,7 @@ use primfuse_dialects::{Prim, Result, Target, Targets, TensorType, Val, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::facts::{self, Facts};
-use super::{STORAGE_ALIGNMENT, Scheduling, stages};
+use super::{STORAGE_ALIGNMENT, Scheduling, overlap, stages};
 
 /// Takes the groups of a fused module towards kernels for `targets`, as far as is `wanted`.
 ///
@@ -34,7 +34,8 @@ pub fn schedule(module: &Module, targets: &Targets, misaligned_inputs: &[usize],
         scheduler.visit(program, op).map_err(|error| error.at(&op.location))?;
     }
     let results: Vec<Val> = program.body.results.iter().map(|result| scheduler.values[result]).collect();
-    Ok(Module { functions: [builder.finish(&results)?].into_iter().chain(scheduler.made.into_values()).collect() })
+    let functions = [builder.finish(&results)?].into_iter().chain(scheduler.made.into_values()).collect();
+    if wanted == Scheduling::ToKernels { overlap(Module { functions }, targets) } else { Ok(Module { functions }) }
 }
 
 /// The functions that one group runs as, in order. Buffers past the group's own are its scratch.

@@ -4,7 +4,7 @@ use primfuse_dialects::plan::{Invocation, Launch, SlotId, Step};
 use primfuse_dialects::{Device, Plan, TableLayout, Target};
 
 use super::{Executable, Frame};
-use crate::simulate::Grid;
+use crate::simulate::{Grid, written_slots};
 use crate::{Error, Host, Result};
 
 impl Executable {
@@ -27,6 +27,9 @@ impl<H: Host> Frame<'_, H> {
             return Ok(self.launch_simulated(launch).map_err(|error| error.at(&launch.location))?);
         }
         self.step(step)?;
+        if let Step::Product(_) | Step::Call(_) = step {
+            self.simulation.unfinished = None;
+        }
         match *step {
             Step::Allocate(slot) if self.buffer(slot)?.ty.device == Device::Cpu => self.track(slot, true)?,
             Step::Free(slot) | Step::View { base: slot, .. } => self.simulation.forget(slot),
@@ -55,18 +58,16 @@ impl<H: Host> Frame<'_, H> {
             .into_iter();
         while let Some(total) = self.next_grid(&mut remaining, placed.entry.table)? {
             grids += 1;
+            let mut written = Vec::new();
             for ((body, blocks, words), invocation) in
                 rows(&self.words, placed.entry.table, total).into_iter().zip(&mut invocations)
             {
                 let kernel = &self.plan.entries[invocation.entry].entry.bodies[body];
-                self.simulation.run(&Grid {
-                    kernel,
-                    target: &placed.target,
-                    blocks,
-                    words,
-                    slots: &slots(invocation),
-                })?;
+                let slots = slots(invocation);
+                self.simulation.run(&Grid { kernel, target: &placed.target, blocks, words, slots: &slots })?;
+                written.extend(written_slots(kernel, &slots));
             }
+            self.simulation.unfinished = Some(written);
         }
         self.launches += if let Target::Cpu(_) = placed.target { grids.min(1) } else { grids };
         self.simulation.end_launch(launch.invocations.iter().flat_map(slots))

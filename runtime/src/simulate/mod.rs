@@ -7,6 +7,7 @@ mod access;
 mod cluster;
 mod memory;
 mod mma;
+mod overlap;
 mod races;
 
 use std::ops::Range;
@@ -29,6 +30,8 @@ pub(crate) struct Simulation {
     blocks_run: u32,
     /// The first fault of the current launch on a CPU, where a kernel carries on after one.
     fault: Option<Fault>,
+    /// What the last grid wrote, which a kernel must await. `None` if other work came last, which may write anything.
+    pub unfinished: Option<Vec<SlotId>>,
 }
 
 /// One member of a launch.
@@ -68,14 +71,9 @@ impl Simulation {
 
     /// Looks for races in every tensor that `kernel` writes. Call this for all members before running any.
     pub(crate) fn watch(&mut self, kernel: &Function, slots: &[SlotId]) -> Result<()> {
-        let mut written = vec![false; kernel.types.len()];
-        kernel.body.walk(&mut |op| {
-            if let OpKind::Kernel(KernelOp::Store { .. } | KernelOp::Atomic { .. }) = op.kind {
-                written[op.operands[0].index()] = true;
-            }
-        });
-        let mut targets = kernel.body.params.iter().zip(slots).filter(|(param, _)| written[param.index()]);
-        targets.try_for_each(|(_, slot)| self.tensors.get_mut(slot).map_or(Ok(()), Memory::watch))
+        written_slots(kernel, slots)
+            .iter()
+            .try_for_each(|slot| self.tensors.get_mut(slot).map_or(Ok(()), Memory::watch))
     }
 
     /// Runs every block of one member.
@@ -84,6 +82,7 @@ impl Simulation {
             return Err(Error::invalid(format!("@{} is not a kernel", grid.kernel.name)));
         };
         check_grid(grid, threads, cluster).map_err(|problem| hazard(grid.kernel, &grid.kernel.location, problem))?;
+        overlap::check(grid, self.unfinished.as_deref())?;
         let mut machine = Cluster::new(self, grid, threads, cluster)?;
         (0..grid.blocks).step_by(cluster).try_for_each(|first_block| machine.run(first_block))
     }
@@ -96,6 +95,17 @@ impl Simulation {
         self.blocks_run = 0;
         self.fault.take().map_or(Ok(()), |fault| Err(Error::Fault(Location::default(), fault)))
     }
+}
+
+/// Those of the `slots` behind the pointers of `kernel` that it writes.
+pub(crate) fn written_slots(kernel: &Function, slots: &[SlotId]) -> Vec<SlotId> {
+    let mut written = vec![false; kernel.types.len()];
+    kernel.body.walk(&mut |op| {
+        if let OpKind::Kernel(KernelOp::Store { .. } | KernelOp::Atomic { .. }) = op.kind {
+            written[op.operands[0].index()] = true;
+        }
+    });
+    kernel.body.params.iter().zip(slots).filter(|(param, _)| written[param.index()]).map(|(_, &slot)| slot).collect()
 }
 
 fn check_grid(grid: &Grid, threads: usize, cluster: usize) -> Result<(), String> {
