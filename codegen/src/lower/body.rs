@@ -52,19 +52,12 @@ pub(super) fn build_function<B: Backend>(
 
 /// For each value, whether it is a parameter whose memory nothing writes while the kernel runs.
 ///
-/// A kernel that awaits starts while the launch before it still writes, and vouches only for what it loads by then.
+/// A kernel that awaits has none, because `ptxas` moves constant loads across the wait: even those of weights, which it
+/// would issue only after it.
 fn constant_pointers(kernel: &Function) -> Vec<bool> {
     let mut constant = vec![false; kernel.types.len()];
-    match kernel.await_position() {
-        None => kernel.body.params.iter().for_each(|param| constant[param.index()] = true),
-        Some(position) => kernel.body.ops[..position].iter().for_each(|op| {
-            op.walk(&mut |op| {
-                if matches!(op.kind, OpKind::Kernel(KernelOp::Load { .. })) {
-                    constant[op.operands[0].index()] = kernel.body.params.contains(&op.operands[0]);
-                }
-            })
-        }),
-    }
+    let awaits = kernel.await_position().is_some();
+    kernel.body.params.iter().for_each(|param| constant[param.index()] = !awaits);
     kernel.body.walk(&mut |op| {
         if !matches!(op.kind, OpKind::Kernel(KernelOp::Load { .. } | KernelOp::Prefetch)) {
             let yielded = op.regions.iter().flat_map(|region| &region.results);

@@ -1,13 +1,17 @@
 // RUN: primfuse-opt %s --emit=ptx --target=sm_90 -o %t.ptx && FileCheck %s --input-file=%t.ptx
-// RUN: %if ptxas %{ ptxas -arch=sm_90 %t.ptx -o /dev/null %}
+// RUN: %if ptxas %{ ptxas -arch=sm_90 %t.ptx -o %t.cubin && nvdisasm -c %t.cubin | FileCheck %s --check-prefix=SASS %}
 // RUN: not primfuse-opt %s --emit=ptx --target=sm_80 2>&1 | FileCheck %s --check-prefix=OLD
 
-// Only the pointer that is loaded from before the await is taken to be constant.
-// CHECK: ld.global.nc.b32
+// No load is taken to be constant, so each stays on its side of the wait.
+// CHECK: ld.global.b32
 // CHECK: griddepcontrol.wait;
 // CHECK: griddepcontrol.launch_dependents;
 // CHECK: ld.global.b32
 // CHECK: st.global.b32
+
+// SASS: LDG.E R
+// SASS: ACQBULK
+// SASS: LDG.E R
 
 // OLD: error: `kernel.await` needs sm_90, not sm_80
 func @main(%w: tensor<32xf32>, %x: tensor<32xf32>) {
