@@ -1,7 +1,7 @@
 //! Building an MLIR module: where the next op goes, its location, and the values so far.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use melior::dialect::llvm;
 use melior::ir::attribute::DenseI64ArrayAttribute;
@@ -11,11 +11,12 @@ use melior::ir::{
     Type, Value,
 };
 
+use super::lanes::Origin;
 use super::types::Ty;
 use crate::mlir::Context;
 
 /// A value of the module that is being built.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Reg {
     number: usize,
     pub ty: Ty,
@@ -28,6 +29,8 @@ pub(super) struct MlirBuilder<'c> {
     location: Cell<Location<'c>>,
     values: RefCell<Vec<Value<'c, 'c>>>,
     declarations: RefCell<BTreeMap<String, Operation<'c>>>,
+    /// For each lane of the vectors that are made only of unpacked lanes.
+    pub origins: RefCell<HashMap<Reg, Vec<Origin>>>,
 }
 
 impl<'c> MlirBuilder<'c> {
@@ -40,8 +43,8 @@ impl<'c> MlirBuilder<'c> {
         let module = Module::new(location);
         // SAFETY: the module outlives the builder, which alone holds this reference.
         let block = unsafe { BlockRef::from_raw(module.body().to_raw()) };
-        let (values, declarations) = Default::default();
-        body(&Self { context, block: block.into(), location: location.into(), values, declarations })?;
+        let (values, declarations, origins) = Default::default();
+        body(&Self { context, block: block.into(), location: location.into(), values, declarations, origins })?;
         Ok(module)
     }
 

@@ -4,6 +4,9 @@ use super::builder::{MlirBuilder, Reg};
 use super::types::Ty;
 use crate::mlir::FixedAttribute;
 
+/// The words that a lane was unpacked from, and its number among their lanes.
+pub(super) type Origin = (Reg, usize);
+
 impl MlirBuilder<'_> {
     /// Each lane of `x`, as a scalar.
     pub fn split(&self, x: Reg) -> Vec<Reg> {
@@ -44,8 +47,18 @@ impl MlirBuilder<'_> {
         let places: Vec<(Reg, usize)> =
             parts.iter().flat_map(|&part| (0..part.ty.lanes).map(move |lane| (part, lane))).collect();
         let sources: Vec<(Reg, usize)> = lanes.into_iter().map(|lane| places[lane]).collect();
+        let picked = self.assemble(&sources);
+        let mut origins = self.origins.borrow_mut();
+        if let Some(own) = sources.iter().map(|(part, lane)| Some(origins.get(part)?[*lane])).collect() {
+            origins.insert(picked, own);
+        }
+        picked
+    }
+
+    /// The vector of `sources`, each a lane of another.
+    fn assemble(&self, sources: &[(Reg, usize)]) -> Reg {
         let mut used: Vec<Reg> = Vec::new();
-        for (part, _) in &sources {
+        for (part, _) in sources {
             if !used.contains(part) {
                 used.push(*part);
             }
@@ -60,7 +73,7 @@ impl MlirBuilder<'_> {
             _ if used.iter().all(|part| part.ty.lanes == 1) => {
                 self.op("vector.from_elements", &Vec::from_iter(sources.iter().map(|&(part, _)| part))).result(ty)
             }
-            _ => self.merge(&used, &sources),
+            _ => self.merge(&used, sources),
         }
     }
 
@@ -101,6 +114,9 @@ impl MlirBuilder<'_> {
     /// Shifts, unlike a bitcast, still fold with the conversions around them once a GPU's vectors are split.
     pub fn pack(&self, x: Reg, bits: usize) -> Reg {
         let (lane_bits, per_word) = (x.ty.bits(), bits / x.ty.bits());
+        if let Some(words) = self.original_words(x, bits) {
+            return words;
+        }
         let wide = self.resize(self.bitcast(x, Ty::int(lane_bits, x.ty.lanes)), bits, false);
         if per_word == 1 {
             return wide;
@@ -108,6 +124,17 @@ impl MlirBuilder<'_> {
         let placed = self.uniform("arith.shli", &[wide, self.sequence(wide.ty, |lane| lane % per_word * lane_bits)]);
         let field = |position: usize| self.pick(&[placed], (position..x.ty.lanes).step_by(per_word));
         (1..per_word).fold(field(0), |words, position| self.uniform("arith.ori", &[words, field(position)]))
+    }
+
+    /// The words of `bits` each that `x` was unpacked from, if it holds them whole. LLVM does not see this for bytes.
+    fn original_words(&self, x: Reg, bits: usize) -> Option<Reg> {
+        let (origins, per_word) = (self.origins.borrow().get(&x)?.clone(), bits / x.ty.bits());
+        let whole = |lanes: &[Origin]| {
+            let (words, first) = lanes[0];
+            let is_run = lanes.iter().copied().eq((first..first + per_word).map(|lane| (words, lane)));
+            (is_run && words.ty.bits() == bits && first % per_word == 0).then_some((words, first / per_word))
+        };
+        Some(self.assemble(&origins.chunks(per_word).map(whole).collect::<Option<Vec<_>>>()?))
     }
 
     /// The reverse of [`MlirBuilder::pack`].
@@ -118,6 +145,8 @@ impl MlirBuilder<'_> {
         }
         let repeated = self.pick(&[words], (0..ty.lanes).map(|lane| lane / per_word));
         let shifts = self.sequence(repeated.ty, |lane| lane % per_word * ty.bits());
-        self.resize(self.uniform("arith.shrui", &[repeated, shifts]), ty.bits(), false)
+        let lanes = self.resize(self.uniform("arith.shrui", &[repeated, shifts]), ty.bits(), false);
+        self.origins.borrow_mut().insert(lanes, (0..ty.lanes).map(|lane| (words, lane)).collect());
+        lanes
     }
 }

@@ -7,14 +7,14 @@ use melior::ir::r#type::IntegerType;
 use primfuse_dialects::DType;
 
 /// An MLIR scalar or vector type. One lane is a scalar.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Ty {
     pub element: Element,
     pub lanes: usize,
 }
 
 /// An integer or float by its bits, or a pointer by its address space.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Element {
     Int(usize),
     Float(usize),
