@@ -3,7 +3,8 @@
 //! Both targets take the same four steps.
 //!
 //! 1. `legalize` rewrites, within the kernel dialect, the ops that the machine lacks or leaves undefined.
-//! 2. `lower` builds the result as MLIR, in the gpu, nvvm, vector, scf, arith, math and llvm dialects.
+//! 2. `lower` builds the result as MLIR, in the gpu, nvvm, vector, scf, arith, math and llvm dialects. Where a
+//!    kernel uses tensor cores, `select` first picks the instructions that widen its narrow numbers.
 //! 3. `mlir` converts that to the llvm dialect and translates it to LLVM IR.
 //! 4. `llvm` runs a short optimisation pipeline, and then the target's back end.
 //!
@@ -16,6 +17,7 @@ mod llvm;
 mod lower;
 mod machine;
 mod mlir;
+mod select;
 
 pub use libdevice::set_libdevice;
 use lines::Numbering;

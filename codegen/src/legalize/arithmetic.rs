@@ -31,7 +31,7 @@ pub(super) fn shift<'b>(op: ScalarOp, x: Val<'b>, count: Operand<'b>) -> Val<'b>
 pub(super) fn convert(x: Val, dtype: DType, on_gpu: bool) -> Val {
     match (x.dtype(), dtype) {
         (from, to) if from == to => x,
-        (DType::BF16, DType::F32) => (x.bitcast(DType::I16).to(DType::I32) << 16).bitcast(DType::F32),
+        (DType::BF16, DType::F32) if !on_gpu => (x.bitcast(DType::I16).to(DType::I32) << 16).bitcast(DType::F32),
         (DType::F32, DType::BF16) if !on_gpu => round_to_bf16(x),
         (DType::F32, _) | (_, DType::F32) => x.to(dtype),
         (from, to) if from.is_half() || to.is_half() => convert(convert(x, DType::F32, on_gpu), to, on_gpu),

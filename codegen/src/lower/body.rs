@@ -9,7 +9,8 @@ use super::attributes::Linkage;
 use super::builder::{MlirBuilder, Reg};
 use super::locations::Locator;
 use super::types::Ty;
-use super::{Access, Backend, scalar};
+use super::{Access, Backend, gpu_words, scalar};
+use crate::select::Selection;
 
 /// The types of a kernel's argument words: a `pointer` for each parameter, and then its symbols.
 pub(super) fn argument_types(kernel: &Function, pointer: Ty) -> Vec<Ty> {
@@ -42,7 +43,10 @@ pub(super) fn build_function<B: Backend>(
         let (symbols, rest) = rest.split_at(kernel.sizes.symbols.len());
         let (block_id, mut backend) = (rest[0], backend(&rest[1..]));
         let (regs, constant) = (vec![block_id; kernel.types.len()], constant_pointers(kernel));
-        let mut body = Body { mlir, locator, backend: &mut backend, kernel, symbols, block_id, regs, constant };
+        let selection = kernel.uses_tensor_cores().then(|| Selection::new(kernel));
+        let selection = selection.as_ref();
+        let mut body =
+            Body { mlir, locator, backend: &mut backend, kernel, symbols, block_id, regs, constant, selection };
         body.block(&kernel.body, pointers)?;
         mlir.returns(None);
         Ok(backend)
@@ -77,12 +81,15 @@ struct Body<'a, 'c> {
     /// What each value has become. An entry is set before it is read.
     regs: Vec<Reg>,
     constant: Vec<bool>,
+    /// Present in a kernel that uses tensor cores, which only a GPU accepts.
+    selection: Option<&'a Selection>,
 }
 
 impl Body<'_, '_> {
     fn block(&mut self, block: &Block, params: &[Reg]) -> Result<Vec<Reg>> {
         self.define(&block.params, params);
-        for op in &block.ops {
+        let selection = self.selection;
+        for op in block.ops.iter().filter(|op| selection.is_none_or(|selection| selection.needs(op))) {
             let (mlir, location) = (self.mlir, self.locator.to_mlir(self.mlir.context, &op.location));
             let results = mlir.at(location, || self.op(op)).map_err(|error| error.at(&op.location))?;
             self.define(&op.results, &results);
@@ -106,10 +113,33 @@ impl Body<'_, '_> {
         Ty::of(self.dtype(value), self.kernel.ty(value).lanes())
     }
 
+    /// The type in which a value crosses into or out of a region. Weights cross as the words that they were loaded in,
+    /// or LLVM would give each lane a register.
+    fn carrier(&self, ty: Ty) -> Ty {
+        let bits = ty.bits() * ty.lanes;
+        let is_packed = self.selection.is_some() && matches!(ty.bits(), 8 | 16) && bits.is_multiple_of(32);
+        if is_packed { Ty::int(32, bits / 32) } else { ty }
+    }
+
+    fn pack(&self, regs: &[Reg]) -> Vec<Reg> {
+        regs.iter().map(|&x| if self.carrier(x.ty) == x.ty { x } else { self.mlir.pack(x, 32) }).collect()
+    }
+
+    /// The reverse of [`Body::pack`], for the registers of `values`.
+    fn unpack(&self, regs: &[Reg], values: &[Value]) -> Vec<Reg> {
+        let unpack = |(&x, &value): (&Reg, &Value)| {
+            if x.ty.is_pointer() || x.ty == self.ty(value) { x } else { self.mlir.unpack(x, self.ty(value)) }
+        };
+        regs.iter().zip(values).map(unpack).collect()
+    }
+
     fn op(&mut self, op: &Op) -> Result<Vec<Reg>> {
         let mlir = self.mlir;
         let operands = self.regs(&op.operands);
         let (dtype, ty) = op.results.first().map_or((DType::I64, Ty::I64), |&x| (self.dtype(x), self.ty(x)));
+        if let Some(words) = self.selection.and_then(|selection| selection.words(op)) {
+            return Ok(vec![gpu_words::lower(mlir, words, &self.regs, ty)]);
+        }
         let result = match &op.kind {
             &OpKind::Scalar { op: scalar, approx } => {
                 let dtypes = [self.dtype(op.operands[operands.len() - 1]), dtype];
@@ -191,11 +221,18 @@ impl Body<'_, '_> {
             }
             KernelOp::For => {
                 let range = [mlir.constant(operands[0].ty, 0), operands[0]];
-                return mlir.repeat(range, &operands[1..], |params| self.block(&op.regions[0], params));
+                let results = mlir.repeat(range, &self.pack(&operands[1..]), |params| {
+                    let params = self.unpack(params, &op.regions[0].params);
+                    self.block(&op.regions[0], &params).map(|next| self.pack(&next))
+                })?;
+                return Ok(self.unpack(&results, &op.results));
             }
             KernelOp::If => {
-                let results: Vec<Ty> = op.results.iter().map(|&result| self.ty(result)).collect();
-                return mlir.branch(operands[0], &results, |holds| self.block(&op.regions[usize::from(!holds)], &[]));
+                let types: Vec<Ty> = op.results.iter().map(|&result| self.carrier(self.ty(result))).collect();
+                let results = mlir.branch(operands[0], &types, |holds| {
+                    self.block(&op.regions[usize::from(!holds)], &[]).map(|results| self.pack(&results))
+                })?;
+                return Ok(self.unpack(&results, &op.results));
             }
         };
         Ok(result.into_iter().collect())

@@ -179,6 +179,11 @@ impl Gpu<'_, '_> {
         mlir.unpack(mlir.join(&words), Ty::int(16, lanes))
     }
 
+    fn widen_bf16(&self, x: Reg) -> Reg {
+        let (mlir, wide) = (self.mlir, self.mlir.resize(x, 32, true));
+        mlir.bitcast(mlir.uniform("arith.shli", &[wide, mlir.constant(wide.ty, 16)]), Ty::of(DType::F32, x.ty.lanes))
+    }
+
     /// The address of a C string.
     fn string(&self, text: &str) -> Reg {
         let hash = text.bytes().fold(0u64, |hash, byte| hash.wrapping_mul(0x0100_0000_01b3) ^ u64::from(byte));
@@ -325,6 +330,7 @@ impl Backend for Gpu<'_, '_> {
         let x = operands[operands.len() - 1];
         let name = match op {
             ScalarOp::Convert if to.is_half() => return Some(self.narrow(x, to)),
+            ScalarOp::Convert if from == DType::BF16 => return Some(self.widen_bf16(x)),
             ScalarOp::Div if approx => "llvm.nvvm.rcp.approx.ftz.f",
             ScalarOp::Sqrt if approx => "llvm.nvvm.sqrt.approx.ftz.f",
             ScalarOp::Rsqrt if approx => "llvm.nvvm.rsqrt.approx.ftz.f",

@@ -10,6 +10,7 @@ mod control;
 mod cpu;
 mod gpu;
 mod gpu_memory;
+mod gpu_words;
 mod lanes;
 mod locations;
 mod ops;
