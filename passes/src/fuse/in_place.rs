@@ -1,6 +1,8 @@
 //! Write-backs: straight into the input where no thread can still need the old value, and by a copy otherwise.
 
-use primfuse_dialects::{Expr, OpKind};
+use std::ops::Range;
+
+use primfuse_dialects::{Expr, Layout, OpKind};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::graph::{Graph, Home, UnitId, WriteBack};
@@ -8,8 +10,10 @@ use crate::group::{BufferId, Copier, Group, Kind, Node, Write};
 
 pub(super) fn resolve_write_backs(graph: &mut Graph) {
     let write_backs = std::mem::take(&mut graph.write_backs);
-    let mut updates: FxHashMap<BufferId, usize> = FxHashMap::default();
-    write_backs.iter().for_each(|write_back| *updates.entry(write_back.target.buffer).or_default() += 1);
+    let mut by_input: FxHashMap<BufferId, Vec<&WriteBack>> = FxHashMap::default();
+    write_backs.iter().for_each(|write_back| by_input.entry(write_back.target.buffer).or_default().push(write_back));
+    let independent: FxHashSet<BufferId> =
+        by_input.iter().filter(|(_, updates)| are_independent(graph, updates)).map(|(&input, _)| input).collect();
     let mut copies = Vec::new();
     let lent = lent_buffers(graph);
     for write_back in &write_backs {
@@ -17,13 +21,36 @@ pub(super) fn resolve_write_backs(graph: &mut Graph) {
         if lent.contains(&input) {
             graph.buffers[input].readers = (0..graph.units.len()).collect();
         }
-        let may_go_in_place = updates[&input] == 1 && !lent.contains(&input);
+        let may_go_in_place = independent.contains(&input) && !lent.contains(&input);
         match may_go_in_place.then(|| first_writer_if_safe(graph, write_back)).flatten() {
             Some(writer) => redirect(graph, write_back, writer),
             None => copies.push(write_back),
         }
     }
     copies.into_iter().for_each(|write_back| add_copy(graph, write_back));
+}
+
+/// The elements of its input, from the first to past the last, that a write-back may change.
+fn span(graph: &Graph, WriteBack { source, target, .. }: &WriteBack) -> Range<Expr> {
+    target.offset.clone()..&target.offset + Layout::reach(&graph.buffers[*source].ty.shape, &target.strides) + 1
+}
+
+fn may_touch(index: &Expr, span: &Range<Expr>) -> bool {
+    !(index - &span.start).is_negative() && !(index - &span.end).is_non_negative()
+}
+
+/// Whether the updates of one input lie apart, as the layers' parts of one cache do, so that their order is free.
+fn are_independent(graph: &Graph, updates: &[&WriteBack]) -> bool {
+    /// Each update is held against each reader.
+    const MAX_PAIRS: usize = 1 << 18;
+    let mut spans: Vec<Range<Expr>> = updates.iter().map(|update| span(graph, update)).collect();
+    spans.sort_by_key(|span| graph.sizes.hint(&span.start));
+    let precedes = |first: &Range<Expr>, next: &Range<Expr>| {
+        (&next.start - &first.end).is_non_negative() && (&next.start - &first.start).is_non_negative()
+    };
+    let readers = graph.buffers[updates[0].target.buffer].readers.len();
+    updates.len() == 1
+        || updates.len() * readers <= MAX_PAIRS && spans.windows(2).all(|pair| precedes(&pair[0], &pair[1]))
 }
 
 /// The buffers of which an opaque op may have returned a view. Any later unit may read through that.
@@ -38,26 +65,30 @@ fn lent_buffers(graph: &Graph) -> FxHashSet<BufferId> {
     lent
 }
 
-/// The units that read the input's old contents.
-fn old_readers(graph: &Graph, input: BufferId) -> impl Iterator<Item = UnitId> + use<> {
-    graph.resolve_all(&graph.buffers[input].readers).into_iter()
+/// The units that may read what a write-back overwrites.
+fn old_readers(graph: &Graph, write_back: &WriteBack) -> Vec<UnitId> {
+    let (input, span) = (write_back.target.buffer, span(graph, write_back));
+    let touches = |node: &Node| matches!(&node.kind, Kind::Read { buffer, index, .. } if *buffer == input && may_touch(index, &span));
+    let readers = graph.resolve_all(&graph.buffers[input].readers).into_iter();
+    readers.filter(|&reader| graph.group(reader).is_none_or(|group| group.nodes.iter().any(touches))).collect()
 }
 
-fn first_writer_if_safe(graph: &Graph, WriteBack { source, target, .. }: &WriteBack) -> Option<UnitId> {
+fn first_writer_if_safe(graph: &Graph, write_back @ WriteBack { source, target, .. }: &WriteBack) -> Option<UnitId> {
     let writer = graph.resolve(*graph.buffers[*source].writers.first()?);
     let group = graph.group(writer)?;
     let write = group.writes.iter().find(|write| write.buffer == *source)?;
     let waits =
         |reader: UnitId| graph.units[writer].successors.contains(&reader) || graph.has_indirect_path(writer, reader);
-    if old_readers(graph, target.buffer).any(|reader| reader != writer && waits(reader)) {
+    if old_readers(graph, write_back).into_iter().any(|reader| reader != writer && waits(reader)) {
         return None;
     }
     // Each thread may read only the element that it overwrites. A row's one writer must also be its only reader.
     let shared_roots = group.writes.iter().filter(|write| !write.per_row).flat_map(Write::inputs);
     let reductions = group.nodes.iter().filter(|node| matches!(node.kind, Kind::Reduce { .. })).flat_map(Node::inputs);
     let read_by_whole_row = group.needed_by(shared_roots.chain(reductions), |_| false);
+    let span = span(graph, write_back);
     let is_safe = |(id, node): (usize, &Node)| match &node.kind {
-        Kind::Read { buffer, index, .. } if *buffer == target.buffer => {
+        Kind::Read { buffer, index, .. } if *buffer == target.buffer && may_touch(index, &span) => {
             *index == &write.index + &target.offset && !(write.per_row && read_by_whole_row[id])
         }
         _ => true,
@@ -66,8 +97,8 @@ fn first_writer_if_safe(graph: &Graph, WriteBack { source, target, .. }: &WriteB
 }
 
 /// Makes every use of the write-back's own buffer a use of the input.
-fn redirect(graph: &mut Graph, WriteBack { source, target, .. }: &WriteBack, writer: UnitId) {
-    for reader in old_readers(graph, target.buffer).filter(|&reader| reader != writer) {
+fn redirect(graph: &mut Graph, write_back @ WriteBack { source, target, .. }: &WriteBack, writer: UnitId) {
+    for reader in old_readers(graph, write_back).into_iter().filter(|&reader| reader != writer) {
         graph.add_edge(reader, writer);
     }
     let buffer = &graph.buffers[*source];
