@@ -93,7 +93,10 @@ fn statistics_dtype(x: Val, param: Option<Val>) -> DType {
 /// The last dimensions of `x`, which must have the shape `normalized`, and the others.
 fn trailing_axes(x: Val, normalized: &[Expr]) -> Result<[Axes; 2]> {
     let (shape, start) = (x.shape(), x.rank().saturating_sub(normalized.len()));
-    let fits = shape[start..].iter().zip(normalized).all(|(own, wanted)| x.builder.equal(own, wanted));
+    // PyTorch 2.11 traces a symbolic size of `_fused_rms_norm` as its own tagged pointer, a number far below zero.
+    let is_symbolic = |wanted: &Expr| wanted.as_const().is_some_and(|bits| bits < i64::MIN / 2);
+    let fits =
+        shape[start..].iter().zip(normalized).all(|(own, wanted)| is_symbolic(wanted) || x.builder.equal(own, wanted));
     ensure!(fits && normalized.len() <= x.rank(), "the shape {shape:?} does not end in {normalized:?}");
     ensure!(x.dtype().is_float(), "normalization is not defined on {}", x.dtype());
     Ok([Axes::of(x, |dim| dim >= start), Axes::of(x, |dim| dim < start)])
