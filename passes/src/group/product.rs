@@ -33,7 +33,8 @@ impl Group {
     /// The group as a product, if all else in it either makes a factor or follows the sums. Only the narrow factors may
     /// need reductions of their own.
     pub fn as_product(&self, hint: Hint) -> Option<Product> {
-        if !self.is_reduction() || !self.has_dots() || self.has_scan() || self.writes.iter().any(|write| !write.per_row) {
+        if !self.is_reduction() || !self.has_dots() || self.has_scan() || self.writes.iter().any(|write| !write.per_row)
+        {
             return None;
         }
         let (moves, timings) = (self.axes_of_nodes(), self.timings());
@@ -48,7 +49,8 @@ impl Group {
             }
             _ => None,
         };
-        let dots: Vec<Dot> = (0..after.len()).filter(|&id| after[id] && is_reduce(id)).map(dot).collect::<Option<_>>()?;
+        let dots: Vec<Dot> =
+            (0..after.len()).filter(|&id| after[id] && is_reduce(id)).map(dot).collect::<Option<_>>()?;
         let before = self.needed_by(dots.iter().map(|dot| dot.narrow), |_| false);
         let dtype = self.nodes[dots.first()?.wide].dtype;
         if dots.iter().any(|dot| before[dot.node] || self.nodes[dot.wide].dtype != dtype) {

@@ -49,10 +49,21 @@ impl<'a, 'b> Emitter<'a, 'b> {
                 ));
             }
         }
-        for (buffer, reads) in by_buffer {
+        for (buffer, mut reads) in by_buffer {
             // Data variables have a value for each frame, so equal addresses in two frames need not be the same.
             let uses_data = reads.iter().any(|(id, ..)| !self.group.nodes[*id].inputs().is_empty());
-            for batch in reads.chunks(if uses_data || !self.is_gpu && frames.len() > 1 { 1 } else { reads.len() }) {
+            let together = if uses_data {
+                1
+            } else if self.is_gpu || frames.len() == 1 {
+                reads.len()
+            } else if self.is_scattered_alone(buffer, &reads[0].2, &frames[0]) {
+                // Reads that each skip elements may cover a line between them.
+                reads.sort_by_key(|(_, position, _)| *position);
+                reads.len() / frames.len()
+            } else {
+                1
+            };
+            for batch in reads.chunks(together) {
                 self.attribute_to(batch[0].0);
                 let requests: Vec<(&Address, &Frame)> =
                     batch.iter().map(|(_, position, address)| (address, &frames[*position])).collect();
@@ -200,6 +211,12 @@ impl<'a, 'b> Emitter<'a, 'b> {
     fn is_too_scattered(&self, footprint: &Footprint, dtype: DType) -> bool {
         let runs = footprint.runs(dtype, None).len() as i64;
         !self.is_gpu && runs > 4 && footprint.elements() < 2 * runs
+    }
+
+    fn is_scattered_alone(&self, buffer: BufferId, address: &Address, frame: &Frame) -> bool {
+        let mut footprint = Footprint::default();
+        footprint.add(&address.index, &[], frame.point.lanes);
+        self.is_too_scattered(&footprint, self.pointers[&buffer].val.dtype())
     }
 
     /// Whether the lanes lie one after the other, on a CPU.

@@ -1,0 +1,97 @@
+//! Copying nodes between groups, which is how every rewrite of a group is made.
+
+use primfuse_dialects::{Atom, Expr, Scalar, ScalarOp, VarKind};
+
+use super::{Group, Kind, Node, NodeId, Write};
+
+/// May replace a node as it is copied. It receives the target, the node's old id, and the node in the target's terms.
+pub(crate) type Replace<'a> = dyn FnMut(&mut Group, NodeId, &Node) -> Option<NodeId> + 'a;
+
+/// A [`Replace`] that settles the choices between positions which a copy has made constant.
+pub(crate) fn fold_choices(target: &mut Group, _: NodeId, node: &Node) -> Option<NodeId> {
+    match (&node.kind, node.operands.first().map(|&first| &target.nodes[first].kind)) {
+        (Kind::Holds(guard), _) if guard.is_empty() || guard.iter().any(Expr::is_negative) => {
+            Some(target.constant(guard.is_empty(), node.dtype))
+        }
+        (_, Some(&Kind::Constant(Scalar::Bool(holds)))) if node.is_map(ScalarOp::Select) => {
+            Some(node.operands[if holds { 1 } else { 2 }])
+        }
+        _ => None,
+    }
+}
+
+/// Copies nodes from one group to another, changing axes and symbols on the way.
+pub(crate) struct Copier<'g> {
+    source: &'g Group,
+    positions: &'g [Expr],
+    symbols: &'g [(Expr, Expr)],
+    /// The copy of each node. Setting one beforehand stands in for the node and all it needs.
+    pub copies: Vec<Option<NodeId>>,
+}
+
+impl<'g> Copier<'g> {
+    pub fn new(source: &'g Group, positions: &'g [Expr]) -> Self {
+        Self { source, positions, symbols: &[], copies: vec![None; source.nodes.len()] }
+    }
+
+    /// Also replaces the first of each pair, a symbol, by the second.
+    pub fn with_symbols(self, symbols: &'g [(Expr, Expr)]) -> Self {
+        Self { symbols, ..self }
+    }
+
+    pub fn expr(&self, expr: &Expr) -> Expr {
+        let replace = &mut |atom: &Atom| match atom {
+            Atom::Var(var) if var.kind == VarKind::Axis => Some(self.positions[var.id].clone()),
+            Atom::Var(var) => Some(Expr::var(var.kind, self.copies[var.id]?, self.expr(&var.extent))),
+            Atom::Symbol(_) => {
+                self.symbols.iter().find(|(old, _)| old.as_atom() == Some(atom)).map(|(_, new)| new.clone())
+            }
+            Atom::Binary(..) => None,
+        };
+        expr.substitute(replace).recombined()
+    }
+
+    /// Copies `roots` and what they need, and returns their copies.
+    pub fn copy(&mut self, target: &mut Group, roots: &[NodeId], replace: &mut Replace) -> Vec<NodeId> {
+        if let Some(copies) = roots.iter().map(|&root| self.copies[root]).collect() {
+            return copies;
+        }
+        let needed = self.source.needed_by(roots.iter().copied(), |id| self.copies[id].is_some());
+        for (id, node) in self.source.nodes.iter().enumerate() {
+            if !needed[id] || self.copies[id].is_some() {
+                continue;
+            }
+            let guard = |guard: &[Expr]| {
+                guard.iter().map(|expr| self.expr(expr)).filter(|expr| !expr.is_non_negative()).collect()
+            };
+            let kind = match &node.kind {
+                Kind::Bits(expr) => Kind::Bits(self.expr(expr)),
+                Kind::Index(expr) => Kind::Index(self.expr(expr)),
+                Kind::Holds(conditions) => Kind::Holds(guard(conditions)),
+                Kind::Read { buffer, index, guard: conditions } => {
+                    Kind::Read { buffer: *buffer, index: self.expr(index), guard: guard(conditions) }
+                }
+                other => other.clone(),
+            };
+            let operands = node.operands.iter().filter_map(|&operand| self.copies[operand]).collect();
+            let node = Node { kind, operands, dtype: node.dtype, site: node.site };
+            target.site = node.site;
+            self.copies[id] = Some(replace(target, id, &node).unwrap_or_else(|| target.nodes.insert_full(node).0));
+        }
+        roots.iter().filter_map(|&root| self.copies[root]).collect()
+    }
+
+    pub fn copy_write(&mut self, target: &mut Group, write: &Write, replace: &mut Replace) -> Write {
+        let value = self.copy(target, &write.inputs(), replace)[0];
+        Write { index: self.expr(&write.index), value, ..write.clone() }
+    }
+
+    pub fn copy_writes(&mut self, target: &mut Group, replace: &mut Replace) {
+        let roots: Vec<NodeId> = self.source.writes.iter().flat_map(Write::inputs).collect();
+        self.copy(target, &roots, replace);
+        for write in &self.source.writes {
+            let write = self.copy_write(target, write, replace);
+            target.writes.push(write);
+        }
+    }
+}
