@@ -13,8 +13,8 @@ use std::fmt::Write;
 use std::sync::{Arc, PoisonError};
 
 use primfuse_codegen::{Format, compile_numbered, emit, quoted_locations, resolve_lines};
-use primfuse_dialects::{Block, Entry, Location};
 use primfuse_dialects::plan::PlacedEntry;
+use primfuse_dialects::{Block, Entry, Location};
 use primfuse_runtime::Kernel;
 use primfuse_runtime::saved::Code;
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use primfuse_dialects::{
-    Function, FunctionKind, GroupOp, HostOp, KernelOp, Location, Member, Op, OpKind, Prim, Space, Type, Value,
+    Function, FunctionKind, GroupOp, HostOp, KernelOp, Location, Member, Op, OpKind, Prim, Reducer, Space, Type, Value,
     interrupt,
 };
 
@@ -190,6 +190,7 @@ fn ops_of(group: &Function) -> String {
         let name = match &op.kind {
             OpKind::Scalar { op, .. } => op.to_string(),
             OpKind::Group(GroupOp::Reduce { kind }) => format!("reduce {kind}"),
+            OpKind::Group(GroupOp::State { reducer: Reducer::Dot, .. }) => "product".into(),
             OpKind::Group(GroupOp::Scan { combine }) => format!("scan {combine}"),
             _ => continue,
         };

@@ -28,7 +28,7 @@ def test_backward_overwrites_only_what_nothing_else_holds(device):
     def loss(x, weight):
         return (x @ weight).sin().sum()
 
-    x, weight = torch.randn(600, 8, device=device), torch.randn(8, 600, device=device, requires_grad=True)
+    x, weight = torch.randn(600, 40, device=device), torch.randn(40, 600, device=device, requires_grad=True)
     compiled, expected = torch.compile(loss, backend="primfuse"), torch.autograd.grad(loss(x, weight), weight)
 
     def backward(keep):

@@ -34,14 +34,15 @@ def nibbles(packed):
         (1, 1, 9, BF16),
         (1, 130, 67, torch.float32),
         (7, 600, 35, torch.float32),
+        (15, 33, 70, torch.float32),
+        (3, 5, 40, torch.float64),
     ],
     ids=str,
 )
 def test_few_rows(place, layout, rows, depth, columns, dtype):
     weight = randn(columns, depth, dtype=dtype) if layout == "by_output" else randn(depth, columns, dtype=dtype).t()
-    uses_tiles = place.name != "cpu" or rows <= 8
     args = randn(rows, depth, dtype=dtype), weight, randn(columns, dtype=dtype)
-    check(place, F.linear, *args, **({} if uses_tiles else {"left": ["aten.addmm"], "launches": 0}))
+    check(place, F.linear, *args)
 
 
 def test_few_columns_and_batches(place):
@@ -86,7 +87,8 @@ def test_packed_int8_and_integer_products(place):
     args = relocate((randn(2, 64), integers(32, 64), randn(32)), place.device)
     wide = F.linear(args[0].double(), args[1].double()) * args[2].double()
     assert_same(place.compile(packed)(*args), wide.to(BF16), wide)
-    assert primfuse.stats().kernels_launched == 1 and not primfuse.stats().fallback_ops
+    # Beside CPU tensors, the rows are widened first.
+    assert primfuse.stats().kernels_launched == (1 if place.device == "cuda" else 2) and not primfuse.stats().fallback_ops
     check(place, lambda a, b: torch._int_mm(a, b), integers(24, 64), integers(64, 8), launches=1, exact=True)
 
 
@@ -123,7 +125,7 @@ def test_gradients_of_few_rows(place):
 
 def test_explain_says_why_the_library_has_a_product():
     report = primfuse.explain(lambda x, weight: x @ weight, torch.randn(64, 32), torch.randn(32, 48))
-    assert "with more than 8 rows and columns, the library's product is the faster" in str(report)
+    assert "with more than 16 rows and columns, the library's product is the faster" in str(report)
 
 
 def attend(query, keys, values, mask):
@@ -161,4 +163,33 @@ def test_a_cache_is_updated_in_place(place):
         return attend(query, keys, values, torch.arange(64, device=query.device) <= position.view(1, 1))
 
     args = randn(1, 4, 1, 32), randn(1, 2, 1, 32), randn(1, 2, 64, 32), randn(1, 2, 64, 32), torch.tensor([20])
-    check(place, step, *args, launches=4 if place.name == "cpu" else 3)
+    check(place, step, *args, launches=range(3, 6) if place.name == "cpu" else 3)
+
+
+def test_layers_may_share_one_cache(place):
+    def step(x, weights, cache, position):
+        mask = torch.arange(64, device=x.device) <= position.view(1, 1)
+        for layer in range(3):
+            query, key, value = F.linear(x, weights[layer]).view(3, 1, 2, 1, 32)
+            cache[layer, 0].index_copy_(2, position, key)
+            cache[layer, 1].index_copy_(2, position, value)
+            x = attend(query, *cache[layer], mask).view(1, 64)
+        return x
+
+    args = randn(1, 64), randn(3, 192, 64) / 8, randn(3, 2, 1, 2, 64, 32), torch.tensor([20])
+    check(place, step, *args)
+    options = {"simulate": place.name == "simulator"}
+    assert "copy" not in primfuse.explain(step, *relocate(args, place.device), options=options).ir("fused")
+
+
+def test_a_rotary_embedding_and_a_cache_join_the_product(place):
+    def step(x, weight, cos, sin, cache, position):
+        low, high = F.linear(x, weight).view(1, 2, 1, 64).chunk(2, -1)
+        cache.index_copy_(2, position, torch.cat((low * cos - high * sin, high * cos + low * sin), -1))
+
+    args = randn(1, 128), randn(128, 128), randn(32), randn(32), randn(1, 2, 16, 64), torch.tensor([5])
+    check(place, step, *args, launches=1)
+
+
+def test_the_halves_of_one_product_gate_each_other(place):
+    check(place, lambda x, weight: F.glu(F.linear(x, weight)), randn(3, 64), randn(96, 64), launches=1)

@@ -67,7 +67,7 @@ def test_tied_weights(place):
     def fn(tokens, table):
         return F.embedding(tokens, table).tanh() @ table.t()
 
-    check(place, fn, torch.tensor([1, 4, 1, 0]), leaf(5, 8), left=["aten.mm"])
+    check(place, fn, torch.tensor([1, 4, 1, 0]), leaf(5, 8))
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])

@@ -69,7 +69,19 @@ fn every_stage_prints_as_text_that_prints_the_same_again() {
 fn a_hundred_seeds_reach_each_kind_of_op_shape_and_value() {
     let programs: Vec<Program> = (0..100).map(Program::random).collect();
     let text: String = programs.iter().map(|program| program.text(Device::Cpu)).collect();
-    let ops = ["add(", "sum(", "softmax(", "linear(", "transpose(", "slice(", "cat(", "gather(", "scatter", "add_(", "copy_("];
+    let ops = [
+        "add(",
+        "sum(",
+        "softmax(",
+        "linear(",
+        "transpose(",
+        "slice(",
+        "cat(",
+        "gather(",
+        "scatter",
+        "add_(",
+        "copy_(",
+    ];
     let types = ["<0x", "<1x", "x17x", "(n0)x", "strides [0", "strides [1, ", "offset 1"];
     let dtypes = DType::ALL.iter().map(|dtype| format!("x{dtype},"));
     for feature in ops.into_iter().chain(types).map(String::from).chain(dtypes) {

@@ -42,8 +42,12 @@ pub(super) fn check_op(signature: &Signature, op: &MapOp, axes: &[Expr]) -> Resu
 pub(super) fn check_mapping(group: &Function, parallel: usize, reduced: usize) -> Result<()> {
     /// A staged factor has one axis for the batch, and one for its rows.
     const STAGED_AXES: usize = 2;
-    let ops: Vec<(&MapOp, &Op)> =
-        group.body.ops.iter().filter_map(|op| if let OpKind::Map(own) = &op.kind { Some((&**own, op)) } else { None }).collect();
+    let ops: Vec<(&MapOp, &Op)> = group
+        .body
+        .ops
+        .iter()
+        .filter_map(|op| if let OpKind::Map(own) = &op.kind { Some((&**own, op)) } else { None })
+        .collect();
     let has_tiles = ops.iter().any(|(own, _)| matches!(own, MapOp::Tiles { .. }));
     let second_grid = (1..ops.len()).find(|&at| has_tiles && matches!(ops[at].0, MapOp::Grid { .. }));
     let (own, staging) = ops.split_at(second_grid.unwrap_or(ops.len()));
@@ -101,7 +105,9 @@ fn check_ops(group: &Function, ops: &[(&MapOp, &Op)], [row_axes, parallel, reduc
                 only_names(axes.iter().chain(mask).chain(held_at), &in_row(counters))
             }
             MapOp::Span { start, remaining, .. } => only_names([start, remaining], &[Block]),
-            MapOp::Result { axes, mask, held_at } => only_names(axes.iter().chain(mask).chain([held_at]), &[Block, Thread]),
+            MapOp::Result { axes, mask, held_at } => {
+                only_names(axes.iter().chain(mask).chain([held_at]), &[Block, Thread])
+            }
             MapOp::Prefetch { .. } | MapOp::Tiles { .. } => Ok(()),
             MapOp::Hold { .. } => {
                 let is_read = |op: &Op| matches!(op.kind, OpKind::Group(GroupOp::Read { .. }));

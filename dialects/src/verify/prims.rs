@@ -137,9 +137,13 @@ fn check_contraction(signature: &Signature, operands: &[&TensorType], result: &T
     let has_dtypes = alike && (left.dtype.is_float() || left.dtype == DType::I8);
     signature.require(has_dtypes && (result.dtype == summed_in || is_rounded), "needs other dtypes, or one device")?;
     let in_memory = result.layout.is_some() && operands.iter().all(|operand| operand.layout.is_some()) && rank <= 3;
-    signature.require(in_memory || result.layout.is_none(), "needs up to three dimensions, in memory, for a result there")?;
+    signature
+        .require(in_memory || result.layout.is_none(), "needs up to three dimensions, in memory, for a result there")?;
     let Some(addend) = operands.get(2) else { return signature.require(!scales, "scales only beside an addend") };
     let pairs = hints(&addend.shape).into_iter().rev().zip(hints(&result.shape).into_iter().rev());
     let broadcasts = addend.rank() <= rank && pairs.into_iter().all(|(own, wanted)| own == 1 || own == wanted);
-    signature.require(in_memory && broadcasts && result.dtype == left.dtype, "adds, in memory, what broadcasts to its result")
+    signature.require(
+        in_memory && broadcasts && result.dtype == left.dtype,
+        "adds, in memory, what broadcasts to its result",
+    )
 }

@@ -7,11 +7,11 @@
 
 use std::collections::BTreeSet;
 
-use primfuse_dialects::{Expr, Scalar, ScalarOp};
+use primfuse_dialects::Expr;
 
 use super::graph::{Graph, UnitId};
 use super::private::{private_readers, writer_of};
-use crate::group::{BufferId, Copier, Group, Hint, Kind, Node, Write};
+use crate::group::{BufferId, Copier, Group, Hint, Kind, Node, Write, fold_choices};
 
 /// More sums than this in one kernel leave no registers for their weights.
 const MAX_DOTS: usize = 4;
@@ -32,9 +32,14 @@ fn users_with_product(graph: &Graph, unit: UnitId) -> Option<Vec<(UnitId, Group)
         let user = graph.group(reader).filter(|user| !user.is_reduction())?;
         user.writes.iter().all(|write| write.combine.is_none()).then_some(())?;
         let halved = (0..user.axes.len()).filter_map(|axis| with_both_halves(user, axis));
-        let sums = |user: &Group| distinct_reads(user, write.buffer).map(|reads| (hint(&user.rows()).saturating_mul(reads as i64), reads));
-        let ((sums, reads), user) =
-            [user.clone()].into_iter().chain(halved).filter_map(|user| Some((sums(&user)?, user))).min_by_key(|(cost, _)| *cost)?;
+        let sums = |user: &Group| {
+            distinct_reads(user, write.buffer).map(|reads| (hint(&user.rows()).saturating_mul(reads as i64), reads))
+        };
+        let ((sums, reads), user) = [user.clone()]
+            .into_iter()
+            .chain(halved)
+            .filter_map(|user| Some((sums(&user)?, user)))
+            .min_by_key(|(cost, _)| *cost)?;
         computed = computed.saturating_add(sums);
         (reads * dots <= MAX_DOTS).then_some(())?;
         let joined = with_sums(&user, product, write, &hint)?;
@@ -67,17 +72,7 @@ fn with_both_halves(group: &Group, axis: usize) -> Option<Group> {
     for offset in [0, half] {
         let mut positions = halved.positions();
         positions[axis] = &positions[axis] + offset;
-        Copier::new(group, &positions).copy_writes(&mut halved, &mut |halved: &mut Group, _, node: &Node| {
-            match (&node.kind, node.operands.first().map(|&first| &halved.nodes[first].kind)) {
-                (Kind::Holds(guard), _) if guard.is_empty() || guard.iter().any(Expr::is_negative) => {
-                    Some(halved.constant(guard.is_empty(), node.dtype))
-                }
-                (_, Some(&Kind::Constant(Scalar::Bool(holds)))) if node.is_map(ScalarOp::Select) => {
-                    Some(node.operands[if holds { 1 } else { 2 }])
-                }
-                _ => None,
-            }
-        });
+        Copier::new(group, &positions).copy_writes(&mut halved, &mut fold_choices);
     }
     Some(halved.pruned())
 }
@@ -89,7 +84,9 @@ fn with_sums(user: &Group, product: &Group, write: &Write, hint: Hint) -> Option
     let (row, along) = own.split_at(joined.parallel);
     let mut failed = false;
     Copier::new(user, row).copy_writes(&mut joined, &mut |joined: &mut Group, _, node: &Node| {
-        let Kind::Read { index, .. } = Some(&node.kind).filter(|_| node.buffer() == Some(write.buffer))? else { return None };
+        let Kind::Read { index, .. } = Some(&node.kind).filter(|_| node.buffer() == Some(write.buffer))? else {
+            return None;
+        };
         let positions = writer_of(product, write, index, hint).map(|row| [&row, along].concat());
         failed |= positions.is_none();
         Some(Copier::new(product, &positions?).copy(joined, &[write.value], &mut |_, _, _| None)[0])

@@ -88,7 +88,8 @@ pub(super) struct Graph<'f> {
     pub homes: Vec<Option<Home>>,
     pub units: Vec<Unit<'f>>,
     pub write_backs: Vec<WriteBack>,
-    pub refusals: Vec<Refusal>,
+    /// Each with the producer that was refused.
+    pub refusals: Vec<(UnitId, Refusal)>,
     last_opaque: Option<UnitId>,
 }
 

@@ -18,7 +18,9 @@ pub(super) fn skip_hidden_reads(group: &Group, hint: Hint) -> Group {
         let inner = accesses.iter().find(|access| access.buffer == *buffer && access.index == *index)?.inner_axis()?;
         (is_zero && moves[shown] >> inner & 1 == 0).then_some(())?;
 
-        let Kind::Read { buffer, index, mut guard } = skipping.nodes[node.operands[1]].kind.clone() else { return None };
+        let Kind::Read { buffer, index, mut guard } = skipping.nodes[node.operands[1]].kind.clone() else {
+            return None;
+        };
         let flag = skipping.convert(node.operands[0], DType::I64);
         guard.push(Expr::var(VarKind::Data, flag, 2) - 1);
         Some(skipping.add(Kind::Read { buffer, index, guard }, &[], node.dtype))

@@ -4,25 +4,19 @@
 //! factor, the *weights*, to come from memory. Generated code reads those once, in whatever form they are kept, and
 //! takes the work before and after along.
 
-use primfuse_dialects::{Attr, Builder, Call, DType, Expr, Function, Op, OpKind, Prim, Result, Scalar, Target};
-use primfuse_dialects::{Targets, TensorType, Val, Value};
+use primfuse_dialects::{Attr, Builder, Call, Expr, Function, Op, OpKind, Prim, Result, Scalar};
+use primfuse_dialects::{TensorType, Val, Value};
 
 use super::Refusal;
 
-/// Two tiles of the tensor cores. Beyond, the library's use of shared memory wins.
+/// Two tiles of the tensor cores. Beyond, arithmetic catches up with memory, and the library's larger tiles win.
 const MAX_ROWS: i64 = 16;
-/// Without tensor cores, arithmetic catches up with memory sooner.
-const MAX_SCALAR_ROWS: i64 = 8;
 /// Weights that the library would need written out cost it a trip through memory, which pays for this many times the
 /// rows.
 const COMPUTED_WEIGHTS_FACTOR: i64 = 2;
 
-fn max_rows(dtype: DType, has_tensor_cores: bool) -> i64 {
-    if dtype.is_half() && has_tensor_cores { MAX_ROWS } else { MAX_SCALAR_ROWS }
-}
-
 /// The program with each product in memory replaced by a call, or by a product of values. `refusals` gets the reasons.
-pub(super) fn choose(function: &Function, targets: &Targets, refusals: &mut Vec<Refusal>) -> Result<Function> {
+pub(super) fn choose(function: &Function, refusals: &mut Vec<Refusal>) -> Result<Function> {
     let builder = Builder::new(function);
     let mut vals: Vec<Option<Val>> = vec![None; function.types.len()];
     builder.copy_params(function).into_iter().for_each(|(param, val)| vals[param.index()] = Some(val));
@@ -34,7 +28,7 @@ pub(super) fn choose(function: &Function, targets: &Targets, refusals: &mut Vec<
         let results = match (&op.kind, types.first().and_then(|ty| ty.as_tensor())) {
             (&OpKind::Prim(Prim::Contract { alpha, beta }), Some(ty)) if ty.layout.is_some() => {
                 let product = Contraction { operands: &operands, alpha, beta, ty };
-                vec![match chooser.factors_to_generate(op, &product, targets.of(ty.device)) {
+                vec![match chooser.factors_to_generate(op, &product) {
                     Ok(factors) => product.generated(factors),
                     Err(reason) => {
                         refusals.push(Refusal { location: op.location.clone(), reason });
@@ -77,19 +71,19 @@ impl<'b> Chooser<'_, 'b> {
     }
 
     /// The two factors to generate the product from, or else why the library gets it.
-    fn factors_to_generate(&self, op: &Op, product: &Contraction<'_, 'b>, target: &Target) -> Result<[Val<'b>; 2], String> {
+    fn factors_to_generate(&self, op: &Op, product: &Contraction<'_, 'b>) -> Result<[Val<'b>; 2], String> {
         let mut factors = [product.operands[0], product.operands[1]];
         let (builder, rank) = (factors[0].builder, product.ty.rank());
         let sides = [&product.ty.shape[rank - 2], &product.ty.shape[rank - 1]];
         let hints = sides.map(|side| builder.sizes().hint(side));
         let few = usize::from(hints[1] < hints[0]);
         let stored = self.stored_copy(op.operands[1 - few]);
-        let limit = max_rows(factors[0].dtype(), matches!(target, Target::Gpu(_)))
-            * if stored.is_some() { COMPUTED_WEIGHTS_FACTOR } else { 1 };
+        let limit = MAX_ROWS * if stored.is_some() { COMPUTED_WEIGHTS_FACTOR } else { 1 };
         if !builder.sizes().at_most(sides[few], &limit.into()) {
             return Err(format!("with more than {limit} rows and columns, the library's product is the faster"));
         }
-        factors[1 - few] = stored.and_then(|copy| self.through_copy(copy, factors[1 - few])).unwrap_or(factors[1 - few]);
+        factors[1 - few] =
+            stored.and_then(|copy| self.through_copy(copy, factors[1 - few])).unwrap_or(factors[1 - few]);
         Ok(factors)
     }
 
@@ -111,9 +105,12 @@ impl<'b> Chooser<'_, 'b> {
         let (stored, viewed) = (self.function.ty(copy.results[0]).as_tensor()?, view.tensor());
         let in_storage = source.permute(&dense_order(builder, stored)?);
         let layout = viewed.layout.as_ref()?;
-        if let Some(order) = dense_order(builder, &viewed).filter(|_| layout.offset == 0 && viewed.numel() == stored.numel()) {
+        if let Some(order) =
+            dense_order(builder, &viewed).filter(|_| layout.offset == 0 && viewed.numel() == stored.numel())
+        {
             let shape: Vec<Expr> = order.iter().map(|&dim| viewed.shape[dim].clone()).collect();
-            let back: Vec<usize> = (0..order.len()).filter_map(|dim| order.iter().position(|&own| own == dim)).collect();
+            let back: Vec<usize> =
+                (0..order.len()).filter_map(|dim| order.iter().position(|&own| own == dim)).collect();
             return Some(in_storage.reshape(&shape).permute(&back));
         }
         let along = |(dim, stride): (usize, &Expr)| builder.iota(&viewed.shape, dim, viewed.device) * stride;
@@ -168,7 +165,8 @@ impl<'b> Contraction<'_, 'b> {
         let args = (0..self.operands.len()).map(Attr::Operand).chain(widens.then(|| self.ty.dtype.into()));
         let scales = [("beta", self.beta), ("alpha", self.alpha)].into_iter();
         let keywords = scales.filter_map(|(name, scale)| Some((name.into(), scale?.into()))).collect();
-        let call = Call::new(format!("aten.{name}.{}", if widens { "dtype" } else { "default" }), args.collect(), keywords);
+        let call =
+            Call::new(format!("aten.{name}.{}", if widens { "dtype" } else { "default" }), args.collect(), keywords);
         factors[0].builder.op(call, &[addend, factors].concat(), self.ty.clone())
     }
 }

@@ -63,6 +63,29 @@ impl<'a, 'f> Lowering<'a, 'f> {
         self.compute(value, place)
     }
 
+    /// The two elements that the product `op` multiplies at `depth`, for its result at `index`.
+    pub fn factors(&mut self, op: &Op, index: &[Expr], depth: &Expr) -> Result<[NodeId; 2]> {
+        let (last, depth) = (index.len() - 1, std::slice::from_ref(depth));
+        let left = self.element(op.operands[0], &[&index[..last], depth].concat())?;
+        Ok([left, self.element(op.operands[1], &[&index[..last - 1], depth, &index[last..]].concat())?])
+    }
+
+    /// The element at `index` of a product whose sums have a constant `length`, as a chain of multiply-adds.
+    pub fn unrolled_product(&mut self, op: &Op, index: &[Expr], length: i64) -> Result<NodeId> {
+        let dtype = self.tensor(op.results[0])?.dtype;
+        let mut sum = self.group.constant(0, dtype);
+        for depth in 0..length {
+            let [left, right] = self.factors(op, index, &depth.into())?.map(|factor| self.group.convert(factor, dtype));
+            sum = if dtype.is_float() {
+                self.group.map(ScalarOp::Fma, &[left, right, sum])
+            } else {
+                let term = self.group.map(ScalarOp::Mul, &[left, right]);
+                self.group.map(ScalarOp::Add, &[term, sum])
+            };
+        }
+        Ok(sum)
+    }
+
     /// Turns `indices` into expressions that are safe to use on `shape`, with whether they were all in range.
     pub fn bounded_indices(&mut self, indices: &[NodeId], shape: &[Expr]) -> (Vec<Expr>, Vec<NodeId>) {
         let mut checks = Vec::new();

@@ -51,7 +51,8 @@ pub(super) fn merge_with_neighbours(graph: &mut Graph, unit: UnitId) {
     }
     for (other, reason) in refused {
         if graph.units[unit].predecessors.contains(&other) {
-            graph.refusals.push(Refusal { location: graph.units[unit].location.clone(), reason: reason.into() });
+            let refusal = Refusal { location: graph.units[unit].location.clone(), reason: reason.into() };
+            graph.refusals.push((other, refusal));
         }
     }
 }

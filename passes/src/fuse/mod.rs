@@ -54,7 +54,7 @@ pub struct Refusal {
 pub fn fuse(function: &Function, targets: &Targets, donated_inputs: &[usize]) -> Result<Fused> {
     let mut refusals = Vec::new();
     let has_products = function.body.ops.iter().any(|op| matches!(op.kind, OpKind::Prim(Prim::Contract { .. })));
-    let chosen = has_products.then(|| library::choose(function, targets, &mut refusals)).transpose()?;
+    let chosen = has_products.then(|| library::choose(function, &mut refusals)).transpose()?;
     let function = reuse::reuse_copies(chosen.as_ref().unwrap_or(function));
     let mut graph = roots::build_graph(&function)?;
     if has_products {
@@ -68,6 +68,8 @@ pub fn fuse(function: &Function, targets: &Targets, donated_inputs: &[usize]) ->
     overwrite::overwrite_dead_operands(&mut graph, donated_inputs);
     let launches = pack::order_and_pack(&graph);
     let module = emit::emit(&graph, launches)?;
-    refusals.append(&mut graph.refusals);
+    // A producer may have joined its users in another way since, or have turned out to be needless.
+    let remains = |producer| graph.group(graph.resolve(producer)).is_some_and(|group| !group.writes.is_empty());
+    refusals.extend(graph.refusals.iter().filter(|(producer, _)| remains(*producer)).map(|(_, own)| own.clone()));
     Ok(Fused { module, refusals })
 }

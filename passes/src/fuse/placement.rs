@@ -17,7 +17,7 @@ use bumpalo::collections::Vec as ArenaVec;
 use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, ScalarOp, TensorType, Value, interrupt};
 
 /// Reductions up to this many elements, such as a 3 by 3 window, become plain expressions.
-const MAX_UNROLLED_REDUCTION: i64 = 9;
+pub(super) const MAX_UNROLLED_REDUCTION: i64 = 9;
 /// Beyond this, a `cat` has each part written to its place instead of choosing among them at every element.
 const MAX_INLINE_PARTS: usize = 4;
 /// These bound the size of a group before merging, and the recursion that builds it.
@@ -189,7 +189,9 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
 fn own_work(function: &Function, op: &Op, spreads: bool) -> Option<f64> {
     match &op.kind {
         OpKind::Scalar { op, approx } => Some(f64::from(op.cost()) * if *approx { APPROXIMATE_COST } else { 1.0 }),
-        OpKind::Prim(Prim::Scan { .. } | Prim::Contract { .. } | Prim::Scatter { .. } | Prim::Materialize | Prim::AsStrided) => None,
+        OpKind::Prim(
+            Prim::Scan { .. } | Prim::Contract { .. } | Prim::Scatter { .. } | Prim::Materialize | Prim::AsStrided,
+        ) => None,
         OpKind::Prim(Prim::Reduce { dims, .. }) => {
             unrolled_length(function.ty(op.operands[0]).as_tensor()?, dims, spreads).map(|length| length as f64)
         }

@@ -17,12 +17,14 @@ pub(super) fn private_readers(graph: &Graph, unit: UnitId) -> Option<BTreeSet<Un
         let buffer = &graph.buffers[write.buffer];
         let is_private = matches!(buffer.origin, Origin::Fresh) && !buffer.escapes && buffer.writers.len() == 1;
         (is_private && write.combine.is_none() && buffer.readers.len() <= MAX_READERS).then_some(())?;
-        let still_reads =
-            |&reader: &UnitId| graph.group(reader).is_none_or(|group| group.read_buffers().any(|own| own == write.buffer));
+        let still_reads = |&reader: &UnitId| {
+            graph.group(reader).is_none_or(|group| group.read_buffers().any(|own| own == write.buffer))
+        };
         readers.extend(graph.resolve_all(&buffer.readers).into_iter().filter(still_reads));
     }
     let writes = &graph.group(unit)?.writes;
-    let is_written_back = || graph.write_backs.iter().any(|back| writes.iter().any(|write| write.buffer == back.source));
+    let is_written_back =
+        || graph.write_backs.iter().any(|back| writes.iter().any(|write| write.buffer == back.source));
     (!readers.is_empty() && !is_written_back()).then_some(readers)
 }
 

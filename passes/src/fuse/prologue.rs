@@ -58,7 +58,8 @@ fn substitute(producer: &Group, consumer: &Group, hint: Hint) -> Option<Group> {
         let Kind::Read { buffer, index, guard } = &node.kind else { return None };
         let write = producer.writes.iter().find(|write| write.buffer == *buffer)?;
         let is_plain = guard.is_empty() && !write.per_row;
-        let positions = writer_of(producer, write, index, hint).filter(|at| is_plain && keeps_rows(producer, at, consumer));
+        let positions =
+            writer_of(producer, write, index, hint).filter(|at| is_plain && keeps_rows(producer, at, consumer));
         failed |= positions.is_none();
         Some(Copier::new(producer, &positions?).copy(joined, &[write.value], &mut |_, _, _| None)[0])
     });
@@ -72,5 +73,6 @@ fn keeps_rows(producer: &Group, positions: &[Expr], consumer: &Group) -> bool {
     !producer.is_reduction()
         || producer.row_length() == consumer.row_length()
             && rows.iter().all(|row| !row.contains(is_reduced))
-            && row_major(along, producer.reduced_axes()) == row_major(&own[consumer.parallel..], consumer.reduced_axes())
+            && row_major(along, producer.reduced_axes())
+                == row_major(&own[consumer.parallel..], consumer.reduced_axes())
 }

@@ -1,14 +1,14 @@
 //! Walks the program, giving each stored value a home and a group that fills it.
 
 use primfuse_dialects::Value;
-use primfuse_dialects::{Error, Expr, Fault, Function, Layout, Op, OpKind, Prim, Result, ScalarOp, Symbol, TensorType};
+use primfuse_dialects::{Error, Expr, Fault, Function, Layout, Op, OpKind, Prim, Result, Symbol, TensorType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::graph::{Graph, Home, Origin, UnitId, Work, WriteBack};
 use super::hidden::skip_hidden_reads;
 use super::lower::{Lowering, Values, interleave};
 use super::merge::merge_with_neighbours;
-use super::placement::{Placement, is_written_in_parts, place_values};
+use super::placement::{MAX_UNROLLED_REDUCTION, Placement, is_written_in_parts, place_values};
 use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Site, Write};
 
 /// Up to this many parts, a `cat`'s readers wait for each directly, and a refused fusion can name it.
@@ -239,23 +239,22 @@ impl<'f> Roots<'f> {
 
     fn contract(&mut self, op: &'f Op) -> Result<()> {
         let (value, ty) = (op.results[0], self.tensor(op.results[0])?);
-        let (depth, last) = (&self.tensor(op.operands[0])?.shape[ty.rank() - 1], ty.rank() - 1);
-        let group = Group { site: Site(Some(value)), ..Group::new(&ty.shape, std::slice::from_ref(depth)) };
+        let depth = &self.tensor(op.operands[0])?.shape[ty.rank() - 1..];
+        let unrolled = depth[0].as_const().filter(|&depth| depth <= MAX_UNROLLED_REDUCTION);
+        let group = Group::new(&ty.shape, if unrolled.is_some() { &[] } else { depth });
         let mut row = group.positions();
         let along = row.split_off(ty.rank());
-        let mut lowering = Lowering::new(&self.graph, &self.values, group);
-        let left = lowering.element(op.operands[0], &[&row[..last], &along].concat())?;
-        let right = lowering.element(op.operands[1], &[&row[..last - 1], &along, &row[last..]].concat())?;
-        let Lowering { mut group, captures, .. } = lowering;
-        let node = if *depth == 1 {
-            let factors = [left, right].map(|factor| group.convert(factor, ty.dtype));
-            let terms = [group.map(ScalarOp::Mul, &factors), group.constant(0, ty.dtype)];
-            group.map(ScalarOp::Add, &terms)
-        } else {
-            group.add(Kind::Reduce { reducer: Reducer::Dot, part: 0 }, &[left, right], ty.dtype)
+        let mut lowering = Lowering::new(&self.graph, &self.values, Group { site: Site(Some(value)), ..group });
+        let node = match unrolled {
+            Some(depth) => lowering.unrolled_product(op, &row, depth)?,
+            None => {
+                let factors = lowering.factors(op, &row, &along[0])?;
+                lowering.group.add(Kind::Reduce { reducer: Reducer::Dot, part: 0 }, &factors, ty.dtype)
+            }
         };
+        let Lowering { mut group, captures, .. } = lowering;
         let home = self.home_in_order(value, &Vec::from_iter(0..ty.rank()))?;
-        group.writes.push(Write::new(home.buffer, home.address(&row), node, *depth != 1));
+        group.writes.push(Write::new(home.buffer, home.address(&row), node, unrolled.is_none()));
         self.add_group(&skip_hidden_reads(&group, &|size| self.graph.sizes.hint(size)), &captures, ty, op);
         Ok(())
     }

@@ -74,12 +74,25 @@ fn attention<'b>(
         let [row, column] = [2, 1].map(|from_end| builder.iota(&shape, shape.len() - from_end, scores.device()));
         logits = row.ge(column).select(logits, f64::NEG_INFINITY);
     }
-    let weights = safe_softmax(logits, -1, None)?.to(dtype);
     if is_few {
-        return Ok(Output::Fresh(weights.contract(unless_hidden(value), dtype.computed_as()).to(dtype)));
+        let mixed = probabilities(logits, dtype).contract(unless_hidden(value), dtype.computed_as());
+        return Ok(Output::Fresh(mixed.to(dtype)));
     }
+    let weights = safe_softmax(logits, -1, None)?.to(dtype);
     let mixed = standalone::multiply(stacked(standalone::row_major(query, weights))?, stacked(value)?, dtype)?;
     Ok(Output::Fresh(mixed.reshape(&[batch, vec![extent(query, 2), extent(value, 1)]].concat())?.read()))
+}
+
+/// The softmax of each row, rounded to `dtype`, and zeros for a row that is all hidden.
+fn probabilities(logits: Val, dtype: DType) -> Val {
+    let (shape, last) = (logits.shape(), logits.rank() - 1);
+    let spread = |row| Val::broadcast(row, &shape, &Vec::from_iter(0..last));
+    logits.builder.set_approximate(dtype.is_half());
+    let largest = logits.reduce(Reduction::Max, &[last]);
+    let is_hidden = largest.eq(f64::NEG_INFINITY);
+    let weights = (logits - spread(largest.replace_where(is_hidden, 0.0))).exp();
+    let scale = (1.0 / weights.reduce(Reduction::Sum, &[last])).replace_where(is_hidden, 0.0);
+    (weights * spread(scale)).to(dtype)
 }
 
 fn transposed(x: Val) -> Val {
@@ -99,7 +112,8 @@ fn shown_keys<'b>(mask: Tensor<'b>, scores: &[Expr]) -> Result<Val<'b>> {
     for dim in rank.saturating_sub(3)..rank - 1 {
         let is_repeated = (&shape[dim] - 1).is_non_negative() && (strides[dim] == 0 || shape[dim] == 1);
         shape[dim] = Expr::ONE;
-        shown = if is_repeated { shown.slice(dim, 0, 1, 1) } else { shown.reduce(Reduction::Max, &[dim]).reshape(&shape) };
+        shown =
+            if is_repeated { shown.slice(dim, 0, 1, 1) } else { shown.reduce(Reduction::Max, &[dim]).reshape(&shape) };
     }
     Ok(transposed(shown))
 }

@@ -93,7 +93,9 @@ fn product<'b>(operands: &[Tensor<'b>]) -> Result<Tensor<'b>> {
             let sum = standalone::multiply_add(addend.read(), a, b, 1.0, 1.0)?;
             Ok(standalone::row_major(a, sum))
         }
-        _ if a.context.standalone || !a.ty().dtype.is_float() && operands.len() == 2 => standalone::multiply(a, b, a.ty().dtype),
+        _ if a.context.standalone || !a.ty().dtype.is_float() && operands.len() == 2 => {
+            standalone::multiply(a, b, a.ty().dtype)
+        }
         _ => {
             a.context.leave_to_eager_if(!a.ty().dtype.is_float(), "it adds to a product of integers")?;
             Ok(contract(operands, [None, None], product_type(a, b)?))

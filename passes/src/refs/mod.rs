@@ -41,8 +41,8 @@ mod view;
 use std::sync::LazyLock;
 
 pub(crate) use arguments::{Arguments, Output};
-pub(crate) use dtypes::eager_fills_with;
 pub use attention::has_few_queries;
+pub(crate) use dtypes::eager_fills_with;
 pub use dtypes::eager_takes;
 pub(crate) use table::Strides;
 use table::{Row, Table};

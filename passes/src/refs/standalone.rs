@@ -70,4 +70,3 @@ pub(super) fn multiply_add<'b>(
     // A NaN in an addend that is not wanted does not reach the result.
     Ok(if beta == 0.0 { sum } else { sum + scaled(addend, beta) }.to(dtype))
 }
-

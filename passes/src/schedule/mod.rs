@@ -22,9 +22,9 @@ mod program;
 mod split;
 mod stages;
 
+pub(crate) use gpu::tiles::{MAX_STAGED_ELEMENTS, MAX_STAGED_ROWS, TILE_ROWS, staged_rows};
 pub use overlap::overlap;
 use primfuse_dialects::Stage;
-pub(crate) use gpu::tiles::{MAX_STAGED_ELEMENTS, MAX_STAGED_ROWS, TILE_ROWS, staged_rows};
 pub use program::schedule;
 
 /// The alignment in bytes of every allocation and opaque result, and of the inputs not listed as misaligned.

@@ -122,7 +122,8 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         }
 
         let mut launches: IndexMap<LaunchKey, (Vec<Member>, Vec<Val>)> = IndexMap::new();
-        let rows: Vec<f64> = families.iter().map(|(name, family)| self.reduced_rows(self.functions[name], family)).collect();
+        let rows: Vec<f64> =
+            families.iter().map(|(name, family)| self.reduced_rows(self.functions[name], family)).collect();
         for ((name, family), own_rows) in families.into_iter().zip(&rows) {
             let launch_factor = if *own_rows > 0.0 { rows.iter().sum::<f64>() / own_rows } else { 1.0 };
             let function = self.functions[name];
@@ -156,7 +157,8 @@ impl<'m, 'b> Scheduler<'m, 'b> {
     /// The expected rows of a family of reductions.
     fn reduced_rows(&self, function: &Function, family: &Family) -> f64 {
         let FunctionKind::Group { parallel, reduced, .. } = &function.kind else { return 0.0 };
-        let rows = |sizes: &Vec<Expr>| self.builder.sizes().hint(&facts::bind(&Expr::product(parallel), function, sizes));
+        let rows =
+            |sizes: &Vec<Expr>| self.builder.sizes().hint(&facts::bind(&Expr::product(parallel), function, sizes));
         if reduced.is_empty() { 0.0 } else { family.sizes.iter().map(|sizes| rows(sizes) as f64).sum() }
     }
 
@@ -172,7 +174,13 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         parts.into_iter().zip(layouts).map(|(elements, layout)| whole.as_strided(&[elements], layout)).collect()
     }
 
-    fn schedule_of(&mut self, function: &'m Function, family: &Family, target: &'m Target, launch_factor: f64) -> Result<Arc<Schedule>> {
+    fn schedule_of(
+        &mut self,
+        function: &'m Function,
+        family: &Family,
+        target: &'m Target,
+        launch_factor: f64,
+    ) -> Result<Arc<Schedule>> {
         let alignment =
             |buffer: usize| family.operands.iter().map(|own| self.alignment(own[buffer])).min().unwrap_or(1);
         let alignments: Vec<i64> = (0..function.body.params.len()).map(alignment).collect();

@@ -121,7 +121,7 @@ fn columns() {
 
 #[test]
 fn column_sums_ride_along_with_rows() {
-    for (rows, width) in [(200, 64), (197, 301), (256, 1024)] {
+    for (rows, width) in [(770, 64), (197, 301), (256, 1024)] {
         let module = check(|i| {
             let (x, gradient) = (i.halves(&[rows, width]), i.halves(&[rows, width]));
             let across_rows =
@@ -254,4 +254,30 @@ fn a_list_of_norms_takes_three_launches() {
         vec![i.builder.cat(&norms, 0).reduce(Reduction::Sum, &[0])]
     });
     assert_eq!(launches(&module), 3);
+}
+
+/// `rows` times the transpose of `weights`, both rounded to 16 bits.
+fn product<'b>(rows: Val<'b>, weights: Val<'b>) -> Val<'b> {
+    rows.to(DType::BF16).contract(weights.to(DType::BF16).permute(&[1, 0]), DType::F32)
+}
+
+#[test]
+fn products_of_few_rows_in_either_layout() {
+    for (rows, depth, columns) in [(1, 64, 16), (3, 1100, 41), (9, 136, 72), (40, 48, 50), (2, 9001, 8)] {
+        let along = check(|inputs| vec![product(inputs.halves(&[rows, depth]), inputs.halves(&[columns, depth]))]);
+        assert!(along.to_string().contains("kernel.mma"), "{along}");
+        check(|inputs| vec![product(inputs.halves(&[rows, depth]), inputs.halves(&[depth, columns]).permute(&[1, 0]))]);
+        check(|inputs| vec![inputs.floats(&[rows, depth]).contract(inputs.floats(&[depth, columns]), DType::F32)]);
+    }
+}
+
+#[test]
+fn a_reduction_before_a_product_joins_it() {
+    for (rows, depth) in [(1, 128), (3, 300), (16, 72)] {
+        let module = check(|inputs| {
+            let x = inputs.halves(&[rows, depth]);
+            vec![product(x - spread(x, Reduction::Max, &[1]), inputs.halves(&[24, depth]))]
+        });
+        assert_eq!(launches(&module), 1, "{module}");
+    }
 }

@@ -163,7 +163,8 @@ impl Generator {
         // Rounding to 16 bits would magnify an earlier difference.
         (dtype == x.ty.dtype || self.require_exact(&[x]).is_some()).then_some(())?;
         let x = self.exact(&format!("_to_copy($, dtype = {dtype})"), &[x])?;
-        let has_few_rows = Expr::product(&x.ty.shape[..x.ty.rank() - 1]).as_const().is_some_and(|rows| rows <= FEW_ROWS);
+        let has_few_rows =
+            Expr::product(&x.ty.shape[..x.ty.rank() - 1]).as_const().is_some_and(|rows| rows <= FEW_ROWS);
         let others = if has_few_rows { self.pick(&[9, 16, 40, 67]) } else { self.random.i64(1..=FEW_ROWS) };
         let stored = if self.one_in(3) { DType::I8 } else { dtype };
         let other = self.input(stored, vec![others.into(), depth]);

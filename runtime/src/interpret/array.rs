@@ -142,12 +142,14 @@ impl Array {
         Self::build(dtype, shape, |flat, index| {
             let (row, matrix) = (flat / columns, flat / columns / shape[last - 1] as usize);
             let term = |at: usize| {
-                self.scalar(row * depth + at).as_f64() * right.scalar((matrix * depth + at) * columns + flat % columns).as_f64()
+                self.scalar(row * depth + at).as_f64()
+                    * right.scalar((matrix * depth + at) * columns + flat % columns).as_f64()
             };
             let mut sum = alpha * (0..depth).map(term).fold(0.0, |sum, term| sum + term);
             if let Some(addend) = addend.filter(|_| beta != 0.0) {
                 let own = index[index.len() - addend.shape.len()..].iter().zip(&addend.shape);
-                sum += beta * addend.scalar(flatten(own.map(|(&at, &extent)| at.min(extent - 1)), &addend.shape)?).as_f64();
+                sum += beta
+                    * addend.scalar(flatten(own.map(|(&at, &extent)| at.min(extent - 1)), &addend.shape)?).as_f64();
             }
             // Sums of `i8` products are exact in an `f64`.
             Ok(if dtype.is_float() { Scalar::Float(sum) } else { Scalar::Int(sum as i64) }.to_bits(dtype))

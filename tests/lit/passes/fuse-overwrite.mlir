@@ -4,7 +4,7 @@
 // CHECK-LABEL: func @dead_operand
 // CHECK: [[PRODUCT:%.*]] = aten.mm
 // CHECK-NEXT: kernel.launch([[PRODUCT]], members
-func @dead_operand(%x: tensor<8x8xf32>) {
+func @dead_operand(%x: tensor<64x64xf32>) {
   %0 = aten.mm(%x, %x)
   %1 = aten.relu(%0)
   %2 = aten.mm(%1, %x)
@@ -15,7 +15,7 @@ func @dead_operand(%x: tensor<8x8xf32>) {
 
 // CHECK-LABEL: func @returned_result
 // CHECK: kernel.alloc
-func @returned_result(%x: tensor<8x8xf32>) {
+func @returned_result(%x: tensor<64x64xf32>) {
   %0 = aten.mm(%x, %x)
   %1 = aten.relu(%0)
   return %1
@@ -25,7 +25,7 @@ func @returned_result(%x: tensor<8x8xf32>) {
 
 // CHECK-LABEL: func @operand_needed_later
 // CHECK: kernel.alloc
-func @operand_needed_later(%x: tensor<8x8xf32>) {
+func @operand_needed_later(%x: tensor<64x64xf32>) {
   %0 = aten.mm(%x, %x)
   %1 = aten.relu(%0)
   %2 = aten.mm(%0, %1)
@@ -36,7 +36,7 @@ func @operand_needed_later(%x: tensor<8x8xf32>) {
 
 // CHECK-LABEL: func @operand_read_elsewhere
 // CHECK: kernel.alloc
-func @operand_read_elsewhere(%x: tensor<8x8xf32>) {
+func @operand_read_elsewhere(%x: tensor<64x64xf32>) {
   %0 = aten.mm(%x, %x)
   %1 = aten.t(%0)
   %2 = aten.add(%0, %1)
@@ -49,8 +49,8 @@ func @operand_read_elsewhere(%x: tensor<8x8xf32>) {
 // An unknown op may return memory that it keeps.
 // CHECK-LABEL: func @operand_of_unknown_origin
 // CHECK: kernel.alloc
-func @operand_of_unknown_origin(%x: tensor<8x8xf32>) {
-  %0 = mine.cached(%x) : tensor<8x8xf32, contiguous>
+func @operand_of_unknown_origin(%x: tensor<64x64xf32>) {
+  %0 = mine.cached(%x) : tensor<64x64xf32, contiguous>
   %1 = aten.relu(%0)
   %2 = aten.mm(%1, %x)
   return %2

@@ -29,9 +29,17 @@ impl<'a, 'b> Emitter<'a, 'b> {
         let is_direct = product.dots.iter().all(|dot| self.timings[dot.narrow].level == 0);
         ensure!(is_direct || tiles.staging.is_some(), "a factor that needs a reduction must be staged");
         let mut multiplier = Multiplier { emitter: self, product, tiles, staged: Vec::new() };
-        ensure!(self.mapping.sweeps.iter().all(|sweep| multiplier.has_whole_steps(sweep)), "a sweep does not fit the tiles");
+        ensure!(
+            self.mapping.sweeps.iter().all(|sweep| multiplier.has_whole_steps(sweep)),
+            "a sweep does not fit the tiles"
+        );
         // The first weights set out before anything else, so that they arrive while the block does the rest.
-        let mut first = self.mapping.sweeps.first().filter(|sweep| sweep.trips.is_none()).map(|sweep| multiplier.load_weights(sweep));
+        let mut first = self
+            .mapping
+            .sweeps
+            .first()
+            .filter(|sweep| sweep.trips.is_none())
+            .map(|sweep| multiplier.load_weights(sweep));
         multiplier.stage(facts);
         let mut results = multiplier.load_for_results();
 
@@ -39,7 +47,9 @@ impl<'a, 'b> Emitter<'a, 'b> {
         let mut sums = vec![self.builder.constant(0, Type::Vector(DType::F32, QUAD)); count];
         for sweep in &self.mapping.sweeps {
             let weights = first.take();
-            let add = |sums: &[Val<'b>]| multiplier.add(sweep, weights.unwrap_or_else(|| multiplier.load_weights(sweep)), sums);
+            let add = |sums: &[Val<'b>]| {
+                multiplier.add(sweep, weights.unwrap_or_else(|| multiplier.load_weights(sweep)), sums)
+            };
             sums = match &sweep.trips {
                 Some(trips) => self.repeat(Counter::Trip, trips, sums, add),
                 None => add(&sums),
@@ -123,7 +133,8 @@ impl<'a, 'b> Multiplier<'_, 'a, 'b> {
     /// A factor at a point. Both are zero past the end of the sum, since either may be infinite there.
     fn factor(&self, node: NodeId, frame: &Frame<'_, 'b>) -> Val<'b> {
         let value = frame.value(node).splat(frame.point.lanes.count());
-        let is_zero_there = self.emitter.group.nodes[node].buffer().is_some() || self.staged.iter().any(|own| own.0 == node);
+        let is_zero_there =
+            self.emitter.group.nodes[node].buffer().is_some() || self.staged.iter().any(|own| own.0 == node);
         let exists = (!is_zero_there).then(|| self.emitter.holds(&frame.point.mask, frame)).flatten();
         exists.map_or(value, |exists| exists.select(value, 0))
     }
@@ -136,7 +147,9 @@ impl<'a, 'b> Multiplier<'_, 'a, 'b> {
         }
         let (depth, a_step) = self.step_of(sweep);
         for (wide, narrow) in wide.chunks_mut(a_step).zip(narrow.chunks_mut(self.column_tiles())) {
-            for ((node, pointer), at) in self.staged.iter().flat_map(|own| (0..self.column_tiles()).map(move |at| (own, at))) {
+            for ((node, pointer), at) in
+                self.staged.iter().flat_map(|own| (0..self.column_tiles()).map(move |at| (own, at)))
+            {
                 let address = Address { index: narrow[at].point.held_at.clone(), guard: narrow[at].point.mask.clone() };
                 narrow[at].values[*node] = Some(emitter.load(pointer, &[(&address, &narrow[at])])[0]);
             }
@@ -162,7 +175,8 @@ impl<'a, 'b> Multiplier<'_, 'a, 'b> {
             };
             let rows = self.emitter.assemble(&PLACES.map(element)).splat(PLACES.len());
             for (column, sum) in columns.iter().zip(sums) {
-                *sum = self.emitter.builder.op(KernelOp::Mma, &[rows, column.pick(first..first + QUAD), *sum], sum.ty());
+                *sum =
+                    self.emitter.builder.op(KernelOp::Mma, &[rows, column.pick(first..first + QUAD), *sum], sum.ty());
             }
         }
     }
@@ -178,10 +192,18 @@ impl<'a, 'b> Multiplier<'_, 'a, 'b> {
             let buffer = emitter.shared(DType::F32, sharing * columns * width);
             for (tile, side) in (0..self.column_tiles()).flat_map(|tile| [(tile, 0), (tile, 1)]) {
                 let column = thread.modulo(QUAD as i64) * 2 + tile as i64 * TILE_COLUMNS + side as i64;
-                let own = sums[tile..].iter().step_by(self.column_tiles()).flat_map(|&sum| [(sum, side), (sum, side + 2)]);
-                let address =
-                    Address { index: (&warp * columns + &column) * width + &row, guard: vec![below(&column, &columns.into())] };
-                emitter.store(&buffer, &address, emitter.assemble(&own.collect::<Vec<_>>()), &Frame { point: &point, values: Vec::new() });
+                let own =
+                    sums[tile..].iter().step_by(self.column_tiles()).flat_map(|&sum| [(sum, side), (sum, side + 2)]);
+                let address = Address {
+                    index: (&warp * columns + &column) * width + &row,
+                    guard: vec![below(&column, &columns.into())],
+                };
+                emitter.store(
+                    &buffer,
+                    &address,
+                    emitter.assemble(&own.collect::<Vec<_>>()),
+                    &Frame { point: &point, values: Vec::new() },
+                );
             }
             buffer
         };
@@ -199,11 +221,16 @@ impl<'a, 'b> Multiplier<'_, 'a, 'b> {
                     let index: Expr = &point.held_at + warp * self.tiles.columns * self.tiles.width;
                     emitter.load(buffer, &[(&Address { index, guard: Vec::new() }, result)])[0]
                 };
-                let total = super::reducers::pairwise((0..self.tiles.sharing).map(of_warp).collect(), |left, right| left + right);
+                let total = super::reducers::pairwise((0..self.tiles.sharing).map(of_warp).collect(), |left, right| {
+                    left + right
+                });
                 result.values[dot.node] = total;
             }
             let writes = &emitter.group.writes;
-            emitter.evaluate(std::slice::from_mut(result), &writes.iter().flat_map(|write| write.inputs()).collect::<Vec<_>>());
+            emitter.evaluate(
+                std::slice::from_mut(result),
+                &writes.iter().flat_map(|write| write.inputs()).collect::<Vec<_>>(),
+            );
             writes.iter().for_each(|write| emitter.write(write, result));
         });
     }

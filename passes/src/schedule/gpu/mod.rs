@@ -35,7 +35,11 @@ pub(super) fn aligned(job: Job, facts: &Facts) -> Job {
 
 /// Whether a reduction's rows are too long for a block's registers.
 pub(super) fn outgrows_a_block(job: &Job, facts: &Facts) -> bool {
-    if !job.group.is_reduction() || job.bins().is_some() || job.group.has_scan() || tiles::product_of(job, facts).is_some() {
+    if !job.group.is_reduction()
+        || job.bins().is_some()
+        || job.group.has_scan()
+        || tiles::product_of(job, facts).is_some()
+    {
         return false;
     }
     !if job.is_columnwise(facts) { columns::fits_a_block(job, facts) } else { rows::fits_registers(job, facts) }

@@ -124,7 +124,14 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
 
 /// A mapping by which each block does all the rows, at most `most_rows`, of its own `batch`. The job's parallel axes are
 /// the batch and the rows.
-pub(super) fn within_block(job: &Job, facts: &Facts, blocks: &Expr, threads: i64, batch: &Expr, most_rows: i64) -> Mapping {
+pub(super) fn within_block(
+    job: &Job,
+    facts: &Facts,
+    blocks: &Expr,
+    threads: i64,
+    batch: &Expr,
+    most_rows: i64,
+) -> Mapping {
     let (rows, cut) = (&job.group.axes[1], Cut::choose(job, facts, &job.main_accesses(facts)));
     let teams = next_power_of_two(most_rows).min(threads / WARP);
     let (team, thread) = (Team { size: threads / teams, ..Team::ALONE }, Counter::Thread.up_to(threads));

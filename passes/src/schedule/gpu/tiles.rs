@@ -12,7 +12,7 @@
 //! That is 8 loads in flight, and 8 `mma`. The warps' sums then meet in shared memory. Where memory runs across the rows
 //! instead, a thread's lanes are neighbouring rows, and it loads them at four depths.
 
-use primfuse_dialects::{Expr, GpuTarget};
+use primfuse_dialects::{Expr, GpuTarget, Target};
 
 use super::{WARP, ceil_div, next_power_of_two, rows};
 use crate::group::Product;
@@ -30,8 +30,12 @@ pub(crate) const MAX_STAGED_ROWS: i64 = 16;
 pub(crate) const MAX_STAGED_ELEMENTS: i64 = 32 << 10;
 /// A warp has at most so many tiles of narrow rows. Further rows go to other blocks.
 const MAX_COLUMN_TILES: i64 = 4;
-/// 32 registers of weights, which leave room for two blocks of the largest size on a multiprocessor.
-const LOADS_IN_FLIGHT: i64 = 8;
+/// A thread's loads in flight where each block has a multiprocessor, and so 128 registers a thread, to itself.
+const LOADS_ALONE: i64 = 16;
+/// Otherwise, for weights along the sums, fewer registers let more blocks take turns, which keeps memory busier.
+const LOADS_IN_COMPANY: i64 = 4;
+/// The tiles of wide rows in one warp, over all the dots.
+const MAX_ROW_TILES: i64 = 4;
 const MAX_WARPS: i64 = 16;
 const MIN_WARPS: i64 = 4;
 /// The warps that fit on a multiprocessor at 64 registers a thread.
@@ -67,9 +71,18 @@ fn longest_staged_row(product: &Product, columns: i64) -> i64 {
     MAX_STAGED_ELEMENTS / (columns * product.narrow_factors().len() as i64)
 }
 
+/// Whether loading one narrow row beside the weights would take the registers that let more blocks share a multiprocessor.
+fn competes_for_registers(job: &Job, product: &Product, facts: &Facts) -> bool {
+    /// A shorter row is loaded in a single step.
+    const MIN_LENGTH: i64 = 1024;
+    let (group, Target::Gpu(gpu)) = (&job.group, facts.target) else { return false };
+    let tiles = facts.launch_total(&(group.count(&product.batch) * group.count(&product.many))) / TILE_ROWS;
+    product.few.is_empty() && tiles > gpu.multiprocessors as i64 && facts.hint(&group.row_length()) >= MIN_LENGTH
+}
+
 fn is_staged(job: &Job, product: &Product, facts: &Facts) -> bool {
     let columns = block_columns(job, product, facts);
-    product.has_prologue(&job.group)
+    (product.has_prologue(&job.group) || competes_for_registers(job, product, facts))
         && job.remaining.is_none()
         && columns <= MAX_STAGED_ROWS
         && facts.at_most(&job.group.count(&product.few), columns)
@@ -101,7 +114,8 @@ impl Shape {
         let wide = product.wide_nodes(group);
         let is_wide = |buffer| group.nodes.iter().zip(&wide).any(|(node, &wide)| wide && node.buffer() == Some(buffer));
         let weights = job.main_accesses(facts).into_iter().find(|access| !access.is_write && is_wide(access.buffer));
-        let along_depth = weights.as_ref().and_then(|access| access.inner_axis()).is_none_or(|axis| axis >= group.parallel);
+        let along_depth =
+            weights.as_ref().and_then(|access| access.inner_axis()).is_none_or(|axis| axis >= group.parallel);
         let elements = facts.hint(&group.count(&product.batch)).saturating_mul(many).saturating_mul(length);
         let an_access = weights.map_or(0, |access| (elements / (access.bytes / MAX_ACCESS_BYTES).max(1)).max(1));
         let lanes = next_power_of_two(an_access).clamp(QUAD, MAX_DEPTH_LANES);
@@ -109,18 +123,20 @@ impl Shape {
         // More rows for each warp make better use of the narrow factor and of each access, while the blocks suffice.
         let dots = product.dots.len() as i64;
         let all_rows = facts.launch_total(&(group.count(&product.batch) * group.count(&product.many)));
-        let narrow_bytes_a_weight_byte = ceil_div(columns * lanes, TILE_ROWS * TILE_COLUMNS * dots);
-        let wanted = if along_depth { next_power_of_two(2 * narrow_bytes_a_weight_byte * i64::from(columns > 2)) } else { lanes / 2 };
-        let most = (LOADS_IN_FLIGHT / 2 / dots).min(all_rows / (TILE_ROWS * machines)).min(ceil_div(many, TILE_ROWS));
-        let row_tiles = knob("T", 1 << wanted.min(most).max(1).ilog2());
+        let wanted =
+            if along_depth { ceil_div(2 * columns * lanes, TILE_ROWS * TILE_COLUMNS * dots) } else { lanes / 2 };
+        let plenty = all_rows / (TILE_ROWS * (machines - machines / 8));
+        let most = (MAX_ROW_TILES / dots).min(plenty).min(ceil_div(many, TILE_ROWS));
+        let row_tiles = 1 << wanted.min(most).max(1).ilog2();
         let depth = if along_depth { lanes.min(next_power_of_two(ceil_div(length, QUAD)).max(QUAD)) } else { QUAD };
 
         let loads = dots * if along_depth { 2 * row_tiles } else { QUAD };
         let (steps, tiles) = (ceil_div(length, QUAD * depth), ceil_div(all_rows, TILE_ROWS * row_tiles).max(1));
-        let in_flight = (knob("L", LOADS_IN_FLIGHT) * if tiles <= machines { knob("A", 2) } else { 1 } * if along_depth { 1 } else { lanes / (2 * row_tiles) }.clamp(1, 2) / loads).max(1);
+        let allowed = if tiles > machines && along_depth { LOADS_IN_COMPANY } else { LOADS_ALONE };
+        let in_flight = (allowed / loads).max(1);
         // Few tiles leave room for more warps, which then have fewer steps each.
-        let room = (knob("R", RESIDENT_WARPS) * machines / tiles).clamp(MIN_WARPS, knob("W", MAX_WARPS));
-        let useful = if tiles * ceil_div(steps, in_flight) < machines * RESIDENT_WARPS / 4 { ceil_div(steps, 2) } else { ceil_div(steps, in_flight) };
+        let room = (RESIDENT_WARPS * machines / tiles).clamp(MIN_WARPS, MAX_WARPS);
+        let useful = ceil_div(steps, if tiles <= machines { in_flight.min(2) } else { in_flight });
         let fitting = MAX_PARTIAL_SUMS / (dots * TILE_ROWS * row_tiles * columns);
         let sharing: i64 = 1 << room.min(useful).min(fitting).max(1).ilog2();
         let side_by_side = (MIN_WARPS / sharing).max(1);
@@ -132,10 +148,6 @@ impl Shape {
     fn width(&self) -> i64 {
         self.side_by_side * self.height * TILE_ROWS / 2
     }
-}
-
-fn knob(name: &str, default: i64) -> i64 {
-    std::env::var(format!("KNOB_{name}")).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
 }
 
 /// The length of the chunks to cut the sums into, if the rows alone would leave multiprocessors idle.
@@ -164,7 +176,9 @@ pub(super) fn map(job: &Job, product: &Product, facts: &Facts, gpu: &GpuTarget) 
 
     // Rows past the end repeat earlier ones, and their sums are never written. Whole vectors stay whole.
     let wide_row = |offset: Expr| match many.is_multiple_of(&shape.height.into()) {
-        true => (&top + &own_row).floor_div(shape.height).minimum(many.floor_div(shape.height) - 1) * shape.height + offset,
+        true => {
+            (&top + &own_row).floor_div(shape.height).minimum(many.floor_div(shape.height) - 1) * shape.height + offset
+        }
         false => (&top + &own_row + offset).minimum(&many - 1),
     };
     let narrow_row = |tile: i64| (&left + (&quad + tile * TILE_COLUMNS).minimum(shape.columns - 1)).minimum(&few - 1);
@@ -172,7 +186,12 @@ pub(super) fn map(job: &Job, product: &Product, facts: &Facts, gpu: &GpuTarget) 
     let length = job.length_of(&at(&Expr::ZERO, &Expr::ZERO));
     let staged = is_staged(job, product, facts);
     // An odd number of 16-byte units between rows spreads a warp's reads over the banks.
-    let pitch = if staged { ceil_div(facts.bound(&group.row_length()).min(longest_staged_row(product, shape.columns)), 64) * 64 + if shape.depth == 8 { 32 } else { 8 } } else { 0 };
+    let pitch = if staged {
+        ceil_div(facts.bound(&group.row_length()).min(longest_staged_row(product, shape.columns)), 64) * 64
+            + if shape.depth == 8 { 32 } else { 8 }
+    } else {
+        0
+    };
 
     let sweep = |trips: Option<Expr>, steps: Vec<Expr>, masked: bool| {
         let mut sweep = Sweep { trips, points: Vec::new(), partners: Vec::new() };
@@ -197,7 +216,8 @@ pub(super) fn map(job: &Job, product: &Product, facts: &Facts, gpu: &GpuTarget) 
         sweep
     };
     // In each round, a warp takes `unroll` neighbouring steps.
-    let round = |number: Expr| (0..shape.unroll).map(|step| (&number * shape.sharing + &warp) * shape.unroll + step).collect();
+    let round =
+        |number: Expr| (0..shape.unroll).map(|step| (&number * shape.sharing + &warp) * shape.unroll + step).collect();
     let stride = shape.sharing * shape.unroll * QUAD * shape.depth;
     let (whole, rounds) = (length.floor_div(stride).maximum(1), group.row_length().ceil_div(stride));
     let mut sweeps = vec![sweep(None, round(Expr::ZERO), true)];

@@ -103,9 +103,11 @@ impl Mapping {
                     }
                 }
                 MapOp::Tiles { along_depth, height, width, columns, sharing, pitch } => {
-                    let [height, width, columns, sharing, pitch] = [height, width, columns, sharing, pitch].map(|count| count as i64);
+                    let [height, width, columns, sharing, pitch] =
+                        [height, width, columns, sharing, pitch].map(|count| count as i64);
                     let (results, staging) = Default::default();
-                    mapping.tiles = Some(Tiles { along_depth, height, width, columns, sharing, pitch, results, staging });
+                    mapping.tiles =
+                        Some(Tiles { along_depth, height, width, columns, sharing, pitch, results, staging });
                 }
                 MapOp::Result { axes, mask, held_at } => {
                     if let Some(tiles) = &mut mapping.tiles {
