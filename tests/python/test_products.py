@@ -88,7 +88,8 @@ def test_packed_int8_and_integer_products(place):
     wide = F.linear(args[0].double(), args[1].double()) * args[2].double()
     assert_same(place.compile(packed)(*args), wide.to(BF16), wide)
     # Beside CPU tensors, the rows are widened first.
-    assert primfuse.stats().kernels_launched == (1 if place.device == "cuda" else 2) and not primfuse.stats().fallback_ops
+    assert primfuse.stats().kernels_launched == (1 if place.device == "cuda" else 2)
+    assert not primfuse.stats().fallback_ops
     check(place, lambda a, b: torch._int_mm(a, b), integers(24, 64), integers(64, 8), launches=1, exact=True)
 
 
@@ -193,3 +194,14 @@ def test_a_rotary_embedding_and_a_cache_join_the_product(place):
 
 def test_the_halves_of_one_product_gate_each_other(place):
     check(place, lambda x, weight: F.glu(F.linear(x, weight)), randn(3, 64), randn(96, 64), launches=1)
+
+
+def test_attention_under_autocast(device):
+    def step(query, keys, values, bias):
+        with torch.autocast(device, BF16):
+            return attend(query, keys, values, bias)
+
+    args = [torch.randn(shape, device=device) for shape in [(1, 4, 2, 32), (1, 2, 40, 32), (1, 2, 40, 32), (2, 40)]]
+    wide = attend(*(x.bfloat16().double() for x in args))
+    assert_same(torch.compile(step, backend="primfuse")(*args), step(*args), wide)
+    assert not primfuse.stats().fallback_ops

@@ -31,7 +31,7 @@ def _result_like(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_
 
 
 # Dynamo's graph may also run in eager, so it calls the composite overload, through which tangents and batches pass.
-_library = torch.library.Library("primfuse", "DEF")
+_library = torch.library.Library("primfuse", "FRAGMENT")
 for _overload, _key in (("", "CompositeImplicitAutograd"), (".whole", "CompositeExplicitAutograd")):
     _library.define(f"attention{_overload}{_SCHEMA} -> Tensor")
     _library.impl(f"attention{_overload}", _in_pytorch, _key)
@@ -64,6 +64,9 @@ def _is_claimed(call: fx.Node) -> bool:
     if not all(map(is_plain_fake, (result, *tensors))) or result.requires_grad or result.dtype not in _DTYPES:
         return False
     query, key = tensors[:2]
+    # Autocast would round such a mask, and the graph does not show whether it is on.
+    if query.dtype == result.dtype and any(mask.dtype not in (torch.bool, result.dtype) for mask in tensors[3:]):
+        return False
     settings = [arguments.get(name) for name in ("dropout_p", "is_causal", "scale", "enable_gqa")]
     if any(isinstance(setting, fx.Node) for setting in settings) or settings[0] or (settings[1] and len(tensors) > 3):
         return False
