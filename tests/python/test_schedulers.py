@@ -42,6 +42,12 @@ CASES = {
     "split_scan": (lambda x: x.float().cumsum(1), (2, 70001)),
     "gather": (lambda x: x[torch.arange(90, device=x.device).square() % 50], (50, 136)),
     "scatter": (lambda x: x[:9].float().index_add(0, torch.arange(50, device=x.device) % 9, x.float()), (50, 136)),
+    "tiles": (lambda x: x[:3] @ x.t(), (5003, 2056)),
+    "tall_tiles": (lambda x: x[:16] @ x.t(), (9000, 1000)),
+    "tiles_across_memory": (lambda x: x[:, :5].t() @ x, (777, 8200)),
+    "staged_tiles": (lambda x: x[:2].softmax(1) @ x.t(), (300, 3001)),
+    "split_tiles": (lambda x: x[:2] @ x.t(), (40, 70000)),
+    "product_in_registers": (lambda x: x[:7].float() @ x.float().t(), (1001, 2000)),
     "packed": (lambda x: torch._foreach_neg(x.split([1, 7, 300, 92])), (400, 37)),
 }
 

@@ -7,7 +7,7 @@ use primfuse_dialects::{Atom, Expr, Target, Targets};
 use super::graph::{Graph, UnitId, Work};
 use super::private::{private_readers, row_major, writer_of};
 use crate::group::{Copier, Group, Hint, Kind, Node};
-use crate::schedule::{MAX_STAGED_ELEMENTS, MAX_STAGED_ROWS, TILE_ROWS, staged_rows};
+use crate::schedule::{MAX_STAGED_ELEMENTS, MAX_STAGED_ROWS, TILE_ROWS, blocks_a_matrix, staged_rows};
 
 /// The elements that a multiprocessor works through in the time that a short kernel takes.
 const REPEATS_A_MULTIPROCESSOR: i64 = 16 << 10;
@@ -31,7 +31,8 @@ fn inlined(graph: &mut Graph, targets: &Targets, producer: UnitId) -> Option<Vec
     }
 
     let hint = |size: &Expr| graph.sizes.hint(size);
-    let (mut consumers, mut limits, mut repeats) = (Vec::new(), Vec::new(), 0_i64);
+    // The work has to be done once in any case.
+    let (mut consumers, mut limits, mut repeats) = (Vec::new(), Vec::new(), -hint(&Expr::product(&group.axes)));
     for reader in readers {
         let consumer = graph.group(reader)?;
         let before = consumer.as_product(&hint).filter(|product| product.dtype.is_half())?;
@@ -40,8 +41,8 @@ fn inlined(graph: &mut Graph, targets: &Targets, producer: UnitId) -> Option<Vec
         let (rows, many) = (joined.count(&after.few), joined.count(&after.many));
         let (most_rows, factors) = (staged_rows(&rows, hint(&rows)), after.narrow_factors().len() as i64);
         (hint(&many) >= TILE_ROWS / 2 && most_rows <= MAX_STAGED_ROWS).then_some(())?;
-        let blocks = many.ceil_div(TILE_ROWS) * joined.count(&after.batch);
-        repeats = repeats.saturating_add(hint(&blocks).saturating_mul(hint(&(&rows * joined.row_length() * factors))));
+        let elements = hint(&(&rows * joined.row_length() * joined.count(&after.batch) * factors));
+        repeats = repeats.saturating_add(elements.saturating_mul(blocks_a_matrix(&joined, &after, &hint, gpu)));
         limits.extend([(rows, most_rows), (joined.row_length(), MAX_STAGED_ELEMENTS / (most_rows * factors))]);
         consumers.push((reader, joined));
     }

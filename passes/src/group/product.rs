@@ -6,7 +6,7 @@
 use primfuse_dialects::{DType, Expr};
 
 use super::axes::Hint;
-use super::{Group, Kind, NodeId, Reducer};
+use super::{Access, Group, Kind, NodeId, Reducer};
 
 /// One sum of products.
 #[derive(Clone, Copy)]
@@ -89,6 +89,15 @@ impl Product {
     /// The nodes that the wide factors need.
     pub fn wide_nodes(&self, group: &Group) -> Vec<bool> {
         group.needed_by(self.dots.iter().map(|dot| dot.wide), |_| false)
+    }
+
+    /// The largest read that the wide factors make, and whether its memory runs along the sums.
+    pub fn weights(&self, group: &Group, hint: Hint) -> (Option<Access>, bool) {
+        let wide = self.wide_nodes(group);
+        let is_wide = |buffer| group.nodes.iter().zip(&wide).any(|(node, &wide)| wide && node.buffer() == Some(buffer));
+        let weights = group.main_accesses(hint).into_iter().find(|access| !access.is_write && is_wide(access.buffer));
+        let along_depth = weights.as_ref().and_then(Access::inner_axis).is_none_or(|axis| axis >= group.parallel);
+        (weights, along_depth)
     }
 
     /// The distinct narrow factors.

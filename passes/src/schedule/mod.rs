@@ -22,7 +22,7 @@ mod program;
 mod split;
 mod stages;
 
-pub(crate) use gpu::tiles::{MAX_STAGED_ELEMENTS, MAX_STAGED_ROWS, TILE_ROWS, staged_rows};
+pub(crate) use gpu::tiles::{MAX_STAGED_ELEMENTS, MAX_STAGED_ROWS, TILE_ROWS, blocks_a_matrix, staged_rows};
 pub use overlap::overlap;
 use primfuse_dialects::Stage;
 pub use program::schedule;

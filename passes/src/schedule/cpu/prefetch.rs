@@ -14,6 +14,8 @@ use crate::schedule::mapping::Prefetch;
 const MIN_BYTES: i64 = 1 << 20;
 /// Enough to cover the latency of memory at one core's bandwidth.
 const STREAM_DISTANCE: i64 = 512;
+/// Narrow weights go by as many bytes a second as wide ones, so their distance is in bytes.
+const WEIGHTS_DISTANCE_BYTES: i64 = 2048;
 const COLUMN_DISTANCE: i64 = 8;
 const TRANSPOSED_DISTANCE_BYTES: i64 = 128;
 
@@ -62,7 +64,11 @@ pub(super) fn streams(job: &Job, facts: &Facts) -> Vec<Prefetch> {
         access.strides[last] == 1 && goes_on
     };
     let streams = large_accesses(job, facts).into_iter().filter(is_stream);
-    streams.map(|access| ahead(&access, 0, last, STREAM_DISTANCE)).collect()
+    let distance = |access: &Access| match job.group.has_dots() {
+        true => WEIGHTS_DISTANCE_BYTES / access.dtype.size() as i64,
+        false => STREAM_DISTANCE,
+    };
+    streams.map(|access| ahead(&access, 0, last, distance(&access))).collect()
 }
 
 /// For reductions along memory: the costliest pass over a cached row fetches the next row, and the place of its own

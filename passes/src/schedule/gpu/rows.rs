@@ -140,8 +140,7 @@ pub(super) fn within_block(
     let member = thread.modulo(team.size);
     let walk = Walk { job, cut: &cut, row: &row, member: &member, width: team.size, thread, threads };
     let turns = ceil_div(facts.bound(&job.group.row_length()) / cut.lanes, team.size);
-    // The weights that are on their way need half of the registers.
-    let is_held = turns * cut.lanes <= HELD_ELEMENTS / 2;
+    let is_held = turns * cut.lanes <= HELD_ELEMENTS;
     let mut sweeps = if is_held { vec![walk.unrolled(&Expr::ZERO, turns)] } else { walk.looped(LOADS_IN_FLIGHT / 2) };
     if cut.ragged {
         sweeps.push(Sweep::once(vec![cut.edges(job, &row, &member)]));

@@ -15,7 +15,7 @@
 use primfuse_dialects::{Expr, GpuTarget, Target};
 
 use super::{WARP, ceil_div, next_power_of_two, rows};
-use crate::group::Product;
+use crate::group::{Group, Hint, Product};
 use crate::schedule::facts::Facts;
 use crate::schedule::footprint::MAX_ACCESS_BYTES;
 use crate::schedule::job::Job;
@@ -89,6 +89,21 @@ fn is_staged(job: &Job, product: &Product, facts: &Facts) -> bool {
         && facts.at_most(&job.group.row_length(), longest_staged_row(product, columns))
 }
 
+/// The most tiles of wide rows for a warp that leave nearly every multiprocessor a block. Each matrix has `many` rows.
+fn most_row_tiles(product: &Product, many: i64, all_rows: i64, gpu: &GpuTarget) -> i64 {
+    let busy = gpu.multiprocessors as i64 - gpu.multiprocessors as i64 / 8;
+    let most =
+        (MAX_ROW_TILES / product.dots.len() as i64).min(all_rows / (TILE_ROWS * busy)).min(ceil_div(many, TILE_ROWS));
+    1 << most.max(1).ilog2()
+}
+
+/// About how many blocks a product has for each matrix of its batch.
+pub(crate) fn blocks_a_matrix(group: &Group, product: &Product, hint: Hint, gpu: &GpuTarget) -> i64 {
+    let (many, (_, along_depth)) = (hint(&group.count(&product.many)), product.weights(group, hint));
+    let all_rows = many.saturating_mul(hint(&group.count(&product.batch)));
+    ceil_div(many, TILE_ROWS * if along_depth { 1 } else { most_row_tiles(product, many, all_rows, gpu) })
+}
+
 /// How the work is dealt out.
 struct Shape {
     /// Whether the weights' memory runs along the sums.
@@ -111,11 +126,7 @@ impl Shape {
         let (many, length) = (facts.hint(&group.count(&product.many)), facts.hint(&group.row_length()).max(1));
         let columns = block_columns(job, product, facts);
 
-        let wide = product.wide_nodes(group);
-        let is_wide = |buffer| group.nodes.iter().zip(&wide).any(|(node, &wide)| wide && node.buffer() == Some(buffer));
-        let weights = job.main_accesses(facts).into_iter().find(|access| !access.is_write && is_wide(access.buffer));
-        let along_depth =
-            weights.as_ref().and_then(|access| access.inner_axis()).is_none_or(|axis| axis >= group.parallel);
+        let (weights, along_depth) = product.weights(group, &|size| facts.hint(size));
         let elements = facts.hint(&group.count(&product.batch)).saturating_mul(many).saturating_mul(length);
         let an_access = weights.map_or(0, |access| (elements / (access.bytes / MAX_ACCESS_BYTES).max(1)).max(1));
         let lanes = next_power_of_two(an_access).clamp(QUAD, MAX_DEPTH_LANES);
@@ -125,9 +136,7 @@ impl Shape {
         let all_rows = facts.launch_total(&(group.count(&product.batch) * group.count(&product.many)));
         let wanted =
             if along_depth { ceil_div(2 * columns * lanes, TILE_ROWS * TILE_COLUMNS * dots) } else { lanes / 2 };
-        let plenty = all_rows / (TILE_ROWS * (machines - machines / 8));
-        let most = (MAX_ROW_TILES / dots).min(plenty).min(ceil_div(many, TILE_ROWS));
-        let row_tiles = 1 << wanted.min(most).max(1).ilog2();
+        let row_tiles = 1 << wanted.min(most_row_tiles(product, many, all_rows, gpu)).max(1).ilog2();
         let depth = if along_depth { lanes.min(next_power_of_two(ceil_div(length, QUAD)).max(QUAD)) } else { QUAD };
 
         let loads = dots * if along_depth { 2 * row_tiles } else { QUAD };
