@@ -1,7 +1,9 @@
 //! One element of a tensor as a scalar expression: views become index maps, and stored values become reads.
 
 use indexmap::IndexSet;
-use primfuse_dialects::{DType, Error, Expr, Fault, Layout, Op, OpKind, Prim, Reduction, Result, Scalar, ScalarOp};
+use primfuse_dialects::{
+    DType, Device, Error, Expr, Fault, Layout, Op, OpKind, Prim, Reduction, Result, Scalar, ScalarOp,
+};
 use primfuse_dialects::{TensorType, Value, VarKind};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -72,7 +74,10 @@ impl<'a, 'f> Lowering<'a, 'f> {
 
     /// The element at `index` of a product whose sums have a constant `length`, as a chain of multiply-adds.
     pub fn unrolled_product(&mut self, op: &Op, index: &[Expr], length: i64) -> Result<NodeId> {
-        let dtype = self.tensor(op.results[0])?.dtype;
+        let ty = self.tensor(op.results[0])?;
+        // So short a sum errs by an ulp or two in any order, and a CPU can afford to be no worse than the best order.
+        let is_widened = ty.device == Device::Cpu && self.tensor(op.operands[0])?.dtype == DType::F32;
+        let dtype = if is_widened { DType::F64 } else { ty.dtype };
         let mut sum = self.group.constant(0, dtype);
         for depth in 0..length {
             let [left, right] = self.factors(op, index, &depth.into())?.map(|factor| self.group.convert(factor, dtype));
@@ -83,7 +88,7 @@ impl<'a, 'f> Lowering<'a, 'f> {
                 self.group.map(ScalarOp::Add, &[term, sum])
             };
         }
-        Ok(sum)
+        Ok(self.group.convert(sum, ty.dtype))
     }
 
     /// Turns `indices` into expressions that are safe to use on `shape`, with whether they were all in range.
