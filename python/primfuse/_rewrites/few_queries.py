@@ -58,7 +58,7 @@ def claim_few_queries(module: fx.GraphModule) -> None:
 
 
 def _is_claimed(call: fx.Node) -> bool:
-    arguments, result = arguments_of(call), call.meta.get("example_value")
+    arguments, result = arguments_of(call), example_of(call)
     names = [name for name in ("query", "key", "value", "attn_mask") if arguments.get(name) is not None]
     tensors = [example_of(arguments[name]) for name in names]
     if not all(map(is_plain_fake, (result, *tensors))) or result.requires_grad or result.dtype not in _DTYPES:
