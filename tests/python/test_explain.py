@@ -20,14 +20,14 @@ def line_of(text):
 
 @pytest.fixture
 def report():
-    return primfuse.explain(program, torch.randn(40, 8), torch.randn(8, 16))
+    return primfuse.explain(program, torch.randn(40, 8), torch.randn(8, 32))
 
 
 def test_the_text_lists_kernels_fallbacks_and_refusals(report):
     text = str(report)
     assert f"PyTorch runs aten.sort\n        reason   it has no ref\n        source   {line_of('sort')}" in text
     assert "reduce max" in text
-    assert "2560 read, 2560 written" in text
+    assert "5120 read, 5120 written" in text
     assert f"not fused at {line_of('sum')}" in text
 
 

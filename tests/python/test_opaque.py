@@ -37,7 +37,7 @@ def test_matmuls_between_kernels(place):
     def fn(x, w, bias):
         return (F.linear(x.tanh(), w, bias).relu() @ w).sigmoid()
 
-    args = torch.randn(25, 20), torch.randn(24, 20), torch.randn(24)
+    args = torch.randn(45, 40), torch.randn(44, 40), torch.randn(44)
     check(place, fn, *args, launches=3, left=["aten.addmm", "aten.mm"])
 
 
