@@ -46,9 +46,10 @@ pub(crate) fn lower_for(
     };
     let aten = Module::from(function);
     inspect("aten", &aten);
+    let decomposed = manager.run(Pass::Decompose, &aten)?;
     let mut run = |pass, module: &Module, stage| manager.run(pass, module).inspect(|result| inspect(stage, result));
-    let decomposed = run(Pass::Decompose, &aten, "prims")?;
-    let prims = run(Pass::Simplify, &decomposed, "simplified")?;
+    let laid_out = run(Pass::Layouts, &decomposed, "prims")?;
+    let prims = run(Pass::Simplify, &laid_out, "simplified")?;
     let fused = run(Pass::Fuse, &prims, "fused")?;
     let scheduled = run(Pass::Schedule, &fused, "scheduled")?;
     let plan = plan(&scheduled, &manager.targets)?;

@@ -1,9 +1,11 @@
 //! The passes that take a program from aten ops to scheduled kernels. None of them does I/O.
 
+mod copies;
 mod decompose;
 mod eager;
 mod fuse;
 mod group;
+mod layouts;
 mod manager;
 mod padding;
 mod plan;
@@ -13,7 +15,9 @@ mod simplify;
 mod torchscript;
 
 pub use decompose::{Argument, Lowerings, decompose, has_ref, infer};
+pub use eager::ConvolutionLibrary;
 pub use fuse::{Fused, Refusal, fuse};
+pub use layouts::{best_saved_channels_last, choose_layouts};
 pub use manager::{Pass, PassManager, initialize};
 pub use padding::MatrixProduct;
 pub use plan::{check_standalone, plan, standalone, take_products};

@@ -5,7 +5,7 @@ use std::sync::Once;
 use primfuse_dialects::{Error, Function, FunctionKind, Module, OpKind, Result, Stage, Targets};
 use primfuse_dialects::{ensure, interrupt, verify};
 
-use crate::{Lowerings, Refusal, Scheduling, decompose, fuse, has_ref, overlap, schedule, simplify};
+use crate::{Lowerings, Refusal, Scheduling, choose_layouts, decompose, fuse, has_ref, overlap, schedule, simplify};
 
 /// Builds all that the passes otherwise build at its first use: the refs, the rewrite rules, and egg's clock.
 pub fn initialize() {
@@ -21,6 +21,8 @@ pub fn initialize() {
 pub enum Pass {
     /// See [`decompose`].
     Decompose,
+    /// See [`choose_layouts`].
+    Layouts,
     /// See [`simplify`].
     Simplify,
     /// See [`fuse`].
@@ -41,6 +43,7 @@ impl Pass {
     /// Every pass, in order.
     pub const EACH: &[Self] = &[
         Self::Decompose,
+        Self::Layouts,
         Self::Simplify,
         Self::Fuse,
         Self::Online,
@@ -51,12 +54,13 @@ impl Pass {
     ];
 
     /// The fewest passes that make up the whole pipeline.
-    pub const ALL: &[Self] = &[Self::Decompose, Self::Simplify, Self::Fuse, Self::Schedule];
+    pub const ALL: &[Self] = &[Self::Decompose, Self::Layouts, Self::Simplify, Self::Fuse, Self::Schedule];
 
     /// The name on a command line.
     pub fn name(self) -> &'static str {
         match self {
             Self::Decompose => "decompose",
+            Self::Layouts => "layouts",
             Self::Simplify => "simplify",
             Self::Fuse => "fuse",
             Self::Online => "online",
@@ -109,10 +113,12 @@ impl PassManager {
     pub fn run(&mut self, pass: Pass, module: &Module) -> Result<Module> {
         interrupt::poll();
         let applies = pass > Pass::Fuse || Pass::remaining(module).contains(&pass);
-        ensure!(applies, "cannot {} a program that is already fused", pass.name());
+        let verb = if pass == Pass::Layouts { "choose the layouts of" } else { pass.name() };
+        ensure!(applies, "cannot {verb} a program that is already fused");
         let scheduled = |wanted| schedule(module, &self.targets, &self.misaligned_inputs, wanted);
         let result = match pass {
             Pass::Decompose => decompose(module.main()?, &self.lowerings)?.into(),
+            Pass::Layouts => choose_layouts(module.main()?, self.lowerings.convolutions)?.into(),
             Pass::Simplify => simplify(module.main()?, self.fast_math)?.into(),
             Pass::Fuse => {
                 let fused = fuse(module.main()?, &self.targets, &self.donated_inputs)?;

@@ -61,6 +61,10 @@ class Settings:
     fast_math: bool = False
     deterministic: bool = dataclasses.field(default_factory=torch.are_deterministic_algorithms_enabled)
     defaults_to_float32: bool = dataclasses.field(default_factory=lambda: torch.get_default_dtype() == torch.float32)
+    has_cudnn: bool = dataclasses.field(default_factory=lambda: bool(torch.backends.cudnn.enabled))
+    convolves_in_tf32: bool = dataclasses.field(
+        default_factory=lambda: torch.backends.cudnn.conv.fp32_precision == "tf32"
+    )
     strict: bool = dataclasses.field(default_factory=is_strict)
     lowerings: dict[str, Callable[..., object]] = dataclasses.field(default_factory=dict)
     donated_inputs: tuple[int, ...] = ()

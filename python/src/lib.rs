@@ -56,6 +56,21 @@ fn product_padding(dtype: &str, on_gpu: bool, sides: [u64; 3], transposed: [bool
     MatrixProduct { dtype: DType::from_name(dtype)?, device: device(on_gpu), sides, transposed }.padding()
 }
 
+/// See [`primfuse::passes::best_saved_channels_last`].
+#[pyfunction]
+fn best_saved_channels_last(
+    #[pyo3(from_py_with = fork::extract)] forward: fx::Graph,
+    #[pyo3(from_py_with = fork::extract)] settings: program::Settings,
+    saved: Vec<usize>,
+) -> error::Result<Vec<usize>> {
+    interrupt::interruptible(|| {
+        let lowerings = settings.lowerings()?;
+        // What is wrong with the graph is reported when it is compiled.
+        let Ok(prims) = primfuse::passes::decompose(&forward.function()?, &lowerings) else { return Ok(Vec::new()) };
+        Ok(primfuse::passes::best_saved_channels_last(&prims, lowerings.convolutions, &saved))
+    })
+}
+
 fn device(on_gpu: bool) -> Device {
     if on_gpu { Device::Cuda(0) } else { Device::Cpu }
 }
@@ -98,6 +113,7 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(eager_takes, module)?)?;
     module.add_function(wrap_pyfunction!(has_few_queries, module)?)?;
     module.add_function(wrap_pyfunction!(product_padding, module)?)?;
+    module.add_function(wrap_pyfunction!(best_saved_channels_last, module)?)?;
     module.add_function(wrap_pyfunction!(torch::any_is_lazy, module)?)?;
     module.add_function(wrap_pyfunction!(opt_main, module)?)?;
     module.add_function(wrap_pyfunction!(run_main, module)?)?;

@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::sync::{Arc, OnceLock};
 
 use primfuse::ir::{Expr, Function, TensorType, Type};
-use primfuse::passes::{decompose, import_torchscript};
+use primfuse::passes::{ConvolutionLibrary, Lowerings, decompose, import_torchscript};
 use primfuse::runtime::{self, Host, Refusal};
 use primfuse::{Assumptions, Dispatch, Engine, Options, Variant, catch_panic};
 use pyo3::prelude::*;
@@ -24,9 +24,25 @@ pub struct Settings<'py> {
     pub fast_math: bool,
     pub deterministic: bool,
     defaults_to_float32: bool,
+    has_cudnn: bool,
+    convolves_in_tf32: bool,
     strict: bool,
     lowerings: Bound<'py, PyDict>,
     donated_inputs: Vec<usize>,
+}
+
+impl Settings<'_> {
+    pub fn lowerings(&self) -> Result<Lowerings> {
+        let mut lowerings = lowerings::from_python(&self.lowerings)?;
+        lowerings.deterministic = self.deterministic;
+        lowerings.has_other_default_float = !self.defaults_to_float32;
+        lowerings.convolutions = ConvolutionLibrary {
+            is_disabled: !self.has_cudnn,
+            allows_tf32: self.convolves_in_tf32,
+            is_simulated: self.engine == "simulator",
+        };
+        Ok(lowerings)
+    }
 }
 
 #[pyclass(frozen, module = "primfuse._primfuse")]
@@ -128,9 +144,7 @@ impl Program {
             "pytorch" => Engine::Host,
             other => return Err(Error::new_err(format!("no engine is called {other:?}")).into()),
         };
-        let mut lowerings = lowerings::from_python(&settings.lowerings)?;
-        lowerings.deterministic = settings.deterministic;
-        lowerings.has_other_default_float = !settings.defaults_to_float32;
+        let lowerings = settings.lowerings()?;
         let interpreted = (settings.engine == "interpreter").then(|| decompose(&function, &lowerings)).transpose()?;
         let mut options = Options::default();
         (options.fast_math, options.engine, options.lowerings) = (settings.fast_math, engine, lowerings);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use primfuse_dialects::{Attr, Builder, Error, Result, Scalar, Val};
 use rustc_hash::FxHashMap;
 
-use crate::eager::Context;
+use crate::eager::{Context, ConvolutionLibrary};
 
 /// An argument of the op that a custom lowering replaces.
 #[derive(Clone)]
@@ -62,6 +62,8 @@ pub struct Lowerings {
     pub standalone: bool,
     /// Leaves to PyTorch the ops in which integers meet a Python float, and so become its default dtype, not `f32`.
     pub has_other_default_float: bool,
+    /// What runs the convolutions that are left to PyTorch.
+    pub convolutions: ConvolutionLibrary,
 }
 
 impl Lowerings {
@@ -106,6 +108,7 @@ impl fmt::Debug for Lowerings {
             .field("deterministic", &self.deterministic)
             .field("standalone", &self.standalone)
             .field("has_other_default_float", &self.has_other_default_float)
+            .field("convolutions", &self.convolutions)
             .finish()
     }
 }

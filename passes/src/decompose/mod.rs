@@ -23,6 +23,7 @@ use crate::refs::Output;
 pub fn decompose(function: &Function, lowerings: &Lowerings) -> Result<Function> {
     let mut context = Context::new(function);
     (context.standalone, context.deterministic) = (lowerings.standalone, lowerings.deterministic);
+    context.convolutions = lowerings.convolutions;
     let mut used = vec![false; function.types.len()];
     let uses = function.body.ops.iter().flat_map(|op| &op.operands).chain(&function.body.results);
     uses.for_each(|value| used[value.index()] = true);
@@ -118,7 +119,9 @@ impl<'b> Decomposer<'b> {
         let builder = &self.context.builder;
         let operands = op.operands.iter().map(|&operand| self.counterpart(operand)).collect::<Result<Vec<_>>>()?;
         operands.iter().try_for_each(|&operand| self.loans.check_read(operand))?;
-        self.context.declared_dtype.set(op.results.first().and_then(|&result| self.function.ty(result).dtype()));
+        self.context
+            .declared_types
+            .replace(op.results.iter().map(|&result| self.function.ty(result).clone()).collect());
         let outputs =
             invocation(builder, self.lowerings, call, &operands).and_then(|invocation| invocation.run(self.context));
         builder.set_approximate(false);

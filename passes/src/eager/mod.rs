@@ -10,11 +10,28 @@ mod sizes;
 use std::cell::{Cell, RefCell};
 
 pub(crate) use memory::Tensor;
-use primfuse_dialects::{Builder, DType, Device, Error, Function, Result, Value};
+use primfuse_dialects::{Builder, Device, Error, Function, Result, Type, Value};
 use rustc_hash::FxHashMap;
 pub(crate) use sizes::{SizeQueries, with_modest_type};
 
 use self::memory::Memory;
+
+/// PyTorch's switches for convolutions. They decide which bias and which layout are the faster, and no result.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ConvolutionLibrary {
+    /// Whether PyTorch's own kernels stand in for cuDNN.
+    pub is_disabled: bool,
+    /// Whether cuDNN may round `f32` to TF32, for the tensor cores.
+    pub allows_tf32: bool,
+    /// Whether CPU tensors are treated as a GPU's, so that the simulator runs what a GPU would.
+    pub is_simulated: bool,
+}
+
+impl ConvolutionLibrary {
+    pub(crate) fn is_cudnn(self, device: Device) -> bool {
+        !self.is_disabled && (device != Device::Cpu || self.is_simulated)
+    }
+}
 
 /// What the refs of one function share.
 pub(crate) struct Context {
@@ -23,9 +40,10 @@ pub(crate) struct Context {
     pub standalone: bool,
     /// Whether results must not depend on the order in which a GPU's threads run.
     pub deterministic: bool,
+    pub convolutions: ConvolutionLibrary,
     memory: RefCell<Memory>,
-    /// The dtype that the program states for the current op's first result. It reveals PyTorch's default dtype.
-    pub declared_dtype: Cell<Option<DType>>,
+    /// The types that the program states for the current op's results. They reveal PyTorch's default dtype.
+    pub declared_types: RefCell<Vec<Type>>,
     /// Each device's seed for random numbers, drawn when it is first needed.
     pub seeds: RefCell<FxHashMap<Device, Value>>,
     /// How many random ops there have been. Each has a stream of its own.
@@ -35,8 +53,18 @@ pub(crate) struct Context {
 impl Context {
     /// For building a function with the name and sizes of `header`.
     pub fn new(header: &Function) -> Self {
-        let (standalone, deterministic, memory, declared_dtype, seeds, random_streams) = Default::default();
-        Self { builder: Builder::new(header), standalone, deterministic, memory, declared_dtype, seeds, random_streams }
+        let (standalone, deterministic, convolutions, memory, declared_types, seeds, random_streams) =
+            Default::default();
+        Self {
+            builder: Builder::new(header),
+            standalone,
+            deterministic,
+            convolutions,
+            memory,
+            declared_types,
+            seeds,
+            random_streams,
+        }
     }
 
     /// Keeps the current op opaque in a case that eager refuses or alone defines, unless there is no PyTorch.

@@ -4,10 +4,11 @@
 //! factor, the *weights*, to come from memory. Generated code reads those once, in whatever form they are kept, and
 //! takes the work before and after along.
 
-use primfuse_dialects::{Attr, Builder, Call, Expr, Function, Op, OpKind, Prim, Result, Scalar};
+use primfuse_dialects::{Attr, Builder, Call, Function, Op, OpKind, Prim, Result, Scalar};
 use primfuse_dialects::{TensorType, Val, Value};
 
 use super::Refusal;
+use crate::copies::{copy_behind, through_copy};
 
 /// Two tiles of the tensor cores. Beyond, arithmetic catches up with memory, and the library's larger tiles win.
 const MAX_ROWS: i64 = 16;
@@ -77,59 +78,18 @@ impl<'b> Chooser<'_, 'b> {
         let sides = [&product.ty.shape[rank - 2], &product.ty.shape[rank - 1]];
         let hints = sides.map(|side| builder.sizes().hint(side));
         let few = usize::from(hints[1] < hints[0]);
-        let stored = self.stored_copy(op.operands[1 - few]);
+        let copy = copy_behind(&self.definitions, op.operands[1 - few]);
+        let stored = copy.filter(|copy| !self.shown[copy.results[0].index()]);
         let limit = MAX_ROWS * if stored.is_some() { COMPUTED_WEIGHTS_FACTOR } else { 1 };
         if !builder.sizes().at_most(sides[few], &limit.into()) {
             return Err(format!("with more than {limit} rows and columns, the library's product is the faster"));
         }
-        factors[1 - few] =
-            stored.and_then(|copy| self.through_copy(copy, factors[1 - few])).unwrap_or(factors[1 - few]);
+        let computed = stored.and_then(|copy| {
+            through_copy(self.val(copy.operands[0]), self.function.ty(copy.results[0]).as_tensor()?, factors[1 - few])
+        });
+        factors[1 - few] = computed.unwrap_or(factors[1 - few]);
         Ok(factors)
     }
-
-    /// The `materialize` that `value` is a view of, if only products need it.
-    fn stored_copy(&self, mut value: Value) -> Option<&Op> {
-        loop {
-            let op = self.definitions[value.index()]?;
-            match op.kind {
-                OpKind::Prim(Prim::AsStrided) => value = op.operands[0],
-                OpKind::Prim(Prim::Materialize) => return (!self.shown[value.index()]).then_some(op),
-                _ => return None,
-            }
-        }
-    }
-
-    /// The elements of `view` as a value, taken from what `copy` would have stored.
-    fn through_copy(&self, copy: &Op, view: Val<'b>) -> Option<Val<'b>> {
-        let (source, builder) = (self.val(copy.operands[0]), view.builder);
-        let (stored, viewed) = (self.function.ty(copy.results[0]).as_tensor()?, view.tensor());
-        let in_storage = source.permute(&dense_order(builder, stored)?);
-        let layout = viewed.layout.as_ref()?;
-        if let Some(order) =
-            dense_order(builder, &viewed).filter(|_| layout.offset == 0 && viewed.numel() == stored.numel())
-        {
-            let shape: Vec<Expr> = order.iter().map(|&dim| viewed.shape[dim].clone()).collect();
-            let back: Vec<usize> =
-                (0..order.len()).filter_map(|dim| order.iter().position(|&own| own == dim)).collect();
-            return Some(in_storage.reshape(&shape).permute(&back));
-        }
-        let along = |(dim, stride): (usize, &Expr)| builder.iota(&viewed.shape, dim, viewed.device) * stride;
-        let address = layout.strides.iter().enumerate().map(along).reduce(|sum, term| sum + term)? + &layout.offset;
-        Some(in_storage.reshape(&[stored.numel()]).gather(&[address], true))
-    }
-}
-
-/// The dimensions from outermost to innermost, if the elements follow each other with no gaps.
-fn dense_order(builder: &Builder, ty: &TensorType) -> Option<Vec<usize>> {
-    let strides = &ty.layout.as_ref()?.strides;
-    let mut order: Vec<usize> = (0..ty.rank()).collect();
-    order.sort_by_key(|&dim| std::cmp::Reverse(builder.sizes().hint(&strides[dim])));
-    let mut inner = Expr::ONE;
-    for &dim in order.iter().rev().filter(|&&dim| ty.shape[dim] != 1) {
-        (strides[dim] == inner).then_some(())?;
-        inner = inner * &ty.shape[dim];
-    }
-    Some(order)
 }
 
 /// A `prims.contract` whose operands and result are in memory.

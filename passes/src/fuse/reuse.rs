@@ -2,7 +2,7 @@
 //!
 //! Eager gives every result storage of its own. A library op neither writes its operands nor returns views of them, so
 //! a copy that only such ops see can be any memory with the same contents and layout. Autocast, for one, converts an
-//! activation anew for each matmul that takes it.
+//! activation anew for each matmul that takes it. Nor can the caller tell a copy from an original that it never sees.
 
 use primfuse_dialects::{Function, Op, OpKind, Prim, TensorType, Value};
 use rustc_hash::FxHashMap;
@@ -14,17 +14,39 @@ pub(super) fn is_library_call(op: &Op) -> bool {
         || name.starts_with("_scaled_dot_product_")
 }
 
-pub(super) fn reuse_copies(function: &Function) -> Function {
-    let mut is_observable = vec![false; function.types.len()];
-    function.body.results.iter().for_each(|result| is_observable[result.index()] = true);
-    for op in function.body.ops.iter().rev() {
-        let observes = match op.kind {
-            OpKind::Aten(_) => !is_library_call(op),
-            OpKind::Prim(Prim::AsStrided) => is_observable[op.results[0].index()],
-            _ => false,
-        };
-        op.operands.iter().for_each(|operand| is_observable[operand.index()] |= observes);
+/// Who besides kernels and library ops sees a value's memory.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Exposure {
+    None,
+    Returned,
+    /// An op that may write or keep it.
+    Lent,
+}
+
+/// The value that owns the memory of `value`, if the program or a library op allocates it, and `value` is all of it.
+fn allocation(function: &Function, definitions: &[Option<&Op>], value: Value) -> Option<Value> {
+    let op = definitions[value.index()]?;
+    let numel = |value: Value| function.ty(value).as_tensor().map(|ty| ty.numel());
+    match op.kind {
+        OpKind::Prim(Prim::AsStrided) if numel(value) == numel(op.operands[0]) => {
+            allocation(function, definitions, op.operands[0])
+        }
+        _ => (op.kind == Prim::Materialize.into() || is_library_call(op)).then_some(value),
     }
+}
+
+pub(super) fn reuse_copies(function: &Function) -> Function {
+    let mut exposures = vec![Exposure::None; function.types.len()];
+    function.body.results.iter().for_each(|result| exposures[result.index()] = Exposure::Returned);
+    for op in function.body.ops.iter().rev() {
+        let exposure = match op.kind {
+            OpKind::Aten(_) if !is_library_call(op) => Exposure::Lent,
+            OpKind::Prim(Prim::AsStrided) => exposures[op.results[0].index()],
+            _ => Exposure::None,
+        };
+        op.operands.iter().for_each(|operand| exposures[operand.index()] = exposures[operand.index()].max(exposure));
+    }
+    let definitions = function.definitions();
 
     let mut reused = function.clone();
     let mut copies: FxHashMap<(Value, &TensorType), Value> = FxHashMap::default();
@@ -38,10 +60,17 @@ pub(super) fn reuse_copies(function: &Function) -> Function {
         let Some(ty) = function.ty(copy).as_tensor() else { continue };
         let original =
             if function.ty(source) == function.ty(copy) { source } else { *copies.entry((source, ty)).or_insert(copy) };
-        if original != copy && !is_observable[copy.index()] {
-            replacements.insert(copy, original);
+        let unseen =
+            allocation(function, &definitions, original).filter(|own| exposures[own.index()] == Exposure::None);
+        match (exposures[copy.index()], unseen) {
+            _ if original == copy => continue,
+            (Exposure::None, _) => {}
+            (Exposure::Returned, Some(owner)) => exposures[owner.index()] = Exposure::Returned,
+            _ => continue,
         }
+        replacements.insert(copy, original);
     }
+    reused.body.results.iter_mut().for_each(|result| *result = replacements.get(result).copied().unwrap_or(*result));
     reused.remove_dead_ops();
     reused
 }

@@ -57,7 +57,8 @@ pub(super) struct Options {
 
 impl Parameter<'_> for Options {
     fn take(args: &mut Arguments) -> Option<Self> {
-        let dtype = <Option<DType> as Parameter>::take(args)?.or(args.context.declared_dtype.get());
+        let declared = args.context.declared_types.borrow().first().and_then(Type::dtype);
+        let dtype = <Option<DType> as Parameter>::take(args)?.or(declared);
         let is_strided = match args.rest.next()? {
             Attr::Word(word) => word == "strided",
             Attr::Int(code) => *code == 0,

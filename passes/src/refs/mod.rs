@@ -17,6 +17,7 @@ mod arithmetic;
 mod attention;
 mod bessel;
 mod composite;
+mod convolution;
 mod dtypes;
 mod factory;
 mod indexing;
@@ -56,6 +57,7 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
     attention::register(&mut table);
     bessel::register(&mut table);
     composite::register(&mut table);
+    convolution::register(&mut table);
     factory::register(&mut table);
     indexing::register(&mut table);
     interpolation::register(&mut table);

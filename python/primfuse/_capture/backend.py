@@ -1,5 +1,6 @@
 """The back end that `torch.compile(fn, backend="primfuse")` finds through the package's entry point."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -70,7 +71,8 @@ def compile_graph(
     try:
         with as_in_eager(), replaying_no_views(overlaps):
             decompositions = decomposition_table(training)
-            compiled = compile_dynamo_graph(module, examples, compiler, partition, decompositions, tag)
+            partitioner = functools.partial(partition, compiled_with=settings)
+            compiled = compile_dynamo_graph(module, examples, compiler, partitioner, decompositions, tag)
     except (RuntimeError, AssertionError) as failure:
         is_ours = isinstance(failure, Error) and not settings.strict
         # AOTAutograd cannot trace every such overlap, as at some dynamic sizes. Dynamo's own exceptions must pass.

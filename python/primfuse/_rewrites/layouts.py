@@ -98,7 +98,7 @@ def corrections() -> dict[Any, Callable[..., Any]]:
 def would_lose_layout(op: Any, target: torch.Tensor) -> bool:
     """Whether the in-place `op` gives `target` other strides, once tracing has replaced it by its functional form."""
     follows_first_operand = torch.Tag.pointwise in op.tags and op.overloadpacket.__name__ not in _POINTWISE_IN_NAME_ONLY
-    return not follows_first_operand and target.layout == torch.strided and not _is_nested(target, [])
+    return not follows_first_operand and target.layout == torch.strided and not is_nested(target, [])
 
 
 def keeping_layout(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
@@ -116,14 +116,14 @@ def _laid_out(op: Any, nest: Callable[..., torch.Tensor], result: Any, /, *args:
     tensors = [x for x in (first, *args) if isinstance(x, torch.Tensor)]
     if first is None or device not in (None, first.device.type) or not all(map(_is_known, tensors)):
         return result
-    if all(_is_nested(tensor, []) for tensor in tensors):
+    if all(is_nested(tensor, []) for tensor in tensors):
         return result
     try:
         with outside_tracing():
             order = rule(op, args, kwargs)
     except (RuntimeError, TypeError):  # The call will say what is wrong with it when it runs.
         return result
-    if len(order) not in (0, first.dim()) or _is_nested(first, order):
+    if len(order) not in (0, first.dim()) or is_nested(first, order):
         return result
     nested = nest(first, order or [*range(first.dim())])
     return nested if first is result else (nested, *result[1:])
@@ -158,7 +158,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return reach + 1 == math.prod(shape)
 
 
-def _is_nested(tensor: torch.Tensor, order: Sequence[int]) -> bool:
+def is_nested(tensor: torch.Tensor, order: Sequence[int]) -> bool:
     """Whether the dimensions that matter are nested in `order`, which is empty for row-major."""
     shape, strides = _hints(tensor.shape), _hints(tensor.stride())
     nested = [strides[dim] for dim in order or range(tensor.dim()) if shape[dim] > 1 and strides[dim]]

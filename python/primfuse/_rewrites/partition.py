@@ -8,17 +8,19 @@ import torch
 from torch import fx
 
 from .._graphs import dataflow
+from .._options import Settings
 from .._torch.operators import is_random, operator_name, writes_argument
 from .._torch.partitioner import is_backward, is_recomputed, is_saved_with_version, mark_recomputed, min_cut_partition
 from .._torch.tensors import is_plain_fake
 from . import layouts
 from .repairs import MENTION
+from .saved_layouts import save_channels_last
 
 _VISIBLE, _READS_ACTIVATIONS = "primfuse_visible_results", "primfuse_reads_activations"
 
 
 def partition(
-    joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **settings: Any
+    joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, compiled_with: Settings | None = None, **settings: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """The forward and the backward graph."""
     _merge_repeated_calls(joint.graph)
@@ -38,6 +40,7 @@ def partition(
     forward.meta[_VISIBLE] = num_fwd_outputs
     backward.meta[_READS_ACTIVATIONS] = any(map(_is_activation, dataflow.results(forward)[num_fwd_outputs:]))
     _save(_watched(forward, saved_by_eager), forward, backward)
+    save_channels_last(forward, backward, num_fwd_outputs, compiled_with or Settings())
     _separate_gradients(backward)
     return forward, backward
 

@@ -29,6 +29,9 @@ pub(crate) struct Args {
     /// Replace aten ops by prims
     #[arg(long)]
     decompose: bool,
+    /// Give convolutions the layout that their library is fast on
+    #[arg(long)]
+    layouts: bool,
     /// Rewrite the prims to their cheapest equivalent
     #[arg(long)]
     simplify: bool,
@@ -49,7 +52,7 @@ pub(crate) struct Args {
     schedule: bool,
     /// Run these passes in this order, as in decompose,simplify
     #[arg(long, value_name = "PASSES", value_delimiter = ',', value_parser = parse_pass,
-        conflicts_with_all = ["decompose", "simplify", "fuse", "online", "split", "map", "schedule"])]
+        conflicts_with_all = ["decompose", "layouts", "simplify", "fuse", "online", "split", "map", "schedule"])]
     pass_pipeline: Vec<Pass>,
     /// Write to this file, not to standard output; a name that ends in .pfx means --emit=pfx
     #[arg(short, value_name = "FILE")]
@@ -181,6 +184,7 @@ impl Args {
     fn pipeline(&self, module: &Module) -> Vec<Pass> {
         let flagged = Pass::EACH.iter().zip([
             self.decompose,
+            self.layouts,
             self.simplify,
             self.fuse,
             self.online,

@@ -1,0 +1,45 @@
+//! Seeing through a copy in memory, to the value that it stores.
+
+use primfuse_dialects::{Builder, Expr, Op, OpKind, Prim, TensorType, Val, Value};
+
+/// The `materialize` that `value` is, or is a view of.
+pub(crate) fn copy_behind<'f>(definitions: &[Option<&'f Op>], mut value: Value) -> Option<&'f Op> {
+    loop {
+        let op = definitions[value.index()]?;
+        match op.kind {
+            OpKind::Prim(Prim::AsStrided) => value = op.operands[0],
+            OpKind::Prim(Prim::Materialize) => return Some(op),
+            _ => return None,
+        }
+    }
+}
+
+/// The elements of `view` as a value, where it is a view of a copy of `source` that has the type `stored`.
+pub(crate) fn through_copy<'b>(source: Val<'b>, stored: &TensorType, view: Val<'b>) -> Option<Val<'b>> {
+    let (builder, viewed) = (view.builder, view.tensor());
+    let in_storage = source.permute(&dense_order(builder, stored)?);
+    let layout = viewed.layout.as_ref()?;
+    if let Some(order) =
+        dense_order(builder, &viewed).filter(|_| layout.offset == 0 && viewed.numel() == stored.numel())
+    {
+        let shape: Vec<Expr> = order.iter().map(|&dim| viewed.shape[dim].clone()).collect();
+        let back: Vec<usize> = (0..order.len()).filter_map(|dim| order.iter().position(|&own| own == dim)).collect();
+        return Some(in_storage.reshape(&shape).permute(&back));
+    }
+    let along = |(dim, stride): (usize, &Expr)| builder.iota(&viewed.shape, dim, viewed.device) * stride;
+    let address = layout.strides.iter().enumerate().map(along).reduce(|sum, term| sum + term)? + &layout.offset;
+    Some(in_storage.reshape(&[stored.numel()]).gather(&[address], true))
+}
+
+/// The dimensions from outermost to innermost, if the elements follow each other with no gaps.
+fn dense_order(builder: &Builder, ty: &TensorType) -> Option<Vec<usize>> {
+    let strides = &ty.layout.as_ref()?.strides;
+    let mut order: Vec<usize> = (0..ty.rank()).collect();
+    order.sort_by_key(|&dim| std::cmp::Reverse(builder.sizes().hint(&strides[dim])));
+    let mut inner = Expr::ONE;
+    for &dim in order.iter().rev().filter(|&&dim| ty.shape[dim] != 1) {
+        (strides[dim] == inner).then_some(())?;
+        inner = inner * &ty.shape[dim];
+    }
+    Some(order)
+}

@@ -1,0 +1,39 @@
+//! Layouts that no user can observe: convolutions take the one that their library is fast on.
+//!
+//! cuDNN's tensor-core kernels keep the channels innermost. Given row-major images, it converts each operand before
+//! the call and the result after it. A generated kernel writes either layout at one cost, so in
+//!
+//! ```text
+//! y = convolution(relu(convolution(x, v)), w)
+//! ```
+//!
+//! only `x`, the weights and `y` need a pass of their own, and not even those if a kernel makes or reads them anyway.
+//!
+//! `convolution` knows the calls, `choice` weighs the two layouts for each region of the program, and `rewrite` applies
+//! the choice. The CPU is left alone: oneDNN is no faster on channels-last, and some of its gradients err more there.
+
+mod choice;
+mod convolution;
+mod rewrite;
+
+use primfuse_dialects::{Function, Result};
+
+use self::choice::Choice;
+use crate::ConvolutionLibrary;
+
+/// Gives the operands and results of convolutions the channels-last layout, where that moves fewer bytes.
+///
+/// Whatever is returned or given to another opaque op keeps its layout.
+pub fn choose_layouts(function: &Function, library: ConvolutionLibrary) -> Result<Function> {
+    let choice = Choice::new(function, library, &[]);
+    if choice.converted.is_empty() { Ok(function.clone()) } else { rewrite::rewrite(function, &choice.converted) }
+}
+
+/// Those of the results at the positions `saved` that are best channels-last, given that any layout would do for them.
+///
+/// A forward graph is asked this of what it saves, so that its backward graph need not convert the same images again.
+pub fn best_saved_channels_last(function: &Function, library: ConvolutionLibrary, saved: &[usize]) -> Vec<usize> {
+    let choice = Choice::new(function, library, saved);
+    let is_best = |&position: &usize| function.body.results.get(position).is_some_and(|&own| choice.follows(own));
+    saved.iter().copied().filter(is_best).collect()
+}

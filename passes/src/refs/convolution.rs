@@ -1,0 +1,119 @@
+//! Convolutions. The library keeps the sums of products, and on a GPU the bias and its gradient are generated.
+//!
+//! There eager rounds the convolution and then adds the bias in a pass of its own, which can join the next kernel. The
+//! CPU's library adds it to sums that it still holds, at no cost and with one rounding, so those calls stay whole.
+
+use primfuse_dialects::{Attr, Call, Type};
+
+use super::prelude::*;
+
+pub(super) fn register(table: &mut Table) {
+    rows! { table, aten, Contiguous:
+        convolution(input, weight, bias, stride, padding, dilation, transposed, output_padding, groups) =>
+            |x, weight, bias, stride, padding, dilation, transposed, output_padding, groups| {
+                convolution(x, weight, bias, &Window { stride, padding, dilation, transposed, output_padding, groups })
+            };
+        convolution_backward(
+            grad_output, input, weight, bias_sizes, stride, padding, dilation, transposed, output_padding, groups,
+            output_mask
+        ) => |grad, x, weight, _: Ignored, stride, padding, dilation, transposed, output_padding, groups, mask| {
+            let window = Window { stride, padding, dilation, transposed, output_padding, groups };
+            convolution_backward(grad, x, weight, &window, mask)
+        };
+    }
+}
+
+/// How the weights move over the input. Each list has one number for each spatial dimension, or one for all.
+pub(super) struct Window {
+    pub stride: Vec<Expr>,
+    pub padding: Vec<Expr>,
+    pub dilation: Vec<Expr>,
+    pub transposed: bool,
+    pub output_padding: Vec<Expr>,
+    pub groups: Expr,
+}
+
+impl Window {
+    /// Whether each channel of `x` is a group of its own.
+    pub fn is_depthwise(&self, x: Tensor) -> bool {
+        let builder = x.builder();
+        !self.transposed && x.rank() > 2 && self.groups != 1 && builder.equal(&self.groups, &x.shape()[1])
+    }
+
+    fn arguments(&self) -> [Attr; 6] {
+        let list = |sizes: &[Expr]| Attr::List(sizes.iter().cloned().map(Attr::Int).collect());
+        let (transposed, groups) = (Attr::Bool(self.transposed), Attr::Int(self.groups.clone()));
+        [list(&self.stride), list(&self.padding), list(&self.dilation), transposed, list(&self.output_padding), groups]
+    }
+}
+
+fn convolution<'b>(x: Tensor<'b>, weight: Tensor<'b>, bias: Option<Val<'b>>, window: &Window) -> Result<Val<'b>> {
+    check_runs_in_cudnn(&[x, weight])?;
+    let bias = bias.ok_or_else(left_to_library)?;
+    // PyTorch has a kernel of its own for these, which adds the bias before it rounds.
+    if window.is_depthwise(x) {
+        return Err(left_to_library());
+    }
+    let ty = declared_result(x.context, 0).ok_or_else(left_to_library)?;
+    let fits = ty.rank() == x.rank()
+        && (bias.dtype(), bias.device(), bias.rank()) == (ty.dtype, ty.device, 1)
+        && x.builder().equal(&bias.extent(0), &ty.shape[1]);
+    if !fits {
+        return Err(Error::unsupported("eager refuses this bias"));
+    }
+    let args = [Attr::Operand(0), Attr::Operand(1), Attr::None].into_iter().chain(window.arguments());
+    let call = Call::new("aten.convolution.default", args.collect(), Vec::new());
+    let sums = x.builder().op(call, &[x.in_memory(), weight.in_memory()], ty.clone());
+    Ok((widened(sums) + widened(bias).broadcast(&ty.shape, &[1])).to(ty.dtype))
+}
+
+fn convolution_backward<'b>(
+    grad: Tensor<'b>,
+    x: Tensor<'b>,
+    weight: Tensor<'b>,
+    window: &Window,
+    mask: Vec<bool>,
+) -> Result<[Output<'b>; 3]> {
+    check_runs_in_cudnn(&[grad, x, weight])?;
+    let (context, &[of_input, of_weight, true]) = (x.context, &mask[..]) else { return Err(left_to_library()) };
+    let result_type = |position: usize| match mask[position] {
+        true => declared_result(context, position).map(Type::from).ok_or_else(left_to_library),
+        false => Ok(Type::Object),
+    };
+    let types = vec![result_type(0)?, result_type(1)?, Type::Object];
+    let mut gradients = [Output::Absent; 3];
+    if of_input || of_weight {
+        let mask = Attr::List([of_input, of_weight, false].map(Attr::Bool).into());
+        let args = (0..3).map(Attr::Operand).chain([Attr::None]).chain(window.arguments()).chain([mask]);
+        let call = Call::new("aten.convolution_backward.default", args.collect(), Vec::new());
+        let results = context.builder.op_with(call, &[grad, x, weight].map(Tensor::in_memory), types, Vec::new());
+        for (gradient, result) in gradients.iter_mut().zip(results).filter(|(_, result)| result.ty() != Type::Object) {
+            *gradient = Output::New(context.stored(result));
+        }
+    }
+    let all_but_channels: Vec<usize> = (0..grad.rank()).filter(|&dim| dim != 1).collect();
+    gradients[2] = Output::Fresh(widened(grad.read()).reduce(Reduction::Sum, &all_but_channels).to(grad.ty().dtype));
+    Ok(gradients)
+}
+
+fn left_to_library() -> Error {
+    Error::unsupported("it is the library's work")
+}
+
+/// Fails unless cuDNN will run the call, over batches of floats that are not empty.
+fn check_runs_in_cudnn(operands: &[Tensor]) -> Result<()> {
+    let (context, first) = (operands[0].context, operands[0].ty());
+    let is_alike = |operand: &Tensor| {
+        let ty = operand.ty();
+        (ty.dtype, ty.device, ty.rank()) == (first.dtype, first.device, first.rank())
+            && !context.builder.equal(&ty.numel(), &Expr::ZERO)
+    };
+    let is_usual = context.convolutions.is_cudnn(first.device) && first.dtype.is_float() && first.rank() > 2;
+    if !context.standalone && is_usual && operands.iter().all(is_alike) { Ok(()) } else { Err(left_to_library()) }
+}
+
+/// The type that the program states for a result of the library. Its strides are checked when the call returns.
+fn declared_result(context: &Context, position: usize) -> Option<TensorType> {
+    let ty = context.declared_types.borrow().get(position)?.as_tensor()?.clone();
+    Some(if ty.layout.is_some() { (*ty).clone() } else { ty.contiguous() })
+}
