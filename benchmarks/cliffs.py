@@ -1,0 +1,119 @@
+#!/usr/bin/env python3
+"""Searches large random programs for those that primfuse runs slowly.
+
+    cliffs.py --seeds 0..300 --device cuda --jobs 14 [--json FILE] [--seconds N]
+    cliffs.py --seeds 7,12,40..50 --device cpu
+    cliffs.py --show 7 --device cuda
+
+Each program is checked against float64 and timed against eager and the floor, by the rules of compare.py. Workers
+compile side by side, and take turns to check and time. On the CPU they divide the cores between them.
+Exits 1 if a program fails or is wrong.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import workers
+from workers import Row
+
+OF_EAGER = 0.9
+"""No program should be slower than this."""
+OF_FLOOR = 0.75
+"""Nine in ten of those that need one pass over their data should reach this."""
+
+
+def parse_seeds(text: str) -> list[int]:
+    seeds: list[int] = []
+    for part in text.split(","):
+        first, _, end = part.partition("..")
+        seeds += range(int(first), int(end or int(first) + 1))
+    return seeds
+
+
+def prepare_trials(device: str, jobs: int, turns: workers.Turns) -> workers.Task:
+    # Only the workers pay for importing PyTorch.
+    from trial import Trials
+
+    return Trials(device, jobs, turns)
+
+
+def rate(rows: dict[int, Row]) -> dict[int, Row]:
+    """Adds the ratios to the rows that were timed, and returns those."""
+    timed = {seed: row for seed, row in rows.items() if "turn" in row}
+    bandwidth = statistics.median({row["bandwidth"] for row in timed.values()} or {0})
+    for row in timed.values():
+        row.update(of_eager=row["eager"] / row["primfuse"], of_floor=row["bytes"] / bandwidth / row["primfuse"])
+    return timed
+
+
+def print_worst(heading: str, rows: dict[int, Row], figure: str, count: int) -> None:
+    print(f"\n{heading}\n  seed  eager us   ours us of eager  floor kernels")
+    for seed, row in sorted(rows.items(), key=lambda item: item[1][figure])[:count]:
+        left = f" [PyTorch ran {', '.join(row['fallbacks'])}]" if row["fallbacks"] else ""
+        print(
+            f"{seed:6} {row['eager'] * 1e6:9.0f} {row['primfuse'] * 1e6:9.0f} {row['of_eager']:7.2f}x"
+            f" {row['of_floor']:6.0%} {row['kernels']:7}  {row['title']}{left}"
+        )
+
+
+def summarize(rows: dict[int, Row], worst: int) -> None:
+    timed = rate(rows)
+    one_pass = {seed: row for seed, row in timed.items() if row["one_pass"]}
+    print_worst("Slowest against eager", timed, "of_eager", worst)
+    print_worst("Furthest from the floor, of those that need one pass", one_pass, "of_floor", worst)
+    print()
+    for problem in ("skipped", "failed", "wrong"):
+        if seeds := sorted(seed for seed, row in rows.items() if problem in row):
+            print(f"{len(seeds)} {problem}: {','.join(map(str, seeds))}")
+    if timed:
+        speeds = [row["of_eager"] for row in timed.values()]
+        print(
+            f"{len(timed)} programs: {statistics.geometric_mean(speeds):.2f}x eager, at worst {min(speeds):.2f}x;"
+            f" {sum(speed < OF_EAGER for speed in speeds)} under {OF_EAGER}x"
+        )
+    if one_pass:
+        reached = sum(row["of_floor"] >= OF_FLOOR for row in one_pass.values())
+        share = reached / len(one_pass)
+        print(f"{len(one_pass)} need one pass: {reached} ({share:.0%}) reach {OF_FLOOR:.0%} of the floor")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seeds", type=parse_seeds, default="0..20", help="A..B leaves out B")
+    parser.add_argument("--show", type=parse_seeds, metavar="SEEDS", help="print these programs, and run nothing")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this long")
+    parser.add_argument("--worst", type=int, default=20, help="the length of each ranking")
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+    if options.show:
+        from plausible import generate
+
+        print(*(generate(seed, options.device).script(options.device) for seed in options.show), sep="\n")
+        return 0
+
+    start = time.monotonic()
+    seeds = itertools.takewhile(lambda _: time.monotonic() - start < options.seconds, options.seeds)
+    rows: dict[int, Row] = {}
+    for seed, row in workers.run(functools.partial(prepare_trials, options.device, options.jobs), seeds, options.jobs):
+        rows[seed] = row
+        for problem in row.keys() & {"skipped", "failed", "wrong"}:
+            print(f"{seed:6} {problem.upper()} {row.get('title', '')}: {row[problem][:200]!r}", flush=True)
+        if options.json:
+            rate(rows)
+            options.json.write_text(json.dumps(rows))
+    summarize(rows, options.worst)
+    turns = sum(row.get("turn", 0) for row in rows.values())
+    print(f"{time.monotonic() - start:.0f} s, of which {turns:.0f} s checking and timing")
+    return int(any("failed" in row or "wrong" in row for row in rows.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
