@@ -3,10 +3,12 @@
 
     cliffs.py --seeds 0..300 --device cuda --jobs 14 [--json FILE] [--seconds N]
     cliffs.py --seeds 7,12,40..50 --device cpu
+    cliffs.py --seeds 0..300 --counts
     cliffs.py --show 7 --device cuda
 
 Each program is checked against float64 and timed against eager and the floor, by the rules of compare.py. Workers
 compile side by side, and take turns to check and time. On the CPU they divide the cores between them.
+With --counts nothing runs: the GPU's programs are ranked by what the simulator counts.
 Exits 1 if a program fails or is wrong.
 """
 
@@ -22,6 +24,7 @@ from pathlib import Path
 import workers
 from workers import Row
 
+PROBLEMS = ("skipped", "failed", "wrong")
 OF_EAGER = 0.9
 """No program should be slower than this."""
 OF_FLOOR = 0.75
@@ -43,6 +46,12 @@ def prepare_trials(device: str, jobs: int, turns: workers.Turns) -> workers.Task
     return Trials(device, jobs, turns)
 
 
+def prepare_counts(_: workers.Turns) -> workers.Task:
+    from counts import count_seed
+
+    return count_seed
+
+
 def rate(rows: dict[int, Row]) -> dict[int, Row]:
     """Adds the ratios to the rows that were timed, and returns those."""
     timed = {seed: row for seed, row in rows.items() if "turn" in row}
@@ -62,15 +71,37 @@ def print_worst(heading: str, rows: dict[int, Row], figure: str, count: int) -> 
         )
 
 
-def summarize(rows: dict[int, Row], worst: int) -> None:
+def print_problems(rows: dict[int, Row]) -> None:
+    print()
+    for problem in PROBLEMS:
+        if seeds := sorted(seed for seed, row in rows.items() if problem in row):
+            print(f"{len(seeds)} {problem}: {','.join(map(str, seeds))}")
+
+
+def summarize_counts(rows: dict[int, Row], worst: int) -> None:
+    counted = {seed: row for seed, row in rows.items() if row.get("launches")}
+    for heading, one_pass in (("that need more than one pass", False), ("that need one pass", True)):
+        print(f"\nCostliest of those {heading}, with the counts of the costliest launch")
+        print("  seed  floor launches  moved requested idle lanes conflicts instructions")
+        chosen = [(seed, row) for seed, row in counted.items() if row["one_pass"] == one_pass]
+        for seed, row in sorted(chosen, key=lambda item: item[1]["of_floor"])[:worst]:
+            launch = row["launches"][row["costliest"]]
+            print(
+                f"{seed:6} {row['of_floor']:6.0%} {len(row['launches']):8} {launch['moved']:6.1f}"
+                f" {launch['requested']:9.1f} {launch['idle_lanes']:10.0%} {launch['conflicts']:9.0%}"
+                f" {launch['instructions']:12.0f}  {row['title']}"
+            )
+    print_problems(rows)
+    shares = [row["of_floor"] for row in counted.values() if row["one_pass"]]
+    print(f"{len(shares)} need one pass: {sum(s >= OF_FLOOR for s in shares)} may reach {OF_FLOOR:.0%} of the floor")
+
+
+def summarize_times(rows: dict[int, Row], worst: int) -> None:
     timed = rate(rows)
     one_pass = {seed: row for seed, row in timed.items() if row["one_pass"]}
     print_worst("Slowest against eager", timed, "of_eager", worst)
     print_worst("Furthest from the floor, of those that need one pass", one_pass, "of_floor", worst)
-    print()
-    for problem in ("skipped", "failed", "wrong"):
-        if seeds := sorted(seed for seed, row in rows.items() if problem in row):
-            print(f"{len(seeds)} {problem}: {','.join(map(str, seeds))}")
+    print_problems(rows)
     if timed:
         speeds = [row["of_eager"] for row in timed.values()]
         print(
@@ -88,6 +119,7 @@ def main() -> int:
     parser.add_argument("--seeds", type=parse_seeds, default="0..20", help="A..B leaves out B")
     parser.add_argument("--show", type=parse_seeds, metavar="SEEDS", help="print these programs, and run nothing")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--counts", action="store_true", help="rank by the simulator's counts, with no GPU")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this long")
     parser.add_argument("--worst", type=int, default=20, help="the length of each ranking")
@@ -102,16 +134,17 @@ def main() -> int:
     start = time.monotonic()
     seeds = itertools.takewhile(lambda _: time.monotonic() - start < options.seconds, options.seeds)
     rows: dict[int, Row] = {}
-    for seed, row in workers.run(functools.partial(prepare_trials, options.device, options.jobs), seeds, options.jobs):
+    prepare = prepare_counts if options.counts else functools.partial(prepare_trials, options.device, options.jobs)
+    for seed, row in workers.run(prepare, seeds, options.jobs):
         rows[seed] = row
-        for problem in row.keys() & {"skipped", "failed", "wrong"}:
+        for problem in row.keys() & PROBLEMS:
             print(f"{seed:6} {problem.upper()} {row.get('title', '')}: {row[problem][:200]!r}", flush=True)
         if options.json:
             rate(rows)
             options.json.write_text(json.dumps(rows))
-    summarize(rows, options.worst)
-    turns = sum(row.get("turn", 0) for row in rows.values())
-    print(f"{time.monotonic() - start:.0f} s, of which {turns:.0f} s checking and timing")
+    (summarize_counts if options.counts else summarize_times)(rows, options.worst)
+    if turns := sum(row.get("turn", 0) for row in rows.values()):
+        print(f"{time.monotonic() - start:.0f} s, of which {turns:.0f} s checking and timing")
     return int(any("failed" in row or "wrong" in row for row in rows.values()))
 
 

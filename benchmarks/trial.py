@@ -148,11 +148,9 @@ class Trials:
             out = call()
             errors[name] = compare.errors(out, exact)
             layouts[name] = [compare.layout(t) for t in compare.tensors(out)]
-            row["bytes"] = compare.floor_bytes(work, args, out)
+            row["bytes"] = program.update_floor() or compare.floor_bytes(work, args, out)
             del out
             row[name] = best_time(call, self.device)
-        if program.updated_bytes is not None:
-            row["bytes"] = compare.size(args[1:]) + 2 * program.updated_bytes
         row["errors"] = errors
         if layouts["primfuse"] != layouts["eager"]:
             row["wrong"] = f"layouts {layouts['primfuse']}, not {layouts['eager']}"

@@ -9,16 +9,15 @@ A recording has each program's scheduled IR, and its PTX or assembly without lin
 """
 
 import argparse
-import contextlib
 import filecmp
+import functools
 import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 SEPARATOR = "// -----\n"
@@ -27,67 +26,31 @@ TARGETS = {"cuda": ["sm_90", "sm_80"], "cpu": ["x86-64-v4", "x86-64-v3"]}
 LINE_INFORMATION = re.compile(r"\s*(\.loc\s|\.file\s|\.section\s+\.debug|\$L__(tmp|func_begin|func_end)\d+:|$)")
 
 
-class TracedError(Exception):
-    """Ends a call once its graph is captured, so that nothing runs."""
-
-
-def trace(function: Callable[..., Any], args: Sequence[object], dynamic: bool) -> str:
-    import torch
-
-    from primfuse._capture.backend import compile_graph
-    from primfuse._options import Options
-    from primfuse._torch.aot import backward_graphs_at_once
-
-    graphs: list[Any] = []
-
-    def stop(*_: object) -> None:
-        raise TracedError
-
-    def backend(module: Any, examples: Sequence[object]) -> Callable[..., Any]:
-        compile_graph(module, examples, Options.parse(None, None), graphs)
-        return stop
-
-    torch.compiler.reset()
-    with backward_graphs_at_once(), contextlib.suppress(TracedError):
-        torch.compile(function, backend=backend, dynamic=dynamic)(*args)
-    return SEPARATOR.join(graph.program.explain().ir("aten") for graph in graphs)
-
-
-def on_gpu(text: str) -> str:
-    text = re.sub(r"(tensor<[^<>]*?(?:bool|b?[fiu]\d+))(?=[,>])", r"\1, cuda:0", text)
-    return text.replace("device = cpu", "device = cuda:0")
-
-
 def benchmark_programs() -> Iterator[tuple[str, str]]:
-    sys.path.insert(0, str(ROOT / "benchmarks"))
     import models
     import torch
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.utils._pytree import tree_map_only
+    from graphs import on_gpu, stand_ins, trace
     from workloads import WORKLOADS, Inputs
 
     for work in WORKLOADS:
-
-        def stand_in(fake: Any, trains: bool = work.backward) -> Any:
-            tensor = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype)
-            return tensor.requires_grad_(trains and tensor.is_floating_point())
-
         for device, dynamic in (("cuda", False), ("cuda", True), ("cpu", False)):
-            with FakeTensorMode():
-                fakes = work.args(Inputs(device))
             if not (dynamic and work.family == "foreach"):
-                text = trace(work.fn, tree_map_only(torch.Tensor, stand_in, fakes), dynamic)
+                args = stand_ins(functools.partial(work.args, Inputs(device)), work.backward)
+                text = SEPARATOR.join(trace(work.fn, args, dynamic))
                 yield f"{work.name}{'-dynamic' * dynamic}.{device}", on_gpu(text) if device == "cuda" else text
     for name, (build, trains) in models.MODELS.items():
         model, forward = build("cpu")
         model.train(trains)
         with torch.set_grad_enabled(trains):
-            text = trace(forward, (), False)
+            text = SEPARATOR.join(trace(forward, ()))
         yield f"{name}.cpu", text
         yield f"{name}.cuda", on_gpu(text)
 
 
 def collect(folder: Path) -> None:
+    sys.path.insert(0, str(ROOT / "benchmarks"))
+    from graphs import on_gpu
+
     from primfuse._primfuse import RandomProgram
 
     programs = folder / "programs"

@@ -74,6 +74,14 @@ class Program:
     def inputs(self, device: str) -> tuple[Tensor, ...]:
         return tuple(argument.make(self.batch, device) for argument in self.arguments)
 
+    def update_floor(self) -> int | None:
+        """The bytes that it has to move, if it is an update."""
+        if self.updated_bytes is None:
+            return None
+        return 2 * self.updated_bytes + sum(
+            elements(a.shape, self.batch) * a.dtype.itemsize for a in self.arguments[1:]
+        )
+
     def title(self) -> str:
         first = self.arguments[0]
         shape = "x".join(map(str, at_batch(first.shape, self.batch)))

@@ -36,4 +36,7 @@ pub use host::{Dims, Geometry, Host, TensorInfo};
 pub use interpret::interpret;
 pub use kernel::Kernel;
 pub use primfuse_dialects::{DType, Device};
+#[cfg(feature = "interpreters")]
+#[doc(hidden)]
+pub use simulate::{LaunchCost, Share};
 pub use tensor::{Element, Tensor};

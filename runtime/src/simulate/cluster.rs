@@ -3,6 +3,7 @@
 use primfuse_dialects::plan::SlotId;
 use primfuse_dialects::{Block, DType, Fault, KernelOp, Op, OpKind, Prim, Scalar, ScalarOp, Target, Value};
 
+use super::costs::Meter;
 use super::memory::Memory;
 use super::races::Clock;
 use super::{Grid, Simulation, WARP, hazard, mark_data_dependent, mma};
@@ -47,6 +48,8 @@ pub(super) struct Cluster<'a> {
     pub clock: Clock,
     /// A `load_peer` from another block that no cluster barrier has followed yet, and its thread.
     pub open_peer_read: Option<(&'a Op, usize)>,
+    /// Present if the cluster runs to be counted, and has no memory.
+    pub meter: Option<Meter>,
 }
 
 impl<'a> Cluster<'a> {
@@ -79,6 +82,7 @@ impl<'a> Cluster<'a> {
             shared,
             clock,
             open_peer_read,
+            meter: None,
         })
     }
 
@@ -104,6 +108,9 @@ impl<'a> Cluster<'a> {
     }
 
     fn step(&mut self, op: &'a Op, active: &[usize]) -> Result<()> {
+        if self.meter.is_some() && !self.count(op, active) {
+            return Ok(());
+        }
         match &op.kind {
             OpKind::Scalar { op: scalar, .. } => self.map(op, *scalar, active),
             OpKind::Prim(Prim::Constant { value }) => self.generate(op, active, |_, _| *value),
@@ -159,7 +166,7 @@ impl<'a> Cluster<'a> {
     }
 
     /// Sets each lane of `value` in the active threads, from the other registers, the thread and the lane.
-    fn define(&mut self, value: Value, active: &[usize], bits: impl Fn(&[Register], usize, usize) -> u64) {
+    pub(super) fn define(&mut self, value: Value, active: &[usize], bits: impl Fn(&[Register], usize, usize) -> u64) {
         let mut register = std::mem::take(&mut self.registers[value.index()]);
         for &thread in active {
             for lane in 0..register.lanes {
@@ -250,16 +257,16 @@ impl<'a> Cluster<'a> {
         let dtype = self.dtype(count);
         // The results hold the carried values between iterations, so that yields may permute the parameters.
         self.copy(&op.operands[1..], &op.results, active);
-        for iteration in 0.. {
+        let longest = active.iter().map(|&thread| self.integer(count, thread, 0)).max().unwrap_or(0);
+        let limit = self.meter.as_mut().map_or(longest, |meter| meter.enter_loop(longest, active));
+        for iteration in 0..limit {
             running.retain(|&thread| iteration < self.integer(count, thread, 0));
-            if running.is_empty() {
-                break;
-            }
             self.define(body.params[0], &running, |_, _, _| Scalar::Int(iteration).to_bits(dtype));
             self.copy(&op.results, &body.params[1..], &running);
             self.run_block(body, &running)?;
             self.copy(&body.results, &op.results, &running);
         }
+        self.meter.iter_mut().for_each(|meter| meter.leave_loop(longest));
         Ok(())
     }
 

@@ -5,6 +5,7 @@
 
 mod access;
 mod cluster;
+mod costs;
 mod memory;
 mod mma;
 mod overlap;
@@ -17,10 +18,13 @@ use primfuse_dialects::{Block, DType, Fault, Function, FunctionKind, KernelOp, L
 use rustc_hash::FxHashMap;
 
 use self::cluster::Cluster;
+pub use self::costs::{LaunchCost, Share};
 use self::memory::Memory;
 use crate::{Error, Result};
 
 const WARP: usize = 32;
+/// What the driver keeps of a multiprocessor's shared memory for each block.
+const RESERVED_SHARED_BYTES: usize = 1024;
 
 /// What the simulator knows during one call of a program.
 #[derive(Default)]
@@ -108,16 +112,19 @@ pub(crate) fn written_slots(kernel: &Function, slots: &[SlotId]) -> Vec<SlotId> 
     kernel.body.params.iter().zip(slots).filter(|(param, _)| written[param.index()]).map(|(_, &slot)| slot).collect()
 }
 
-fn check_grid(grid: &Grid, threads: usize, cluster: usize) -> Result<(), String> {
-    let Target::Gpu(gpu) = grid.target else { return Ok(()) };
+fn shared_bytes(kernel: &Function) -> usize {
     let bytes = |op: &Op| match op.kind {
         OpKind::Kernel(KernelOp::Shared { elements }) => {
-            elements.saturating_mul(grid.kernel.ty(op.results[0]).dtype().map_or(0, DType::size))
+            elements.saturating_mul(kernel.ty(op.results[0]).dtype().map_or(0, DType::size))
         }
         _ => 0,
     };
-    let shared = grid.kernel.body.ops.iter().map(bytes).fold(0, usize::saturating_add);
-    let limit = gpu.shared_bytes() - 1024;
+    kernel.body.ops.iter().map(bytes).fold(0, usize::saturating_add)
+}
+
+fn check_grid(grid: &Grid, threads: usize, cluster: usize) -> Result<(), String> {
+    let Target::Gpu(gpu) = grid.target else { return Ok(()) };
+    let (shared, limit) = (shared_bytes(grid.kernel), gpu.shared_bytes() - RESERVED_SHARED_BYTES);
     if shared > limit {
         Err(format!("a block needs {shared} bytes of shared memory, but has {limit}"))
     } else if !threads.is_multiple_of(WARP) {

@@ -8,7 +8,7 @@ use primfuse::ir::plan::{PlacedEntry, Step};
 use primfuse::ir::{CpuTarget, Device, Function, GpuTarget, Module, Target, Targets, Type};
 use primfuse::passes::{self, Pass, PassManager};
 use primfuse::runtime::saved::LoadedProgram;
-use primfuse::runtime::{Argument, Executable, Kernel, cuda, interpret, run_library_op};
+use primfuse::runtime::{Argument, Executable, Kernel, LaunchCost, cuda, interpret, run_library_op};
 use rayon::prelude::*;
 
 use super::{inputs, saved};
@@ -85,6 +85,11 @@ impl Runner {
             Code::Compiled(executable) => Some(executable.plan().steps.iter().filter(is_launch).count()),
             Code::Saved(program) => Some(saved::prepare(program, inputs)?.launches()),
         })
+    }
+
+    /// What the simulator counts for each launch that is scheduled for a GPU.
+    pub(super) fn costs(&self) -> Result<Vec<LaunchCost>> {
+        Ok(if let Code::Compiled(executable) = &self.code { executable.costs()? } else { Vec::new() })
     }
 
     /// Copies of `inputs`, each on its parameter's device.

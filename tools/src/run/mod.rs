@@ -2,6 +2,7 @@
 
 mod bench;
 mod compare;
+mod costs;
 mod files;
 mod inputs;
 mod machine;
@@ -46,6 +47,9 @@ pub(crate) struct Args {
     /// Time the compilation and the calls
     #[arg(long)]
     bench: bool,
+    /// Run nothing, and print what the simulator counts for each of the GPU's launches
+    #[arg(long, conflicts_with_all = ["device", "output", "check", "bench"])]
+    costs: bool,
     /// The seed of the random inputs
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -64,8 +68,9 @@ pub(crate) fn main(args: &Args) -> Result<()> {
 }
 
 fn run_saved(args: &Args, given: &[Given]) -> Result<()> {
-    if args.check {
-        return Err(Failure::new("--check needs the program's IR, which a .pfx file does not hold"));
+    if args.check || args.costs {
+        let option = if args.check { "--check" } else { "--costs" };
+        return Err(Failure::new(format!("{option} needs the program's IR, which a .pfx file does not hold")));
     }
     let start = Instant::now();
     let program = saved::load(&args.file, args.device)?;
@@ -94,6 +99,9 @@ fn run(args: &Args, source: &Source, given: &[Given]) -> Result<()> {
         module = passes::decompose(module.main()?, &Lowerings::without_pytorch())?.into();
     } else if args.check || args.device == Machine::Reference {
         return Err(Failure::new("the prims interpreter needs a program that is not fused yet"));
+    }
+    if args.costs {
+        return costs::report(&Runner::new(Machine::Sim, module)?.costs()?);
     }
     let runner = Runner::new(args.device, module.clone())?;
     let compile_time = start.elapsed();
