@@ -11,7 +11,7 @@ use primfuse_dialects::Expr;
 
 use super::graph::{Graph, UnitId};
 use super::private::{private_readers, writer_of};
-use crate::group::{BufferId, Copier, Group, Hint, Kind, Node, Write, fold_choices};
+use crate::group::{BufferId, Copier, Group, Hint, Kind, Node, Write, fold_constants};
 
 /// More sums than this in one kernel leave no registers for their weights.
 const MAX_DOTS: usize = 4;
@@ -72,7 +72,7 @@ fn with_both_halves(group: &Group, axis: usize) -> Option<Group> {
     for offset in [0, half] {
         let mut positions = halved.positions();
         positions[axis] = &positions[axis] + offset;
-        Copier::new(group, &positions).copy_writes(&mut halved, &mut fold_choices);
+        Copier::new(group, &positions).copy_writes(&mut halved, &mut fold_constants);
     }
     Some(halved.pruned())
 }

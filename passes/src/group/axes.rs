@@ -35,14 +35,19 @@ impl Access {
 
 impl Group {
     pub fn accesses(&self, hint: Hint) -> Vec<Access> {
-        let moves_with = &self.axes_of_nodes();
+        let (moves_with, reads_memory) = (&self.axes_of_nodes(), &self.nodes_that_read());
         let measure = |buffer: BufferId, index: &Expr, dtype: DType, is_write: bool| {
             let stride = |axis: usize| {
                 let leaf = |step: i64| {
                     move |atom: &Atom| match atom {
                         Atom::Var(var) if var.kind == VarKind::Axis => Some(if var.id == axis { step } else { 0 }),
-                        // Data that changes along the axis is assumed to jump far.
-                        Atom::Var(var) => Some(if moves_with[var.id] >> axis & 1 == 1 { step << 12 } else { 0 }),
+                        Atom::Var(var) if moves_with[var.id] >> axis & 1 == 0 => Some(0),
+                        // An index from memory is assumed to jump far, and one worked out from positions to follow them.
+                        Atom::Var(var) => Some(if reads_memory[var.id] {
+                            step * (hint(&var.extent) / 2).clamp(2, 1 << 12)
+                        } else {
+                            step
+                        }),
                         _ => Some(hint(&atom.clone().into())),
                     }
                 };
@@ -171,6 +176,15 @@ impl Group {
             });
         }
         found
+    }
+
+    /// For each node, whether its value depends on some read.
+    fn nodes_that_read(&self) -> Vec<bool> {
+        let mut reads: Vec<bool> = Vec::with_capacity(self.nodes.len());
+        for node in &self.nodes {
+            reads.push(node.buffer().is_some() || node.inputs().iter().any(|&input| reads[input]));
+        }
+        reads
     }
 
     /// For each node, one bit for each axis along which it may change.

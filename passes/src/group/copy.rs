@@ -1,23 +1,33 @@
 //! Copying nodes between groups, which is how every rewrite of a group is made.
 
-use primfuse_dialects::{Atom, Expr, Scalar, ScalarOp, VarKind};
+use primfuse_dialects::{Atom, DType, Expr, Scalar, ScalarOp, VarKind};
 
 use super::{Group, Kind, Node, NodeId, Write};
 
 /// May replace a node as it is copied. It receives the target, the node's old id, and the node in the target's terms.
 pub(crate) type Replace<'a> = dyn FnMut(&mut Group, NodeId, &Node) -> Option<NodeId> + 'a;
 
-/// A [`Replace`] that settles the choices between positions which a copy has made constant.
-pub(crate) fn fold_choices(target: &mut Group, _: NodeId, node: &Node) -> Option<NodeId> {
-    match (&node.kind, node.operands.first().map(|&first| &target.nodes[first].kind)) {
-        (Kind::Holds(guard), _) if guard.is_empty() || guard.iter().any(Expr::is_negative) => {
-            Some(target.constant(guard.is_empty(), node.dtype))
+/// A [`Replace`] that works out what a copy has made constant, such as a choice between positions.
+pub(crate) fn fold_constants(target: &mut Group, _: NodeId, node: &Node) -> Option<NodeId> {
+    let constant = |id: &NodeId| if let Kind::Constant(value) = target.nodes[*id].kind { Some(value) } else { None };
+    let value = match (&node.kind, &node.operands[..]) {
+        (Kind::Holds(guard), _) if guard.is_empty() || guard.iter().any(Expr::is_negative) => guard.is_empty().into(),
+        (Kind::Index(index), _) => index.as_const()?.into(),
+        (_, [condition, then, otherwise]) if node.is_map(ScalarOp::Select) => {
+            return Some(if constant(condition)?.as_bool() { *then } else { *otherwise });
         }
-        (_, Some(&Kind::Constant(Scalar::Bool(holds)))) if node.is_map(ScalarOp::Select) => {
-            Some(node.operands[if holds { 1 } else { 2 }])
+        (_, &[left, right]) if node.is_map(ScalarOp::And) && node.dtype == DType::Bool => {
+            let (known, other) = if constant(&left).is_some() { (left, right) } else { (right, left) };
+            return Some(if constant(&known)?.as_bool() { other } else { known });
         }
-        _ => None,
-    }
+        // The costlier ops may round differently on the target than here.
+        (&Kind::Map { op, .. }, operands @ [.., last]) if op.cost() <= 1 => {
+            let values: Vec<Scalar> = operands.iter().map(constant).collect::<Option<_>>()?;
+            op.evaluate(&values, target.nodes[*last].dtype, node.dtype)
+        }
+        _ => return None,
+    };
+    Some(target.constant(value, node.dtype))
 }
 
 /// Copies nodes from one group to another, changing axes and symbols on the way.

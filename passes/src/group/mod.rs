@@ -15,7 +15,7 @@ use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
 pub(crate) use axes::{Access, Hint, MINOR_ACCESS};
-pub(crate) use copy::{Copier, fold_choices};
+pub(crate) use copy::{Copier, fold_constants};
 pub(crate) use function::{Sites, Written};
 pub(crate) use primfuse_dialects::Reducer;
 pub(crate) use product::Product;

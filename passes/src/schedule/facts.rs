@@ -73,6 +73,11 @@ impl<'a> Facts<'a> {
         }
     }
 
+    /// Whether `size >= limit` in every member.
+    pub fn at_least(&self, size: &Expr, limit: i64) -> bool {
+        self.at_most(&(size * -1), -limit)
+    }
+
     /// A bound on `size`: itself if it is constant, and otherwise the power of two that ends its size class.
     pub fn bound(&self, size: &Expr) -> i64 {
         const SMALLEST_CLASS: i64 = 64;

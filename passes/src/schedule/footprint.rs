@@ -102,17 +102,26 @@ impl Footprint {
     }
 }
 
+/// The 32-bit registers that all the reads among `accesses` fill at `point`.
+pub(super) fn loaded_registers(accesses: &[Access], point: &Point) -> i64 {
+    let mut footprints: IndexMap<_, Footprint> = IndexMap::new();
+    for read in accesses.iter().filter(|access| !access.is_write) {
+        footprints.entry((read.buffer, read.dtype)).or_default().add(&point.locate(&read.index), &[], point.lanes);
+    }
+    footprints.iter().map(|((_, dtype), footprint)| footprint.elements() * dtype.size() as i64).sum::<i64>() / 4
+}
+
 /// The share of the accesses' bytes that move in full vectors at `point`.
 pub(super) fn vectorized_share(accesses: &[Access], point: &Point, facts: &Facts) -> f64 {
     let is_wide = |access: &&Access| {
         let mut footprint = Footprint::default();
-        for sibling in
-            accesses.iter().filter(|other| other.buffer == access.buffer && other.is_write == access.is_write)
-        {
-            footprint.add(&point.locate(&sibling.index), &[], point.lanes);
-        }
+        let is_sibling = |other: &&Access| other.buffer == access.buffer && other.is_write == access.is_write;
+        let add = |sibling: &Access| footprint.add(&point.locate(&sibling.index), &[], point.lanes).len() as i64;
+        // The single elements at the ends of a window are paid for by the vectors that its reads share.
+        let wanted: i64 = accesses.iter().filter(is_sibling).map(add).sum();
+        let moved = if footprint.elements() < point.lanes.count() as i64 { footprint.elements() } else { wanted };
         let widest = point.lanes.inner.min(MAX_ACCESS_BYTES / access.dtype.size() as i64);
-        footprint.runs(access.dtype, facts.alignment(access.buffer)).len() as i64 * widest <= footprint.elements()
+        footprint.runs(access.dtype, facts.alignment(access.buffer)).len() as i64 * widest <= moved
     };
     let bytes = |access: &Access| access.bytes as f64;
     accesses.iter().filter(is_wide).map(bytes).sum::<f64>() / accesses.iter().map(bytes).sum::<f64>().max(1.0)

@@ -7,7 +7,7 @@ use primfuse_dialects::{DType, Expr, ScalarOp};
 
 use super::facts::Facts;
 use super::job::Job;
-use crate::group::{Copier, Group, Kind, Node, NodeId, Product, fold_choices};
+use crate::group::{Copier, Group, Kind, Node, NodeId, Product, fold_constants};
 
 /// The sums that a thread keeps at once: half of the vector registers of a CPU with the fewest.
 const MAX_SUMS: i64 = 8;
@@ -65,7 +65,7 @@ fn has_pairs(group: &Group, product: &Product) -> bool {
 fn add_in_pairs(group: &Group, product: &Product, positions: [Vec<Expr>; 2], tiled: &mut Group) {
     let dots: Vec<_> = product.dots.iter().map(|dot| dot.node).collect();
     let mut simplify =
-        |tiled: &mut Group, old, node: &Node| fold_choices(tiled, old, node).or_else(|| widen_first(tiled, node));
+        |tiled: &mut Group, old, node: &Node| fold_constants(tiled, old, node).or_else(|| widen_first(tiled, node));
     let [firsts, seconds] = positions.each_ref().map(|at| Copier::new(group, at).copy(tiled, &dots, &mut simplify));
     let mut copier = Copier::new(group, &positions[0]);
     for ((dot, first), second) in dots.into_iter().zip(firsts).zip(seconds) {

@@ -108,14 +108,34 @@ impl Job {
             .collect()
     }
 
+    /// The reads and the instructions at one element of a row, in the pass that has the most of each.
+    pub fn element_cost(&self) -> (i64, i64) {
+        let of_pass = |nodes: &Vec<NodeId>| {
+            let kinds = || nodes.iter().map(|&id| &self.group.nodes[id].kind);
+            let instructions =
+                kinds().map(|kind| if let Kind::Map { op, .. } = kind { op.cost().into() } else { 1 }).sum::<i64>();
+            (kinds().filter(|kind| matches!(kind, Kind::Read { .. })).count() as i64, instructions)
+        };
+        self.nodes_by_pass().iter().map(of_pass).fold((0, 0), |most, own| (most.0.max(own.0), most.1.max(own.1)))
+    }
+
+    /// The values that a thread keeps for each row, in the pass that has the most.
+    pub fn state_size(&self) -> i64 {
+        let of_pass = |pass: &Pass| pass.accumulators.iter().map(|own| own.reducer.parts() as i64).sum();
+        self.passes().iter().map(of_pass).max().unwrap_or(0)
+    }
+
     pub fn main_accesses(&self, facts: &Facts) -> Vec<Access> {
         self.group.main_accesses(&|size| facts.hint(size))
     }
 
     /// Whether memory runs along a parallel axis of a reduction, so that neighbouring rows should go together.
     pub fn is_columnwise(&self, facts: &Facts) -> bool {
+        // Where a row's next element is also the next row's, as in a sliding window, neighbouring rows share it.
+        let slides =
+            |access: &Access, axis: usize| access.strides[..self.group.parallel].last() == Some(&access.strides[axis]);
         let vote = |access: &Access| match access.inner_axis() {
-            Some(axis) if axis < self.group.parallel => access.bytes as f64,
+            Some(axis) if axis < self.group.parallel || slides(access, axis) => access.bytes as f64,
             _ => -access.bytes as f64,
         };
         let along_row = |access: &&Access| access.strides[self.group.parallel..].iter().any(|&stride| stride != 0);
@@ -128,6 +148,28 @@ impl Job {
         let across =
             |access: &Access| access.inner_axis().filter(|&axis| access.strides[axis] == 1 && access.strides[last] > 1);
         self.main_accesses(facts).iter().find_map(across)
+    }
+
+    /// Large buffers that are accessed only in the group's own order, with no gaps. An element of each fits in `bytes`.
+    pub fn dense_buffers(&self, facts: &Facts, mut bytes: i64) -> Vec<BufferId> {
+        let group = &self.group;
+        let dense = Expr::dot(&group.positions(), &Layout::contiguous(&group.axes).strides);
+        let all = group.accesses(&|size| facts.hint(size));
+        let is_guarded = |buffer| {
+            group.nodes.iter().any(
+                |node| matches!(&node.kind, Kind::Read { buffer: own, guard, .. } if *own == buffer && !guard.is_empty()),
+            )
+        };
+        let is_dense =
+            |buffer| all.iter().all(|other| other.buffer != buffer || other.index == dense) && !is_guarded(buffer);
+        let mut buffers = Vec::new();
+        for access in self.main_accesses(facts).into_iter().filter(|access| is_dense(access.buffer)) {
+            if !buffers.contains(&access.buffer) && access.dtype.size() as i64 <= bytes {
+                buffers.push(access.buffer);
+                bytes -= access.dtype.size() as i64;
+            }
+        }
+        buffers
     }
 
     /// Whether some write joins with what is in memory, so that threads may meet there.

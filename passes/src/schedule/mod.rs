@@ -2,7 +2,7 @@
 //!
 //! 1. `online` removes passes over rows that are too long to hold.
 //! 2. `split` cuts rows into chunks where whole ones would leave the machine idle. A group becomes several.
-//!    Before that, `jam` joins the rows of a product into register tiles.
+//!    Before that, `jam` joins the rows of a product into register tiles, and `neighbours` the points of other groups.
 //! 3. A scheduler (`gpu` or `cpu`) chooses a [`Mapping`](mapping::Mapping). It also says where the first two pay.
 //! 4. `emit` writes the code, for every mapping of either machine.
 //!
@@ -16,6 +16,7 @@ mod gpu;
 mod jam;
 mod job;
 mod mapping;
+mod neighbours;
 mod online;
 mod overlap;
 mod program;

@@ -6,6 +6,7 @@ use super::facts::Facts;
 use super::jam::with_register_tiles;
 use super::job::Job;
 use super::mapping::Mapping;
+use super::neighbours::with_shared_neighbours;
 use super::online::with_online_reductions;
 use super::split::Scratch;
 use super::{Scheduling, cpu, emit, gpu};
@@ -34,7 +35,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
         job.group = with_online_reductions(&job.group);
     }
     if runs(Stage::Split) && !(facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some()) {
-        job = with_register_tiles(&job, facts).unwrap_or(job);
+        job = with_register_tiles(&job, facts).or_else(|| with_shared_neighbours(&job, facts)).unwrap_or(job);
     }
     let parts = runs(Stage::Split).then(|| match facts.target {
         Target::Gpu(gpu) => gpu::split_up(&job, facts, gpu, &mut scratch),

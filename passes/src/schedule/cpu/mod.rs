@@ -1,5 +1,6 @@
 //! The CPU's schedulers. A block is a piece of work for one thread, large enough to be worth handing out.
 
+mod borders;
 mod prefetch;
 
 use primfuse_dialects::{CpuTarget, DType, Expr};
@@ -116,10 +117,14 @@ fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     } else {
         (length.clone(), length.clone())
     };
-    let mut sweeps = line_sweeps(&own, &limit, lanes, 1, |position, mask| {
+    let at = |position: &Expr, mask: Option<Expr>| {
         Point::new([line.clone(), (&start + position).unflatten(inner)].concat(), Lanes::line(lanes), mask)
+    };
+    let sweeps = own.as_const().and_then(|length| borders::apart(&job.group, length, lanes, at)).unwrap_or_else(|| {
+        let mut sweeps = line_sweeps(&own, &limit, lanes, 1, at);
+        sweeps.truncate(if length.alignment(lanes) == lanes { 1 } else { 3 });
+        sweeps
     });
-    sweeps.truncate(if length.alignment(lanes) == lanes { 1 } else { 3 });
     Mapping { row_trips: Some(row_trips), prefetches: prefetch::streams(job, facts), ..Mapping::new(blocks, 1, sweeps) }
 }
 

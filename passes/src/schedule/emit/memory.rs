@@ -1,7 +1,7 @@
 //! Reads and writes as the widest accesses that their addresses allow.
 
 use indexmap::IndexMap;
-use primfuse_dialects::{DType, Expr, KernelOp, Space, Type, Val};
+use primfuse_dialects::{Atom, Combine, DType, Expr, KernelOp, Space, Type, Val};
 use rustc_hash::FxHashMap;
 
 use super::{Emitter, Frame};
@@ -32,7 +32,8 @@ impl<'a, 'b> Emitter<'a, 'b> {
     }
 
     fn address(&self, pointer: &Pointer, index: &Expr, guard: &[Expr], frame: &Frame) -> Address {
-        let guard = guard.iter().map(|condition| frame.point.locate(condition)).chain(self.mask(frame)).collect();
+        let guard = guard.iter().map(|condition| frame.point.locate(condition)).chain(self.mask(frame));
+        let guard = guard.filter(|condition| !condition.is_non_negative()).collect();
         Address { index: frame.point.locate(index) - &pointer.origin, guard }
     }
 
@@ -129,19 +130,39 @@ impl<'a, 'b> Emitter<'a, 'b> {
         requests.iter().map(assemble).collect()
     }
 
-    pub(super) fn write(&self, write: &Write, frame: &Frame<'_, 'b>) {
-        self.attribute_to(write.value);
-        if write.bins.is_some() {
-            return self.add_to_bin(write, frame);
+    /// Does `writes` at one frame. Those to one buffer share their stores.
+    pub(super) fn write(&self, writes: &[&Write], frame: &Frame<'_, 'b>) {
+        let mut by_buffer: IndexMap<BufferId, (NodeId, Vec<(Address, Val)>)> = IndexMap::new();
+        for write in writes {
+            self.attribute_to(write.value);
+            let pointer = &self.pointers[&write.buffer];
+            let (address, value) = (self.address(pointer, &write.index, &[], frame), frame.value(write.value));
+            match write.combine {
+                _ if write.bins.is_some() => self.add_to_bin(write, frame),
+                Some(combine) => self.join_in_memory(pointer, combine, &address, value, frame),
+                None => by_buffer.entry(write.buffer).or_insert((write.value, Vec::new())).1.push((address, value)),
+            }
         }
-        let pointer = &self.pointers[&write.buffer];
-        let (address, value) = (self.address(pointer, &write.index, &[], frame), frame.value(write.value));
-        let Some(combine) = write.combine else { return self.store(pointer, &address, value, frame) };
+        for (buffer, (first, stores)) in by_buffer {
+            self.attribute_to(first);
+            let stores: Vec<(&Address, Val)> = stores.iter().map(|(address, value)| (address, *value)).collect();
+            self.store_together(&self.pointers[&buffer], &stores, frame);
+        }
+    }
+
+    fn join_in_memory(
+        &self,
+        pointer: &Pointer<'b>,
+        combine: Combine,
+        address: &Address,
+        value: Val<'b>,
+        frame: &Frame<'_, 'b>,
+    ) {
         let lanes = frame.point.lanes.count();
-        if self.is_consecutive(&address, frame) {
+        if self.is_consecutive(address, frame) {
             // One CPU thread does all of a kernel's joins, and these lanes cannot meet.
-            let old = self.load(pointer, &[(&address, frame)])[0];
-            return self.store(pointer, &address, super::reducers::combine(combine, old, value), frame);
+            let old = self.load(pointer, &[(address, frame)])[0];
+            return self.store(pointer, address, super::reducers::combine(combine, old, value), frame);
         }
         let (index, mask) = (self.index(&address.index, frame), self.holds(&address.guard, frame));
         for lane in 0..lanes {
@@ -153,23 +174,29 @@ impl<'a, 'b> Emitter<'a, 'b> {
     }
 
     pub(super) fn store(&self, pointer: &Pointer<'b>, address: &Address, value: Val<'b>, frame: &Frame<'_, 'b>) {
-        let dtype = value.dtype();
-        let mut footprint = Footprint::default();
-        let elements = (!self.needs_lane_addresses(address, frame))
-            .then(|| footprint.add(&address.index, &address.guard, frame.point.lanes));
-        let Some(elements) = elements.filter(|_| !self.is_too_scattered(&footprint, dtype)) else {
-            let mut operands = self.lane_operands(pointer, address, frame);
-            operands.insert(2, value.splat(frame.point.lanes.count()));
-            return self.builder.effect(KernelOp::Store { align: dtype.size() }, &operands);
-        };
-        let lane_of: FxHashMap<Element, usize> = elements
-            .iter()
-            .enumerate()
-            .filter_map(|(lane, element)| Some(((*element)?, lane.min(value.lanes() - 1))))
-            .collect();
+        self.store_together(pointer, &[(address, value)], frame);
+    }
+
+    fn store_together(&self, pointer: &Pointer<'b>, stores: &[(&Address, Val<'b>)], frame: &Frame<'_, 'b>) {
+        let (dtype, lanes) = (pointer.val.dtype(), frame.point.lanes);
+        let (mut footprint, mut sources) = (Footprint::default(), FxHashMap::<Element, (Val, usize)>::default());
+        let by_lane = stores.iter().any(|(address, _)| self.needs_lane_addresses(address, frame));
+        for &(address, value) in stores.iter().filter(|_| !by_lane) {
+            let elements = footprint.add(&address.index, &address.guard, lanes).into_iter().enumerate();
+            sources.extend(elements.filter_map(|(lane, at)| Some((at?, (value, lane.min(value.lanes() - 1))))));
+        }
+        if by_lane || self.is_too_scattered(&footprint, dtype) {
+            for (address, value) in stores {
+                let mut operands = self.lane_operands(pointer, address, frame);
+                operands.insert(2, value.splat(lanes.count()));
+                self.builder.effect(KernelOp::Store { align: dtype.size() }, &operands);
+            }
+            return;
+        }
         for run in footprint.runs(dtype, pointer.alignment) {
             let mut operands = self.run_operands(pointer, &footprint, &run, frame);
-            operands.insert(2, value.pick((0..run.length).map(|lane| lane_of[&(run.first.0, run.first.1 + lane)])));
+            let own: Vec<_> = (0..run.length).map(|lane| sources[&(run.first.0, run.first.1 + lane)]).collect();
+            operands.insert(2, self.assemble(&own).splat(own.len()));
             self.builder.effect(KernelOp::Store { align: self.alignment(pointer, &run) }, &operands);
         }
     }
@@ -199,12 +226,15 @@ impl<'a, 'b> Emitter<'a, 'b> {
     /// better with one predicated access for each lane.
     fn needs_lane_addresses(&self, address: &Address, frame: &Frame) -> bool {
         let by_data = address.guard.iter().chain([&address.index]).any(|expr| self.varies_by_data(expr, frame));
-        by_data
-            || !self.is_gpu
-                && address
-                    .guard
-                    .iter()
-                    .any(|condition| uniform_condition(condition, frame.point.lanes).contains(is_lane))
+        // A condition on the lane alone leaves out the same lanes every time. Consecutive ones still take one masked access.
+        let is_known = |condition: &Expr| {
+            !condition.contains(|atom| !is_lane(atom) && !matches!(atom, Atom::Binary(..)))
+                && !self.is_consecutive(address, frame)
+        };
+        let needs_mask = |condition: &Expr| {
+            uniform_condition(condition, frame.point.lanes).contains(is_lane) && !is_known(condition)
+        };
+        by_data || !self.is_gpu && address.guard.iter().any(needs_mask)
     }
 
     /// Whether a CPU's gather or scatter beats the many short accesses of a footprint.

@@ -251,7 +251,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
             self.only_if(&self.is_leader(), || {
                 let roots: Vec<NodeId> = row_writes.iter().flat_map(|write| write.inputs()).collect();
                 self.evaluate(std::slice::from_mut(&mut row), &roots);
-                row_writes.iter().for_each(|write| self.write(write, &row));
+                self.write(&row_writes, &row);
             });
         }
     }
@@ -292,7 +292,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
             self.absorb(accumulator, frames, state);
         }
         for frame in frames {
-            pass.writes.iter().for_each(|write| self.write(write, frame));
+            self.write(&pass.writes, frame);
         }
     }
 

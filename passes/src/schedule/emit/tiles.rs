@@ -231,7 +231,7 @@ impl<'a, 'b> Multiplier<'_, 'a, 'b> {
                 std::slice::from_mut(result),
                 &writes.iter().flat_map(|write| write.inputs()).collect::<Vec<_>>(),
             );
-            writes.iter().for_each(|write| emitter.write(write, result));
+            emitter.write(&Vec::from_iter(writes), result);
         });
     }
 }

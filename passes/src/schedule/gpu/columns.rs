@@ -2,16 +2,37 @@
 
 use primfuse_dialects::GpuTarget;
 
-use super::{BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, WARP, ceil_div, next_power_of_two, useful_lanes};
+use super::{
+    BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, WARP, ceil_div, next_power_of_two, points_together, useful_lanes,
+};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, Team, below};
 
-/// The rows whose elements a block can hold in registers.
+/// The rows whose elements a block of the usual shape can hold in registers.
 const MAX_HELD_LENGTH: i64 = LOADS_IN_FLIGHT * BLOCK / WARP;
+/// Rows that several passes read stay in registers up to this length, in blocks that are narrow and tall.
+const MAX_REREAD_LENGTH: i64 = 1024;
+/// The elements that a thread holds then, and the threads of such a block.
+const HELD_ELEMENTS: i64 = 32;
+const MAX_HOLDING_THREADS: i64 = 512;
+/// The registers for the states of all a thread's lanes.
+const MAX_STATE: i64 = 48;
+/// With this many threads for each multiprocessor, each can do its rows alone.
+const THREADS_TO_FILL: i64 = 8 << 10;
 
 pub(super) fn fits_a_block(job: &Job, facts: &Facts) -> bool {
-    facts.at_most(&job.group.row_length(), MAX_HELD_LENGTH)
+    facts.at_most(&job.group.row_length(), MAX_HELD_LENGTH) || is_tall(job, facts)
+}
+
+/// Whether the rows need a tall block to be read only once.
+fn is_tall(job: &Job, facts: &Facts) -> bool {
+    let (group, rereads) = (&job.group, job.rereads(facts).len() as i64);
+    rereads > 0
+        && !group.has_scan()
+        && group.parallel_axes().last().is_some_and(|inner| facts.hint(inner) >= WARP)
+        && !facts.at_most(&group.row_length(), MAX_HELD_LENGTH)
+        && facts.at_most(&group.row_length(), MAX_REREAD_LENGTH / rereads)
 }
 
 /// The length of the chunks to cut rows into, if whole rows would leave multiprocessors idle.
@@ -40,11 +61,16 @@ fn shape(job: &Job, facts: &Facts) -> (i64, i64) {
     } else {
         group.rows()
     };
-    let lanes = useful_lanes(&job.main_accesses(facts), facts, across.alignment(MAX_LANES), |lanes| {
-        let first = Counter::Thread.up_to(group.rows().floor_div(lanes)) * lanes + Counter::Lane.up_to(lanes);
-        let row = Point::new(first.unflatten(group.parallel_axes()), Lanes::line(lanes), []);
-        Point::in_row(group, &row, &Counter::Trip.up_to(group.row_length()), row.lanes, [])
-    });
+    let lanes = useful_lanes(
+        &job.main_accesses(facts),
+        facts,
+        across.alignment(1 << (MAX_STATE / job.state_size().max(1)).clamp(1, MAX_LANES).ilog2()),
+        |lanes| {
+            let first = Counter::Thread.up_to(group.rows().floor_div(lanes)) * lanes + Counter::Lane.up_to(lanes);
+            let row = Point::new(first.unflatten(group.parallel_axes()), Lanes::line(lanes), []);
+            Point::in_row(group, &row, &Counter::Trip.up_to(group.row_length()), row.lanes, [])
+        },
+    );
     let inner = group.parallel_axes().last().map_or(1, |extent| facts.hint(extent));
     (lanes, next_power_of_two(inner / lanes).min(WARP))
 }
@@ -54,8 +80,21 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     let (mut lanes, mut width) = shape(job, facts);
     let length = facts.hint(&group.row_length());
     let mut size = next_power_of_two(ceil_div(length, LOADS_IN_FLIGHT)).min(BLOCK / width);
-    if group.has_scan() {
+    let mut held_steps = LOADS_IN_FLIGHT;
+    let is_one_pass = job.rereads(facts).is_empty();
+    if group.has_scan()
+        || is_one_pass && facts.total(&group.rows()) >= lanes * THREADS_TO_FILL * gpu.multiprocessors as i64
+    {
         size = 1;
+    } else if is_tall(job, facts) {
+        let (bound, rereads) = (facts.bound(&group.row_length()), job.rereads(facts).len() as i64);
+        let fewest = LOADS_IN_FLIGHT;
+        let threads_for = |lanes: i64| next_power_of_two(ceil_div(bound, (HELD_ELEMENTS / lanes / rereads).max(1)));
+        while lanes > 1 && threads_for(lanes) * fewest > MAX_HOLDING_THREADS {
+            lanes /= 2;
+        }
+        size = threads_for(lanes).min(MAX_HOLDING_THREADS / fewest);
+        (width, held_steps) = ((BLOCK / size).clamp(fewest, WARP), ceil_div(bound, size));
     } else if length > MAX_HELD_LENGTH && facts.total(&group.rows()) < lanes * width * gpu.multiprocessors as i64 {
         // Too few rows to occupy the GPU: narrow blocks, and as many threads down each row as a block allows.
         (lanes, width) = (lanes.min(2), width.min(WARP / 4));
@@ -78,17 +117,17 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
 
     // Narrow loads need more of them in flight.
     let unroll = (LOADS_IN_FLIGHT * MAX_LANES / lanes).min(next_power_of_two(length / size) / 2).max(LOADS_IN_FLIGHT);
+    let (unroll, in_rest) = (points_together(job, unroll), points_together(job, LOADS_IN_FLIGHT));
     let stride = size * unroll;
-    let sweeps = if !group.has_scan() && facts.at_most(&group.row_length(), size * LOADS_IN_FLIGHT) {
-        let steps = group.row_length().as_const().map_or(LOADS_IN_FLIGHT, |length| ceil_div(length, size));
+    let sweeps = if !group.has_scan() && facts.at_most(&group.row_length(), size * held_steps) {
+        let steps = group.row_length().as_const().map_or(held_steps, |length| ceil_div(length, size));
         vec![Sweep::once((0..steps).map(|step| at(&member + step * size, true)).collect())]
     } else {
         let start = Counter::Trip.up_to(group.row_length().ceil_div(stride)) * stride + &member;
         let body = (0..unroll).map(|step| at(&start + step * size, false)).collect();
-        let stride_of_rest = size * LOADS_IN_FLIGHT;
-        let start =
-            end.floor_div(stride) * stride + Counter::Trip.up_to(unroll / LOADS_IN_FLIGHT) * stride_of_rest + &member;
-        let rest = (0..LOADS_IN_FLIGHT).map(|step| at(&start + step * size, true)).collect();
+        let stride_of_rest = size * in_rest;
+        let start = end.floor_div(stride) * stride + Counter::Trip.up_to(unroll / in_rest) * stride_of_rest + &member;
+        let rest = (0..in_rest).map(|step| at(&start + step * size, true)).collect();
         vec![
             Sweep::repeated(end.floor_div(stride), body),
             Sweep::repeated(end.modulo(stride).ceil_div(stride_of_rest), rest),

@@ -5,11 +5,12 @@ mod cut;
 mod pointwise;
 mod rows;
 pub(super) mod tiles;
+mod transposes;
 
 use primfuse_dialects::GpuTarget;
 
 use super::facts::Facts;
-use super::footprint::{MAX_ACCESS_BYTES, vectorized_share};
+use super::footprint::{MAX_ACCESS_BYTES, loaded_registers, vectorized_share};
 use super::job::Job;
 use super::mapping::{Mapping, Point};
 use super::split::{Scratch, split, split_scan};
@@ -24,6 +25,8 @@ const MAX_LANES: i64 = 8;
 const MIN_VECTORIZED_SHARE: f64 = 0.3;
 /// The vectors that a thread loads before it uses the first.
 const LOADS_IN_FLIGHT: i64 = 4;
+/// Spans, and the shared memory that joins and the driver take, stay within the 48 KiB that a kernel gets without asking.
+const MAX_SPAN_BYTES: i64 = 40 << 10;
 /// With this many blocks for each multiprocessor, the last wave no longer matters.
 const BLOCKS_TO_FILL: i64 = 16;
 
@@ -103,6 +106,24 @@ fn useful_lanes(accesses: &[Access], facts: &Facts, limit: i64, sample: impl Fn(
     let widest = widest_lanes(accesses).min(limit);
     let mut candidates = (1..=widest.ilog2()).rev().map(|bits| 1 << bits);
     candidates.find(|&lanes| vectorized_share(accesses, &sample(lanes), facts) >= MIN_VECTORIZED_SHARE).unwrap_or(1)
+}
+
+/// Whether a thread that took `point` would need so many registers that too few would fit on a multiprocessor.
+fn is_too_heavy(job: &Job, facts: &Facts, point: &Point) -> bool {
+    const MAX_LOADED_REGISTERS: i64 = 96;
+    const MAX_NODES: usize = 2048;
+    job.group.nodes.len() * point.lanes.count() > MAX_NODES
+        || loaded_registers(&job.group.accesses(&|size| facts.hint(size)), point) > MAX_LOADED_REGISTERS
+}
+
+/// How many points a loop takes at once: `wanted`, unless their loads or their code would crowd the registers.
+fn points_together(job: &Job, wanted: i64) -> i64 {
+    const MAX_LOADS: i64 = 4 * LOADS_IN_FLIGHT;
+    const MAX_INSTRUCTIONS: i64 = 256;
+    let (reads, instructions) = job.element_cost();
+    let scale = (wanted / LOADS_IN_FLIGHT).max(1);
+    let fitting = (scale * MAX_LOADS / reads.max(1)).min(scale * MAX_INSTRUCTIONS / instructions.max(1));
+    wanted.min(1 << fitting.max(1).ilog2())
 }
 
 fn ceil_div(dividend: i64, divisor: i64) -> i64 {

@@ -11,12 +11,14 @@
 //! In each turn a warp moves 512 consecutive bytes. Longer rows get larger teams, then a loop whose reads are kept in
 //! shared memory, and then a loop that reads them again.
 
-use primfuse_dialects::{Expr, GpuTarget, Layout};
+use primfuse_dialects::{Expr, GpuTarget};
 
 use super::cut::{Cut, MIN_PEELED_LENGTH};
-use super::{BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, WARP, ceil_div, next_power_of_two, widest_lanes};
-use crate::group::{Access, Kind, NodeId};
-
+use super::{
+    BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_SPAN_BYTES, WARP, ceil_div, next_power_of_two, points_together,
+    widest_lanes,
+};
+use crate::group::NodeId;
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, HeldReads, Lanes, Mapping, Point, Span, Sweep, Team, below};
@@ -31,8 +33,6 @@ const MAX_CLUSTER: i64 = 8;
 const CLUSTER_SHARE_BYTES: i64 = 32 << 10;
 /// Shared memory that a block needs beside its held reads: for joins, and what the driver reserves.
 const OTHER_SHARED_BYTES: i64 = 8 << 10;
-/// Spans stay, with those, within the 48 KiB that a kernel gets without asking.
-const MAX_SPAN_BYTES: i64 = 40 << 10;
 /// Four warps, one for each scheduler of a multiprocessor.
 const SMALL_BLOCK: i64 = 128;
 
@@ -77,7 +77,7 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     let (group, accesses) = (&job.group, job.main_accesses(facts));
     let mut cut = Cut::choose(job, facts, &accesses);
     let is_narrow = cut.lanes < widest_lanes(&accesses) && !cut.ragged;
-    let staged = if is_narrow { spannable(job, facts, &accesses) } else { Vec::new() };
+    let staged = if is_narrow { spannable(job, facts) } else { Vec::new() };
     if !staged.is_empty() {
         cut.lanes = 1;
     }
@@ -105,7 +105,12 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     let most_turns = || ceil_div(facts.bound(&group.row_length()) / cut.lanes, walk.width);
     // Shared memory only pays if registers leave room for as many blocks as it does.
     let unroll = if held.is_empty() { LOADS_IN_FLIGHT } else { (HELD_ELEMENTS / 2 / cut.lanes).min(LOADS_IN_FLIGHT) };
-    let mut sweeps = if in_registers { vec![walk.unrolled(&Expr::ZERO, most_turns())] } else { walk.looped(unroll) };
+    let unroll = points_together(job, unroll);
+    // One pass has nothing to hold, so long formulas go in a loop.
+    let is_one_pass = job.nodes_by_pass().iter().filter(|nodes| !nodes.is_empty()).count() == 1;
+    let is_unrolled =
+        in_registers && (!is_one_pass || unroll == LOADS_IN_FLIGHT || job.bins().is_some() || most_turns() <= unroll);
+    let mut sweeps = if is_unrolled { vec![walk.unrolled(&Expr::ZERO, most_turns())] } else { walk.looped(unroll) };
     if cut.ragged {
         sweeps.push(Sweep::once(vec![cut.edges(job, &row, &member)]));
     }
@@ -226,7 +231,7 @@ fn streaming_team(job: &Job, facts: &Facts, gpu: &GpuTarget, cut: &Cut) -> Team 
 }
 
 /// The buffers that hold whole short rows back to back, so that a block's rows are one span of each.
-fn spannable(job: &Job, facts: &Facts, accesses: &[Access]) -> Vec<usize> {
+fn spannable(job: &Job, facts: &Facts) -> Vec<usize> {
     let group = &job.group;
     let Some(length) = group.row_length().as_const().filter(|&length| length < MIN_PEELED_LENGTH) else {
         return Vec::new();
@@ -234,23 +239,6 @@ fn spannable(job: &Job, facts: &Facts, accesses: &[Access]) -> Vec<usize> {
     if group.has_scan() || job.remaining.is_some() || job.bins().is_some() {
         return Vec::new();
     }
-    let dense = Expr::dot(&group.positions(), &Layout::contiguous(&group.axes).strides);
-    let all = group.accesses(&|size| facts.hint(size));
-    let is_guarded = |buffer| {
-        group.nodes.iter().any(
-            |node| matches!(&node.kind, Kind::Read { buffer: own, guard, .. } if *own == buffer && !guard.is_empty()),
-        )
-    };
-    let is_dense =
-        |buffer| all.iter().all(|other| other.buffer != buffer || other.index == dense) && !is_guarded(buffer);
     let rows_a_block = SMALL_BLOCK / next_power_of_two(ceil_div(length, HELD_ELEMENTS));
-    let (mut buffers, mut room) = (Vec::new(), MAX_SPAN_BYTES);
-    for access in accesses.iter().filter(|access| is_dense(access.buffer)) {
-        let bytes = rows_a_block * length * access.dtype.size() as i64;
-        if !buffers.contains(&access.buffer) && bytes <= room {
-            buffers.push(access.buffer);
-            room -= bytes;
-        }
-    }
-    buffers
+    job.dense_buffers(facts, MAX_SPAN_BYTES / (rows_a_block * length).max(1))
 }

@@ -1,0 +1,204 @@
+//! Register tiles of neighbouring points, where those have reads or arithmetic in common.
+//!
+//! The group is copied once for each place in the tile, and equal nodes are one node. For `y[h] = x[h] + x[h+1] + x[h+2]`
+//! with a tile of 4 along `h`, the copies read `x[4*t]` to `x[4*t + 5]`: six reads for four results instead of twelve.
+//! Nothing here knows of windows. The same count finds a factor that the three components of a force share, and the
+//! two phases of an upsampling, whose weights turn into constants.
+//!
+//! The tile grows one axis at a time, for as long as a point gets cheaper and memory is not what it waits for.
+
+use std::collections::BTreeSet;
+
+use primfuse_dialects::{Expr, Target};
+
+use super::facts::Facts;
+use super::job::Job;
+use crate::group::{Access, BufferId, Copier, Group, Kind, Node, fold_constants};
+
+/// An axis this short goes into the tile whole, even the one that lanes would run along.
+const MAX_WHOLE_AXIS: i64 = 4;
+const MAX_POINTS: i64 = 16;
+/// Reads and sums take registers. A group that has many reads may have half as many again.
+const MAX_READS: usize = 64;
+const MAX_SUMS: usize = 12;
+/// Larger kernels take LLVM too long.
+const MAX_NODES: usize = 1400;
+/// In instructions: the access, its address and its guard.
+const READ_COST: f64 = 4.0;
+/// The same for a small tensor, such as a bias, whose address is simple and whose data is in the nearest cache.
+const MINOR_READ_COST: f64 = 1.5;
+/// What a node costs if it is the same in all lanes, or if it is about positions and will mostly fold away.
+const UNIFORM_SHARE: f64 = 0.25;
+/// Up to this many instructions for each byte, a kernel waits for memory.
+const INSTRUCTIONS_A_BYTE: f64 = 3.0;
+/// A larger tile must bring the cost of a point below this share.
+const WORTHWHILE: f64 = 0.87;
+/// The points that keep a multiprocessor busy, and that repay a CPU for the longer compilation.
+const POINTS_TO_FILL: i64 = 8 << 10;
+
+pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
+    let group = &job.group;
+    let is_one_pass =
+        || group.writes.iter().all(|write| write.per_row) && group.timings().iter().all(|timing| timing.level <= 1);
+    if job.accumulates_in_memory() || group.has_dots() || group.is_reduction() && !is_one_pass() {
+        return None;
+    }
+    let points = facts.hint(&Expr::product(&group.axes));
+    let fewest = POINTS_TO_FILL * if let Target::Gpu(gpu) = facts.target { gpu.multiprocessors as i64 } else { 1 };
+    let most_points = MAX_POINTS.min(points / fewest);
+    let enough = INSTRUCTIONS_A_BYTE * bytes_moved(job, facts) / points as f64;
+    let mut sides = vec![1; group.parallel];
+    let mut best = match interleaved_side(job, facts).filter(|&side| side <= most_points) {
+        Some(side) => {
+            sides[group.parallel - 1] = side;
+            Tile::measure(Job::new(tiled(group, &sides, facts)), sides, facts)
+        }
+        None => Tile::measure(Job::new(group.clone()), sides, facts),
+    };
+    let most_reads = MAX_READS.max(best.job.group.read_buffers().count() * 3 / 2);
+    let mut axes = sharing_axes(group);
+    while best.cost > enough {
+        let mut larger = Vec::new();
+        axes.retain(|&axis| {
+            // A dilated window shares nothing with the next one, but does with the one after.
+            let mut tiles = [2, 4]
+                .into_iter()
+                .map_while(|factor| best.grown(job, axis, factor, facts))
+                .take_while(|sides| sides.iter().product::<i64>() <= most_points)
+                .take(if whole_side(group, axis).is_some() || best.sides[axis] > 1 { 1 } else { 2 })
+                .map(|sides| Tile::measure(Job::new(tiled(group, &sides, facts)), sides, facts))
+                .peekable();
+            let is_untried = tiles.peek().is_none();
+            let paying =
+                tiles.take_while(|tile| tile.fits(most_reads)).find(|tile| tile.cost <= WORTHWHILE * best.cost);
+            is_untried || paying.map(|tile| larger.push(tile)).is_some()
+        });
+        let Some(tile) = larger.into_iter().rev().min_by(|left, right| left.cost.total_cmp(&right.cost)) else { break };
+        best = tile;
+    }
+    best.sides.iter().any(|&side| side > 1).then_some(best.job)
+}
+
+/// The bytes of each buffer, counted once.
+fn bytes_moved(job: &Job, facts: &Facts) -> f64 {
+    let mut accesses = job.main_accesses(facts);
+    accesses.sort_by_key(|access| (access.buffer, access.is_write));
+    accesses.dedup_by_key(|access| (access.buffer, access.is_write));
+    accesses.iter().map(|access| access.bytes as f64).sum()
+}
+
+/// The parallel axes worth trying: short ones, and those that some read does not follow or is one of several along.
+fn sharing_axes(group: &Group) -> Vec<usize> {
+    let moves = group.axes_of_nodes();
+    let reads: Vec<(BufferId, u128)> =
+        group.nodes.iter().zip(moves).filter_map(|(node, moves)| Some((node.buffer()?, moves))).collect();
+    let has_window = reads.iter().any(|(buffer, _)| reads.iter().filter(|(other, _)| other == buffer).count() > 1);
+    let may_share = |&axis: &usize| {
+        has_window || whole_side(group, axis).is_some() || reads.iter().any(|(_, moves)| moves >> axis & 1 == 0)
+    };
+    (0..group.parallel).filter(may_share).collect()
+}
+
+/// The extent of a short last axis that lanes cannot just run across, since some large access jumps or is guarded there.
+fn interleaved_side(job: &Job, facts: &Facts) -> Option<i64> {
+    let (group, main) = (&job.group, job.main_accesses(facts));
+    let last = group.axes.len().checked_sub(1).filter(|&last| last > 0 && !group.is_reduction())?;
+    let side = whole_side(group, last).filter(|_| group.nodes.len() * MAX_WHOLE_AXIS as usize <= MAX_NODES)?;
+    let is_dense = |access: &Access| access.strides[last - 1..] == [side, 1];
+    let has_window = main.len() > 2 * main.iter().map(|access| access.buffer).collect::<BTreeSet<_>>().len();
+    (has_window || !main.iter().all(is_dense)).then_some(side)
+}
+
+fn whole_side(group: &Group, axis: usize) -> Option<i64> {
+    group.axes[axis].as_const().filter(|&extent| extent <= MAX_WHOLE_AXIS)
+}
+
+/// A job whose point is a tile of the original one's.
+struct Tile {
+    job: Job,
+    /// Along each parallel axis of the original.
+    sides: Vec<i64>,
+    /// The instructions for each point of the original.
+    cost: f64,
+}
+
+impl Tile {
+    fn measure(job: Job, sides: Vec<i64>, facts: &Facts) -> Self {
+        let (group, main) = (&job.group, job.main_accesses(facts));
+        let along_rows = group.is_reduction() && !job.is_columnwise(facts);
+        let lane_axis = if along_rows { group.axes.len() } else { group.parallel }.saturating_sub(1);
+        let of_node = |(node, moves): (&Node, u128)| {
+            let instructions = match node.kind {
+                Kind::Read { buffer, .. } if main.iter().any(|access| access.buffer == buffer) => READ_COST,
+                Kind::Read { .. } => MINOR_READ_COST,
+                Kind::Holds(_) | Kind::Index(_) => UNIFORM_SHARE,
+                Kind::Map { op, .. } => op.cost().into(),
+                Kind::Constant(_) | Kind::Bits(_) => 0.0,
+                Kind::Reduce { .. } => return 1.0,
+                _ => 1.0,
+            };
+            match moves >> lane_axis & 1 {
+                _ if group.is_reduction() && moves >> group.parallel == 0 => 0.0,
+                0 => instructions * UNIFORM_SHARE,
+                _ => instructions,
+            }
+        };
+        let cost: f64 = group.nodes.iter().zip(group.axes_of_nodes()).map(of_node).sum();
+        Self { cost: cost / sides.iter().product::<i64>() as f64, job, sides }
+    }
+
+    fn fits(&self, most_reads: usize) -> bool {
+        let group = &self.job.group;
+        let sums = group.nodes.iter().filter(|node| matches!(node.kind, Kind::Reduce { .. })).count();
+        group.nodes.len() <= MAX_NODES && group.read_buffers().count() <= most_reads && sums <= MAX_SUMS
+    }
+
+    /// The sides of a tile that is `factor` times as long along `axis` of the `original`.
+    fn grown(&self, original: &Job, axis: usize, factor: i64, facts: &Facts) -> Option<Vec<i64>> {
+        let (group, mut sides) = (&original.group, self.sides.clone());
+        let extent = &group.axes[axis];
+        sides[axis] = whole_side(group, axis).unwrap_or(factor * sides[axis]);
+        if whole_side(group, axis).is_some() {
+            return (sides != self.sides).then_some(sides);
+        }
+        // Neighbouring lanes keep neighbouring elements, and share their loads as it is.
+        let has_lanes_across = !group.is_reduction() || self.job.is_columnwise(facts);
+        let is_last = (axis + 1..group.parallel).all(|later| whole_side(group, later).is_some());
+        let is_transposed = !group.is_reduction() && self.job.transposed_axis(facts).is_some();
+        // An update in place must not visit a point twice.
+        let is_in_place = group.writes.iter().any(|write| group.read_buffers().any(|read| read == write.buffer));
+        let (length, side) = (facts.hint(extent), sides[axis]);
+        let wastes_little = length % side == 0 || length >= 4 * side || length % side == side - 1;
+        let may_tile = !(has_lanes_across && is_last || is_transposed) && wastes_little;
+        let has_room = || if is_in_place { facts.divides(side, extent) } else { facts.at_least(extent, side) };
+        (may_tile && length >= side && has_room()).then_some(sides)
+    }
+}
+
+/// The group with each point doing the work of a tile with these `sides`.
+fn tiled(group: &Group, sides: &[i64], facts: &Facts) -> Group {
+    let counts: Vec<Expr> = group.axes.iter().zip(sides).map(|(extent, &side)| extent.ceil_div(side)).collect();
+    let kept: Vec<Expr> = counts.iter().filter(|count| **count != 1).cloned().collect();
+    let mut tiled = Group::new(&kept, group.reduced_axes());
+    let mut own = tiled.positions().into_iter();
+    let tile: Vec<Expr> =
+        counts.iter().map(|count| if *count == 1 { Expr::ZERO } else { own.next().unwrap_or_default() }).collect();
+    let along: Vec<Expr> = own.collect();
+    let shape: Vec<Expr> = sides.iter().map(|&side| side.into()).collect();
+    for place in 0..sides.iter().product() {
+        let position = |(axis, offset): (usize, Expr)| {
+            let (first, extent, side) = (&tile[axis] * sides[axis], &group.axes[axis], sides[axis]);
+            match group.is_reduction() {
+                _ if facts.always_divides(side, extent) => first + offset,
+                // The order of a sum may depend on its row's place in the tile, so no two tiles share a row.
+                true => (first + offset).minimum(extent - 1),
+                // The last tile moves back to end with the axis, and writes some equal values again.
+                false => first.minimum(extent - side) + offset,
+            }
+        };
+        let row = Expr::from(place).unflatten(&shape).into_iter().enumerate().map(position);
+        let positions: Vec<Expr> = row.chain(along.iter().cloned()).collect();
+        Copier::new(group, &positions).copy_writes(&mut tiled, &mut fold_constants);
+    }
+    tiled.pruned()
+}
