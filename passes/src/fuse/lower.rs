@@ -75,13 +75,18 @@ impl<'a, 'f> Lowering<'a, 'f> {
     /// The element at `index` of a product whose sums have a constant `length`, as a chain of multiply-adds.
     pub fn unrolled_product(&mut self, op: &Op, index: &[Expr], length: i64) -> Result<NodeId> {
         let ty = self.tensor(op.results[0])?;
-        // So short a sum errs by an ulp or two in any order, and a CPU can afford to be no worse than the best order.
-        let is_widened = ty.device == Device::Cpu && self.tensor(op.operands[0])?.dtype == DType::F32;
-        let dtype = if is_widened { DType::F64 } else { ty.dtype };
+        /// Below this many multiplications a matrix, eager's CPU kernel for a batch is a plain loop.
+        const SMALLEST_FOR_LIBRARY: i64 = 400;
+        let is_single = ty.device == Device::Cpu && self.tensor(op.operands[0])?.dtype == DType::F32;
+        let volume = (Expr::product(&ty.shape[ty.rank() - 2..]) * length).as_const();
+        // What follows may magnify the last bit, so it is eager's own where that is known. Elsewhere a CPU can afford
+        // to be no worse than the best order.
+        let is_plain = is_single && ty.rank() > 2 && volume.is_some_and(|volume| volume < SMALLEST_FOR_LIBRARY);
+        let dtype = if is_single && !is_plain { DType::F64 } else { ty.dtype };
         let mut sum = self.group.constant(0, dtype);
         for depth in 0..length {
             let [left, right] = self.factors(op, index, &depth.into())?.map(|factor| self.group.convert(factor, dtype));
-            sum = if dtype.is_float() {
+            sum = if dtype.is_float() && !is_plain {
                 self.group.map(ScalarOp::Fma, &[left, right, sum])
             } else {
                 let term = self.group.map(ScalarOp::Mul, &[left, right]);
@@ -243,7 +248,7 @@ impl<'a, 'f> Lowering<'a, 'f> {
     }
 
     fn cat(&mut self, parts: &[Value], dim: usize, place: &Place, dtype: DType) -> Result<NodeId> {
-        let (mut start, mut chosen) = (Expr::ZERO, None);
+        let (mut start, mut choices) = (Expr::ZERO, Vec::new());
         for (position, &part) in parts.iter().enumerate() {
             let extent = &self.tensor(part)?.shape[dim];
             let mut index = place.index.clone();
@@ -255,14 +260,25 @@ impl<'a, 'f> Lowering<'a, 'f> {
             }
             // The place's own guard already keeps the index inside the two ends.
             let edges = [(position > 0).then(|| reached.clone()), (position + 1 < parts.len()).then_some(not_passed)];
-            let guard = place.guard.iter().cloned().chain(edges.into_iter().flatten()).collect();
-            let node = self.element_where(part, index, guard)?;
-            chosen = Some(chosen.map_or(node, |earlier| {
-                let reached = self.holds(vec![reached]);
-                self.group.map(ScalarOp::Select, &[reached, node, earlier])
-            }));
+            let edges: Vec<Expr> = edges.into_iter().flatten().filter(|edge| !edge.is_non_negative()).collect();
+            let node = self.element_where(part, index, [&place.guard[..], &edges].concat())?;
+            choices.push((node, reached, edges));
         }
-        Ok(chosen.unwrap_or_else(|| self.group.constant(0, dtype)))
+        // A read is zero where its guard fails, so padding it with zeros takes no choice.
+        let is_zero =
+            |node: NodeId| matches!(self.group.nodes[node].kind, Kind::Constant(value) if value.to_bits(dtype) == 0);
+        if let [(node, _, edges)] = Vec::from_iter(choices.iter().filter(|(node, ..)| !is_zero(*node)))[..]
+            && let Kind::Read { guard, .. } = &self.group.nodes[*node].kind
+            && edges.iter().all(|edge| guard.contains(edge))
+        {
+            return Ok(*node);
+        }
+        let mut choices = choices.into_iter();
+        let Some((first, ..)) = choices.next() else { return Ok(self.group.constant(0, dtype)) };
+        Ok(choices.fold(first, |earlier, (node, reached, _)| {
+            let reached = self.holds(vec![reached]);
+            self.group.map(ScalarOp::Select, &[reached, node, earlier])
+        }))
     }
 
     fn unrolled_reduction(&mut self, source: Value, kind: Reduction, dims: &[usize], place: &Place) -> Result<NodeId> {

@@ -25,6 +25,8 @@ const MAX_WRITES: usize = 256;
 const MAX_BUFFERS: usize = 64;
 /// A row that is too long to hold is read again in every pass.
 const MAX_PASSES: usize = 4;
+/// With this many reads of one large tensor, register tiles save more than joining a reduction does.
+const MIN_WINDOW: usize = 8;
 /// How many pairs of accesses to a common buffer, the largest first, may propose a common domain.
 const MAX_DOMAINS: usize = 4;
 /// How many of the latest readers of a buffer are tried as siblings.
@@ -263,6 +265,14 @@ fn check_worth(
         || merged.timings().iter().any(|timing| timing.level > MAX_PASSES)
     {
         return Err("the kernel would be too large");
+    }
+    let has_window = |group: &Group| {
+        let reads = group.main_accesses(hint).into_iter().filter(|access| !access.is_write);
+        let reads: Vec<BufferId> = reads.map(|access| access.buffer).collect();
+        reads.iter().any(|buffer| reads.iter().filter(|other| *other == buffer).count() >= MIN_WINDOW)
+    };
+    if merged.is_reduction() && [producer, consumer].into_iter().any(|part| !part.is_reduction() && has_window(part)) {
+        return Err("in a reduction, the points of a window could not share their reads");
     }
     // A pointwise kernel can serve two directions in memory by a tile, and a reduction only one.
     let directions =

@@ -18,6 +18,12 @@ use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, ScalarOp, TensorType, 
 
 /// Reductions up to this many elements, such as a 3 by 3 window, become plain expressions.
 pub(super) const MAX_UNROLLED_REDUCTION: i64 = 9;
+/// So do these, if their terms are few elements seen many times, as in overlapping windows or sums over pairs of points.
+const MAX_UNROLLED_REUSE: i64 = 32;
+/// The ops of all the terms of such a reduction.
+const MAX_UNROLLED_OPS: f64 = 1024.0;
+/// From this many terms for each element read, they are such terms.
+const REUSE: f64 = 2.0;
 /// Beyond this, a `cat` has each part written to its place instead of choosing among them at every element.
 const MAX_INLINE_PARTS: usize = 4;
 /// These bound the size of a group before merging, and the recursion that builds it.
@@ -27,6 +33,9 @@ const MAX_INLINE_READS: usize = 24;
 const WORTH_SHARING: f64 = 50.0;
 /// The same, for a value that a broadcast would recompute many times over a large tensor.
 const WORTH_HOISTING: f64 = 20.0;
+/// The instructions and the reads of all the times that overlapping windows would compute a value again.
+const MAX_REPEATED_INSTRUCTIONS: f64 = 200.0;
+const MAX_REPEATED_READS: f64 = 24.0;
 /// Elements, from which moving a tensor takes longer than a launch.
 const LARGE_TENSOR: f64 = (1 << 18) as f64;
 /// A stored value is written once and read once, so its recipe must read this many times its bytes to lose.
@@ -35,6 +44,10 @@ const ROUND_TRIP: f64 = 2.0;
 const SEVERAL_USES: f64 = 1.01;
 /// From this factor on, a broadcast or a gather counts as repeating its operand.
 const MANY_REPEATS: f64 = 8.0;
+/// What an op on positions alone counts as.
+const POSITION_WEIGHT: f64 = 0.25;
+/// Windows are several times as large as what they are made of, so they get this many times the room before they are stored.
+const WINDOWS_FACTOR: f64 = 4.0;
 /// The share of an exact op's instructions that its approximation takes.
 const APPROXIMATE_COST: f64 = 0.4;
 
@@ -88,12 +101,17 @@ struct Recipe<'a> {
     ops: Tally<'a>,
     reads: Tally<'a>,
     bytes: Tally<'a>,
+    /// The most elements that one of its reads touches.
+    distinct: f64,
+    /// Whether it lays windows out along dimensions of their own, which a reduction has yet to remove.
+    is_windows: bool,
 }
 
 impl<'a> Recipe<'a> {
     /// Reading `value` from memory.
-    fn read(arena: &'a Bump, value: Value, bytes: f64) -> Self {
-        Self { reads: Tally::one(arena, value, 1.0), bytes: Tally::one(arena, value, bytes), ..Self::default() }
+    fn read(arena: &'a Bump, value: Value, elements: f64, bytes: f64) -> Self {
+        let (reads, bytes) = (Tally::one(arena, value, 1.0), Tally::one(arena, value, bytes));
+        Self { reads, bytes, distinct: elements, ..Self::default() }
     }
 
     fn tallies(&mut self) -> [&mut Tally<'a>; 4] {
@@ -103,10 +121,17 @@ impl<'a> Recipe<'a> {
 
 /// The number of elements that a reduction combines, if it is to be unrolled. A result that `spreads` back over a
 /// larger tensor does better as a row, and so does a lone result, which may share a launch with longer rows.
-fn unrolled_length(operand: &TensorType, dims: &[usize], spreads: bool) -> Option<i64> {
-    let length = Expr::product(dims.iter().map(|&dim| &operand.shape[dim])).as_const();
-    let is_lone = length.is_some() && operand.numel().as_const() == length;
-    length.filter(|&length| length <= if spreads || is_lone { 1 } else { MAX_UNROLLED_REDUCTION })
+///
+/// `reused_ops` are those of one term, if the terms read the same elements again and again.
+fn unrolled_length(operand: &TensorType, dims: &[usize], spreads: bool, reused_ops: Option<f64>) -> Option<i64> {
+    let length = Expr::product(dims.iter().map(|&dim| &operand.shape[dim])).as_const()?;
+    let longest = match reused_ops {
+        _ if operand.numel() == length => 1,
+        Some(ops) if ops * length as f64 <= MAX_UNROLLED_OPS => MAX_UNROLLED_REUSE,
+        _ if spreads => 1,
+        _ => MAX_UNROLLED_REDUCTION,
+    };
+    (length <= longest).then_some(length)
 }
 
 /// Whether a `cat` is written part by part.
@@ -129,17 +154,31 @@ pub(super) enum Placement {
 pub(super) fn place_values(function: &Function) -> Vec<Placement> {
     let numel = |value: Value| function.ty(value).as_tensor().map_or(1.0, |ty| function.sizes.hint(&ty.numel()) as f64);
     let bytes = |value: Value| numel(value) * function.ty(value).dtype().map_or(0, |dtype| dtype.size()) as f64;
-    let Demand { uses, repeated, spreads, written, multiplied } = demand(function, &numel);
+    let definitions = function.definitions();
+    let is_transparent = |op: &Op| is_transparent(function, &definitions, op);
+    let Demand { uses, repeated, overlaps, feeds_windows, spreads, written, multiplied } =
+        demand(function, &numel, &is_transparent);
     let mut placements = vec![Placement::Required; function.types.len()];
     let arena = &Bump::new();
     let mut recipes: Vec<Option<Recipe>> = vec![None; function.types.len()];
+    let reduces_windows = |recipes: &[Option<Recipe>], value: Value| {
+        let reduction = definitions[value.index()].filter(|op| matches!(op.kind, OpKind::Prim(Prim::Reduce { .. })));
+        reduction.and_then(|op| recipes[op.operands[0].index()]).is_some_and(|terms| terms.is_windows)
+    };
     for op in &function.body.ops {
         interrupt::checkpoint();
         let &[result] = &op.results[..] else { continue };
-        let Some(work) = own_work(function, op, spreads[result.index()]) else { continue };
+        let reused_ops = op.operands.first().and_then(|&operand| {
+            let terms = recipes[operand.index()]?;
+            (terms.is_windows || numel(operand) >= LARGE_TENSOR.max(REUSE * terms.distinct)).then(|| terms.ops.total())
+        });
+        let Some(work) = own_work(function, op, spreads[result.index()], reused_ops) else { continue };
         let mut recipe = Recipe::default();
         for (position, &operand) in op.operands.iter().enumerate() {
-            let mut part = recipes[operand.index()].unwrap_or_else(|| Recipe::read(arena, operand, bytes(operand)));
+            let read = || Recipe::read(arena, operand, numel(operand), bytes(operand));
+            let mut part = recipes[operand.index()].unwrap_or_else(read);
+            recipe.distinct = recipe.distinct.max(part.distinct).min(numel(result));
+            recipe.is_windows |= part.is_windows;
             // Operands share work only where they are needed at the same index.
             match op.kind {
                 OpKind::Prim(Prim::Gather { .. }) if position == 0 => {
@@ -157,28 +196,49 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
         }
         if let (OpKind::Prim(prim), Some(&source)) = (&op.kind, op.operands.first()) {
             let ratio = numel(result) / numel(source).max(1.0);
-            let copies = if matches!(prim, Prim::Reduce { .. }) {
-                1.0 / ratio.max(1.0 / (MAX_UNROLLED_REDUCTION + 1) as f64)
-            } else {
-                1.0
+            let rank = |value: Value| function.ty(value).as_tensor().map_or(0, |ty| ty.rank());
+            let is_position = |index: &Value| recipes[index.index()].is_some_and(|own| own.reads.0.is_empty());
+            match prim {
+                Prim::Gather { .. } => {
+                    recipe.is_windows |= rank(result) > rank(source) && op.operands[1..].iter().all(is_position)
+                }
+                Prim::Reduce { .. } => recipe.is_windows = false,
+                _ => {}
+            }
+            let copies = match prim {
+                Prim::Reduce { .. } => work.max(1.0),
+                // All the taps of a window share its result.
+                Prim::Broadcast { .. } if reduces_windows(&recipes, source) => 1.0 / ratio.max(1.0),
+                Prim::Broadcast { .. } if recipe.reads.0.is_empty() => POSITION_WEIGHT,
+                _ => 1.0,
             };
             for tally in [&mut recipe.instructions, &mut recipe.ops, &mut recipe.reads] {
                 tally.collapse(arena, result, copies);
             }
             recipe.bytes.collapse(arena, result, if copies > 1.0 { 1.0 } else { ratio.min(1.0) });
         }
-        recipe.instructions.add(arena, result, work);
-        recipe.ops.add(arena, result, 1.0);
+        // Arithmetic on positions alone goes into addresses and guards, or is shared by neighbours.
+        let is_position = recipe.reads.0.is_empty();
+        let is_index = is_position && function.ty(result).dtype().is_some_and(|dtype| !dtype.is_float());
+        recipe.instructions.add(arena, result, if is_index { POSITION_WEIGHT * work } else { work });
+        recipe.ops.add(arena, result, if is_position { POSITION_WEIGHT } else { 1.0 });
 
         let (instructions, read, own) = (recipe.instructions.total(), recipe.bytes.total(), bytes(result));
-        let too_large = recipe.ops.total() > MAX_INLINE_OPS as f64 || recipe.reads.total() > MAX_INLINE_READS as f64;
+        let size = (recipe.ops.total() / MAX_INLINE_OPS as f64).max(recipe.reads.total() / MAX_INLINE_READS as f64);
+        let is_a_stage = feeds_windows[result.index()] && reduces_windows(&recipes, result);
+        let too_large = size > if recipe.is_windows || is_a_stage { WINDOWS_FACTOR } else { 1.0 };
         // Reading one small tensor again costs less than the launch that storing might take.
         let saves_bytes = read >= ROUND_TRIP * own && (recipe.reads.total() > 1.0 || numel(result) >= LARGE_TENSOR);
-        let worth_storing = uses[result.index()] > SEVERAL_USES && (saves_bytes || instructions > WORTH_SHARING)
-            || repeated[result.index()] && instructions >= WORTH_HOISTING
-            || written[result.index()] && read >= own
-            || multiplied[result.index()];
-        let stored = too_large || worth_storing && !is_transparent(function, op) && !op.operands.is_empty();
+        let again =
+            overlaps[result.index()].max(if numel(result) >= LARGE_TENSOR { uses[result.index()] } else { 0.0 });
+        let worth_storing =
+            uses[result.index()] > SEVERAL_USES && !is_a_stage && (saves_bytes || instructions > WORTH_SHARING)
+                || repeated[result.index()] && instructions >= WORTH_HOISTING
+                || (again - 1.0) * instructions > MAX_REPEATED_INSTRUCTIONS
+                || (overlaps[result.index()] - 1.0).max(0.0) * (recipe.reads.total() - 1.0) > MAX_REPEATED_READS
+                || written[result.index()] && read >= own
+                || multiplied[result.index()];
+        let stored = too_large || worth_storing && !recipe.is_windows && !is_transparent(op) && !op.operands.is_empty();
         placements[result.index()] = if stored { Placement::Stored } else { Placement::Recomputed };
         recipes[result.index()] = (!stored).then_some(recipe);
     }
@@ -186,24 +246,29 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
 }
 
 /// The instructions an element that an op adds to its users; `None` if it cannot be recomputed inside them.
-fn own_work(function: &Function, op: &Op, spreads: bool) -> Option<f64> {
+fn own_work(function: &Function, op: &Op, spreads: bool, reused_ops: Option<f64>) -> Option<f64> {
     match &op.kind {
         OpKind::Scalar { op, approx } => Some(f64::from(op.cost()) * if *approx { APPROXIMATE_COST } else { 1.0 }),
         OpKind::Prim(
             Prim::Scan { .. } | Prim::Contract { .. } | Prim::Scatter { .. } | Prim::Materialize | Prim::AsStrided,
         ) => None,
         OpKind::Prim(Prim::Reduce { dims, .. }) => {
-            unrolled_length(function.ty(op.operands[0]).as_tensor()?, dims, spreads).map(|length| length as f64)
+            unrolled_length(function.ty(op.operands[0]).as_tensor()?, dims, spreads, reused_ops)
+                .map(|length| length as f64)
         }
         OpKind::Prim(_) => (!is_written_in_parts(op)).then_some(0.0),
         _ => None,
     }
 }
 
-/// Views and widening conversions: their operand is always the better thing to store.
-fn is_transparent(function: &Function, op: &Op) -> bool {
+/// Views, padding and widening conversions: their operand is always the better thing to store.
+fn is_transparent(function: &Function, definitions: &[Option<&Op>], op: &Op) -> bool {
+    let is_constant = |value: &&Value| {
+        definitions[value.index()].is_some_and(|op| matches!(op.kind, OpKind::Prim(Prim::Constant { .. })))
+    };
     let size = |value: Value| function.ty(value).dtype().map(|dtype| dtype.size());
     match &op.kind {
+        OpKind::Prim(Prim::Cat { .. }) => op.operands.iter().filter(is_constant).count() + 1 == op.operands.len(),
         OpKind::Prim(prim) => {
             matches!(prim, Prim::Broadcast { .. } | Prim::Permute { .. } | Prim::Reshape | Prim::Slice { .. })
         }
@@ -217,6 +282,10 @@ struct Demand {
     uses: Vec<f64>,
     /// Whether each of its elements would be recomputed many times over a large tensor.
     repeated: Vec<bool>,
+    /// How many times a gather takes each of its elements, as overlapping windows do.
+    overlaps: Vec<f64>,
+    /// Whether it reaches such a gather by way of elementwise ops and views.
+    feeds_windows: Vec<bool>,
     /// Whether it reaches a broadcast by way of elementwise ops and views.
     spreads: Vec<bool>,
     /// Whether it has to be written to memory in any case.
@@ -225,11 +294,13 @@ struct Demand {
     multiplied: Vec<bool>,
 }
 
-fn demand(function: &Function, numel: &impl Fn(Value) -> f64) -> Demand {
+fn demand(function: &Function, numel: &impl Fn(Value) -> f64, is_transparent: &impl Fn(&Op) -> bool) -> Demand {
     let count = function.types.len();
     let mut demand = Demand {
         uses: vec![0.0; count],
         repeated: vec![false; count],
+        overlaps: vec![0.0; count],
+        feeds_windows: vec![false; count],
         spreads: vec![false; count],
         written: vec![false; count],
         multiplied: vec![false; count],
@@ -243,14 +314,26 @@ fn demand(function: &Function, numel: &impl Fn(Value) -> f64) -> Demand {
             let is_left = sides.is_sorted_by_key(|side| function.sizes.hint(side));
             demand.multiplied[if is_left { left } else { right }.index()] = true;
         }
-        let transparent = is_transparent(function, op);
+        let transparent = is_transparent(op);
         for (position, &operand) in op.operands.iter().enumerate() {
             let ratio = op.results.first().map_or(1.0, |&result| numel(result) / numel(operand).max(1.0));
             if matches!(op.kind, OpKind::Prim(Prim::Broadcast { .. } | Prim::Gather { .. })) {
                 demand.repeated[operand.index()] |= ratio >= MANY_REPEATS && numel(op.results[0]) >= LARGE_TENSOR;
             }
+            let is_source = position == 0 && matches!(op.kind, OpKind::Prim(Prim::Gather { .. }));
+            if is_source || transparent {
+                let overlaps = if is_source {
+                    ratio.min(MAX_UNROLLED_REUSE as f64)
+                } else {
+                    demand.overlaps[op.results[0].index()]
+                };
+                demand.overlaps[operand.index()] = demand.overlaps[operand.index()].max(overlaps);
+                demand.feeds_windows[operand.index()] |= overlaps > 1.0;
+            }
             if transparent || matches!(op.kind, OpKind::Scalar { .. }) {
-                demand.spreads[operand.index()] |= ratio > 1.0 || demand.spreads[op.results[0].index()];
+                demand.feeds_windows[operand.index()] |= demand.feeds_windows[op.results[0].index()];
+                let is_broadcast = ratio > 1.0 && matches!(op.kind, OpKind::Prim(Prim::Broadcast { .. }));
+                demand.spreads[operand.index()] |= is_broadcast || demand.spreads[op.results[0].index()];
             }
             if transparent {
                 let result = op.results[0].index();

@@ -2,8 +2,9 @@
 
 use primfuse_dialects::Builder;
 
-use super::indexing::{add_along, positions, take_along};
+use super::indexing::{add_along, coordinates, positions, take_along};
 use super::prelude::*;
+use super::windows::framed;
 
 pub(super) fn register(table: &mut Table) {
     macro_rules! interpolation_rows {
@@ -45,6 +46,31 @@ enum Method {
     },
 }
 
+impl Method {
+    fn aligns_corners(self) -> bool {
+        matches!(self, Self::Linear { align_corners: true } | Self::Cubic { align_corners: true })
+    }
+
+    /// Where in each output its point lies.
+    fn centre(self) -> f64 {
+        match self {
+            Self::Nearest { offset } => offset,
+            _ if self.aligns_corners() => 0.0,
+            _ => 0.5,
+        }
+    }
+
+    /// How far below and above an input the points lie that draw on it.
+    fn reach(self) -> (f64, f64) {
+        match self {
+            Self::Nearest { .. } => (0.0, 1.0),
+            // The points before the first input move onto it, and take the second with a weight of zero.
+            Self::Linear { .. } => (1.0 + self.centre(), 1.0),
+            Self::Cubic { .. } => (2.0, 2.0),
+        }
+    }
+}
+
 /// One dimension's change of size.
 struct Stretch {
     dim: usize,
@@ -76,37 +102,81 @@ impl Stretch {
         self.factor.is_some_and(|factor| ignorable.into_iter().any(|whole| hides(factor, whole)))
     }
 
-    fn taps<'b>(&self, beside: Val<'b>, method: Method) -> Vec<Tap<'b>> {
-        let output = positions(beside, self.outputs.clone());
-        let at = output.to(if beside.dtype() == DType::F64 { DType::F64 } else { DType::F32 });
-        let ratio =
-            self.factor.map_or_else(|| self.inputs.beside(at) / &self.outputs, |factor| at.constant(1.0 / factor));
-        let source = |align_corners| match align_corners {
-            true => at * ((&self.inputs - 1).beside(at) / &(&self.outputs - 1).maximum(1)),
-            false => (at + 0.5).fma(ratio, -0.5),
-        };
-        let weighted = |source: Val<'b>, first: i64, weights: &[Val<'b>]| {
-            (first..).zip(weights).map(|(step, &weight)| (source.floor().to(DType::I64) + step, Some(weight))).collect()
+    /// The inputs for each output, as a float like `at`.
+    fn ratio<'b>(&self, at: Val<'b>, method: Method) -> Val<'b> {
+        match self.factor {
+            _ if method.aligns_corners() => (&self.inputs - 1).beside(at) / &(&self.outputs - 1).maximum(1),
+            Some(factor) => at.constant(1.0 / factor),
+            None => self.inputs.beside(at) / &self.outputs,
+        }
+    }
+
+    /// The input that the point of `output` lies at or beyond, and by how much.
+    fn source<'b>(&self, output: Val<'b>, float: DType, method: Method) -> [Val<'b>; 2] {
+        let stops_at_edge = matches!(method, Method::Linear { .. });
+        // Integers give the same as floats here, and addresses in which neighbours can be seen.
+        if let Some(factor) = self.whole_factor().filter(|_| !method.aligns_corners()) {
+            // Counted from three inputs before the first, so that no candidate of a gradient makes it negative.
+            let halves = output * 2 + (1 + 5 * factor);
+            let (input, beyond) =
+                (halves / (2 * factor) - 3, (halves % (2 * factor)).to(float) * (0.5 / factor as f64));
+            return if stops_at_edge { [input.max(0), input.ge(0).select(beyond, 0.0)] } else { [input, beyond] };
+        }
+        let (at, ratio) = (output.to(float), self.ratio(output.to(float), method));
+        let point = if method.aligns_corners() { at * ratio } else { (at + 0.5).fma(ratio, -0.5) };
+        let point = if stops_at_edge { point.max(0.0) } else { point };
+        [point.floor().to(DType::I64), point - point.floor()]
+    }
+
+    fn taps<'b>(&self, output: Val<'b>, float: DType, method: Method) -> Vec<Tap<'b>> {
+        let (at, [input, beyond]) = (output.to(float), self.source(output, float, method));
+        let weighted = |first: i64, weights: &[Val<'b>]| {
+            (first..).zip(weights).map(|(step, &weight)| (input + step, Some(weight))).collect()
         };
         match (method, self.whole_factor()) {
             (Method::Nearest { .. }, Some(factor)) => vec![(output / factor, None)],
-            (Method::Nearest { offset }, None) => vec![(((at + offset) * ratio).to(DType::I64), None)],
+            (Method::Nearest { offset }, None) => vec![(((at + offset) * self.ratio(at, method)).to(DType::I64), None)],
             // The CPU's kernels read the one pixel twice then, so that an infinity becomes NaN.
             (Method::Linear { .. }, _)
-                if beside.device() == Device::Cpu && beside.builder.equal(&self.inputs, &self.outputs) =>
+                if output.device() == Device::Cpu && output.builder.equal(&self.inputs, &self.outputs) =>
             {
                 vec![(output, None), (output, Some(at.constant(0.0)))]
             }
-            (Method::Linear { align_corners }, _) => {
-                let source = source(align_corners).max(0.0);
-                let beyond = source - source.floor();
-                weighted(source, 0, &[1.0 - beyond, beyond])
-            }
-            (Method::Cubic { align_corners }, _) => {
-                let source = source(align_corners);
-                weighted(source, -1, &cubic_weights(source - source.floor()))
-            }
+            (Method::Linear { .. }, _) => weighted(0, &[1.0 - beyond, beyond]),
+            (Method::Cubic { .. }, _) => weighted(-1, &cubic_weights(beyond)),
         }
+    }
+
+    /// For each input, the outputs that may draw on it, along a second dimension. `None` if they cannot be bounded.
+    fn candidates<'b>(&self, beside: Val<'b>, float: DType, method: Method) -> Option<Val<'b>> {
+        /// Up to here, a position that `f32` has rounded is off by less than half an output.
+        const MAX_EXTENT: i64 = 1 << 19;
+        let (builder, (below, above)) = (beside.builder, method.reach());
+        let grid = |count: f64| coordinates(beside, &[self.inputs.clone(), (count as i64).into()]);
+        if let Some(factor) = self.whole_factor().filter(|_| !method.aligns_corners()) {
+            let bound = |distance: f64| ((distance + 0.5) * factor as f64 - 0.5).ceil();
+            let at = grid(bound(above) - bound(-below));
+            return Some(at[0] * factor + at[1] + bound(-below) as i64);
+        }
+        let corners = i64::from(method.aligns_corners());
+        let (inputs, outputs) = (&self.inputs - corners, &self.outputs - corners);
+        let [from, to] = [&inputs, &outputs].map(|size| builder.sizes().hint(size) as f64);
+        let factor = self.factor.filter(|_| corners == 0);
+        // Past what a factor makes of the input, any number of outputs may repeat its last element.
+        let ends_in_time = |factor: f64| {
+            builder.at_most(&(&outputs * MAX_EXTENT), &(&inputs * (factor * MAX_EXTENT as f64).ceil() as i64))
+        };
+        let quarters = (4.0 * factor.unwrap_or(to / from.max(1.0))).ceil().min(4.0 * MAX_EXTENT as f64);
+        let is_bounded = builder.at_most(&Expr::ONE, &inputs)
+            && builder.at_most(&self.outputs.maximum(&self.inputs), &MAX_EXTENT.into())
+            && factor.is_none_or(|factor| factor <= MAX_EXTENT as f64 && ends_in_time(factor))
+            && builder.at_most(&(&outputs * 4), &(&inputs * quarters as i64));
+        is_bounded.then(|| {
+            let (at, centre) = (grid(((below + above) * quarters / 4.0).round() + 2.0), method.centre());
+            let input = at[0].to(float);
+            let shift = if matches!(method, Method::Nearest { .. }) { 0.0 } else { centre - below };
+            ((input + shift) / self.ratio(input, method) - centre).floor().max(0.0).to(DType::I64) + at[1]
+        })
     }
 }
 
@@ -131,6 +201,11 @@ fn stretches(inputs: &[Expr], outputs: &[Expr], factors: &[f64]) -> Result<Vec<S
         factor: factors.get(dim - 2).copied().filter(|factor| *factor > 0.0),
     };
     Ok((2..inputs.len()).rev().map(stretch).collect())
+}
+
+/// The dtype in which eager works out where the outputs of `image` lie.
+fn position_dtype(image: Val) -> DType {
+    if image.dtype() == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
 fn scaled<'b>(x: Val<'b>, dim: usize, weight: Option<Val<'b>>) -> Val<'b> {
@@ -170,7 +245,7 @@ fn resize<'b>(
         settle_factor(context, &mut stretch, method)?;
         let dim = stretch.dim;
         let terms = stretch
-            .taps(x, method)
+            .taps(positions(x, stretch.outputs.clone()), position_dtype(x), method)
             .into_iter()
             .map(|(input, weight)| scaled(take_along(image, dim, input, true), dim, weight));
         image = terms.reduce(|sum, term| sum + term).unwrap_or(image);
@@ -197,10 +272,28 @@ fn resize_backward<'b>(
         }
         let is_nearest_on_gpu = matches!(method, Method::Nearest { .. }) && grad.device() != Device::Cpu;
         context.leave_to_eager_if(is_nearest_on_gpu, "eager rounds the positions of this gradient in its own way")?;
-        let zeros = grad.builder.constant(0, TensorType::new(image.dtype(), shape, grad.device()));
-        image = stretch.taps(grad, method).into_iter().try_fold(zeros, |sum, (input, weight)| {
-            add_along(context, sum, dim, input.max(0).min(&(&stretch.inputs - 1)), scaled(image, dim, weight))
-        })?;
+        let float = position_dtype(grad);
+        let inside = |input: Val<'b>| input.max(0).min(&(&stretch.inputs - 1));
+        let Some(outputs) = stretch.candidates(grad, float, method) else {
+            let zeros = grad.builder.constant(0, TensorType::new(image.dtype(), shape, grad.device()));
+            let mut taps = stretch.taps(positions(grad, stretch.outputs.clone()), float, method).into_iter();
+            image = taps.try_fold(zeros, |sum, (input, weight)| {
+                add_along(context, sum, dim, inside(input), scaled(image, dim, weight))
+            })?;
+            continue;
+        };
+        // With a margin that holds every candidate, affine positions need no clamp.
+        let margin = outputs.extent(1);
+        let length = &stretch.outputs + &margin * 2;
+        let terms =
+            take_along(framed(image, dim, [&margin, &length, &margin], Scalar::Int(0)), dim, outputs + &margin, true);
+        let own = coordinates(grad, &outputs.shape())[0];
+        let spread = |x: Val<'b>| x.broadcast(&terms.shape(), &[dim, dim + 1]);
+        let drawn = stretch.taps(outputs, float, method).into_iter().map(|(input, weight)| {
+            let is_own = inside(input).le(own) & inside(input).ge(own);
+            spread(is_own).select(weight.map_or(terms, |weight| terms * spread(weight)), 0.0)
+        });
+        image = drawn.reduce(|sum, term| sum + term).unwrap_or(terms).reduce(Reduction::Sum, &[dim + 1]);
     }
     Ok(image.to(grad.dtype()))
 }

@@ -38,6 +38,7 @@ mod standalone;
 mod torch_prims;
 mod unary;
 mod view;
+mod windows;
 
 use std::sync::LazyLock;
 

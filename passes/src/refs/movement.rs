@@ -1,7 +1,8 @@
 //! Copies that rearrange elements by position: joining, padding, flipping, rolling and repeating.
 
-use super::indexing::{add_along, positions, take_along};
+use super::indexing::{positions, take_along};
 use super::prelude::*;
+use super::reduction::Axes;
 use super::view;
 use crate::eager::layout;
 
@@ -15,11 +16,11 @@ pub(super) fn register(table: &mut Table) {
             remapped(x, widths, replicate)
         };
         reflection_pad1d_backward | reflection_pad2d_backward | reflection_pad3d_backward(
-            context, grad_output, self, padding
-        ) => |cx, grad, x, widths| remapped_backward(cx, grad, x, widths, reflect);
+            grad_output, self, padding
+        ) => |grad, x, widths| unpadded(grad, x, widths, reflected_border);
         replication_pad1d_backward | replication_pad2d_backward | replication_pad3d_backward(
-            context, grad_output, self, padding
-        ) => |cx, grad, x, widths| remapped_backward(cx, grad, x, widths, replicate);
+            grad_output, self, padding
+        ) => |grad, x, widths| unpadded(grad, x, widths, replicated_border);
         pixel_shuffle(self, upscale_factor) => pixel_shuffle;
         pixel_unshuffle(self, downscale_factor) => pixel_unshuffle;
     }
@@ -65,7 +66,7 @@ fn padded_dims(x: Val, widths: &[Expr]) -> Result<Vec<(usize, Expr, Expr)>> {
 }
 
 /// `x` with `value` before and after it along `dim`. A negative width removes elements.
-fn pad_along<'b>(x: Val<'b>, dim: usize, before: &Expr, after: &Expr, value: Scalar) -> Val<'b> {
+pub(super) fn pad_along<'b>(x: Val<'b>, dim: usize, before: &Expr, after: &Expr, value: Scalar) -> Val<'b> {
     let split = |width: &Expr| {
         let adds = x.builder.at_most(&Expr::ZERO, width);
         if adds { (width.clone(), Expr::ZERO) } else { (Expr::ZERO, -width.clone()) }
@@ -134,19 +135,36 @@ fn wrapped_around(x: Val, widths: Vec<Expr>) -> Result<Val> {
     remapped(cut, widths.into_iter().map(|width| width.maximum(0)).collect(), wrap)
 }
 
-fn remapped_backward<'b>(
-    context: &Context,
-    grad: Val<'b>,
-    x: Val<'b>,
-    widths: Vec<Expr>,
-    source: Remap<'b>,
-) -> Result<Val<'b>> {
-    let mut sum = widened(grad);
-    for (dim, before, _) in padded_dims(x, &widths)? {
-        let mut shape = sum.shape();
-        let padded = positions(x, std::mem::replace(&mut shape[dim], x.extent(dim)));
-        let zeros = x.builder.constant(0, TensorType::new(sum.dtype(), shape, x.device()));
-        sum = add_along(context, zeros, dim, source(padded - &before, &x.extent(dim)), sum)?;
+/// What the gradient of a border adds along `dim`, and how far from the edge that starts.
+type Fold<'b> = fn(Val<'b>, usize) -> (Val<'b>, i64);
+
+fn reflected_border(border: Val, dim: usize) -> (Val, i64) {
+    (border.slice(dim, border.extent(dim) - 1, border.extent(dim), -1), 1)
+}
+
+fn replicated_border(border: Val, dim: usize) -> (Val, i64) {
+    let axes = Axes::of(border, |own| own == dim);
+    (axes.keep(axes.sum(border), true), 0)
+}
+
+/// The gradient of [`remapped`]: that of the middle, with those of the borders folded back onto it.
+fn unpadded<'b>(grad: Val<'b>, x: Val<'b>, widths: Vec<Expr>, fold: Fold<'b>) -> Result<Val<'b>> {
+    let (mut sum, zero) = (widened(grad), Scalar::Int(0));
+    for (dim, before, after) in padded_dims(x, &widths)? {
+        let extent = x.extent(dim);
+        let adds = |width: &Expr| !x.builder.at_most(width, &Expr::ZERO);
+        // What a negative width has cut off gets no gradient of its own.
+        let cut = |width: &Expr| if adds(width) { Expr::ZERO } else { -width.clone() };
+        let whole = pad_along(sum, dim, &cut(&before), &cut(&after), zero);
+        let start = &before + cut(&before);
+        sum = whole.slice(dim, &start, &extent, 1);
+        for (width, is_first) in [(before, true), (after, false)].into_iter().filter(|(width, _)| adds(width)) {
+            let (part, gap) =
+                fold(whole.slice(dim, if is_first { Expr::ZERO } else { &start + &extent }, width, 1), dim);
+            let (near, far) = (Expr::from(gap), &extent - gap - part.extent(dim));
+            let (before, after) = if is_first { (near, far) } else { (far, near) };
+            sum = sum + pad_along(part, dim, &before, &after, zero);
+        }
     }
     Ok(sum.to(grad.dtype()))
 }

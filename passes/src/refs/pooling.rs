@@ -1,10 +1,12 @@
 //! Max and average pooling, with sliding or adaptive windows.
 //!
 //! A result gathers its window. A gradient gathers from the few results whose windows hold it, so neither scatters.
+//! Where windows overlap, both go one dimension at a time: the cost follows a window's sides, not its volume.
 
 use super::indexing::{coordinates, scattered};
 use super::prelude::*;
 use super::reduction::Axes;
+use super::windows::{Sliding, Windows};
 
 pub(super) fn register(table: &mut Table) {
     macro_rules! pooling_rows {
@@ -85,96 +87,6 @@ impl Divisor {
     }
 }
 
-/// The windows along one dimension.
-struct Windows {
-    inputs: Expr,
-    outputs: Expr,
-    /// The most elements that a window holds.
-    taps: Expr,
-    /// `None` if the windows are adaptive, and of unequal size.
-    sliding: Option<Sliding>,
-}
-
-struct Sliding {
-    stride: Expr,
-    padding: i64,
-    dilation: i64,
-}
-
-impl Windows {
-    /// The distance from the first element of a sliding window to just past its last.
-    fn reach(&self, sliding: &Sliding) -> Expr {
-        (&self.taps - 1) * sliding.dilation + 1
-    }
-
-    fn dilation(&self) -> i64 {
-        self.sliding.as_ref().map_or(1, |sliding| sliding.dilation)
-    }
-
-    /// Where the window of `output` starts and ends, padding included.
-    fn bounds<'b>(&self, output: Val<'b>) -> [Val<'b>; 2] {
-        match &self.sliding {
-            Some(sliding) => {
-                let start = output * &sliding.stride - sliding.padding;
-                [start, start + &self.reach(sliding)]
-            }
-            None => {
-                [output * &self.inputs, (output + 1) * &self.inputs + &(&self.outputs - 1)].map(|x| x / &self.outputs)
-            }
-        }
-    }
-
-    /// Whether every tap of every window is certain to lie in the input.
-    fn are_whole(&self) -> bool {
-        self.sliding.as_ref().is_some_and(|sliding| {
-            let end = (&self.outputs - 1) * &sliding.stride + self.reach(sliding);
-            sliding.padding == 0 && (&self.inputs - end).is_non_negative()
-        })
-    }
-
-    /// The input position of a tap, and of the nearest tap of the same window that lies in the input.
-    fn source<'b>(&self, output: Val<'b>, tap: Val<'b>) -> [Val<'b>; 2] {
-        let ([start, end], step) = (self.bounds(output), self.dilation());
-        let position = start + tap * step;
-        let nearest = match step {
-            _ if self.are_whole() => position,
-            1 if self.sliding.is_some() => position.max(0).min(&(&self.inputs - 1)),
-            1 => position.min(end - 1),
-            _ => {
-                let (first, last) =
-                    (((start * -1).max(0) + (step - 1)) / step, (start * -1 + &(&self.inputs - 1)) / step);
-                start + tap.max(first).min(last) * step
-            }
-        };
-        [position, nearest]
-    }
-
-    /// How many elements count towards the average of the window of `output`.
-    fn count<'b>(&self, output: Val<'b>, with_padding: bool) -> Val<'b> {
-        let [start, end] = self.bounds(output);
-        let margin = self.sliding.as_ref().filter(|_| with_padding).map_or(0, |sliding| sliding.padding);
-        if self.are_whole() { self.taps.beside(output) } else { end.min(&(&self.inputs + margin)) - start.max(-margin) }
-    }
-
-    /// The most windows that span one input.
-    fn overlap(&self) -> Expr {
-        match &self.sliding {
-            Some(sliding) => self.reach(sliding).ceil_div(&sliding.stride),
-            None => self.outputs.ceil_div(&self.inputs) + 1,
-        }
-    }
-
-    /// The `choice`th of the outputs whose windows may span `input`, and whether its window does.
-    fn spanning<'b>(&self, input: Val<'b>, choice: Val<'b>) -> [Val<'b>; 2] {
-        let output = match &self.sliding {
-            Some(sliding) => (input + sliding.padding) / &sliding.stride - choice,
-            None => input * &self.outputs / &self.inputs + choice,
-        };
-        let [start, end] = self.bounds(output);
-        [output, output.ge(0) & output.lt(&self.outputs) & start.le(input) & input.lt(end)]
-    }
-}
-
 /// The windows over the last dimensions of a tensor.
 struct Pool {
     batch: Vec<Expr>,
@@ -228,48 +140,47 @@ impl Pool {
         Self::adaptive(x, rank, result.shape().split_off(result.rank().saturating_sub(rank)))
     }
 
-    /// The coordinates of a domain made of the batch, then `outer` and then `inner` of each pooled dimension.
-    fn domain<'b>(&self, beside: Val<'b>, outer: fn(&Windows) -> Expr, inner: fn(&Windows) -> Expr) -> Domain<'b> {
-        let shape: Vec<Expr> =
-            self.batch.iter().cloned().chain(self.dims.iter().map(outer)).chain(self.dims.iter().map(inner)).collect();
-        let mut batch = coordinates(beside, &shape);
-        let inner = batch.split_off(self.batch.len() + self.dims.len());
-        let axes = Axes::of(inner[0], |dim| dim >= batch.len());
-        Domain { outer: batch.split_off(self.batch.len()), batch, inner, axes }
+    /// Each pooled dimension of the tensor, with its windows.
+    fn dims(&self) -> impl DoubleEndedIterator<Item = (usize, &Windows)> {
+        self.dims.iter().enumerate().map(|(dim, windows)| (self.batch.len() + dim, windows))
     }
 
-    /// The row-major place of `positions` in one channel of the input.
-    fn flat<'b>(&self, positions: &[Val<'b>]) -> Val<'b> {
-        self.dims
-            .iter()
-            .zip(positions)
-            .skip(1)
-            .fold(positions[0], |flat, (dim, &position)| flat * &dim.inputs + position)
+    /// The dimensions to reduce together, innermost first.
+    fn stages(&self) -> Vec<Vec<(usize, &Windows)>> {
+        match self.dims.iter().any(Windows::overlap) {
+            true => self.dims().rev().map(|dim| vec![dim]).collect(),
+            false => vec![self.dims().collect()],
+        }
+    }
+
+    /// The dtype that holds a row-major place in one channel of the input.
+    fn place_dtype(&self, beside: Val) -> DType {
+        let places = Expr::product(self.dims.iter().map(|dim| &dim.inputs));
+        if beside.builder.at_most(&places, &i64::from(i32::MAX).into()) { DType::I32 } else { DType::I64 }
     }
 
     /// Each window's maximum, and the place of its last NaN or else of its first maximum.
     fn max<'b>(&self, x: Val<'b>) -> [Val<'b>; 2] {
-        let domain = self.domain(x, |dim| dim.outputs.clone(), |dim| dim.taps.clone());
-        // A tap outside the input repeats one inside, which cannot change a maximum.
-        let (_, nearest) = domain.locate(self, Windows::source);
-        let values = widened(domain.gather(x, &nearest));
-        let largest = domain.axes.reduce(values, Reduction::Max);
-        let fits =
-            x.builder.at_most(&Expr::product(self.dims.iter().map(|dim| &dim.inputs)), &i64::from(i32::MAX).into());
-        let place = self.flat(&nearest).to(if fits { DType::I32 } else { DType::I64 });
-        let rank = values.eq(domain.axes.spread(largest)).select(!place, Scalar::lowest(place.dtype()));
-        let best = domain.axes.reduce(values.is_nan().select(place, rank), Reduction::Max);
-        [largest.to(x.dtype()), best.max(!best).to(DType::I64)]
+        let at = coordinates(x, &x.shape());
+        let flat = self.dims().skip(1).fold(at[self.batch.len()], |flat, (dim, own)| flat * &own.inputs + at[dim]);
+        let (mut largest, mut places) = (widened(x), flat.to(self.place_dtype(x)));
+        for stage in self.stages() {
+            let (values, axes) = taps(largest, &stage, Scalar::lowest(largest.dtype()));
+            let (place, _) = taps(places, &stage, Scalar::highest(places.dtype()));
+            largest = axes.reduce(values, Reduction::Max);
+            let rank = values.eq(axes.spread(largest)).select(!place, Scalar::lowest(place.dtype()));
+            let best = axes.reduce(values.is_nan().select(place, rank), Reduction::Max);
+            places = best.max(!best);
+        }
+        [largest.to(x.dtype()), places.to(DType::I64)]
     }
 
     fn average<'b>(&self, x: Val<'b>, divisor: Divisor) -> Val<'b> {
-        let domain = self.domain(x, |dim| dim.outputs.clone(), |dim| dim.taps.clone());
-        let (positions, nearest) = domain.locate(self, Windows::source);
-        let cut = self.dims.iter().zip(positions.iter().zip(&nearest)).filter(|(dim, _)| !dim.are_whole());
-        let values = widened(domain.gather(x, &nearest));
-        let values = cut.fold(values, |values, (_, (&position, &nearest))| position.eq(nearest).select(values, 0));
-        let wide = if x.dtype().is_float() { values } else { values.to(DType::I64) };
-        self.divide(domain.axes.sum(wide), divisor).to(x.dtype())
+        let sums = self.stages().iter().fold(x, |sums, stage| {
+            let (values, axes) = taps(sums, stage, Scalar::Int(0));
+            axes.sum(if x.dtype().is_float() { widened(values) } else { values.to(DType::I64) })
+        });
+        self.divide(sums, divisor).to(x.dtype())
     }
 
     /// `sums`, which has one element for each window, over each window's divisor.
@@ -282,50 +193,37 @@ impl Pool {
         }
     }
 
-    /// For each input, the sum of `grad` over the windows that span it and that `passes` accepts.
-    fn collect<'b>(&self, grad: Val<'b>, passes: impl Fn(&Domain<'b>, &[Val<'b>]) -> Option<Val<'b>>) -> Val<'b> {
-        let domain = self.domain(grad, |dim| dim.inputs.clone(), Windows::overlap);
-        let (outputs, spans) = domain.locate(self, Windows::spanning);
-        let counted = spans[1..].iter().copied().chain(passes(&domain, &outputs)).fold(spans[0], |all, one| all & one);
-        domain.axes.sum(counted.select(domain.gather(grad, &outputs), 0.0))
-    }
-
+    /// All the windows that chose one row of the input, and differ only in the rows that they span, chose the same
+    /// element of it. So their gradients can be added up, under that one place, before the next dimension is looked at.
     fn max_backward<'b>(&self, grad: Val<'b>, places: Val<'b>) -> Val<'b> {
-        let was_chosen = |domain: &Domain<'b>, outputs: &[Val<'b>]| {
-            Some(domain.gather(places, outputs).eq(self.flat(&domain.outer)))
-        };
-        self.collect(widened(grad), was_chosen).to(grad.dtype())
+        let (mut sums, mut places) = (grad, places.to(self.place_dtype(grad)));
+        for (dim, windows) in self.dims() {
+            let (terms, place) =
+                (windows.spanning(sums, dim, Scalar::Int(0)), windows.spanning(places, dim, Scalar::Int(-1)));
+            let (at, last) = (coordinates(terms, &terms.shape()), terms.rank() - 1);
+            let outer = self.dims().skip(1).take_while(|(own, _)| *own <= dim);
+            let row = outer.fold(at[self.batch.len()], |row, (own, windows)| row * &windows.inputs + at[own]);
+            let width = Expr::product(self.dims().filter(|(own, _)| *own > dim).map(|(_, windows)| &windows.inputs));
+            let first = (row * &width).to(place.dtype());
+            let was_chosen = if width == 1 { place.eq(first) } else { place.ge(first) & place.lt(first + &width) };
+            sums = was_chosen.select(widened(terms), 0.0).reduce(Reduction::Sum, &[last]);
+            places = was_chosen.select(place, -1).reduce(Reduction::Max, &[last]);
+        }
+        sums.to(grad.dtype())
     }
 
     fn average_backward<'b>(&self, grad: Val<'b>, divisor: Divisor) -> Val<'b> {
-        self.collect(self.divide(widened(grad), divisor), |_, _| None).to(grad.dtype())
+        let spread = |sums: Val<'b>, (dim, windows): (usize, &Windows)| {
+            windows.spanning(sums, dim, Scalar::Int(0)).reduce(Reduction::Sum, &[sums.rank()])
+        };
+        self.dims().fold(self.divide(widened(grad), divisor), spread).to(grad.dtype())
     }
 }
 
-/// Coordinates over which a pooling gathers; the `inner` ones are then reduced.
-struct Domain<'b> {
-    batch: Vec<Val<'b>>,
-    outer: Vec<Val<'b>>,
-    inner: Vec<Val<'b>>,
-    axes: Axes,
-}
-
-impl<'b> Domain<'b> {
-    /// The two answers of `find` for the outer and inner coordinate of each pooled dimension.
-    fn locate(
-        &self,
-        pool: &Pool,
-        find: fn(&Windows, Val<'b>, Val<'b>) -> [Val<'b>; 2],
-    ) -> (Vec<Val<'b>>, Vec<Val<'b>>) {
-        (0..pool.dims.len())
-            .map(|dim| find(&pool.dims[dim], self.outer[dim], self.inner[dim]))
-            .map(<(_, _)>::from)
-            .unzip()
-    }
-
-    fn gather(&self, x: Val<'b>, positions: &[Val<'b>]) -> Val<'b> {
-        x.gather(&[&self.batch, positions].concat(), true)
-    }
+/// The windows of `x` along each dimension of a `stage`, and the axes at the end along which their taps lie.
+fn taps<'b>(x: Val<'b>, stage: &[(usize, &Windows)], outside: Scalar) -> (Val<'b>, Axes) {
+    let taps = stage.iter().fold(x, |taps, (dim, windows)| windows.taps_of(taps, *dim, outside));
+    (taps, Axes::of(taps, |dim| dim >= x.rank()))
 }
 
 fn unpool<'b>(context: &Context, x: Val<'b>, places: Val<'b>, outputs: Vec<Expr>) -> Result<Val<'b>> {

@@ -1,0 +1,134 @@
+//! Windows along one dimension: the elements that each holds, and the windows that hold each element.
+//!
+//! Sliding windows read from a padded tensor rather than at clamped positions. Their addresses then stay affine, so
+//! neighbours share loads, and the padding becomes guards that fold away in the interior.
+
+use super::indexing::coordinates;
+use super::movement::pad_along;
+use super::prelude::*;
+
+pub(super) struct Windows {
+    pub inputs: Expr,
+    pub outputs: Expr,
+    /// The most elements that a window holds.
+    pub taps: Expr,
+    /// `None` if the windows are adaptive, and of unequal size.
+    pub sliding: Option<Sliding>,
+}
+
+pub(super) struct Sliding {
+    pub stride: Expr,
+    pub padding: i64,
+    pub dilation: i64,
+}
+
+/// `length` elements of `x` along `dim`, of which the first `before` and up to `after` at the end lie `outside`.
+pub(super) fn framed<'b>(x: Val<'b>, dim: usize, [before, length, after]: [&Expr; 3], outside: Scalar) -> Val<'b> {
+    let ends_inside = (before + x.extent(dim) - length).is_non_negative();
+    pad_along(x, dim, before, if ends_inside { &Expr::ZERO } else { after }, outside).slice(dim, 0, length, 1)
+}
+
+/// `x` with `outer` positions along `dim`, and `inner` choices for each along a new last dimension.
+struct Choices<'b> {
+    x: Val<'b>,
+    dim: usize,
+    at: Vec<Val<'b>>,
+    choice: Val<'b>,
+}
+
+impl<'b> Choices<'b> {
+    fn new(x: Val<'b>, dim: usize, outer: &Expr, inner: &Expr) -> Self {
+        let mut shape = x.shape();
+        shape[dim] = outer.clone();
+        shape.push(inner.clone());
+        let mut at = coordinates(x, &shape);
+        Self { x, dim, choice: at.remove(x.rank()), at }
+    }
+
+    fn position(&self) -> Val<'b> {
+        self.at[self.dim]
+    }
+
+    /// The elements of `source`, which differs from `x` only along `dim`, at `positions`.
+    fn take(&self, source: Val<'b>, positions: Val<'b>) -> Val<'b> {
+        let mut at = self.at.clone();
+        at[self.dim] = positions;
+        source.gather(&at, true)
+    }
+
+    fn take_where(&self, exists: Val<'b>, positions: Val<'b>, outside: Scalar) -> Val<'b> {
+        exists.select(self.take(self.x, positions), outside)
+    }
+}
+
+impl Windows {
+    /// The distance from the first element of a sliding window to just past its last.
+    fn reach(&self, sliding: &Sliding) -> Expr {
+        (&self.taps - 1) * sliding.dilation + 1
+    }
+
+    /// Whether a good part of each window is in the next one too.
+    pub fn overlap(&self) -> bool {
+        self.sliding.as_ref().is_some_and(|sliding| (&self.taps - &sliding.stride - 1).is_non_negative())
+            && self.outputs != 1
+    }
+
+    /// Where the window of `output` starts and ends, padding included.
+    fn bounds<'b>(&self, output: Val<'b>) -> [Val<'b>; 2] {
+        match &self.sliding {
+            Some(sliding) => {
+                let start = output * &sliding.stride - sliding.padding;
+                [start, start + &self.reach(sliding)]
+            }
+            None => {
+                [output * &self.inputs, (output + 1) * &self.inputs + &(&self.outputs - 1)].map(|x| x / &self.outputs)
+            }
+        }
+    }
+
+    /// How many elements count towards the average of the window of `output`.
+    pub fn count<'b>(&self, output: Val<'b>, with_padding: bool) -> Val<'b> {
+        let [start, end] = self.bounds(output);
+        let margin = self.sliding.as_ref().filter(|_| with_padding).map_or(0, |sliding| sliding.padding);
+        let are_whole = self.sliding.as_ref().is_some_and(|sliding| {
+            let end = (&self.outputs - 1) * &sliding.stride + self.reach(sliding) - sliding.padding;
+            margin == sliding.padding && (&self.inputs + margin - end).is_non_negative()
+        });
+        if are_whole { self.taps.beside(output) } else { end.min(&(&self.inputs + margin)) - start.max(-margin) }
+    }
+
+    /// `x` with a window for each position along `dim`, whose taps lie along a new last dimension.
+    pub fn taps_of<'b>(&self, x: Val<'b>, dim: usize, outside: Scalar) -> Val<'b> {
+        let taps = Choices::new(x, dim, &self.outputs, &self.taps);
+        let Some(sliding @ Sliding { stride, padding, dilation }) = &self.sliding else {
+            let [start, end] = self.bounds(taps.position());
+            return taps.take_where((start + taps.choice).lt(end), start + taps.choice, outside);
+        };
+        let length = (&self.outputs - 1) * stride + self.reach(sliding);
+        let padded = framed(x, dim, [&(*padding).into(), &length, &(stride + *padding)], outside);
+        taps.take(padded, taps.position() * stride + taps.choice * *dilation)
+    }
+
+    /// The transpose of [`Self::taps_of`]: for each input along `dim`, the elements of `y` whose windows span it.
+    pub fn spanning<'b>(&self, y: Val<'b>, dim: usize, outside: Scalar) -> Val<'b> {
+        let Some(sliding @ Sliding { stride, padding, dilation }) = &self.sliding else {
+            let windows = Choices::new(y, dim, &self.inputs, &(self.outputs.ceil_div(&self.inputs) + 1));
+            let (input, output) =
+                (windows.position(), windows.position() * &self.outputs / &self.inputs + windows.choice);
+            let [start, end] = self.bounds(output);
+            return windows.take_where(output.lt(&self.outputs) & start.le(input) & input.lt(end), output, outside);
+        };
+        let reach = self.reach(sliding);
+        let (count, step) = if *stride == 1 { (self.taps.clone(), *dilation) } else { (reach.ceil_div(stride), 1) };
+        let windows = Choices::new(y, dim, &self.inputs, &count);
+        let (input, back, before) = (windows.position() + *padding, windows.choice * step, (&count - 1) * step);
+        let length = (&self.inputs + *padding - 1).floor_div(stride) + 1 + &before;
+        let padded = framed(y, dim, [&before, &length, &(&count * step + 1)], outside);
+        let taken = windows.take(padded, input / stride + &before - back);
+        if reach.is_multiple_of(stride) {
+            taken
+        } else {
+            (input % stride + back * stride).lt(&reach).select(taken, outside)
+        }
+    }
+}
