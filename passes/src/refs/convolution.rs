@@ -5,6 +5,7 @@
 
 use primfuse_dialects::{Attr, Call, Type};
 
+use super::depthwise::Depthwise;
 use super::prelude::*;
 
 pub(super) fn register(table: &mut Table) {
@@ -48,6 +49,9 @@ impl Window {
 }
 
 fn convolution<'b>(x: Tensor<'b>, weight: Tensor<'b>, bias: Option<Val<'b>>, window: &Window) -> Result<Val<'b>> {
+    if let Some(depthwise) = Depthwise::new(x, weight, window).filter(|own| bias.is_none_or(|bias| own.takes(bias))) {
+        return Ok(depthwise.forward(bias));
+    }
     check_runs_in_cudnn(&[x, weight])?;
     let bias = bias.ok_or_else(left_to_library)?;
     // PyTorch has a kernel of its own for these, which adds the bias before it rounds.
@@ -74,6 +78,16 @@ fn convolution_backward<'b>(
     window: &Window,
     mask: Vec<bool>,
 ) -> Result<[Output<'b>; 3]> {
+    if let (Some(depthwise), &[of_input, of_weight, of_bias]) =
+        (Depthwise::new(x, weight, window).filter(|own| own.gives(grad.read())), &mask[..])
+    {
+        let gradients = [
+            of_input.then(|| depthwise.input_gradient(grad.read())),
+            of_weight.then(|| depthwise.weight_gradient(grad.read())),
+            of_bias.then(|| bias_gradient(grad.read())),
+        ];
+        return Ok(gradients.map(|gradient| gradient.map_or(Output::Absent, Output::Fresh)));
+    }
     check_runs_in_cudnn(&[grad, x, weight])?;
     let (context, &[of_input, of_weight, true]) = (x.context, &mask[..]) else { return Err(left_to_library()) };
     let result_type = |position: usize| match mask[position] {
@@ -91,9 +105,13 @@ fn convolution_backward<'b>(
             *gradient = Output::New(context.stored(result));
         }
     }
-    let all_but_channels: Vec<usize> = (0..grad.rank()).filter(|&dim| dim != 1).collect();
-    gradients[2] = Output::Fresh(widened(grad.read()).reduce(Reduction::Sum, &all_but_channels).to(grad.ty().dtype));
+    gradients[2] = Output::Fresh(bias_gradient(grad.read()));
     Ok(gradients)
+}
+
+fn bias_gradient(grad: Val) -> Val {
+    let all_but_channels: Vec<usize> = (0..grad.rank()).filter(|&dim| dim != 1).collect();
+    widened(grad).reduce(Reduction::Sum, &all_but_channels).to(grad.dtype())
 }
 
 fn left_to_library() -> Error {

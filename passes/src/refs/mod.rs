@@ -18,6 +18,7 @@ mod attention;
 mod bessel;
 mod composite;
 mod convolution;
+mod depthwise;
 mod dtypes;
 mod factory;
 mod indexing;
