@@ -20,7 +20,7 @@ pub(super) fn register(table: &mut Table) {
         selu(self) => |x| elu(x, 1.673_263_242_354_377_2, 1.050_700_987_355_480_5, 1.0);
         gelu(self; approximate = "none") => gelu;
         silu(self) => floating(|x| x / ((-x).exp() + 1.0));
-        mish(self) => floating(|x| x * x.exp().log1p().tanh());
+        mish(self) => floating(|x| x * mish_gate(x));
         softplus(self, beta = 1, threshold = 20) => softplus;
         hardsigmoid(self) => floating(|x| (x + 3.0).max(0.0).min(6.0) / 6.0);
         hardswish(self) => floating(|x| x * (x + 3.0).max(0.0).min(6.0) / 6.0);
@@ -148,8 +148,17 @@ fn gelu_backward<'b>(grad: Val<'b>, x: Val<'b>, approximation: String) -> Result
     Ok(gradient(|grad, x| grad * slope(x))(grad, x))
 }
 
+/// `tanh(log(1 + e))` with `e = exp(x)`, which is `n / (n + 2)` with `n = e * (e + 2)`.
+fn mish_gate(x: Val) -> Val {
+    /// From here on the gate is 1 in every dtype, and soon `n` would overflow.
+    const SATURATED: f64 = 20.0;
+    let grown = x.min(SATURATED).exp();
+    let n = grown * (grown + 2.0);
+    n / (n + 2.0)
+}
+
 fn mish_backward<'b>(grad: Val<'b>, x: Val<'b>) -> Val<'b> {
-    let gate = x.exp().log1p().tanh();
+    let gate = mish_gate(x);
     grad * (x * sigmoid(x)).fma((-gate).fma(gate, 1.0), gate)
 }
 

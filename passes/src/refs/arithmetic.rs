@@ -233,6 +233,11 @@ pub(super) fn float_power(x: Val, exponent: f64) -> Val {
         -0.5 => x.rsqrt(),
         -1.0 => 1.0 / x,
         -2.0 => 1.0 / (x * x),
+        // Eager has no shortcut for these, but two roundings err no more than its `pow`. Only -inf has a sign to lose.
+        1.5 | -1.5 => {
+            let x = x.replace_where(x.eq(f64::NEG_INFINITY), f64::INFINITY);
+            if exponent > 0.0 { x * x.sqrt() } else { x.rsqrt() / x }
+        }
         _ => x.pow(exponent),
     }
 }
