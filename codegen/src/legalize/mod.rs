@@ -2,12 +2,12 @@
 //!
 //! Afterwards no integer is divided by 0 or -1, no shift count is out of range, a 16-bit float converts only to and
 //! from `f32`, and `approx` marks only what a GPU has an instruction for. On a CPU, atomics, `rsqrt`, float `min` and
-//! `max`, `bf16` conversions and the common transcendentals are gone too.
+//! `max`, `bf16` conversions and nearly all transcendentals are gone too.
 
 mod arithmetic;
 mod math;
 
-use std::f64::consts::{LOG2_E, LOG10_E};
+use std::f64::consts::LOG2_E;
 
 use primfuse_dialects::{
     Block, Builder, DType, Error, Function, KernelOp, Op, OpKind, Prim, Result, Scalar, ScalarOp, Target, Val, Value,
@@ -133,16 +133,31 @@ impl<'b> Legalizer<'b> {
             Rsqrt => 1.0 / x.sqrt(),
             _ if !dtype.is_float() || dtype.is_half() => return None,
             Exp => math::exp(x),
+            Exp2 => math::exp2(x),
             Expm1 => math::expm1(x),
-            Log => math::log(x, 1.0),
+            Log => math::log(x, &math::NATURAL),
+            Log2 => math::log(x, &math::BINARY),
+            Log10 => math::log(x, &math::DECIMAL),
             Log1p => math::log1p(x),
             Sin | Cos => math::sin_or_cos(op, x),
+            Tan => math::tan(x),
+            Asin => math::asin(x),
+            Acos => math::acos(x),
+            Atan => math::atan(x),
+            Sinh => math::sinh(x),
+            Cosh => math::cosh(x),
+            Asinh => math::asinh(x),
+            Acosh => math::acosh(x),
+            Atanh => math::atanh(x),
+            Erfc => math::erfc(x),
+            Atan2 => math::atan2(x, last.val),
+            Hypot => math::hypot(x, last.val),
+            Rem => math::remainder(x, last.val),
+            Erf if dtype == DType::F64 => math::erf_in_f64(x),
             Tanh if dtype == DType::F64 => math::tanh_in_f64(x),
             _ if dtype == DType::F64 => return None,
-            Exp2 => math::exp2(x),
+            Lgamma => math::lgamma(x),
             Pow => math::pow(x, last.val),
-            Log2 => math::log(x, LOG2_E),
-            Log10 => math::log(x, LOG10_E),
             Tanh => math::tanh(x, &math::PRECISE, exp2, reciprocal),
             Erf => math::erf(x, &math::PRECISE, exp2),
             _ => return None,

@@ -18,7 +18,10 @@ fn sweep() -> Vec<f32> {
     let quarter_turns = (1..2000)
         .flat_map(|turns| [turns, 331 * turns])
         .map(|turns| (f64::from(turns) * std::f64::consts::FRAC_PI_2) as f32);
-    let points = thresholds.into_iter().chain([149.5, 150.0, 1048576.0, f32::INFINITY]).chain(quarter_turns);
+    let points = thresholds
+        .into_iter()
+        .chain([1.5, 2.0, 4.0, 10.2, 89.41599, 149.5, 150.0, 1048576.0, 268435456.0, f32::INFINITY])
+        .chain(quarter_turns);
     let neighbours = points.flat_map(|x| [x.next_down(), x, x.next_up()]).flat_map(|x| [x, -x]);
     neighbours.chain((0..=u32::MAX).step_by(stride()).map(f32::from_bits)).collect()
 }
@@ -62,7 +65,32 @@ fn each_function_stays_within_its_ulps() {
     let inputs = [sweep()];
     let exponentials = [(Exp, 1.0), (Exp2, 1.0), (Expm1, 2.0), (Tanh, 2.0), (Erf, 2.0)];
     let others = [(Log, 1.0), (Log2, 1.5), (Log10, 1.5), (Log1p, 1.5), (Sin, 2.0), (Cos, 2.0)];
-    for (op, ulps) in exponentials.into_iter().chain(others) {
+    let circular = [(Tan, 1.5), (Asin, 2.0), (Acos, 1.5), (Atan, 2.0)];
+    let hyperbolic = [(Sinh, 2.0), (Cosh, 2.0), (Asinh, 2.0), (Acosh, 2.0), (Atanh, 2.0)];
+    for (op, ulps) in [&exponentials[..], &others, &circular, &hyperbolic, &[(Erfc, 1.0)]].concat() {
+        check(op, false, &inputs, |_, exact| ulps * ulp(exact));
+    }
+    // The C library has the negative arguments.
+    check(Lgamma, false, &[inputs[0].iter().map(|x| x.abs()).collect()], |_, exact| 0.6 * ulp(exact));
+}
+
+/// Beside each of `values`, another of any size, or one that is larger or smaller by a modest factor.
+fn partners(values: &[f64]) -> Vec<f64> {
+    let partner = |(at, &x): (usize, &f64)| match at % 4 {
+        0 => values[at * 7919 % values.len()],
+        1 => x / (at % 1000) as f64,
+        2 => x * (at as f64).sin() * 3.0,
+        _ => x / (at as f64 * 37.3),
+    };
+    values.iter().enumerate().map(partner).collect()
+}
+
+#[test]
+fn functions_of_two_operands_stay_within_their_ulps() {
+    let first = sweep();
+    let second = partners(&Vec::from_iter(first.iter().map(|&x| f64::from(x)))).iter().map(|&y| y as f32).collect();
+    let inputs = [first, second];
+    for (op, ulps) in [(ScalarOp::Atan2, 2.0), (ScalarOp::Hypot, 1.5), (ScalarOp::Rem, 0.0)] {
         check(op, false, &inputs, |_, exact| ulps * ulp(exact));
     }
 }
@@ -75,14 +103,22 @@ fn f64_functions_stay_near_the_c_library() {
     let ordinary = (-80_000..80_000).flat_map(|step| [0.00933, 0.000031].map(|size| f64::from(step) * size));
     let quarter_turns = (1..2000).map(|turns| f64::from(331 * turns) * std::f64::consts::FRAC_PI_2);
     let inputs: Vec<f64> = quarter_turns.chain(ordinary).chain(every_exponent).collect();
-    for (op, ulps) in [(Exp, 1), (Log, 1), (Log1p, 2), (Expm1, 2), (Sin, 2), (Cos, 2), (Tanh, 4)] {
-        let entry = elementwise(&target, &[DType::F64], LANES, |x| vec![x[0].builder.map(op, x)]);
-        let mut buffers = [Buffer::new(DType::F64, inputs.clone()), Buffer::zeros(DType::F64, inputs.len())];
+    let bounds: [(u64, &[ScalarOp]); 4] = [
+        (0, &[Rem]),
+        (1, &[Exp, Exp2, Log, Log2, Hypot, Acos, Atan]),
+        (2, &[Log10, Log1p, Expm1, Sin, Cos, Tan, Asin, Atan2, Sinh, Cosh, Asinh, Acosh, Atanh, Erf]),
+        (4, &[Tanh, Erfc]),
+    ];
+    for (op, ulps) in bounds.into_iter().flat_map(|(ulps, ops)| ops.iter().map(move |&op| (op, ulps))) {
+        let entry = elementwise(&target, &[DType::F64; 2], LANES, |x| vec![x[0].builder.map(op, &x[..op.arity()])]);
+        let operands = [inputs.clone(), partners(&inputs), vec![0.0; inputs.len()]];
+        let mut buffers = operands.map(|values| Buffer::new(DType::F64, values));
         run(&entry, &target, &mut buffers, &[], inputs.len() / LANES);
-        for (at, &x) in inputs[..inputs.len() / LANES * LANES].iter().enumerate() {
-            let (expected, actual) = (op.evaluate(&[x.into()], DType::F64, DType::F64), buffers[1].get(at));
+        for at in 0..inputs.len() / LANES * LANES {
+            let operands = [0, op.arity() - 1].map(|input| buffers[input].get(at));
+            let (expected, actual) = (op.evaluate(&operands, DType::F64, DType::F64), buffers[2].get(at));
             let distance = actual.to_bits(DType::F64).abs_diff(expected.to_bits(DType::F64));
-            assert!(actual == expected || distance <= ulps, "{op}({x:e}) is {expected}, not {actual}");
+            assert!(actual == expected || distance <= ulps, "{op}{operands:?} is {expected}, not {actual}");
         }
     }
 }
@@ -112,11 +148,14 @@ fn logarithms_of_exact_powers_are_exact() {
     let target = cpus().next().unwrap();
     for (op, base, powers) in [(ScalarOp::Log2, 2f64, -149..128), (ScalarOp::Log10, 10.0, -37..39)] {
         let powers: Vec<i32> = powers.cycle().take(20 * LANES).collect();
-        let inputs = Buffer::new(DType::F32, powers.iter().map(|&power| base.powi(power)));
-        let mut buffers = [inputs, Buffer::zeros(DType::F32, powers.len())];
-        run(&kernel(&target, op, false), &target, &mut buffers, &[], 20);
-        for (at, &power) in powers.iter().enumerate() {
-            assert_eq!(buffers[1].get(at), Scalar::Float(power.into()), "{op}");
+        for dtype in [DType::F32, DType::F64] {
+            let inputs = Buffer::new(dtype, powers.iter().map(|&power| base.powf(power.into())));
+            let mut buffers = [inputs, Buffer::zeros(dtype, powers.len())];
+            let entry = elementwise(&target, &[dtype], LANES, |x| vec![x[0].builder.map(op, x)]);
+            run(&entry, &target, &mut buffers, &[], 20);
+            for (at, &power) in powers.iter().enumerate() {
+                assert_eq!(buffers[1].get(at), Scalar::Float(power.into()), "{op} in {dtype}");
+            }
         }
     }
 }
@@ -125,7 +164,10 @@ fn logarithms_of_exact_powers_are_exact() {
 fn the_common_functions_call_no_library() {
     use ScalarOp::*;
     let target = cpus().next().unwrap();
-    for op in [Exp, Exp2, Expm1, Pow, Log, Log2, Log10, Log1p, Tanh, Erf] {
+    let arcs = [Asin, Acos, Atan, Atan2, Asinh, Acosh, Atanh];
+    for op in
+        [Exp, Exp2, Expm1, Pow, Log, Log2, Log10, Log1p, Sinh, Cosh, Tanh, Erf, Erfc, Hypot].into_iter().chain(arcs)
+    {
         assert!(!emit(&kernel(&target, op, false), &target, Format::Mlir).unwrap().contains("libm"), "{op}");
     }
 }

@@ -54,6 +54,28 @@ pub fn exp(x: Val) -> Val {
     scale(beyond_linear(r).fma(r, 1.0).fma(r, 1.0), bits, x.lt(lowest))
 }
 
+/// `e^x / 2` for `x >= 0`, which is finite a little further than `e^x`.
+pub(super) fn half_exp(x: Val) -> Val {
+    let format = Format::of(x);
+    let highest = format.choose(90.0, 711.0);
+    let (bits, r) = reduce(x.replace_where(x.gt(highest), highest), 2.0 * format.bias - 1.0);
+    scale(beyond_linear(r).fma(r, 1.0).fma(r, 1.0), bits, x.lt(0.0))
+}
+
+/// `factor * e^(-x^2)` in `f64`, for `|x| < 28`, to the precision of `dtype`. The square is not rounded.
+pub(super) fn times_gaussian<'b>(factor: Val<'b>, x: Val<'b>, dtype: DType) -> Val<'b> {
+    let (format, square) = (Format::of(x), x * x);
+    let (bits, r) = reduce(-square, 2.0 * format.bias);
+    let (r, beyond) = match dtype {
+        DType::F64 => {
+            let r = r - x.fma(x, -square);
+            (r, beyond_linear(r))
+        }
+        _ => (r, polynomial(r, EXP)),
+    };
+    scale(beyond.fma(r * r, r).fma(factor, factor), bits, square.gt(746.0))
+}
+
 pub fn expm1(x: Val) -> Val {
     let format = Format::of(x);
     let (lowest, highest) = format.choose((-18.0, 89.0), (-38.0, 710.0));
@@ -64,13 +86,18 @@ pub fn expm1(x: Val) -> Val {
     x.abs().lt(1e-17).select(x, half + half)
 }
 
-/// For `f32`.
 pub fn exp2(x: Val) -> Val {
-    const LOWEST: f64 = -150.0;
-    let (format, bounded) = (Format::of(x), clamp(x, LOWEST, 128.0));
+    let format = Format::of(x);
+    let lowest = -format.bias - format.mantissa_bits as f64;
+    let bounded = clamp(x, lowest, format.bias + 1.0);
+    let series: Vec<f64> = (1..=13).map(|power| LN_2.powi(power as i32) / factorial(power)).collect();
     let rounder = format.rounder() + 2.0 * format.bias;
     let r = bounded - (bounded + rounder - rounder);
-    scale(polynomial(r, EXP2).fma(r, 1.0), (bounded + rounder).bitcast(format.int), x.lt(LOWEST))
+    scale(
+        polynomial(r, format.choose(EXP2, &series)).fma(r, 1.0),
+        (bounded + rounder).bitcast(format.int),
+        x.lt(lowest),
+    )
 }
 
 /// `exp2` with subnormal results flushed to zero, which takes a single factor.

@@ -1,6 +1,6 @@
 //! Logarithms: the exponent from the bits, plus a polynomial in the mantissa.
 
-use std::f64::consts::{FRAC_1_SQRT_2, LN_2};
+use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E, LOG10_2, LOG10_E};
 
 use primfuse_dialects::{DType, Scalar, Val};
 
@@ -12,6 +12,19 @@ const LOG: &[f64] =
 /// `log2(1 + f) / s` as a function of `s^2`, where `s = f / (2 + f)`, to 5e-12.
 const LOG2_WIDE: &[f64] =
     &[2.88539008179008, 0.9617966733500911, 0.5770835832647287, 0.41167282720444265, 0.34072800183941215];
+
+/// A number as the nearest `f64` and what that leaves.
+type Factor = (f64, f64);
+
+/// The logarithms of `e` and of 2, to one base.
+pub struct Base {
+    of_e: Factor,
+    of_two: Factor,
+}
+
+pub const NATURAL: Base = Base { of_e: (1.0, 0.0), of_two: (LN_2, 2.3190468138462996e-17) };
+pub const BINARY: Base = Base { of_e: (LOG2_E, 2.0355273740931033e-17), of_two: (1.0, 0.0) };
+pub const DECIMAL: Base = Base { of_e: (LOG10_E, 1.098319650216765e-17), of_two: (LOG10_2, -2.8037281277851704e-18) };
 
 /// `n` and `f` such that a positive, finite `x` is `2^n (1 + f)`, with `1 + f` between `sqrt(1/2)` and `sqrt(2)`.
 fn reduce(x: Val) -> (Val, Val) {
@@ -39,23 +52,22 @@ fn with_special_cases<'b>(x: Val<'b>, result: Val<'b>) -> Val<'b> {
 }
 
 /// `factor * x + addend`, with the bits of `factor` that do not fit its dtype added first.
-fn add_product<'b>(factor: f64, x: Val<'b>, addend: Val<'b>) -> Val<'b> {
-    let low = factor - Scalar::Float(factor).cast(x.dtype()).as_f64();
+fn add_product<'b>((factor, beyond): Factor, x: Val<'b>, addend: Val<'b>) -> Val<'b> {
+    let low = factor - Scalar::Float(factor).cast(x.dtype()).as_f64() + beyond;
     x.fma(factor, if low == 0.0 { addend } else { x.fma(low, addend) })
 }
 
-/// `factor * ln(x)`.
-pub fn log(x: Val, factor: f64) -> Val {
+pub fn log<'b>(x: Val<'b>, base: &Base) -> Val<'b> {
     let (n, f) = reduce(x);
-    let of_mantissa = add_product(factor, f, beyond_linear(f) * factor);
-    with_special_cases(x, add_product(factor * LN_2, n, of_mantissa))
+    let of_mantissa = add_product(base.of_e, f, beyond_linear(f) * base.of_e.0);
+    with_special_cases(x, add_product(base.of_two, n, of_mantissa))
 }
 
 pub fn log1p(x: Val) -> Val {
     let sum = x + 1.0;
     let (n, f) = reduce(sum);
     let lost_in_sum = (x - (sum - 1.0)) / sum;
-    let result = add_product(LN_2, n, f + (beyond_linear(f) + lost_in_sum));
+    let result = add_product(NATURAL.of_two, n, f + (beyond_linear(f) + lost_in_sum));
     x.eq(0.0).select(x, with_special_cases(sum, result))
 }
 

@@ -1,19 +1,28 @@
 //! Elementary functions as straight-line arithmetic, which works on any number of lanes.
 //!
 //! Each `f32` polynomial is a minimax fit for the relative error of its function's result, with the coefficients
-//! rounded one at a time from the lowest. `f64` uses Taylor series. `docs/codegen.md` lists the errors, and the tests
+//! rounded one at a time from the lowest. `f64` uses Taylor series where they are short enough, and
+//! otherwise such fits. `docs/codegen.md` lists the errors, and the tests
 //! hold them.
 
+mod algebraic;
+mod arcs;
 mod exponential;
+mod gamma;
+mod hyperbolic;
 mod logarithm;
 mod sigmoids;
 mod trigonometric;
 
+pub(super) use algebraic::{hypot, remainder};
+pub(super) use arcs::{acos, asin, atan, atan2};
 pub(super) use exponential::{exp, exp2, exp2_flushed, expm1, pow};
-pub(super) use logarithm::{log, log1p};
-use primfuse_dialects::{DType, Val};
-pub(super) use sigmoids::{APPROXIMATE, PRECISE, erf, tanh, tanh_in_f64};
-pub(super) use trigonometric::sin_or_cos;
+pub(super) use gamma::lgamma;
+pub(super) use hyperbolic::{acosh, asinh, atanh, cosh, sinh};
+pub(super) use logarithm::{BINARY, DECIMAL, NATURAL, log, log1p};
+use primfuse_dialects::{DType, KernelOp, ScalarOp, Val};
+pub(super) use sigmoids::{APPROXIMATE, PRECISE, erf, erf_in_f64, erfc, tanh, tanh_in_f64};
+pub(super) use trigonometric::{sin_or_cos, tan};
 
 /// How a float dtype lays out its bits.
 #[derive(Clone, Copy)]
@@ -62,4 +71,20 @@ fn polynomial<'b>(x: Val<'b>, coefficients: &[f64]) -> Val<'b> {
 fn clamp(x: Val, low: f64, high: f64) -> Val {
     let x = x.replace_where(x.lt(low), low);
     x.replace_where(x.gt(high), high)
+}
+
+/// `usual`, but for the `rare` lanes. A vector that has one takes a branch to the C library's `op`.
+fn calling_library_where<'b>(rare: Val<'b>, op: ScalarOp, operands: &[Val<'b>], usual: Val<'b>) -> Val<'b> {
+    let builder = usual.builder;
+    let mended = builder.region(Vec::new(), |_| vec![rare.select(builder.map(op, operands), usual)]);
+    let regions = vec![mended, builder.region(Vec::new(), |_| vec![usual])];
+    builder.op_with(KernelOp::If, &[any(rare)], vec![usual.ty()], regions)[0]
+}
+
+fn any(mut flags: Val) -> Val {
+    while flags.lanes() > 1 {
+        let (lanes, half) = (flags.lanes(), flags.lanes().div_ceil(2));
+        flags = flags.pick(0..half) | flags.pick(lanes - half..lanes);
+    }
+    flags
 }
