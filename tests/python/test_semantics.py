@@ -49,6 +49,28 @@ def test_equals_eager_exactly(place, case):
     check(place, fn, *args, exact=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], ids=str)
+def test_integer_powers_wrap_as_in_eager(place, dtype):
+    limits = torch.iinfo(dtype)
+    base, exponent = torch.randint(limits.min, limits.max, (2, 4001)) >> torch.randint(limits.bits, (2, 4001))
+    check(place, lambda a, b: a**b, base.to(dtype), exponent.to(dtype), exact=True, launches=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_inverse_error_functions_are_accurate_in_their_tails(place, dtype):
+    small = torch.logspace(-323, 0, 3001, dtype=torch.float64).to(dtype)
+    x = torch.cat([torch.linspace(-1, 1, 1001, dtype=dtype), small, 1 - small, tiled(2.0, -INF, NAN, dtype=dtype)])
+    x = x.to(place.device)
+
+    def inverses(x):
+        return x.erfinv(), torch.special.ndtri(x)
+
+    eps, subnormal_step = torch.finfo(dtype).eps, torch.finfo(dtype).eps * torch.finfo(dtype).tiny
+    for got, want in zip(place.compile(inverses)(x), inverses(x.double()), strict=True):
+        torch.testing.assert_close(got.double(), want, rtol=12 * eps, atol=subnormal_step, equal_nan=True)
+    assert primfuse.stats().kernels_launched == 1
+
+
 def test_views_launch_nothing(place):
     check(place, lambda x: (x.t(), x[1:, ::2], x.view(-1), x.expand(2, 4, 6)), torch.randn(4, 6), launches=0)
 

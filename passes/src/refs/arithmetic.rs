@@ -200,15 +200,26 @@ pub(super) fn pow<'b>(base: Operand<'b>, exponent: Operand<'b>) -> Result<Val<'b
             whole_power(x, number.as_i64() as u64)
         }
         None if dtype.is_float() => x.pow(y),
-        None => {
-            let factors = (0..8 * dtype.size() as i64).zip(squares(x));
-            let power =
-                factors.fold(x.constant(1), |power, (bit, square)| power * ((y >> bit) & 1).ne(0).select(square, 1));
-            // Only 1 and -1 have a reciprocal that is not truncated to zero.
-            power.replace_where(y.lt(0) & x.abs().ne(1), 0)
-        }
+        // Only 1 and -1 have a reciprocal that is not truncated to zero.
+        None => wrapping_power(x, y).replace_where(y.lt(0) & x.abs().ne(1), 0),
     };
     Ok(power.to(dtype))
+}
+
+/// An integer to a power, by squaring for the exponent's low bits and by the binomial theorem for the others.
+///
+/// After `k` squarings an even base has wrapped to 0. An odd one is `1 + e`, where `2^(k + 2)` divides `e`, so `k` is
+/// chosen to make `e^4` wrap to 0.
+fn wrapping_power<'b>(x: Val<'b>, y: Val<'b>) -> Val<'b> {
+    /// Three times this wraps to 1.
+    const THIRD: i64 = 0xaaaa_aaaa_aaaa_aaab_u64 as i64;
+    let squarings = if x.dtype().size() == 8 { 14 } else { 6 };
+    let (low, square) = (0..squarings).fold((x.constant(1), x), |(power, square), bit| {
+        (power * (y & (1i64 << bit)).ne(0).select(square, 1), square * square)
+    });
+    let (n, e) = (y >> squarings, square - 1);
+    let high = n * e * ((n - 1) * (e >> 1) * ((n - 2) * e * THIRD + 1) + 1) + 1;
+    low * high.replace_where(square.eq(0) & n.ne(0), 0)
 }
 
 /// `x` to a constant power, by repeated squaring.

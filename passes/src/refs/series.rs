@@ -17,9 +17,14 @@ pub(super) fn fitted<'b>(x: Val<'b>, ends: [f64; 2], function: impl Fn(f64) -> f
     let cosine =
         |degree: usize, node: usize| (PI * (degree * (2 * node + 1) % (4 * NODES)) as f64 / (2 * NODES) as f64).cos();
     let samples: Vec<f64> = (0..NODES).map(|node| function(middle + radius * cosine(1, node))).collect();
-    let coefficient =
-        |degree| (0..NODES).map(|node| samples[node] * cosine(degree, node)).sum::<f64>() * 2.0 / NODES as f64;
-    let chebyshev: Vec<f64> = (0..NODES).map(coefficient).collect();
+    // Each term is taken off the samples once it is known, and a second round mends the roundings of the first.
+    let (mut rest, mut chebyshev) = (samples.clone(), vec![0.0; NODES]);
+    for degree in (0..NODES).chain(0..NODES) {
+        let amount = (0..NODES).map(|node| rest[node] * cosine(degree, node)).sum::<f64>() * 2.0 / NODES as f64;
+        let height = if degree == 0 { amount / 2.0 } else { amount };
+        (0..NODES).for_each(|node| rest[node] = cosine(degree, node).mul_add(-height, rest[node]));
+        chebyshev[degree] += amount;
+    }
 
     let scale = samples.iter().fold(0.0, |largest: f64, sample| largest.max(sample.abs()));
     let negligible = scale * if x.dtype() == DType::F64 { f64::EPSILON } else { f64::from(f32::EPSILON) / 16.0 };

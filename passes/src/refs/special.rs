@@ -12,8 +12,8 @@ pub(super) fn register(table: &mut Table) {
         digamma | special_digamma | special_psi(self) => floating(digamma);
         polygamma | special_polygamma(n, self) => polygamma;
         special_zeta(self, other) => arithmetic::floating(zeta);
-        erfinv | special_erfinv(self) => floating(|y| inverse_erf(y.abs(), 1.0 - y.abs()).copysign(y));
-        special_ndtri(self) => floating(|p| inverse_erf(p.fma(2.0, -1.0).abs(), p.min(1.0 - p) * 2.0).copysign(p - 0.5) * SQRT_2);
+        erfinv | special_erfinv(self) => floating(erfinv);
+        special_ndtri(self) => floating(ndtri);
         special_ndtr(self) => floating(|x| (x * -FRAC_1_SQRT_2).erfc() * 0.5);
         special_log_ndtr(self) => floating(log_ndtr);
         special_erfcx(self) => floating(erfcx);
@@ -98,31 +98,65 @@ fn polygamma<'b>(order: i64, x: Val<'b>) -> Result<Val<'b>> {
     })(x))
 }
 
-/// The non-negative `x` whose `erf` is `y` and whose `erfc` is `rest`. Whichever is smaller must be accurate.
-fn inverse_erf<'b>(y: Val<'b>, rest: Val<'b>) -> Val<'b> {
-    // Winitzki's approximation, within 0.2%.
-    const SHAPE: f64 = 0.147;
-    let depth = (-(rest * (2.0 - rest)).log()).max(0.0);
-    let pivot = depth.fma(-0.5, 2.0 / (PI * SHAPE));
-    let guess = ((pivot * pivot + depth / SHAPE).sqrt() - pivot).max(0.0).sqrt();
-    // Newton's method on `erf` in the middle, and on the logarithm of `erfc` in the tail.
-    let refine = |x: Val<'b>, _| {
-        let central = (y - x.erf()) * (x * x).exp();
-        let tail = (scaled_erfc(x).log() - x.fma(x, rest.log())) * scaled_erfc(x);
-        y.lt(0.5).select(central, tail).fma(1.0 / FRAC_2_SQRT_PI, x)
+/// How far out `1 - rest` lies, as `-ln(1 - erf^2)`. It is about the square of the inverse error function.
+fn depth(rest: Val) -> Val {
+    -(rest * (2.0 - rest)).log()
+}
+
+fn erfinv(y: Val) -> Val {
+    inverse_erf(y.abs(), depth(1.0 - y.abs())).copysign(y)
+}
+
+fn ndtri(p: Val) -> Val {
+    // Unlike `1 - y`, a probability can be as small as any float.
+    let (depth, deepest) = (depth(p.min(1.0 - p) * 2.0), if p.dtype() == DType::F64 { 745.0 } else { 104.0 });
+    let ends = [tail_end(p), deepest].map(f64::ln);
+    let beyond = fitted(depth.log(), ends, |log| root_at(log.exp()) / (log / 2.0).exp()) * depth.sqrt();
+    let is_beyond = depth.gt(tail_end(p)) & depth.lt(f64::INFINITY);
+    is_beyond.select(beyond, inverse_erf(p.fma(2.0, -1.0).abs(), depth)).copysign(p - 0.5) * SQRT_2
+}
+
+/// The greatest depth of a float below 1.
+fn tail_end(x: Val) -> f64 {
+    if x.dtype() == DType::F64 { 36.1 } else { 16.0 }
+}
+
+/// The non-negative `x` whose `erf` is `y`, for a `depth` that is infinite or at most [`tail_end`].
+fn inverse_erf<'b>(y: Val<'b>, depth: Val<'b>) -> Val<'b> {
+    const TAIL_START: f64 = 4.0;
+    let central = fitted(depth, [0.0, TAIL_START], |depth| root_at(depth) / erf_at(depth)) * y;
+    let ends = [TAIL_START, tail_end(y)].map(f64::sqrt);
+    let tail = fitted(depth.sqrt(), ends, |root| root_at(root * root));
+    depth.lt(TAIL_START).select(central, tail).replace_where(depth.eq(f64::INFINITY), f64::INFINITY)
+}
+
+fn erf_at(depth: f64) -> f64 {
+    (-(-depth).exp_m1()).sqrt()
+}
+
+/// The inverse error function at `depth`, by Newton's method on the logarithm of `erfc`, which is concave.
+fn root_at(depth: f64) -> f64 {
+    let wanted = -depth - erf_at(depth).ln_1p();
+    let refine = |x: f64, _| {
+        let scaled = exact_scaled_erfc(x);
+        let log_erfc = if x < 0.5 { (-libm::erf(x)).ln_1p() } else { x.mul_add(-x, scaled.ln()) };
+        x + (log_erfc - wanted) * scaled / FRAC_2_SQRT_PI
     };
-    (0..if y.dtype() == DType::F64 { 3 } else { 2 }).fold(guess, refine).replace_where(rest.eq(0.0), f64::INFINITY)
+    (0..6).fold(depth.sqrt(), refine)
+}
+
+fn exact_scaled_erfc(x: f64) -> f64 {
+    match x {
+        ..2.0 => (x * x).exp() * libm::erfc(x),
+        _ => integral(6.5, |t| (-t * t).exp() / (x * x + t * t)) * 2.0 * x / PI,
+    }
 }
 
 /// `exp(x * x) * erfc(x)` for `x >= 0`.
 fn scaled_erfc(x: Val) -> Val {
     const KNEE: f64 = 4.0;
-    let exact = |x: f64| match x {
-        ..2.0 => (x * x).exp() * libm::erfc(x),
-        _ => integral(6.5, |t| (-t * t).exp() / (x * x + t * t)) * 2.0 * x / PI,
-    };
     // Over `1 / (x + KNEE)`, the function times `x + 1/2` is smooth all the way to infinity.
-    let smooth = |u: f64| exact(1.0 / u - KNEE) * (1.0 / u - KNEE + 0.5);
+    let smooth = |u: f64| exact_scaled_erfc(1.0 / u - KNEE) * (1.0 / u - KNEE + 0.5);
     fitted(1.0 / (x + KNEE), [0.0, 1.0 / KNEE], smooth) / (x + 0.5)
 }
 
