@@ -1,6 +1,14 @@
-//! Seeing through a copy in memory, to the value that it stores.
+//! Copies in memory: which ops cannot tell one from its original, and the value that one stores.
 
 use primfuse_dialects::{Builder, Expr, Op, OpKind, Prim, TensorType, Val, Value};
+
+/// Whether `op` is known neither to write its operands, nor to keep them or return views of them.
+pub(crate) fn is_library_call(op: &Op) -> bool {
+    let OpKind::Aten(call) = &op.kind else { return false };
+    let name = call.name.strip_prefix("aten.").and_then(|name| name.split('.').next()).unwrap_or_default();
+    matches!(name, "mm" | "addmm" | "bmm" | "baddbmm" | "convolution" | "convolution_backward")
+        || name.starts_with("_scaled_dot_product_")
+}
 
 /// The `materialize` that `value` is, or is a view of.
 pub(crate) fn copy_behind<'f>(definitions: &[Option<&'f Op>], mut value: Value) -> Option<&'f Op> {

@@ -10,6 +10,7 @@ mod manager;
 mod padding;
 mod plan;
 mod refs;
+mod region;
 mod schedule;
 mod simplify;
 mod torchscript;

@@ -102,7 +102,15 @@ CUSTOM = [
     "{v} = Gate.apply({x}.sin(), {y})",
     "{v} = checkpoint(lambda x, y: (x @ y).sin(), {x}, {y}, use_reentrant=False)",
 ]
-INPUT_UPDATES = ["a.add_(1)", "a[..., 1:].mul_(2)", "a.add_(b.flip(3))", "b.mul_(-1); a.add_(0.5)"]
+INPUT_UPDATES = [
+    "a.add_(1)",
+    "a[..., 1:].mul_(2)",
+    "a.add_(b.flip(3))",
+    "b.mul_(-1); a.add_(0.5)",
+    "i = keep[0, :1].long(); a[:, :, i] = a[:, :, i + 1] * 2 + a[:, :, i]",
+    "a.diagonal(0, 2, 3).mul_(2); a[:, :, 0] += a[:, :, 1]; a[..., 2] -= 1",
+    "a[0, 0] += 1; a.index_add_(3, keep[0, :2].long(), b[..., :2] * 2)",
+]
 
 # Each makes {m}. The edits come before the attention, and the afterthoughts after it.
 MASKS = [

@@ -72,7 +72,11 @@ impl<'b> Decomposer<'b> {
         for (param, val) in builder.copy_params(function) {
             let is_tensor = val.ty().as_tensor().is_some();
             self.counterparts[param.index()] = Some(if is_tensor {
-                Counterpart::Tensor(self.context.input(with_modest_type(val)))
+                let val = with_modest_type(val);
+                if self.loans.written.contains(&param) {
+                    self.context.note_updated_input(val);
+                }
+                Counterpart::Tensor(self.context.input(val))
             } else {
                 Counterpart::Host(val)
             });

@@ -7,6 +7,7 @@ use primfuse_dialects::{Attr, Call, Effects, Error, Function, Location, Op, OpKi
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Counterpart, Decomposer, dispatch, invocation};
+use crate::copies::is_library_call;
 use crate::eager::Tensor;
 
 /// What holds memory: a storage, by its owner, or an object.
@@ -58,7 +59,7 @@ impl Loan<'_> {
 pub(super) struct Loans<'b> {
     by_view: FxHashMap<Holder, Loan<'b>>,
     /// The values that some call overwrites.
-    written: FxHashSet<Value>,
+    pub written: FxHashSet<Value>,
 }
 
 impl<'b> Loans<'b> {
@@ -134,6 +135,7 @@ impl<'b> Decomposer<'b> {
         // An update goes to a copy, because ops that read the old contents may be scheduled later.
         let operands = counterparts.iter().enumerate().map(|(position, counterpart)| match *counterpart {
             Counterpart::Tensor(tensor) if effects.writes.contains(&position) => tensor.cloned().in_memory(),
+            Counterpart::Tensor(tensor) if is_library_call(op) => tensor.for_library(),
             Counterpart::Tensor(tensor) => tensor.in_memory(),
             Counterpart::Host(val) => val,
         });

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use primfuse_dialects::{Attr, Builder, Call, Expr, Layout, Location, Prim, Result, TensorType, Val, Value, ensure};
+use primfuse_dialects::{Attr, Builder, Call, Expr, Layout, Location, Result, TensorType, Val, Value, ensure};
 use rustc_hash::FxHashMap;
 
 use super::lens::Lens;
@@ -16,9 +16,6 @@ use super::{Context, layout};
 pub(super) struct Memory {
     storages: Vec<Storage>,
     tensors: Vec<Entry>,
-    /// The values that are another with a part replaced, so that a write-back can be limited to that part.
-    patches: FxHashMap<Value, Patch>,
-
     /// The handles that an op such as `t_` has pointed at another view.
     rebound: FxHashMap<usize, usize>,
 }
@@ -41,13 +38,6 @@ struct Entry {
     parent: Option<(usize, Lens)>,
     /// The storage's contents when this view was last read, and what was read.
     cached: Option<(Value, Value)>,
-}
-
-#[derive(Clone)]
-struct Patch {
-    base: Value,
-    lens: Lens,
-    update: Value,
 }
 
 /// A tensor as eager sees it: a view of a storage that may be updated.
@@ -80,37 +70,12 @@ impl Context {
     /// Makes the updates of inputs visible to the caller, writing no more than the parts that changed.
     pub fn write_back_inputs(&self) {
         let inputs = |storage: &Storage| Some((storage.owner, storage.input?, storage.contents));
-        let mut pending: Vec<_> = self.memory.borrow().storages.iter().rev().filter_map(inputs).collect();
-        while let Some((id, old, new)) = pending.pop() {
+        let inputs: Vec<_> = self.memory.borrow().storages.iter().filter_map(inputs).collect();
+        for (id, old, new) in inputs.into_iter().filter(|(_, old, new)| old != new) {
             let target = self.tensor(id);
-            let Some(patches) = self.patches_between(old, new) else {
-                self.builder.set_location(&target.with_storage(|storage| storage.location.clone()));
-                self.builder.effect(Prim::WriteBack, &[target.returned(), self.builder.val(new)]);
-                continue;
-            };
-            let parts = patches.iter().map(|patch| {
-                let shape = self.builder.val(patch.update).shape();
-                let old = patch.lens.read(self.builder.val(patch.base), &shape);
-                (target.view(patch.lens.clone(), shape), old.value, patch.update)
-            });
-            let parts: Vec<_> = parts.collect();
-            if parts.iter().all(|(part, ..)| part.storage_id() == target.storage_id()) {
-                pending.extend(parts.into_iter().map(|(part, old, new)| (part.id, old, new)));
-            } else {
-                self.builder.effect(Prim::WriteBack, &[target.returned(), self.builder.val(new)]);
-            }
+            self.builder.set_location(&target.with_storage(|storage| storage.location.clone()));
+            self.write_back(target, old, new);
         }
-    }
-
-    /// The patches that turn `old` into `new`, last first.
-    fn patches_between(&self, old: Value, mut new: Value) -> Option<Vec<Patch>> {
-        let (memory, mut patches) = (self.memory.borrow(), Vec::new());
-        while new != old {
-            let patch = memory.patches.get(&new)?;
-            patches.push(patch.clone());
-            new = patch.base;
-        }
-        Some(patches)
     }
 
     fn new_storage(&self, contents: Val, ty: TensorType, stored: Option<Value>, input: Option<Value>) -> Tensor<'_> {
@@ -178,14 +143,15 @@ impl<'b> Tensor<'b> {
         while let Some((id, lens)) = target.entry().parent {
             target = Self { id, ..self };
             let base = target.read();
-            let patched = lens.write(base, update)?;
-            if patched.value > base.value.max(update.value) && !matches!(lens, Lens::Bitcast(_)) {
-                let patch = Patch { base: base.value, lens, update: update.value };
-                self.context.memory.borrow_mut().patches.insert(patched.value, patch);
-            }
+            let scatters = matches!(lens, Lens::Affine(_));
+            let patched = lens.write(if scatters { self.context.for_memory(base) } else { base }, update)?;
+            self.context.note_patch(patched, base, lens, update);
             update = patched;
         }
         self.builder().take_error()?;
+        if let Some(param) = self.input() {
+            self.context.note_updated_input(self.builder().val(param));
+        }
         let location = self.builder().location();
         self.with_storage(|storage| {
             (storage.contents, storage.stored, storage.location) = (update.value, None, location)
@@ -204,16 +170,24 @@ impl<'b> Tensor<'b> {
         if self.is_reinterpreted() {
             return self.cloned().in_memory();
         }
-        self.within(self.stored())
+        self.within(self.stored(|contents| contents))
     }
 
-    /// The current value of the storage's owner, in memory.
-    fn stored(self) -> Val<'b> {
+    /// As [`in_memory`](Self::in_memory), for a library op. That keeps nothing, so the memory may be updated later.
+    pub fn for_library(self) -> Val<'b> {
+        if self.is_reinterpreted() {
+            return self.in_memory();
+        }
+        self.within(self.stored(|contents| self.context.for_memory(contents)))
+    }
+
+    /// The current value of the storage's owner, in memory. If it is not there yet, it is stored in this `form`.
+    fn stored(self, form: impl FnOnce(Val<'b>) -> Val<'b>) -> Val<'b> {
         let (builder, owner) = (self.builder(), self.owner());
         let stored = self.with_storage(|storage| storage.stored).unwrap_or_else(|| {
             let here = builder.location();
             builder.set_location(&self.with_storage(|storage| storage.location.clone()));
-            let stored = owner.read().materialize(&owner.layout().strides).value;
+            let stored = form(owner.read()).materialize(&owner.layout().strides).value;
             builder.set_location(&here);
             self.with_storage(|storage| *storage.stored.insert(stored))
         });
@@ -239,8 +213,8 @@ impl<'b> Tensor<'b> {
     }
 
     /// The memory that the caller will find this view in, with the owner's dtype. An input stays where it is.
-    fn returned(self) -> Val<'b> {
-        self.within(self.input().map_or_else(|| self.stored(), |param| self.builder().val(param)))
+    pub(super) fn returned(self) -> Val<'b> {
+        self.within(self.input().map_or_else(|| self.stored(|contents| contents), |param| self.builder().val(param)))
     }
 
     /// The parameter, if this is a view of an input.

@@ -5,6 +5,7 @@
 pub(crate) mod layout;
 mod lens;
 mod memory;
+mod patches;
 mod sizes;
 
 use std::cell::{Cell, RefCell};
@@ -15,6 +16,7 @@ use rustc_hash::FxHashMap;
 pub(crate) use sizes::{SizeQueries, with_modest_type};
 
 use self::memory::Memory;
+use self::patches::Patches;
 
 /// PyTorch's switches for convolutions. They decide which bias and which layout are the faster, and no result.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,6 +44,7 @@ pub(crate) struct Context {
     pub deterministic: bool,
     pub convolutions: ConvolutionLibrary,
     memory: RefCell<Memory>,
+    patches: RefCell<Patches>,
     /// The types that the program states for the current op's results. They reveal PyTorch's default dtype.
     pub declared_types: RefCell<Vec<Type>>,
     /// Each device's seed for random numbers, drawn when it is first needed.
@@ -53,7 +56,7 @@ pub(crate) struct Context {
 impl Context {
     /// For building a function with the name and sizes of `header`.
     pub fn new(header: &Function) -> Self {
-        let (standalone, deterministic, convolutions, memory, declared_types, seeds, random_streams) =
+        let (standalone, deterministic, convolutions, memory, patches, declared_types, seeds, random_streams) =
             Default::default();
         Self {
             builder: Builder::new(header),
@@ -61,6 +64,7 @@ impl Context {
             deterministic,
             convolutions,
             memory,
+            patches,
             declared_types,
             seeds,
             random_streams,

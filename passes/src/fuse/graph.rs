@@ -110,7 +110,7 @@ impl<'f> Graph<'f> {
 
     /// The buffer that owns the storage of `buffer`.
     pub fn whole(&self, buffer: BufferId) -> BufferId {
-        if let Origin::Part { whole, .. } = self.buffers[buffer].origin { whole } else { buffer }
+        if let Origin::Part { whole, .. } = self.buffers[buffer].origin { self.whole(whole) } else { buffer }
     }
 
     /// Adds a unit after the writers of all that it reads or overwrites.
@@ -201,6 +201,11 @@ impl<'f> Graph<'f> {
                 self.add_edge(later, after);
             }
         }
+    }
+
+    /// Whether `later` must wait for `earlier`. A search that runs long answers yes.
+    pub fn waits_for(&self, later: UnitId, earlier: UnitId) -> bool {
+        self.units[earlier].successors.contains(&later) || self.has_indirect_path(earlier, later)
     }
 
     /// Whether `to` must wait for some other unit that waits for `from`. A search that runs long answers yes.

@@ -6,7 +6,7 @@
 //! 3. `merge` joins groups that touch the same elements at the same points, which removes most of that memory again.
 //!    `column_sums` then moves sums across rows into the kernels that hold those rows, and `epilogue` and `prologue`
 //!    join a product with the work after and before it.
-//! 4. `in_place` lets a write-back go straight to its input where no one still needs the old value.
+//! 4. `versions` lets a scatter update its base, and `in_place` a write-back its input, where no one still needs the old value.
 //!    `overwrite` does the same for a new result, with an operand that dies there.
 //! 5. `pack` orders the units and lets independent groups share a launch, and `emit` writes the program.
 
@@ -27,6 +27,8 @@ mod private;
 mod prologue;
 mod reuse;
 mod roots;
+mod takeover;
+mod versions;
 
 use primfuse_dialects::{Function, Location, Module, OpKind, Prim, Result, Targets};
 
@@ -64,6 +66,7 @@ pub fn fuse(function: &Function, targets: &Targets, donated_inputs: &[usize]) ->
     }
     column_sums::fold_column_sums(&mut graph, targets);
     graph.remove_dead_writes();
+    versions::share_buffers_of_versions(&mut graph);
     in_place::resolve_write_backs(&mut graph);
     overwrite::overwrite_dead_operands(&mut graph, donated_inputs);
     let launches = pack::order_and_pack(&graph);

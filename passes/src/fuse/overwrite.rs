@@ -5,7 +5,7 @@
 use primfuse_dialects::{Expr, Layout, Prim, TensorType, Value};
 
 use super::graph::{Graph, Origin, UnitId, Work};
-use super::reuse::is_library_call;
+use crate::copies::is_library_call;
 use crate::group::{BufferId, Group, Kind, Write};
 
 /// How the program uses one buffer, its parts included.

@@ -7,12 +7,7 @@
 use primfuse_dialects::{Function, Op, OpKind, Prim, TensorType, Value};
 use rustc_hash::FxHashMap;
 
-pub(super) fn is_library_call(op: &Op) -> bool {
-    let OpKind::Aten(call) = &op.kind else { return false };
-    let name = call.name.strip_prefix("aten.").and_then(|name| name.split('.').next()).unwrap_or_default();
-    matches!(name, "mm" | "addmm" | "bmm" | "baddbmm" | "convolution" | "convolution_backward")
-        || name.starts_with("_scaled_dot_product_")
-}
+use crate::copies::is_library_call;
 
 /// Who besides kernels and library ops sees a value's memory.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -9,6 +9,7 @@ use super::hidden::skip_hidden_reads;
 use super::lower::{Lowering, Values, interleave};
 use super::merge::merge_with_neighbours;
 use super::placement::{MAX_UNROLLED_REDUCTION, Placement, is_written_in_parts, place_values};
+use super::versions::scratch_scatters;
 use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Site, Write};
 
 /// Up to this many parts, a `cat`'s readers wait for each directly, and a refused fusion can name it.
@@ -20,8 +21,8 @@ pub(super) fn build_graph(function: &Function) -> Result<Graph<'_>> {
         placements: place_values(function),
         captures: FxHashMap::default(),
     };
-    let mut roots =
-        Roots { graph: Graph::new(function), values, destinations: FxHashMap::default(), filled: FxHashSet::default() };
+    let (destinations, filled, scratch) = (FxHashMap::default(), FxHashSet::default(), scratch_scatters(function));
+    let mut roots = Roots { graph: Graph::new(function), values, destinations, filled, scratch };
     function.body.params.iter().for_each(|&param| _ = roots.adopt(param));
     for op in &function.body.ops {
         roots.reserve_destination(op).map_err(|error| error.at(&op.location))?;
@@ -40,6 +41,8 @@ struct Roots<'f> {
     destinations: FxHashMap<*const Op, Home>,
     /// The destinations that are the home of a stored value, and so need no copy.
     filled: FxHashSet<BufferId>,
+    /// The scatters whose base need not be written.
+    scratch: FxHashSet<Value>,
 }
 
 impl<'f> Roots<'f> {
@@ -90,18 +93,30 @@ impl<'f> Roots<'f> {
         let strides = ty.layout.as_ref().map(|layout| layout.strides.clone()).unwrap_or_default();
         let own =
             if op.results.is_empty() { ty.with_layout(Layout { strides, offset: Expr::ZERO }) } else { ty.clone() };
-        let mut home = self.graph.add_buffer(own, Origin::Fresh);
+        let mut home = self.graph.add_buffer(own.clone(), Origin::Fresh);
         self.destinations.insert(op, home.clone());
 
         let mut value = op.operands[op.operands.len() - 1];
+        let mut is_earlier_version = false;
         while let Some(definition) = self.values.definitions[value.index()] {
             let ty = self.tensor(value)?;
             if self.values.is_stored(value) {
-                if ty.layout.is_none() && self.graph.homes[value.index()].is_none() {
-                    self.filled.insert(home.buffer);
-                    self.graph.homes[value.index()] = Some(home);
+                let is_scatter = matches!(definition.kind, OpKind::Prim(Prim::Scatter { .. }));
+                if ty.layout.is_some() || self.graph.homes[value.index()].is_some() || is_earlier_version && !is_scatter
+                {
+                    break;
                 }
-                break;
+                // Earlier versions lie as the last does, so that they can share its buffer.
+                if is_earlier_version {
+                    home.buffer = self.graph.add_buffer(own.clone(), Origin::Fresh).buffer;
+                }
+                self.filled.insert(home.buffer);
+                self.graph.homes[value.index()] = Some(home.clone());
+                if !is_scatter {
+                    break;
+                }
+                (value, is_earlier_version) = (definition.operands[0], true);
+                continue;
             }
             match &definition.kind {
                 OpKind::Prim(Prim::Permute { dims }) => {
@@ -185,6 +200,10 @@ impl<'f> Roots<'f> {
             let home = self.home_in_order(value, &Vec::from_iter(0..ty.rank()))?;
             return match op.kind {
                 OpKind::Prim(Prim::Cat { dim }) => self.write_parts(op, dim, &home),
+                _ if self.scratch.contains(&value) => {
+                    self.graph.add_unit(Work::Group(Group::default(), ty.device), &[], &[home.buffer], &op.location);
+                    self.scatter(op, &home)
+                }
                 _ => self.copy(source, &home, op).and_then(|()| self.scatter(op, &home)),
             };
         }

@@ -31,7 +31,7 @@ pub(super) fn register(table: &mut Table) {
         index_put | _unsafe_index_put(context, self, indices, values, accumulate = false) => index_put;
         _index_put_impl(context, self, indices, values, accumulate = false, unsafe = false) =>
             |cx, x, indices, values, accumulate, _: Ignored| index_put(cx, x, indices, values, accumulate);
-        index_fill(self, dim, index, value) => index_fill;
+        index_fill(context, self, dim, index, value) => index_fill;
     }
 }
 
@@ -156,7 +156,18 @@ pub(super) fn scattered<'b>(
         DType::F16 | DType::BF16 => DType::F32,
         _ => DType::I32,
     };
-    Ok(base.to(wide).scatter(updates.transfer(base.device()).to(dtype).to(wide), indices, combine).to(dtype))
+    let (base, updates) = (context.for_memory(base), updates.transfer(base.device()).to(dtype).to(wide));
+    let touched = indices.first().map_or(1, |index| base.builder.hint(&index.tensor().numel()));
+    // Beside a large base, only the places that are touched are widened, in scratch memory that is never filled.
+    if wide != dtype && context.scatters_beat_copy(base, 2, touched) {
+        let scratch = base.to(wide).constant(0).scatter(base.gather(indices, false).to(wide), indices, None);
+        return Ok(base.scatter(
+            scratch.scatter(updates, indices, combine).gather(indices, true).to(dtype),
+            indices,
+            None,
+        ));
+    }
+    Ok(base.to(wide).scatter(updates, indices, combine).to(dtype))
 }
 
 fn index_put<'b>(
@@ -211,10 +222,10 @@ fn index_add<'b>(
     write_slices(context, x, dim, index, source, Some(Combine::Sum))
 }
 
-fn index_fill<'b>(x: Val<'b>, dim: i64, index: Val<'b>, value: Operand<'b>) -> Result<Val<'b>> {
+fn index_fill<'b>(context: &Context, x: Val<'b>, dim: i64, index: Val<'b>, value: Operand<'b>) -> Result<Val<'b>> {
     let indices = slice_indices(x, dim, wrapped(index, &x.extent(axis(dim, x.rank())?)))?;
     let value = value.filling(&TensorType::new(x.dtype(), [], x.device()));
-    Ok(at_least_1d(x).scatter(value, &indices, None).reshape(&x.shape()))
+    Ok(context.for_memory(at_least_1d(x)).scatter(value, &indices, None).reshape(&x.shape()))
 }
 
 /// The part of `source` that a scatter with these indices reads.

@@ -49,7 +49,7 @@ pub(super) fn contract<'b>(operands: &[Tensor<'b>], [alpha, beta]: [Option<Scala
     let (context, mut vals) = (operands[0].context, Vec::new());
     // An addend is an op's first argument, and is put in memory first.
     let addend = operands.get(2).map(|addend| addend.in_memory());
-    vals.extend(operands[..2].iter().map(|factor| factor.in_memory()).chain(addend));
+    vals.extend(operands[..2].iter().map(|factor| factor.for_library()).chain(addend));
     context.stored(context.builder.op(Prim::Contract { alpha, beta }, &vals, ty.contiguous()))
 }
 

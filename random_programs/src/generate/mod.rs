@@ -1,6 +1,7 @@
 //! Random aten programs. An op is kept if it decomposes, so the `moves` need not know each op's rules.
 
 mod moves;
+mod table;
 
 use fastrand::Rng;
 use primfuse_dialects::{DType, Device, Expr, OpKind, TensorType};
@@ -14,6 +15,9 @@ const LARGE_EXTENTS: &[i64] = &[0, 31, 32, 33, 49, 64, 100, 128, 197, 256, 768, 
 /// Only large tensors reach the schedules for long rows, but small ones find other mistakes many times faster.
 pub(crate) const MAX_ELEMENTS: i64 = 120_000;
 const USUAL_MAX_ELEMENTS: i64 = 4000;
+
+/// One seed in so many updates parts of a table.
+const TABLE_PERIOD: u64 = 7;
 
 /// The ops that may return either zero when they are given both.
 const CHOOSE_A_ZERO: &[&str] = &["amax", "amin", "clamp", "max_pool2d", "maximum", "minimum", "relu", "scatter_reduce"];
@@ -58,7 +62,11 @@ impl Program {
         let moves: Vec<_> = MOVES.iter().flat_map(|&(weight, kind)| std::iter::repeat_n(kind, weight)).collect();
         // A few are long enough to reach the limits on what one kernel holds.
         let steps = if generator.one_in(64) { 32..96 } else { 2..16 };
-        for step in 0..generator.random.usize(steps) {
+        let has_table = seed % TABLE_PERIOD == TABLE_PERIOD - 1;
+        if has_table {
+            generator.update_a_table();
+        }
+        for step in 0..if has_table { 0 } else { generator.random.usize(steps) } {
             let x = if step == 0 || generator.one_in(12) { generator.unrelated_input() } else { generator.recent() };
             generator.pick(&moves)(&mut generator, &x);
         }

@@ -1,0 +1,194 @@
+"""Small updates of a large tensor cost what they touch, and kernels that differ only in an offset share their code."""
+
+import math
+import os
+import random
+import re
+
+import pytest
+import torch
+
+import primfuse
+from harness import check, relocate
+
+SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "0..12").split("..")))
+COLUMNS = 64
+
+
+def arguments(place, dtype=torch.float32):
+    """A table, indices that repeat, and a row for each. Small whole numbers keep every result exact."""
+    rows = 1 << 15 if place.device == "cuda" else 1 << 9
+    return (
+        torch.randint(-4, 5, (rows, COLUMNS)).to(dtype),
+        torch.tensor([4, 7, 4, 100, 0]),
+        torch.ones(5, COLUMNS, dtype=dtype),
+    )
+
+
+def largest_domain(place, fn, args):
+    """The most points of any kernel."""
+    report = primfuse.explain(fn, *relocate(args, place.device), options={"simulate": place.name == "simulator"})
+    domains = re.findall(r"domain\((.*)\)", report.ir("fused"))
+    return max(math.prod(map(int, re.findall(r"\d+", domain))) for domain in domains)
+
+
+def rows(w, i, g):
+    w[i] = w[i] * 2 + g
+
+
+def shifted_rows(w, i, g):
+    w[i + 1] = w[i] + g
+
+
+def twice(w, i, g):
+    w[i] = g
+    w[i + 1] += g
+
+
+def diagonal(w, _i, _g):
+    w.diagonal().add_(1)
+
+
+def mixed(w, i, g):
+    w[0] += g[0]
+    w[5] = w[0] * 2
+    w[i] += g
+    w[:, 2] = 0
+
+
+def old_and_new(w, i, g):
+    before = w[3:8] * 2
+    w[i] = g
+    return before + w[:5]
+
+
+def columns(w, _i, g):
+    torch._foreach_add_([w[:5, 0], w[:5, 1], w[:5, 2]], [g[:, 0], g[:, 1], g[:, 2]])
+
+
+def overlapping(w, _i, g):
+    w[0:5] += g
+    w[2:7] *= g + 1
+    w[4:9] -= g
+
+
+def layers(w, i, g):
+    cache = w.view(4, -1, COLUMNS)
+    for layer in range(3):
+        cache[layer].index_copy_(0, i, g)
+        g = g + cache[layer, 7]
+    return g
+
+
+def transposed(w, i, g):
+    w.t()[:, i] += g.t()
+    w.t()[:, i + 1] *= 2
+
+
+UPDATES = {
+    rows: 2,
+    shifted_rows: 2,
+    twice: 3,
+    diagonal: 1,
+    mixed: 6,
+    old_and_new: 3,
+    columns: 1,
+    overlapping: 2,
+    layers: 6,
+    transposed: 4,
+}
+
+
+@pytest.mark.parametrize("update", UPDATES, ids=lambda update: update.__name__)
+def test_an_update_costs_what_it_touches(place, update):
+    args = arguments(place)
+    check(place, update, *args, exact=True, launches=range(1, UPDATES[update] + 1))
+    assert largest_domain(place, update, args) <= args[0].numel() // 32
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int8])
+def test_narrow_sums_widen_only_what_they_touch(place, dtype):
+    def add(w, i, g):
+        w.index_add_(0, i, g)
+
+    args = arguments(place, dtype)
+    check(place, add, *args, exact=True, launches=3)
+    assert largest_domain(place, add, args) == args[2].numel()
+
+
+def test_narrow_sums_round_once(place):
+    table = torch.full_like(arguments(place, torch.bfloat16)[0], 256, device=place.device)
+    index, ones = torch.zeros(8, dtype=torch.int64, device=place.device), table.new_ones(8, COLUMNS)
+    place.compile(lambda w: w.index_add_(0, index, ones))(table)
+    assert table[0].eq(264).all() and table[1:].eq(256).all()
+
+
+def test_a_library_reads_each_version_in_place(place):
+    def between_products(w, i, g):
+        w[3:8] *= g + 1
+        first = w @ w[:COLUMNS]
+        w[i] = first[1].expand(5, -1).sign()
+        return first, w @ w[:COLUMNS]
+
+    args = arguments(place)
+    check(place, between_products, *args, exact=True, left=["aten.mm"], launches=2)
+    assert largest_domain(place, between_products, args) == args[2].numel()
+
+
+def test_an_old_version_that_is_needed_whole_survives(place):
+    def difference(w, i, g):
+        before = w.clone()
+        w[i] = g
+        return before, before.flip(0) - w
+
+    check(place, difference, *arguments(place), exact=True)
+
+
+def test_an_index_out_of_range_changes_nothing():
+    table = torch.arange(4096.0).view(-1, COLUMNS)
+    with pytest.raises(IndexError):
+        torch.compile(rows, backend="primfuse")(table, torch.tensor([9999]), torch.ones(1, COLUMNS))
+    assert torch.equal(table.flatten(), torch.arange(4096.0))
+
+
+STEPS = [
+    "w[i] = w[i] * 2 + r",
+    "w[i + {a}] = w[i] - w[{b}]",
+    "w[i] = r.expand(5, -1)",
+    "w.index_add_(0, i, g + r)",
+    "w[{a}] += r",
+    "w[{a}] = w[{b}] * 2",
+    "w[{a} : {a} + 5] -= g",
+    "w[{a} : {a} + 20 : 4] = w[{b} : {b} + 5] + 1",
+    "w[:, {a}] += w[:, {b}] * 2",
+    "w.diagonal({a}).mul_(-1)",
+    "w.view(4, -1, COLUMNS)[{a} % 4].index_add_(0, i, g)",
+    "w.view(-1)[{a} : {a} + COLUMNS] = r",
+    "w.t()[{a}, i] += 1",
+    "r = w[{a}] + 1",
+    "r = r - w[i].amax(0)",
+    "r = w.amin(0) + r",
+    "kept.append(w[{a} : {a} + 5] - r)",
+    "kept.append(w @ w[:COLUMNS].sign())",
+    "kept.append(w.sort(1).values[:3])",
+    "w = w + 0 if {a} == 0 else w",
+]
+
+
+def test_random_sequences_of_updates(place):
+    for seed in SEEDS:
+        draw = random.Random(seed)
+        steps = [
+            step.format(a=draw.randrange(8), b=draw.randrange(8)) for step in draw.choices(STEPS, k=draw.randint(2, 7))
+        ]
+        source = "\n    ".join(["def fn(w, i, g):", "r, kept = g[0] * 3, []", *steps, "return r, w[:9] * 1, kept"])
+        exec(source, scope := {"COLUMNS": COLUMNS})
+        args = arguments(place)
+        expected_args, actual_args = relocate(args, place.device), relocate(args, place.device)
+        expected = scope["fn"](*expected_args)
+        torch.compiler.reset()
+        actual = place.compile(scope["fn"], dynamic=seed % 5 == 4)(*actual_args)
+        torch.testing.assert_close(
+            (actual, actual_args), (expected, expected_args), rtol=0, atol=0, msg=f"{seed}: {source}"
+        )
+        assert primfuse.stats().kernels_launched
