@@ -192,3 +192,17 @@ def test_random_sequences_of_updates(place):
             (actual, actual_args), (expected, expected_args), rtol=0, atol=0, msg=f"{seed}: {source}"
         )
         assert primfuse.stats().kernels_launched
+
+
+@pytest.mark.parametrize(("width", "kernels"), [(8, 1), (7, 4)], ids=["aligned", "unaligned"])
+def test_the_slices_of_a_cat_share_their_code(place, width, kernels):
+    def gather(x):
+        return torch.cat([x[at * 3 * width : (at * 3 + 1) * width] * 2 for at in range(100)])
+
+    report = primfuse.explain(
+        gather, x := torch.randn(300 * width, device=place.device), options={"simulate": place.name == "simulator"}
+    )
+    assert report.ir("fused").count("\ngroup ") == kernels
+    if place.name != "cpu" and width == 8:
+        assert "align = 16" in report.ir("kernel")
+    check(place, gather, x.cpu(), exact=True)

@@ -12,6 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::graph::{Graph, Home, Origin, Work};
 use super::outline::{Body, Outlined};
 use super::pack::Action;
+use super::rebase::elements_from;
 use crate::group::{BufferId, Group, Kind, Reducer, Sites};
 
 pub(super) fn emit(graph: &Graph, actions: Vec<Action>) -> Result<Module> {
@@ -107,8 +108,14 @@ impl<'b> Emitter<'b, '_> {
     fn launch(&mut self, outlined: Vec<Outlined>) -> Result<()> {
         let (mut members, mut operands) = (Vec::new(), Vec::new());
         for Outlined { body, buffers, sizes } in outlined {
-            for buffer in buffers {
-                operands.push(self.buffer(buffer)?);
+            for (buffer, start) in buffers {
+                let rest = (start > 0).then(|| elements_from(&self.graph.buffers[buffer].ty, start)).flatten();
+                operands.push(match rest {
+                    Some(rest) => {
+                        self.view(&Home { buffer, strides: vec![Expr::ONE], offset: start.into() }, &[rest])?
+                    }
+                    None => self.buffer(buffer)?,
+                });
             }
             members.push(Member { function: self.function_of(body, &sizes)?, sizes });
         }

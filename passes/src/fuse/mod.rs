@@ -25,6 +25,7 @@ mod pack;
 mod placement;
 mod private;
 mod prologue;
+mod rebase;
 mod reuse;
 mod roots;
 mod takeover;

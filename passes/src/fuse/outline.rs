@@ -3,6 +3,7 @@
 use indexmap::IndexSet;
 use primfuse_dialects::{Atom, Expr, Scalar, Symbol, VarKind};
 
+use super::rebase::Starts;
 use crate::group::{BufferId, Copier, Group, Kind, Node, NodeId, Write};
 
 /// A group's code. Its buffers and symbols are numbered in order of first use.
@@ -18,7 +19,8 @@ pub(super) struct Body {
 /// A body with its arguments.
 pub(super) struct Outlined {
     pub body: Body,
-    pub buffers: Vec<BufferId>,
+    /// Each with the element that its pointer starts at.
+    pub buffers: Vec<(BufferId, i64)>,
     pub sizes: Vec<Expr>,
 }
 
@@ -52,7 +54,7 @@ pub(super) fn variables(group: &Group) -> Vec<Variable> {
 }
 
 /// Separates a group from its arguments, with the `lifted` variables among them.
-pub(super) fn outline(group: &Group, lifted: &[Variable]) -> Outlined {
+pub(super) fn outline(group: &Group, starts: &Starts, lifted: &[Variable]) -> Outlined {
     let lifts_extent = matches!(lifted.first(), Some(Variable::OuterExtent(_)));
     let (mut symbols, mut sizes): (Vec<Symbol>, Vec<Expr>) = Default::default();
     let mut argument = |value: Expr, min: Option<i64>| {
@@ -106,5 +108,6 @@ pub(super) fn outline(group: &Group, lifted: &[Variable]) -> Outlined {
         nodes: own.nodes.into_iter().collect(),
         writes: own.writes,
     };
-    Outlined { body, buffers: buffers.into_iter().collect(), sizes }
+    let buffers = buffers.into_iter().map(|buffer| (buffer, starts.get(&buffer).copied().unwrap_or(0))).collect();
+    Outlined { body, buffers, sizes }
 }

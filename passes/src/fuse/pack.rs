@@ -1,14 +1,15 @@
 //! The order of the units, and horizontal fusion: groups that are ready together share a launch.
 //!
-//! Groups that differ only in their outer extent and their constants also share one body.
+//! Groups that differ only in their outer extent, their constants and their offsets also share one body.
 
 use std::collections::BTreeSet;
 
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexMap;
 use primfuse_dialects::Device;
 
 use super::graph::{Graph, UnitId, Work};
 use super::outline::{Body, Outlined, Variable, outline, variables};
+use super::rebase::{Starts, rebased};
 use crate::group::Group;
 
 /// Each further body lengthens the kernel's compilation, and may raise the register count of all.
@@ -22,23 +23,14 @@ pub(super) enum Action {
 
 struct Candidate {
     group: Group,
+    starts: Starts,
     device: Device,
     /// Equal for groups that can share a body.
     family: usize,
 }
 
 pub(super) fn order_and_pack(graph: &Graph) -> Vec<Action> {
-    let mut families: IndexSet<Body> = IndexSet::new();
-    let mut candidate = |work: &Work| match work {
-        Work::Group(group, device) if !group.writes.is_empty() => {
-            let group = group.normalized(&|size| graph.sizes.hint(size)).coalesced();
-            let family = families.insert_full(outline(&group, &variables(&group)).body).0;
-            Some(Candidate { group, device: *device, family })
-        }
-        _ => None,
-    };
-    let candidates: Vec<Option<Candidate>> = graph.units.iter().map(|unit| candidate(&unit.work)).collect();
-
+    let candidates = candidates(graph);
     let mut waiting: Vec<usize> = graph.units.iter().map(|unit| unit.predecessors.len()).collect();
     let is_ready = |&unit: &UnitId| waiting[unit] == 0 && !matches!(graph.units[unit].work, Work::Merged(_));
     let mut ready: BTreeSet<UnitId> = (0..waiting.len()).filter(is_ready).collect();
@@ -51,14 +43,14 @@ pub(super) fn order_and_pack(graph: &Graph) -> Vec<Action> {
         if let Some(leader) = &candidates[first] {
             // Taking groups from beyond the next opaque op would keep their results alive for longer.
             let nearby = ready.iter().take_while(|&&unit| graph.units[unit].segment <= graph.units[first].segment);
-            let mut members: IndexMap<usize, Vec<&Group>> = IndexMap::new();
+            let mut members: IndexMap<usize, Vec<&Candidate>> = IndexMap::new();
             done.clear();
             for (unit, other) in nearby.filter_map(|&unit| Some((unit, candidates[unit].as_ref()?))) {
                 let both = |test: fn(&Group) -> bool| test(&leader.group) && test(&other.group);
                 let are_alike = both(|group| !group.is_reduction()) || both(Group::has_dots);
                 let has_room = members.contains_key(&other.family) || members.len() < MAX_BODIES;
                 if other.device == leader.device && (other.family == leader.family || are_alike && has_room) {
-                    members.entry(other.family).or_default().push(&other.group);
+                    members.entry(other.family).or_default().push(other);
                     done.push(unit);
                 }
             }
@@ -80,12 +72,40 @@ pub(super) fn order_and_pack(graph: &Graph) -> Vec<Action> {
     actions
 }
 
+/// For each unit, its group as it will be launched, if it has anything to do.
+fn candidates(graph: &Graph) -> Vec<Option<Candidate>> {
+    /// The starts of a family's first group, and whether another's differ.
+    type Offsets = (Vec<i64>, bool);
+    let mut families: IndexMap<Body, Offsets> = IndexMap::new();
+    let mut examine = |work: &Work| {
+        let Work::Group(group, device) = work else { return None };
+        let group = (!group.writes.is_empty()).then(|| group.normalized(&|size| graph.sizes.hint(size)).coalesced())?;
+        let moved = rebased(graph, &group);
+        let Outlined { body, buffers, .. } = match &moved {
+            Some((moved, starts)) => outline(moved, starts, &variables(moved)),
+            None => outline(&group, &Starts::default(), &variables(&group)),
+        };
+        let starts: Vec<i64> = buffers.into_iter().map(|(_, start)| start).collect();
+        let entry = families.entry(body);
+        let family = entry.index();
+        let (first, differ) = entry.or_insert_with(|| (starts.clone(), false));
+        *differ |= *first != starts;
+        Some((Candidate { group, starts: Starts::default(), device: *device, family }, moved))
+    };
+    let examined: Vec<_> = graph.units.iter().map(|unit| examine(&unit.work)).collect();
+    let choose = |(own, moved): (Candidate, Option<(Group, Starts)>)| match moved {
+        Some((group, starts)) if families[own.family].1 => Candidate { group, starts, ..own },
+        _ => own,
+    };
+    examined.into_iter().map(|own| own.map(choose)).collect()
+}
+
 /// Outlines a family with only what differs among its groups as arguments.
-fn share_a_body(family: &[&Group]) -> Vec<Outlined> {
-    let all: Vec<Vec<Variable>> = family.iter().map(|group| variables(group)).collect();
+fn share_a_body(family: &[&Candidate]) -> Vec<Outlined> {
+    let all: Vec<Vec<Variable>> = family.iter().map(|member| variables(&member.group)).collect();
     let differs: Vec<bool> = (0..all[0].len()).map(|at| all.iter().any(|own| own.get(at) != all[0].get(at))).collect();
     let lifted = |own: &[Variable]| {
         own.iter().zip(&differs).filter(|(_, differs)| **differs).map(|(own, _)| own.clone()).collect::<Vec<_>>()
     };
-    family.iter().zip(&all).map(|(group, own)| outline(group, &lifted(own))).collect()
+    family.iter().zip(&all).map(|(member, own)| outline(&member.group, &member.starts, &lifted(own))).collect()
 }

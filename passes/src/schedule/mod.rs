@@ -29,7 +29,7 @@ use primfuse_dialects::Stage;
 pub use program::schedule;
 
 /// The alignment in bytes of every allocation and opaque result, and of the inputs not listed as misaligned.
-const STORAGE_ALIGNMENT: i64 = 16;
+pub(crate) const STORAGE_ALIGNMENT: i64 = 16;
 
 /// How much of scheduling to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
