@@ -45,7 +45,7 @@ impl Region {
         Some(Self::new(start, group.axes.clone(), strides))
     }
 
-    /// Whether `address` provably lies outside: before or after the region, or between its steps, as another column does.
+    /// Whether `address` provably lies outside: before or after the region, or between its steps, like a column.
     pub fn excludes(&self, address: &Expr) -> bool {
         if (address - &self.start).is_negative() || (address - &self.end).is_non_negative() {
             return true;

@@ -120,7 +120,7 @@ impl Context {
         Region::are_apart(&mut Vec::from_iter(&regions), &self.builder.sizes())
     }
 
-    /// The least slice of `whole` that holds the `parts`, if they lie in slices along one dimension, and else all of it.
+    /// The least slice of `whole` that holds the `parts`, if they are sliced along one dimension, or else all of it.
     fn spanning(&self, parts: &[Part], whole: Val) -> Part {
         let bounds = |part: &Part| match part.path.first()? {
             (Lens::Slice { dim, start, step }, shape) => {

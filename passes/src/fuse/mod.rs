@@ -6,7 +6,7 @@
 //! 3. `merge` joins groups that touch the same elements at the same points, which removes most of that memory again.
 //!    `column_sums` then moves sums across rows into the kernels that hold those rows, and `epilogue` and `prologue`
 //!    join a product with the work after and before it.
-//! 4. `versions` lets a scatter update its base, and `in_place` a write-back its input, where no one still needs the old value.
+//! 4. `versions` lets a scatter update its base, and `in_place` a write-back its input, if no one needs the old value.
 //!    `overwrite` does the same for a new result, with an operand that dies there.
 //! 5. `pack` orders the units and lets independent groups share a launch, and `emit` writes the program.
 

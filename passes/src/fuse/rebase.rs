@@ -1,7 +1,7 @@
-//! Moves constant offsets from a group's indices into its pointers, so that groups which differ only in them share code.
+//! Moves constant offsets from a group's indices into its pointers, so that groups which differ in them share code.
 //!
-//! Only whole multiples of the storage's alignment move. The rest stays in the index, so a scheduler knows as much about
-//! alignment as before, and a thousand slices make at most as many kernels as a vector has lanes.
+//! Only whole multiples of the storage's alignment move. The rest stays in the index, so a scheduler knows as much
+//! about alignment as before, and a thousand slices make at most as many kernels as a vector has lanes.
 
 use primfuse_dialects::{Expr, Layout, TensorType};
 use rustc_hash::FxHashMap;

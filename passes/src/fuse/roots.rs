@@ -197,7 +197,14 @@ impl<'f> Roots<'f> {
         let (value, source) = (op.results[0], op.operands.first().copied().unwrap_or(op.results[0]));
         let (ty, source_ty) = (self.tensor(value)?, self.tensor(source)?);
         if is_written_in_parts(op) || matches!(op.kind, OpKind::Prim(Prim::Scatter { .. })) {
-            let home = self.home_in_order(value, &Vec::from_iter(0..ty.rank()))?;
+            let mut order = Vec::from_iter(0..ty.rank());
+            // A `cat` lies as its parts do, so that channels-last images stay so.
+            let homes = op.operands.iter().filter_map(|part| self.graph.homes[part.index()].as_ref());
+            let is_last = |part: &Home| ty.rank() > 2 && part.strides[1] == 1 && part.strides[ty.rank() - 1] != 1;
+            if is_written_in_parts(op) && homes.clone().next().is_some() && homes.clone().all(is_last) {
+                order[1..].rotate_left(1);
+            }
+            let home = self.home_in_order(value, &order)?;
             return match op.kind {
                 OpKind::Prim(Prim::Cat { dim }) => self.write_parts(op, dim, &home),
                 _ if self.scratch.contains(&value) => {

@@ -1,8 +1,8 @@
 //! One buffer taking over the memory of another, whose contents it replaces.
 //!
 //! That is right if every read of the old contents comes before the write that destroys them. Readers that do not wait
-//! for the first write are put before it. A read that is *late* can be *staged*: a new group copies the elements that it
-//! needs beforehand. For `w[i] = f(w[i])`, whose indices may repeat:
+//! for the first write are put before it. A read that is *late* can be *staged*: a new group copies the elements that
+//! it needs beforehand. For `w[i] = f(w[i])`, whose indices may repeat:
 //!
 //! ```text
 //! t = copy of w             s = w[i]

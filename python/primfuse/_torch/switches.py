@@ -47,5 +47,9 @@ def guard_attention_switches() -> None:
         install_guard(switch.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
+def convolves_in_tf32() -> bool:
+    return bool(torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32")
+
+
 def is_autocasting() -> bool:
     return torch._C._is_any_autocast_enabled()

@@ -60,3 +60,15 @@ func @exact(%x: tensor<8x64x32x32xf32, cuda:0>, %w: tensor<64x64x3x3xf32, cuda:0
   %1 = aten.relu(%0)
   return %1
 }
+
+// -----
+
+// A `cat` of many images, which is written part by part, stays channels-last.
+// CHECK-LABEL: func @joined
+// CHECK: kernel.alloc() : tensor<8x320x30x30xf16, cuda:0, strides [288000, 1, 9600, 320]>
+func @joined(%x: tensor<8x64x32x32xf16, cuda:0>, %w: tensor<64x64x3x3xf16, cuda:0>) {
+  %0 = aten.convolution.default(%x, %w, none, [1, 1], [0, 0], [1, 1], false, [0, 0], 1) : tensor<8x64x30x30xf16, cuda:0>
+  %1 = aten.cat([%0, %0, %0, %0, %0], 1)
+  %2 = aten.sum(%1, [2, 3])
+  return %2
+}
