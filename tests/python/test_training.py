@@ -139,3 +139,11 @@ def test_an_unaligned_product_is_padded(place):
     ]
     check(place, loss, *args, left={"aten.addmm", "aten.mm"})
     assert "3008" in primfuse.explain(loss, *(arg.cuda() for arg in args)).ir("aten")
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
+def test_the_gradient_of_cumprod_takes_few_kernels(place, dim, dtype):
+    x = torch.rand(70, 90, dtype=dtype) + 0.5
+    x[0, 0] = x[3, 7] = x[3, 40] = x[9, 7] = x[69, 89] = 0
+    check(place, lambda x: x.cumprod(dim), x.requires_grad_(), launches=range(2, 6))
