@@ -144,10 +144,19 @@ def test_an_old_version_that_is_needed_whole_survives(place):
     check(place, difference, *arguments(place), exact=True)
 
 
-def test_an_index_out_of_range_changes_nothing():
+def assigned(table, at, values):
+    table[at] = values
+
+
+def added(table, at, values):
+    table.index_add_(0, at, values)
+
+
+@pytest.mark.parametrize("update", [rows, assigned, added])
+def test_an_index_out_of_range_changes_nothing(update):
     table = torch.arange(4096.0).view(-1, COLUMNS)
     with pytest.raises(IndexError):
-        torch.compile(rows, backend="primfuse")(table, torch.tensor([9999]), torch.ones(1, COLUMNS))
+        torch.compile(update, backend="primfuse")(table, torch.tensor([9999]), torch.ones(1, COLUMNS))
     assert torch.equal(table.flatten(), torch.arange(4096.0))
 
 

@@ -1,7 +1,7 @@
 //! Reads and writes as the widest accesses that their addresses allow.
 
 use indexmap::IndexMap;
-use primfuse_dialects::{Atom, Combine, DType, Expr, KernelOp, Space, Type, Val};
+use primfuse_dialects::{Atom, Binary, Combine, DType, Expr, Fault, KernelOp, Space, Type, Val, VarKind};
 use rustc_hash::FxHashMap;
 
 use super::{Emitter, Frame};
@@ -136,7 +136,8 @@ impl<'a, 'b> Emitter<'a, 'b> {
         for write in writes {
             self.attribute_to(write.value);
             let pointer = &self.pointers[&write.buffer];
-            let (address, value) = (self.address(pointer, &write.index, &[], frame), frame.value(write.value));
+            let (address, value) =
+                (self.address(pointer, &write.index, self.validity(write).as_slice(), frame), frame.value(write.value));
             match write.combine {
                 _ if write.bins.is_some() => self.add_to_bin(write, frame),
                 Some(combine) => self.join_in_memory(pointer, combine, &address, value, frame),
@@ -148,6 +149,15 @@ impl<'a, 'b> Emitter<'a, 'b> {
             let stores: Vec<(&Address, Val)> = stores.iter().map(|(address, value)| (address, *value)).collect();
             self.store_together(&self.pointers[&buffer], &stores, frame);
         }
+    }
+
+    /// A CPU kernel goes on after a fault, so a scatter must not write where it has moved an index that was out of range.
+    fn validity(&self, write: &Write) -> Option<Expr> {
+        let (value, is_clamp) =
+            (&self.group.nodes[write.value], |atom: &Atom| matches!(atom, Atom::Binary(Binary::Max, ..)));
+        let is_scatter = write.inputs().len() > 1 || write.index.contains(is_clamp);
+        (!self.is_gpu && is_scatter && value.kind == Kind::Check(Fault::Index))
+            .then(|| Expr::var(VarKind::Data, value.operands[1], 2) - 1)
     }
 
     fn join_in_memory(
