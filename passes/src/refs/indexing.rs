@@ -167,7 +167,35 @@ pub(super) fn scattered<'b>(
             None,
         ));
     }
+    let copies = copies_against_contention(base, touched);
+    if combine == Some(Combine::Sum) && copies > 1 {
+        let sums = sum_of_copies(base.to(wide), copies, updates, indices);
+        // A negative zero that nothing is added to stays negative.
+        return Ok(sums.eq(0).select(base, (base.to(wide) + sums).to(dtype)));
+    }
     Ok(base.to(wide).scatter(updates, indices, combine).to(dtype))
+}
+
+/// A GPU's atomic additions to one place take turns, so a small table that many reach is kept in several copies.
+fn copies_against_contention(base: Val, updates: i64) -> i64 {
+    /// So many places keep all of the cache's slices busy.
+    const PLACES: i64 = 1 << 18;
+    /// Fewer additions to each place do not repay clearing and summing the copies.
+    const ADDITIONS_A_PLACE: i64 = 16;
+    const FEWEST_COPIES: i64 = 16;
+    let elements = base.builder.hint(&base.tensor().numel()).max(1);
+    let copies = PLACES.min(updates / ADDITIONS_A_PLACE) / elements;
+    if base.device() == Device::Cpu || updates < PLACES || copies < FEWEST_COPIES { 1 } else { 1 << copies.ilog2() }
+}
+
+/// The sums of `updates` in a tensor `like` this. Each warp's worth of them goes to the next of its `copies`.
+fn sum_of_copies<'b>(like: Val<'b>, copies: i64, updates: Val<'b>, indices: &[Val<'b>]) -> Val<'b> {
+    const WARP: i64 = 32;
+    let shape = like.builder.broadcast_together(&[&[updates], indices].concat())[0].shape();
+    let copy = (positions(like, Expr::product(&shape)) / WARP % copies).reshape(&shape);
+    let all = TensorType::new(like.dtype(), [vec![copies.into()], like.shape()].concat(), like.device());
+    let zeros = like.builder.constant(0, all);
+    zeros.scatter(updates, &[&[copy], indices].concat(), Some(Combine::Sum)).reduce(Reduction::Sum, &[0])
 }
 
 fn index_put<'b>(
