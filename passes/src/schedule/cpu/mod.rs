@@ -206,7 +206,14 @@ fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
             let positions = (0..known).step_by(lanes as usize).map(|first| Counter::Lane.up_to(lanes) + first);
             vec![Sweep::once(positions.map(|position| at(&position, Some(below(&position, &length)))).collect())]
         }
-        None => line_sweeps(&length, &limit, lanes, UNROLL, at),
+        // Many sums hide each other's latency, and leave no registers for more loads.
+        None => line_sweeps(
+            &length,
+            &limit,
+            lanes,
+            if group.has_dots() && job.state_size() > UNROLL { 1 } else { UNROLL },
+            at,
+        ),
     };
     let row_cache = facts.at_most(&limit, MAX_CACHED_LENGTH).then(|| facts.bound(&limit));
     Mapping {
@@ -224,9 +231,7 @@ fn columns(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let group = &job.group;
     let Some((across, outer)) = group.parallel_axes().split_last() else { return rows(job, facts, lanes) };
     // Wide strips stream better, as far as the registers can hold their state.
-    let passes = job.passes();
-    let state: usize = passes.iter().flat_map(|pass| &pass.accumulators).map(|own| own.reducer.parts()).sum();
-    let (strip, unroll) = if state == 1 { (2 * UNROLL, UNROLL / 2) } else { (UNROLL, UNROLL) };
+    let (strip, unroll) = if job.state_size() == 1 { (2 * UNROLL, UNROLL / 2) } else { (UNROLL, UNROLL) };
     let lanes = (strip * lanes).min((facts.hint(across).max(1) as u64).next_power_of_two() as i64);
     let vectors = across.ceil_div(lanes);
     let each = BLOCK_ELEMENTS / (lanes * facts.bound(&group.row_length().minimum(BLOCK_ELEMENTS))).max(1);

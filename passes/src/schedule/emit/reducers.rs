@@ -28,6 +28,10 @@ pub(super) fn pairwise<T>(mut items: Vec<T>, join: impl Fn(T, T) -> T) -> Option
     items.pop()
 }
 
+fn multiply_add<'b>(left: Val<'b>, right: Val<'b>, sum: Val<'b>) -> Val<'b> {
+    if sum.dtype().is_float() { left.fma(right, sum) } else { left * right + sum }
+}
+
 fn halves(vector: Val) -> [Val; 2] {
     let half = vector.lanes() / 2;
     [vector.pick(0..half), vector.pick(half..2 * half)]
@@ -91,7 +95,15 @@ impl<'b> Emitter<'_, 'b> {
                     .map(|(&operand, part)| frame.value(operand).to(part.dtype()).splat(frame.point.lanes.count()))
                     .collect()
             };
-            let own = self.batch_state(reducer, batch.iter().map(element).collect());
+            let elements: Vec<State> = batch.iter().map(element).collect();
+            if let (Reducer::Dot, [only], []) = (reducer, &elements[..], &batch[0].point.mask[..])
+                && let &[left, right] = &only[..]
+                && left.ty() == state[0].ty()
+            {
+                state[0] = multiply_add(left, right, state[0]);
+                continue;
+            }
+            let own = self.batch_state(reducer, elements);
             *state = self.join(reducer, state, &or_identity(reducer, own, self.holds(&batch[0].point.mask, &batch[0])));
         }
     }
@@ -119,10 +131,7 @@ impl<'b> Emitter<'_, 'b> {
             Reducer::Plain(kind) => vec![total(kind.combine(), values)],
             Reducer::Dot if elements[0].len() == 1 => vec![total(Combine::Sum, values)],
             Reducer::Dot => {
-                let add = |sum: Val<'b>, factors: &State<'b>| match sum.dtype().is_float() {
-                    true => factors[0].fma(factors[1], sum),
-                    false => factors[0] * factors[1] + sum,
-                };
+                let add = |sum: Val<'b>, factors: &State<'b>| multiply_add(factors[0], factors[1], sum);
                 vec![total(Combine::Sum, vec![elements[1..].iter().fold(values[0] * elements[0][1], add)])]
             }
             _ if elements[0].len() > 1 => {
