@@ -5,6 +5,7 @@ By default a seeded slice runs. `PRIMFUSE_OPINFO=all` runs every op in every dty
 `PRIMFUSE_SHARD=2/16` runs the third sixteenth of the cases.
 """
 
+import functools
 import itertools
 import os
 import random
@@ -157,12 +158,19 @@ def compare(case, actual, expected, wide):
             got, want = got.masked_fill(~are_finite, torch.nan), want.masked_fill(~are_finite, torch.nan)
         if case.excused("overflow"):
             want = want.where(~want.isnan(), tree_leaves(wide)[position].to(want.dtype))
-        tolerance = LOOSE if case.excused("accuracy") else FLOAT64 if want.dtype == torch.float64 else None
-        if tolerance is None:
-            assert_same(got, want, tree_leaves(wide)[position])
+        truth = tree_leaves(wide)[position]
+        if want.dtype == torch.float64:
+            assert_near(got, want, LOOSE if case.excused("accuracy") else FLOAT64)
+        # An excuse is for what misses the contract. Being nearer to the truth than eager needs none.
+        elif case.excused("accuracy") and fails(functools.partial(assert_same, got, want, truth)):
+            assert_near(got, want, LOOSE)
         else:
-            assert_same(got, want, wide=got.detach())  # All but the finite values.
-            torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
+            assert_same(got, want, truth)
+
+
+def assert_near(got, want, tolerance):
+    assert_same(got, want, wide=got.detach())  # All but the finite values.
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 def check_sample(case, sample):
