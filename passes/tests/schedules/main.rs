@@ -281,3 +281,70 @@ fn a_reduction_before_a_product_joins_it() {
         assert_eq!(launches(&module), 1, "{module}");
     }
 }
+
+/// The sum of `x` at `side` by `side` neighbours along `dims`, with zeros outside.
+fn neighbourhood<'b>(x: Val<'b>, dims: [usize; 2], side: i64) -> Val<'b> {
+    let padded = dims.iter().fold(x, |x, &dim| {
+        let edge = x.slice(dim, 0, 1, 1).constant(0.0);
+        x.builder.cat(&[edge, x, edge], dim)
+    });
+    let shifted = |x: Val<'b>, dim: usize, by: i64| x.slice(dim, by, x.extent(dim) - side + 1, 1);
+    let taps =
+        (0..side * side).map(|tap| shifted(shifted(padded, dims[0], tap / side), dims[1], tap % side) * tap as f64);
+    taps.reduce(|sum, tap| sum + tap).unwrap()
+}
+
+fn count(module: &Module, op: &str) -> usize {
+    module.to_string().matches(op).count()
+}
+
+#[test]
+fn neighbours_share_their_reads() {
+    let module = check(|i| vec![neighbourhood(i.floats(&[4, 36, 32, 32]), [1, 2], 3)]);
+    assert!(count(&module, "kernel.load(") < 5 * count(&module, "kernel.store("), "{module}");
+    for shape in [[3, 131, 203], [70, 37, 24], [300, 19, 6]] {
+        check(|i| vec![neighbourhood(i.halves(&shape), [1, 2], 3).to(DType::BF16)]);
+    }
+    check(|i| vec![neighbourhood(i.floats(&[45, 47, 3, 12]), [0, 1], 4)]);
+}
+
+#[test]
+fn a_tile_that_overwrites_its_operand_visits_no_point_twice() {
+    check(|i| {
+        let (x, y) = (i.floats(&[2, 131, 256]), i.floats(&[2, 131, 256]));
+        i.builder.effect(Prim::WriteBack, &[y, y + neighbourhood(x, [1, 2], 3)]);
+        Vec::new()
+    });
+}
+
+#[test]
+fn sums_over_pairs_store_nothing_for_each_pair() {
+    let module = check(|i| {
+        let points = i.floats(&[331, 3]);
+        let shape = [points.extent(0), points.extent(0), points.extent(1)];
+        let gaps = points.broadcast(&shape, &[1, 2]) - points.broadcast(&shape, &[0, 2]);
+        vec![(gaps * (spread(gaps * gaps, Reduction::Sum, &[2]) + 0.5).rsqrt()).reduce(Reduction::Sum, &[1])]
+    });
+    assert_eq!((launches(&module), allocations(&module)), (1, 1));
+}
+
+#[test]
+fn transposes_with_a_short_or_an_odd_side() {
+    for side in [2, 3] {
+        let module = check(|i| vec![i.of(DType::BF16, &[9, side, side, 24, 40]).permute(&[0, 3, 1, 4, 2])]);
+        assert_only_wide_loads(&module);
+    }
+    let module =
+        check(|i| vec![i.of(DType::BF16, &[3, 197, 24]).permute(&[0, 2, 1]).to(DType::F32).exp().to(DType::BF16)]);
+    assert_eq!(count(&module, "kernel.shared("), 1);
+    check(|i| vec![i.halves(&[5, 49, 40]).permute(&[0, 2, 1]) + i.floats(&[5, 40, 49])]);
+    check(|i| vec![i.of(DType::BF16, &[3, 8, 104]).permute(&[0, 2, 1])]);
+}
+
+#[test]
+fn a_norm_over_a_middle_axis_reads_its_input_once() {
+    for (length, width) in [(33, 40), (96, 64), (150, 33), (1000, 48)] {
+        let module = check(|i| vec![softmax(i.halves(&[2, length, width]), 1).to(DType::BF16)]);
+        assert_eq!((launches(&module), count(&module, "kernel.for(")), (1, 0), "{length} x {width}");
+    }
+}

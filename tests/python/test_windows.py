@@ -1,0 +1,96 @@
+"""Depthwise convolutions, pooling, resizing and padding, at sizes that reach the schedules of large tensors."""
+
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from harness import PLACES, channels_last, check
+
+CONVOLUTIONS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+
+
+def image(*shape, last=False, dtype=torch.float32):
+    return (channels_last(*shape) if last else torch.randn(shape)).to(dtype).requires_grad_()
+
+
+@pytest.mark.parametrize(
+    ("sides", "taps", "stride", "padding", "dilation", "last"),
+    [
+        ((301,), (4,), 1, 3, 1, False),
+        ((100,), (31,), 3, 7, 2, False),
+        ((37, 40), (3, 3), 1, 1, 1, False),
+        ((37, 40), (3, 3), 2, 1, 1, True),
+        ((22, 19), (5, 3), (2, 1), (0, 4), (1, 3), True),
+        ((14, 14), (7, 7), 1, 3, 1, True),
+        ((6, 9, 10), (3, 3, 2), (1, 2, 4), 1, 1, False),
+    ],
+)
+def test_a_depthwise_convolution_is_generated(place, sides, taps, stride, padding, dilation, last):
+    def convolve(x, weight, bias):
+        return F.silu(CONVOLUTIONS[len(sides)](x, weight, bias, stride, padding, dilation, len(weight)))
+
+    check(place, convolve, image(3, 16, *sides, last=last), image(16, 1, *taps), image(16))
+
+
+def test_a_depthwise_convolution_joins_its_neighbours(place):
+    x, weight = channels_last(2, 24, 30, 30).bfloat16(), torch.randn(24, 1, 3, 3).bfloat16()
+    check(place, lambda x, weight: F.conv2d(x.relu(), weight, None, 1, 1, 1, 24).tanh() + x, x, weight, launches=1)
+
+
+@pytest.mark.parametrize("shape", [(8, 1, 9, 9), (16, 1, 3, 3)], ids=["large", "multiplied"])
+def test_other_depthwise_convolutions_stay_with_the_library(shape):
+    x, weight = torch.randn(2, 8, 20, 20), torch.randn(shape)
+    check(PLACES[0], lambda x, weight: F.conv2d(x, weight, groups=8) * 2, x, weight, left={"aten.convolution"})
+
+
+def random_window(seed):
+    """A pooling, resizing or padding of images, with settings from the seed."""
+    pick = random.Random(seed).choice
+    size, stride, ceil = pick([2, 3, 4, 5, 7, 13]), pick([1, 1, 2, 3]), pick([False, True])
+    padding, dilation, sides = pick([0, size // 2]), pick([1, 1, 2]), (pick([3, 7, 20, 45]), pick([5, 16, 61]))
+    mode, corners = pick(["bilinear", "bicubic"]), pick([False, True])
+    factor, border = pick([2, 2, 4, 0.5, 1.7]), pick(["reflect", "replicate"])
+    return [
+        lambda x: F.max_pool2d(x.round() + 0.5, size, stride, padding, dilation, ceil),
+        lambda x: F.avg_pool2d(x.contiguous(), size, stride, padding, ceil, corners),
+        lambda x: F.adaptive_max_pool2d(x.round() + 0.5, sides) + F.adaptive_avg_pool2d(x, sides),
+        lambda x: F.interpolate(x, scale_factor=factor, mode=mode),
+        lambda x: F.interpolate(x, sides, mode=mode, align_corners=corners),
+        lambda x: F.pad(x, (size, -stride, padding, dilation), border),
+    ][seed % 6]
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_windows_and_their_gradients(place, seed):
+    check(place, random_window(seed), image(2, 8, 43, 48, last=seed % 4 == 1))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_windows_at_dynamic_sizes(seed):
+    window = random_window(seed)
+    compiled = PLACES[0].compile(window)
+    for height, width in [(40, 50), (33, 47), (36, 44)]:
+        check(PLACES[0], window, image(2, 3, height, width), compiled=compiled)
+
+
+def test_overlapping_windows_choose_eagers_element(place):
+    x = torch.randint(3, (2, 2, 9, 12, 14)).float()
+    x[0, 0, 4, 5, 6] = x[0, 0, 4, 5, 8] = x[0, 0, 5, 2, 7] = torch.nan
+    x[1, 1] = -torch.inf
+    check(place, lambda x: F.max_pool3d(x, 3, 1, 1, return_indices=True), x.requires_grad_())
+
+
+@pytest.mark.parametrize(("mode", "corners"), itertools.product(["bilinear", "bicubic"], [False, True]))
+def test_an_infinite_gradient_reaches_the_pixels_that_it_does_in_eager(mode, corners):
+    grad = torch.randn(1, 2, 12, 16)
+    grad[0, 0, 0, 0] = grad[0, 1, -1, -1] = grad[0, 1, 5, 6] = torch.inf
+    backward = getattr(torch.ops.aten, f"upsample_{mode}2d_backward")
+    check(PLACES[0], lambda grad: backward(grad, [12, 16], [1, 2, 6, 8], corners), grad)
+
+
+@pytest.mark.parametrize("place", PLACES[2:], ids=lambda place: place.name)
+def test_a_small_table_that_is_gathered_many_times(place):
+    check(place, lambda table, at: table[at] * 2, image(32, 6), torch.randint(32, (300, 512)))
