@@ -11,6 +11,7 @@
 //! 5. `pack` orders the units and lets independent groups share a launch, and `emit` writes the program.
 
 mod column_sums;
+mod demand;
 mod emit;
 mod epilogue;
 mod graph;
@@ -26,6 +27,7 @@ mod placement;
 mod private;
 mod prologue;
 mod rebase;
+mod recipe;
 mod reuse;
 mod roots;
 mod takeover;

@@ -13,13 +13,15 @@
 //! ```
 
 use bumpalo::Bump;
-use bumpalo::collections::Vec as ArenaVec;
-use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, ScalarOp, TensorType, Value, interrupt};
+use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, TensorType, Value, interrupt};
+
+use super::demand::{Demand, demand, is_transparent};
+use super::recipe::{Recipe, Tally};
 
 /// Reductions up to this many elements, such as a 3 by 3 window, become plain expressions.
 pub(super) const MAX_UNROLLED_REDUCTION: i64 = 9;
 /// So do these, if their terms are few elements seen many times, as in overlapping windows or sums over pairs of points.
-const MAX_UNROLLED_REUSE: i64 = 32;
+pub(super) const MAX_UNROLLED_REUSE: i64 = 32;
 /// The ops of all the terms of such a reduction.
 const MAX_UNROLLED_OPS: f64 = 1024.0;
 /// From this many terms for each element read, they are such terms.
@@ -37,87 +39,17 @@ const WORTH_HOISTING: f64 = 20.0;
 const MAX_REPEATED_INSTRUCTIONS: f64 = 200.0;
 const MAX_REPEATED_READS: f64 = 24.0;
 /// Elements, from which moving a tensor takes longer than a launch.
-const LARGE_TENSOR: f64 = (1 << 18) as f64;
+pub(super) const LARGE_TENSOR: f64 = (1 << 18) as f64;
 /// A stored value is written once and read once, so its recipe must read this many times its bytes to lose.
 const ROUND_TRIP: f64 = 2.0;
 /// More than one use. Slices count as fractions, whose sum may be rounded up.
 const SEVERAL_USES: f64 = 1.01;
-/// From this factor on, a broadcast or a gather counts as repeating its operand.
-const MANY_REPEATS: f64 = 8.0;
 /// What an op on positions alone counts as.
 const POSITION_WEIGHT: f64 = 0.25;
 /// Windows are several times as large as what they are made of, so they get this many times the room before they are stored.
 const WINDOWS_FACTOR: f64 = 4.0;
 /// The share of an exact op's instructions that its approximation takes.
 const APPROXIMATE_COST: f64 = 0.4;
-
-/// Weights by the value that they stem from, so that a shared subexpression counts once.
-///
-/// They lie in an arena, sorted by value, and a recipe shares those of its operand until it changes them.
-#[derive(Clone, Copy, Default)]
-struct Tally<'a>(&'a [(Value, f64)]);
-
-impl<'a> Tally<'a> {
-    fn one(arena: &'a Bump, value: Value, weight: f64) -> Self {
-        Self(arena.alloc([(value, weight)]))
-    }
-
-    fn total(self) -> f64 {
-        self.0.iter().map(|(_, weight)| weight).sum()
-    }
-
-    fn include(&mut self, arena: &'a Bump, other: Self) {
-        if self.0.is_empty() {
-            *self = other;
-        } else if !other.0.is_empty() && !std::ptr::eq(self.0, other.0) {
-            let mut all = ArenaVec::with_capacity_in(self.0.len() + other.0.len(), arena);
-            all.extend_from_slices_copy(&[self.0, other.0]);
-            all.sort_by_key(|(value, _)| *value);
-            all.dedup_by_key(|(value, _)| *value);
-            self.0 = all.into_bump_slice();
-        }
-    }
-
-    /// The whole tally under one name: what lies behind a view is not shared with other views of it.
-    fn collapse(&mut self, arena: &'a Bump, value: Value, scale: f64) {
-        *self = Self::one(arena, value, self.total() * scale);
-    }
-
-    /// Adds to the weight of `value`, which is the latest.
-    fn add(&mut self, arena: &'a Bump, value: Value, weight: f64) {
-        let (earlier, own) = match self.0.split_last() {
-            Some((&(last, own), earlier)) if last == value => (earlier, own),
-            _ => (self.0, 0.0),
-        };
-        let entry = |at: usize| earlier.get(at).copied().unwrap_or((value, own + weight));
-        self.0 = arena.alloc_slice_fill_with(earlier.len() + 1, entry);
-    }
-}
-
-/// What recomputing a value takes.
-#[derive(Clone, Copy, Default)]
-struct Recipe<'a> {
-    instructions: Tally<'a>,
-    ops: Tally<'a>,
-    reads: Tally<'a>,
-    bytes: Tally<'a>,
-    /// The most elements that one of its reads touches.
-    distinct: f64,
-    /// Whether it lays windows out along dimensions of their own, which a reduction has yet to remove.
-    is_windows: bool,
-}
-
-impl<'a> Recipe<'a> {
-    /// Reading `value` from memory.
-    fn read(arena: &'a Bump, value: Value, elements: f64, bytes: f64) -> Self {
-        let (reads, bytes) = (Tally::one(arena, value, 1.0), Tally::one(arena, value, bytes));
-        Self { reads, bytes, distinct: elements, ..Self::default() }
-    }
-
-    fn tallies(&mut self) -> [&mut Tally<'a>; 4] {
-        [&mut self.instructions, &mut self.ops, &mut self.reads, &mut self.bytes]
-    }
-}
 
 /// The number of elements that a reduction combines, if it is to be unrolled. A result that `spreads` back over a
 /// larger tensor does better as a row, and so does a lone result, which may share a launch with longer rows.
@@ -161,9 +93,10 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
     let mut placements = vec![Placement::Required; function.types.len()];
     let arena = &Bump::new();
     let mut recipes: Vec<Option<Recipe>> = vec![None; function.types.len()];
-    let reduces_windows = |recipes: &[Option<Recipe>], value: Value| {
-        let reduction = definitions[value.index()].filter(|op| matches!(op.kind, OpKind::Prim(Prim::Reduce { .. })));
-        reduction.and_then(|op| recipes[op.operands[0].index()]).is_some_and(|terms| terms.is_windows)
+    // How many taps each element of `value` is reduced from, if it is the result of windows.
+    let taps = |recipes: &[Option<Recipe>], value: Value| {
+        let reduction = definitions[value.index()].filter(|op| matches!(op.kind, OpKind::Prim(Prim::Reduce { .. })))?;
+        recipes[reduction.operands[0].index()]?.is_windows.then(|| numel(reduction.operands[0]) / numel(value).max(1.0))
     };
     for op in &function.body.ops {
         interrupt::checkpoint();
@@ -197,7 +130,7 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
         if let (OpKind::Prim(prim), Some(&source)) = (&op.kind, op.operands.first()) {
             let ratio = numel(result) / numel(source).max(1.0);
             let rank = |value: Value| function.ty(value).as_tensor().map_or(0, |ty| ty.rank());
-            let is_position = |index: &Value| recipes[index.index()].is_some_and(|own| own.reads.0.is_empty());
+            let is_position = |index: &Value| recipes[index.index()].is_some_and(|own| own.is_positional());
             match prim {
                 Prim::Gather { .. } => {
                     recipe.is_windows |= rank(result) > rank(source) && op.operands[1..].iter().all(is_position)
@@ -208,24 +141,26 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
             let copies = match prim {
                 Prim::Reduce { .. } => work.max(1.0),
                 // All the taps of a window share its result.
-                Prim::Broadcast { .. } if reduces_windows(&recipes, source) => 1.0 / ratio.max(1.0),
-                Prim::Broadcast { .. } if recipe.reads.0.is_empty() => POSITION_WEIGHT,
+                Prim::Broadcast { .. } => 1.0 / taps(&recipes, source).map_or(1.0, |taps| taps.min(ratio).max(1.0)),
                 _ => 1.0,
             };
             for tally in [&mut recipe.instructions, &mut recipe.ops, &mut recipe.reads] {
                 tally.collapse(arena, result, copies);
             }
+            if matches!(prim, Prim::Broadcast { .. }) && recipe.is_positional() {
+                recipe.instructions.collapse(arena, result, POSITION_WEIGHT);
+            }
             recipe.bytes.collapse(arena, result, if copies > 1.0 { 1.0 } else { ratio.min(1.0) });
         }
         // Arithmetic on positions alone goes into addresses and guards, or is shared by neighbours.
-        let is_position = recipe.reads.0.is_empty();
+        let is_position = recipe.is_positional();
         let is_index = is_position && function.ty(result).dtype().is_some_and(|dtype| !dtype.is_float());
         recipe.instructions.add(arena, result, if is_index { POSITION_WEIGHT * work } else { work });
         recipe.ops.add(arena, result, if is_position { POSITION_WEIGHT } else { 1.0 });
 
         let (instructions, read, own) = (recipe.instructions.total(), recipe.bytes.total(), bytes(result));
         let size = (recipe.ops.total() / MAX_INLINE_OPS as f64).max(recipe.reads.total() / MAX_INLINE_READS as f64);
-        let is_a_stage = feeds_windows[result.index()] && reduces_windows(&recipes, result);
+        let is_a_stage = feeds_windows[result.index()] && taps(&recipes, result).is_some();
         let too_large = size > if recipe.is_windows || is_a_stage { WINDOWS_FACTOR } else { 1.0 };
         // Reading one small tensor again costs less than the launch that storing might take.
         let saves_bytes = read >= ROUND_TRIP * own && (recipe.reads.total() > 1.0 || numel(result) >= LARGE_TENSOR);
@@ -259,92 +194,4 @@ fn own_work(function: &Function, op: &Op, spreads: bool, reused_ops: Option<f64>
         OpKind::Prim(_) => (!is_written_in_parts(op)).then_some(0.0),
         _ => None,
     }
-}
-
-/// Views, padding and widening conversions: their operand is always the better thing to store.
-fn is_transparent(function: &Function, definitions: &[Option<&Op>], op: &Op) -> bool {
-    let is_constant = |value: &&Value| {
-        definitions[value.index()].is_some_and(|op| matches!(op.kind, OpKind::Prim(Prim::Constant { .. })))
-    };
-    let size = |value: Value| function.ty(value).dtype().map(|dtype| dtype.size());
-    match &op.kind {
-        OpKind::Prim(Prim::Cat { .. }) => op.operands.iter().filter(is_constant).count() + 1 == op.operands.len(),
-        OpKind::Prim(prim) => {
-            matches!(prim, Prim::Broadcast { .. } | Prim::Permute { .. } | Prim::Reshape | Prim::Slice { .. })
-        }
-        OpKind::Scalar { op: ScalarOp::Convert, .. } => size(op.results[0]) > size(op.operands[0]),
-        _ => false,
-    }
-}
-
-struct Demand {
-    /// How many times each value would be computed in full.
-    uses: Vec<f64>,
-    /// Whether each of its elements would be recomputed many times over a large tensor.
-    repeated: Vec<bool>,
-    /// How many times a gather takes each of its elements, as overlapping windows do.
-    overlaps: Vec<f64>,
-    /// Whether it reaches such a gather by way of elementwise ops and views.
-    feeds_windows: Vec<bool>,
-    /// Whether it reaches a broadcast by way of elementwise ops and views.
-    spreads: Vec<bool>,
-    /// Whether it has to be written to memory in any case.
-    written: Vec<bool>,
-    /// Whether it is a product's smaller factor, each element of which meets many of the other.
-    multiplied: Vec<bool>,
-}
-
-fn demand(function: &Function, numel: &impl Fn(Value) -> f64, is_transparent: &impl Fn(&Op) -> bool) -> Demand {
-    let count = function.types.len();
-    let mut demand = Demand {
-        uses: vec![0.0; count],
-        repeated: vec![false; count],
-        overlaps: vec![0.0; count],
-        feeds_windows: vec![false; count],
-        spreads: vec![false; count],
-        written: vec![false; count],
-        multiplied: vec![false; count],
-    };
-    for op in function.body.ops.iter().rev() {
-        if let (OpKind::Prim(Prim::Materialize | Prim::WriteBack), Some(source)) = (&op.kind, op.operands.last()) {
-            demand.written[source.index()] = true;
-        }
-        if let (OpKind::Prim(Prim::Contract { .. }), &[left, right]) = (&op.kind, &op.operands[..]) {
-            let sides = function.ty(op.results[0]).as_tensor().map_or(&[][..], |ty| &ty.shape[ty.rank() - 2..]);
-            let is_left = sides.is_sorted_by_key(|side| function.sizes.hint(side));
-            demand.multiplied[if is_left { left } else { right }.index()] = true;
-        }
-        let transparent = is_transparent(op);
-        for (position, &operand) in op.operands.iter().enumerate() {
-            let ratio = op.results.first().map_or(1.0, |&result| numel(result) / numel(operand).max(1.0));
-            if matches!(op.kind, OpKind::Prim(Prim::Broadcast { .. } | Prim::Gather { .. })) {
-                demand.repeated[operand.index()] |= ratio >= MANY_REPEATS && numel(op.results[0]) >= LARGE_TENSOR;
-            }
-            let is_source = position == 0 && matches!(op.kind, OpKind::Prim(Prim::Gather { .. }));
-            if is_source || transparent {
-                let overlaps = if is_source {
-                    ratio.min(MAX_UNROLLED_REUSE as f64)
-                } else {
-                    demand.overlaps[op.results[0].index()]
-                };
-                demand.overlaps[operand.index()] = demand.overlaps[operand.index()].max(overlaps);
-                demand.feeds_windows[operand.index()] |= overlaps > 1.0;
-            }
-            if transparent || matches!(op.kind, OpKind::Scalar { .. }) {
-                demand.feeds_windows[operand.index()] |= demand.feeds_windows[op.results[0].index()];
-                let is_broadcast = ratio > 1.0 && matches!(op.kind, OpKind::Prim(Prim::Broadcast { .. }));
-                demand.spreads[operand.index()] |= is_broadcast || demand.spreads[op.results[0].index()];
-            }
-            if transparent {
-                let result = op.results[0].index();
-                demand.uses[operand.index()] += demand.uses[result] * ratio.min(1.0);
-                demand.repeated[operand.index()] |= demand.repeated[result];
-                demand.multiplied[operand.index()] |= demand.multiplied[result];
-                demand.written[operand.index()] |= demand.written[result] && op.kind == Prim::Reshape.into();
-            } else if op.operands[..position].last() != Some(&operand) {
-                demand.uses[operand.index()] += 1.0;
-            }
-        }
-    }
-    demand
 }

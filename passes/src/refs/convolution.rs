@@ -1,4 +1,5 @@
-//! Convolutions. The library keeps the sums of products, and on a GPU the bias and its gradient are generated.
+//! Convolutions. Depthwise ones are generated. Of the others the library keeps the sums of products, and on a GPU the bias
+//! and its gradient are generated.
 //!
 //! There eager rounds the convolution and then adds the bias in a pass of its own, which can join the next kernel. The
 //! CPU's library adds it to sums that it still holds, at no cost and with one rounding, so those calls stay whole.
@@ -54,7 +55,7 @@ fn convolution<'b>(x: Tensor<'b>, weight: Tensor<'b>, bias: Option<Val<'b>>, win
     }
     check_runs_in_cudnn(&[x, weight])?;
     let bias = bias.ok_or_else(left_to_library)?;
-    // PyTorch has a kernel of its own for these, which adds the bias before it rounds.
+    // PyTorch has a kernel of its own for the remaining ones, which adds the bias before it rounds.
     if window.is_depthwise(x) {
         return Err(left_to_library());
     }

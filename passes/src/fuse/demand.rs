@@ -1,0 +1,100 @@
+//! What the users of each value ask of it, found in one walk from the results back.
+
+use primfuse_dialects::{Function, Op, OpKind, Prim, ScalarOp, Value};
+
+use super::placement::{LARGE_TENSOR, MAX_UNROLLED_REUSE};
+
+/// From this factor on, a broadcast or a gather counts as repeating its operand.
+const MANY_REPEATS: f64 = 8.0;
+
+/// Views, padding and widening conversions: their operand is always the better thing to store.
+pub(super) fn is_transparent(function: &Function, definitions: &[Option<&Op>], op: &Op) -> bool {
+    let is_constant = |value: &&Value| {
+        definitions[value.index()].is_some_and(|op| matches!(op.kind, OpKind::Prim(Prim::Constant { .. })))
+    };
+    let size = |value: Value| function.ty(value).dtype().map(|dtype| dtype.size());
+    match &op.kind {
+        OpKind::Prim(Prim::Cat { .. }) => op.operands.iter().filter(is_constant).count() + 1 == op.operands.len(),
+        OpKind::Prim(prim) => {
+            matches!(prim, Prim::Broadcast { .. } | Prim::Permute { .. } | Prim::Reshape | Prim::Slice { .. })
+        }
+        OpKind::Scalar { op: ScalarOp::Convert, .. } => size(op.results[0]) > size(op.operands[0]),
+        _ => false,
+    }
+}
+
+pub(super) struct Demand {
+    /// How many times each value would be computed in full.
+    pub uses: Vec<f64>,
+    /// Whether each of its elements would be recomputed many times over a large tensor.
+    pub repeated: Vec<bool>,
+    /// How many times a gather takes each of its elements, as overlapping windows do.
+    pub overlaps: Vec<f64>,
+    /// Whether it reaches such a gather by way of elementwise ops and views.
+    pub feeds_windows: Vec<bool>,
+    /// Whether it reaches a broadcast by way of elementwise ops and views.
+    pub spreads: Vec<bool>,
+    /// Whether it has to be written to memory in any case.
+    pub written: Vec<bool>,
+    /// Whether it is a product's smaller factor, each element of which meets many of the other.
+    pub multiplied: Vec<bool>,
+}
+
+pub(super) fn demand(
+    function: &Function,
+    numel: &impl Fn(Value) -> f64,
+    is_transparent: &impl Fn(&Op) -> bool,
+) -> Demand {
+    let count = function.types.len();
+    let mut demand = Demand {
+        uses: vec![0.0; count],
+        repeated: vec![false; count],
+        overlaps: vec![0.0; count],
+        feeds_windows: vec![false; count],
+        spreads: vec![false; count],
+        written: vec![false; count],
+        multiplied: vec![false; count],
+    };
+    for op in function.body.ops.iter().rev() {
+        if let (OpKind::Prim(Prim::Materialize | Prim::WriteBack), Some(source)) = (&op.kind, op.operands.last()) {
+            demand.written[source.index()] = true;
+        }
+        if let (OpKind::Prim(Prim::Contract { .. }), &[left, right]) = (&op.kind, &op.operands[..]) {
+            let sides = function.ty(op.results[0]).as_tensor().map_or(&[][..], |ty| &ty.shape[ty.rank() - 2..]);
+            let is_left = sides.is_sorted_by_key(|side| function.sizes.hint(side));
+            demand.multiplied[if is_left { left } else { right }.index()] = true;
+        }
+        let transparent = is_transparent(op);
+        for (position, &operand) in op.operands.iter().enumerate() {
+            let ratio = op.results.first().map_or(1.0, |&result| numel(result) / numel(operand).max(1.0));
+            if matches!(op.kind, OpKind::Prim(Prim::Broadcast { .. } | Prim::Gather { .. })) {
+                demand.repeated[operand.index()] |= ratio >= MANY_REPEATS && numel(op.results[0]) >= LARGE_TENSOR;
+            }
+            let is_source = position == 0 && matches!(op.kind, OpKind::Prim(Prim::Gather { .. }));
+            if is_source || transparent {
+                let overlaps = if is_source {
+                    ratio.min(MAX_UNROLLED_REUSE as f64)
+                } else {
+                    demand.overlaps[op.results[0].index()]
+                };
+                demand.overlaps[operand.index()] = demand.overlaps[operand.index()].max(overlaps);
+                demand.feeds_windows[operand.index()] |= overlaps > 1.0;
+            }
+            if transparent || matches!(op.kind, OpKind::Scalar { .. }) {
+                demand.feeds_windows[operand.index()] |= demand.feeds_windows[op.results[0].index()];
+                let is_broadcast = ratio > 1.0 && matches!(op.kind, OpKind::Prim(Prim::Broadcast { .. }));
+                demand.spreads[operand.index()] |= is_broadcast || demand.spreads[op.results[0].index()];
+            }
+            if transparent {
+                let result = op.results[0].index();
+                demand.uses[operand.index()] += demand.uses[result] * ratio.min(1.0);
+                demand.repeated[operand.index()] |= demand.repeated[result];
+                demand.multiplied[operand.index()] |= demand.multiplied[result];
+                demand.written[operand.index()] |= demand.written[result] && op.kind == Prim::Reshape.into();
+            } else if op.operands[..position].last() != Some(&operand) {
+                demand.uses[operand.index()] += 1.0;
+            }
+        }
+    }
+    demand
+}
