@@ -177,6 +177,11 @@ impl Job {
         self.group.writes.iter().any(|write| write.combine.is_some())
     }
 
+    /// Whether it overwrites something that it reads, and so must not visit a point twice.
+    pub fn updates_in_place(&self) -> bool {
+        self.group.writes.iter().any(|write| self.group.read_buffers().any(|read| read == write.buffer))
+    }
+
     pub fn bins(&self) -> Option<i64> {
         self.group.writes.iter().find_map(|write| write.bins).map(|bins| bins as i64)
     }

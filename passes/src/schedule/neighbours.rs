@@ -18,6 +18,8 @@ use crate::group::{Access, BufferId, Copier, Group, Kind, Node, fold_constants};
 /// An axis this short goes into the tile whole, even the one that lanes would run along.
 const MAX_WHOLE_AXIS: i64 = 4;
 const MAX_POINTS: i64 = 16;
+/// A CPU has few registers, and follows only a few streams through memory.
+const MAX_CPU_POINTS: i64 = 4;
 /// Reads and sums take registers. A group that has many reads may have half as many again.
 const MAX_READS: usize = 64;
 const MAX_SUMS: usize = 12;
@@ -45,7 +47,7 @@ pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
     }
     let points = facts.hint(&Expr::product(&group.axes));
     let fewest = POINTS_TO_FILL * if let Target::Gpu(gpu) = facts.target { gpu.multiprocessors as i64 } else { 1 };
-    let most_points = MAX_POINTS.min(points / fewest);
+    let most_points = (points / fewest).min(if facts.is_gpu() { MAX_POINTS } else { MAX_CPU_POINTS });
     let enough = INSTRUCTIONS_A_BYTE * bytes_moved(job, facts) / points as f64;
     let mut sides = vec![1; group.parallel];
     let mut best = match interleaved_side(job, facts).filter(|&side| side <= most_points) {
@@ -165,12 +167,11 @@ impl Tile {
         let has_lanes_across = !group.is_reduction() || self.job.is_columnwise(facts);
         let is_last = (axis + 1..group.parallel).all(|later| whole_side(group, later).is_some());
         let is_transposed = !group.is_reduction() && self.job.transposed_axis(facts).is_some();
-        // An update in place must not visit a point twice.
-        let is_in_place = group.writes.iter().any(|write| group.read_buffers().any(|read| read == write.buffer));
         let (length, side) = (facts.hint(extent), sides[axis]);
         let wastes_little = length % side == 0 || length >= 4 * side || length % side == side - 1;
         let may_tile = !(has_lanes_across && is_last || is_transposed) && wastes_little;
-        let has_room = || if is_in_place { facts.divides(side, extent) } else { facts.at_least(extent, side) };
+        let has_room =
+            || if original.updates_in_place() { facts.divides(side, extent) } else { facts.at_least(extent, side) };
         (may_tile && length >= side && has_room()).then_some(sides)
     }
 }

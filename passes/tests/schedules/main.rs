@@ -348,3 +348,11 @@ fn a_norm_over_a_middle_axis_reads_its_input_once() {
         assert_eq!((launches(&module), count(&module, "kernel.for(")), (1, 0), "{length} x {width}");
     }
 }
+
+#[test]
+fn rows_that_are_made_of_odd_lines() {
+    for line in [5, 14, 49] {
+        check(|i| vec![normalize(i.floats(&[9, 4, line]), &[0, 2])]);
+        check(|i| vec![i.floats(&[9, 4, line]).reduce(Reduction::ArgMax, &[0, 2])]);
+    }
+}

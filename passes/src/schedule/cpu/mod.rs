@@ -2,6 +2,7 @@
 
 mod borders;
 mod prefetch;
+mod ragged;
 
 use primfuse_dialects::{CpuTarget, DType, Expr};
 
@@ -26,6 +27,8 @@ const MANY_ROWS: i64 = 32;
 const COLUMN_CHUNK: i64 = 256;
 /// Narrower vectors go two at a time.
 const MIN_LINE_LANES: i64 = 16;
+/// With more reads than this, two vectors of each would spill.
+const MAX_DOUBLED_READS: usize = 12;
 /// A square of this side, read and written in `f32`, fits the second-level cache of any CPU.
 const TILE_SIDE: i64 = 128;
 
@@ -103,7 +106,8 @@ fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let (outer, inner) = axes.split_at((0..axes.len()).rev().find(is_long_enough).unwrap_or(0));
     let length = Expr::product(inner);
     // Two narrow vectors at a time hide the latency of long formulas.
-    let lanes = if lanes < MIN_LINE_LANES && facts.hint(&length) >= 8 * lanes { 2 * lanes } else { lanes };
+    let has_room = facts.hint(&length) >= 8 * lanes && job.group.read_buffers().count() <= MAX_DOUBLED_READS;
+    let lanes = if lanes < MIN_LINE_LANES && has_room { 2 * lanes } else { lanes };
     let lanes = length.as_const().map_or(lanes, |length| lanes.min((length.max(1) as u64).next_power_of_two() as i64));
     let serial = job.accumulates_in_memory();
     let is_cut = !serial && !facts.at_most(&length, BLOCK_ELEMENTS);
@@ -202,6 +206,7 @@ fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let length = job.length_of(&row);
     let at = |position: &Expr, mask: Option<Expr>| Point::in_row(group, &row, position, Lanes::line(lanes), mask);
     let sweeps = match length.as_const().filter(|&length| length <= MAX_HELD_VECTORS * lanes) {
+        None if ragged::has_ragged_lines(job, facts, lanes) => ragged::line_by_line(job, &row, lanes),
         Some(known) => {
             let positions = (0..known).step_by(lanes as usize).map(|first| Counter::Lane.up_to(lanes) + first);
             vec![Sweep::once(positions.map(|position| at(&position, Some(below(&position, &length)))).collect())]
@@ -236,9 +241,15 @@ fn columns(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let vectors = across.ceil_div(lanes);
     let each = BLOCK_ELEMENTS / (lanes * facts.bound(&group.row_length().minimum(BLOCK_ELEMENTS))).max(1);
     let (blocks, row_trips, number) = deal_rows(&(Expr::product(outer) * &vectors), Some(each));
-    let column = number.modulo(&vectors) * lanes + Counter::Lane.up_to(lanes);
+    // Masked accesses are slow, so the last strip moves back to end with the axis, where it may do some rows again.
+    let moves_back = !job.updates_in_place()
+        && !job.accumulates_in_memory()
+        && facts.hint(across) >= lanes
+        && facts.at_least(across, lanes);
+    let first = number.modulo(&vectors) * lanes;
+    let column = if moves_back { first.minimum(across - lanes) } else { first } + Counter::Lane.up_to(lanes);
     let axes = [number.floor_div(&vectors).unflatten(outer), vec![column.clone()]].concat();
-    let row = Point::new(axes, Lanes::line(lanes), [below(&column, across)]);
+    let row = Point::new(axes, Lanes::line(lanes), (!moves_back).then(|| below(&column, across)));
     let (length, limit) = (job.length_of(&row), group.row_length());
     let at = |position: Expr| Point::in_row(group, &row, &position, row.lanes, []);
     let (trips, first) = (length.floor_div(unroll), Counter::Trip.up_to(limit.floor_div(unroll).maximum(1)) * unroll);

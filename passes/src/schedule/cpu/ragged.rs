@@ -1,0 +1,33 @@
+//! Rows that are made of lines of an odd length, as a channel of a batch of 7 by 7 images is.
+
+use primfuse_dialects::Expr;
+
+use super::UNROLL;
+use crate::schedule::facts::Facts;
+use crate::schedule::job::Job;
+use crate::schedule::mapping::{Counter, Lanes, Point, Sweep, below};
+
+/// Whether a row is made of lines whose ends a vector would straddle, which would take a gather.
+pub(super) fn has_ragged_lines(job: &Job, facts: &Facts, lanes: i64) -> bool {
+    let [_, .., line] = job.group.reduced_axes() else { return false };
+    job.remaining.is_none() && !job.group.has_scan() && line.alignment(lanes) < lanes && facts.hint(line) >= lanes / 2
+}
+
+/// Sweeps over such a row: the whole vectors of every line, and then what is left of each.
+pub(super) fn line_by_line(job: &Job, row: &Point, lanes: i64) -> Vec<Sweep> {
+    let (outer, line) = job.group.reduced_axes().split_at(job.group.reduced_axes().len() - 1);
+    let (lines, vectors) = (Expr::product(outer), line[0].floor_div(lanes));
+    let at = |number: Expr, vector: &Expr, is_masked: bool| {
+        let position = vector * lanes + Counter::Lane.up_to(lanes);
+        let mask = is_masked.then(|| below(&position, &line[0]));
+        Point::new([row.axes.clone(), number.unflatten(outer), vec![position]].concat(), Lanes::line(lanes), mask)
+    };
+    let (each, all) = (vectors.maximum(1), &lines * &vectors);
+    let whole = |number: Expr| at(number.floor_div(&each), &number.modulo(&each), false);
+    let (trips, first) = (all.floor_div(UNROLL), Counter::Trip.up_to(all.floor_div(UNROLL).maximum(1)) * UNROLL);
+    vec![
+        Sweep::repeated(trips.clone(), (0..UNROLL).map(|step| whole(&first + step)).collect()),
+        Sweep::repeated(all.modulo(UNROLL), vec![whole(trips * UNROLL + Counter::Trip.up_to(UNROLL))]),
+        Sweep::repeated(lines.clone(), vec![at(Counter::Trip.up_to(lines), &vectors, true)]),
+    ]
+}
