@@ -113,7 +113,13 @@ fn ndtri(p: Val) -> Val {
     let ends = [tail_end(p), deepest].map(f64::ln);
     let beyond = fitted(depth.log(), ends, |log| root_at(log.exp()) / (log / 2.0).exp()) * depth.sqrt();
     let is_beyond = depth.gt(tail_end(p)) & depth.lt(f64::INFINITY);
-    is_beyond.select(beyond, inverse_erf(p.fma(2.0, -1.0).abs(), depth)).copysign(p - 0.5) * SQRT_2
+    let (y, rest) = (p.fma(2.0, -1.0).abs(), p.min(1.0 - p) * 2.0);
+    let x = is_beyond.select(beyond, inverse_erf(y, depth));
+    // The gradient magnifies an error by the result's square, so a step of Newton's method removes that of the fit.
+    let central = (y - x.erf()) * (x * x).exp();
+    let tail = (scaled_erfc(x).log() - x.fma(x, rest.log())) * scaled_erfc(x);
+    let refined = y.lt(0.5).select(central, tail).fma(1.0 / FRAC_2_SQRT_PI, x);
+    rest.eq(0.0).select(x, refined).copysign(p - 0.5) * SQRT_2
 }
 
 /// The greatest depth of a float below 1.
