@@ -94,3 +94,8 @@ def test_an_infinite_gradient_reaches_the_pixels_that_it_does_in_eager(mode, cor
 @pytest.mark.parametrize("place", PLACES[2:], ids=lambda place: place.name)
 def test_a_small_table_that_is_gathered_many_times(place):
     check(place, lambda table, at: table[at] * 2, image(32, 6), torch.randint(32, (300, 512)))
+
+
+@pytest.mark.parametrize("shuffle", [F.pixel_shuffle, F.pixel_unshuffle])
+def test_a_shuffle_of_channels_last_pixels_has_eagers_strides(place, shuffle):
+    check(place, lambda x: shuffle(x, 2) * 2, image(2, 12, 8, 6, last=True))

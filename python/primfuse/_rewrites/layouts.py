@@ -78,6 +78,7 @@ _RULES: list[tuple[_Rule, str, str | None]] = [
     (_as_eager, "log_sigmoid_forward", "cpu"),
     (_as_rolled, "roll", "cpu"),
     (_row_major, _ALWAYS_ROW_MAJOR, None),
+    (_row_major, "pixel_unshuffle", "cuda"),
     (_format_of(0), f"{_RESIZING} {_RESIZING_BOTH_WAYS} {_gradients(_RESIZING_BOTH_WAYS)}", None),
     (_format_of(0), f"{_PADDING} {_BATCH_NORMS} channel_shuffle max_unpool2d", "cpu"),
     (_format_of(1), _gradients("native_batch_norm batch_norm"), None),
