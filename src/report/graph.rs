@@ -156,6 +156,9 @@ impl<'m> Summary<'m> {
                 loaded.insert(op.operands[0]);
                 lanes = function.ty(op.results[0]).lanes().max(lanes);
             }
+            OpKind::Kernel(KernelOp::CopyAsync) => {
+                loaded.insert(op.operands[2]);
+            }
             OpKind::Kernel(KernelOp::Store { .. } | KernelOp::Atomic { .. }) => {
                 stored.insert(op.operands[0]);
                 lanes = function.ty(op.operands[2]).lanes().max(lanes);

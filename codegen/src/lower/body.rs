@@ -63,7 +63,7 @@ fn constant_pointers(kernel: &Function) -> Vec<bool> {
     let awaits = kernel.await_position().is_some();
     kernel.body.params.iter().for_each(|param| constant[param.index()] = !awaits);
     kernel.body.walk(&mut |op| {
-        if !matches!(op.kind, OpKind::Kernel(KernelOp::Load { .. } | KernelOp::Prefetch)) {
+        if !matches!(op.kind, OpKind::Kernel(KernelOp::Load { .. } | KernelOp::CopyAsync | KernelOp::Prefetch)) {
             let yielded = op.regions.iter().flat_map(|region| &region.results);
             op.operands.iter().chain(yielded).for_each(|value| constant[value.index()] = false);
         }
@@ -176,6 +176,21 @@ impl Body<'_, '_> {
             }
             KernelOp::Load { align } => {
                 Some(from_memory(self.backend.load(access(ty, align, 2), self.constant[op.operands[0].index()])))
+            }
+            KernelOp::LoadMatrices { transposed } => {
+                Some(self.backend.load_matrices(access(ty, KernelOp::CHUNK_BYTES, 2), transposed)?)
+            }
+            KernelOp::CopyAsync => {
+                let from = access(Ty::of(self.dtype(op.operands[0]), 1), KernelOp::CHUNK_BYTES, 4);
+                self.backend.copy_async(
+                    Access { mask: None, ..from },
+                    Access { base: operands[2], index: operands[3], ..from },
+                )?;
+                None
+            }
+            KernelOp::AwaitCopies => {
+                self.backend.await_copies();
+                None
             }
             KernelOp::LoadPeer => {
                 Some(from_memory(self.backend.load_peer(access(ty, ty.stored().bits() / 8, 3), operands[2])))

@@ -174,6 +174,14 @@ impl Backend for Cpu<'_, '_> {
         mlir.op(name, &[x, address, mask]).with("alignment", mlir.integer(Ty::I32, align)).effect();
     }
 
+    fn load_matrices(&self, _: Access, _: bool) -> Result<Reg> {
+        Err(Error::invalid("`kernel.load_matrices` needs a GPU"))
+    }
+
+    fn copy_async(&self, _: Access, _: Access) -> Result<()> {
+        Err(Error::invalid("`kernel.copy_async` needs a GPU"))
+    }
+
     fn prefetch(&self, address: Reg) {
         let [reading, second_level, data] = [0, 2, 1].map(|flag| self.mlir.constant(Ty::I32, flag));
         self.mlir.intrinsic("llvm.prefetch", &[address, reading, second_level, data]).effect();

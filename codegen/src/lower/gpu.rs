@@ -227,6 +227,19 @@ impl Backend for Gpu<'_, '_> {
         gpu_memory::store(self.mlir, access, x);
     }
 
+    fn load_matrices(&self, rows: Access, transposed: bool) -> Result<Reg> {
+        Ok(gpu_memory::load_matrices(self.mlir, rows, transposed))
+    }
+
+    fn copy_async(&self, to: Access, from: Access) -> Result<()> {
+        gpu_memory::copy_async(self.mlir, to, from);
+        Ok(())
+    }
+
+    fn await_copies(&self) {
+        inline_ptx(self.mlir, "cp.async.wait_all;", "~{memory}", &[]).flag("has_side_effects", true).effect();
+    }
+
     /// Other warps hide a GPU's latency.
     fn prefetch(&self, _address: Reg) {}
 
@@ -273,7 +286,8 @@ impl Backend for Gpu<'_, '_> {
     fn mma(&self, a: Reg, b: Reg, c: Reg, dtype: DType) -> Result<Reg> {
         let mlir = self.mlir;
         let registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}";
-        let ptx = format!("mma.sync.aligned.m16n8k16.row.col.f32.{dtype}.{dtype}.f32 {registers};");
+        let (depth, factor) = if dtype == DType::F32 { (8, "tf32".into()) } else { (16, dtype.to_string()) };
+        let ptx = format!("mma.sync.aligned.m16n8k{depth}.row.col.f32.{factor}.{factor}.f32 {registers};");
         let operands = [mlir.pack(a, 32), mlir.pack(b, 32), c].map(|x| mlir.split(x)).concat();
         let op = inline_ptx(mlir, &ptx, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", &operands).flag("has_side_effects", true);
         Ok(mlir.join(&op.fields(&[c.ty.with_lanes(1); 4], 4)))

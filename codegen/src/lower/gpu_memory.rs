@@ -34,6 +34,30 @@ pub(super) fn store(mlir: &MlirBuilder, access: Access, x: Reg) {
     }
 }
 
+pub(super) fn load_matrices(mlir: &MlirBuilder, rows: Access, transposed: bool) -> Reg {
+    let order = if transposed { ".trans" } else { "" };
+    let ptx = format!("ldmatrix.sync.aligned.m8n8.x4{order}.shared.b16 {{$0, $1, $2, $3}}, [$4];");
+    let op = inline_ptx(mlir, &ptx, "=r,=r,=r,=r,r,~{memory}", &[shared_address(mlir, rows)]);
+    mlir.unpack(mlir.join(&op.flag("has_side_effects", true).fields(&[Ty::I32; 4], 4)), rows.ty)
+}
+
+/// The instruction fills with zeros what lies beyond the bytes that it is told to read.
+pub(super) fn copy_async(mlir: &MlirBuilder, to: Access, from: Access) {
+    let mut operands = vec![shared_address(mlir, to), mlir.address(from.base, from.index, from.ty)];
+    operands.extend(from.mask.map(|mask| mlir.select(mask, mlir.constant(Ty::I32, 16), mlir.constant(Ty::I32, 0))));
+    let (bytes_read, constraints) =
+        if from.mask.is_some() { (", $2", "r,l,r,~{memory}") } else { ("", "r,l,~{memory}") };
+    let ptx = format!("cp.async.cg.shared.global [$0], [$1], 16{bytes_read};");
+    inline_ptx(mlir, &ptx, constraints, &operands).flag("has_side_effects", true).effect();
+}
+
+/// An address in shared memory as 32 bits, in which `ptxas` finds the constant offsets that its instructions take.
+fn shared_address(mlir: &MlirBuilder, Access { base, index, ty, .. }: Access) -> Reg {
+    let size = mlir.constant(Ty::I32, ty.bits() as u64 / 8);
+    let bytes = mlir.uniform("arith.muli", &[mlir.resize(index, 32, true), size]);
+    mlir.uniform("arith.addi", &[mlir.cast("llvm.ptrtoint", base, Ty::I32), bytes])
+}
+
 fn pieces(mlir: &MlirBuilder, Access { base, index, mask, ty, align }: Access) -> Vec<Piece> {
     let size = ty.bits() / 8;
     let addresses: Vec<Reg> = mlir.split(index).into_iter().map(|index| mlir.address(base, index, ty)).collect();

@@ -51,6 +51,10 @@ trait Backend {
     /// `constant` says that the kernel may assume that nothing writes through the access's pointer while it runs.
     fn load(&self, access: Access, constant: bool) -> Reg;
     fn store(&self, access: Access, x: Reg);
+    fn load_matrices(&self, rows: Access, transposed: bool) -> Result<Reg>;
+    /// `from` has the mask.
+    fn copy_async(&self, to: Access, from: Access) -> Result<()>;
+    fn await_copies(&self) {}
     fn prefetch(&self, address: Reg);
     fn atomic(&self, access: Access, x: Reg, combine: Combine, dtype: DType) -> Result<()>;
     fn exchange(&self, x: Reg, xor: usize) -> Result<Reg>;

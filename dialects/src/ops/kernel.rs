@@ -128,6 +128,19 @@ ops! {
         Load "load" { align: usize },
         /// `(pointer, index, x, mask?)`: the reverse of `load`.
         Store "store" { align: usize },
+        /// `(shared pointer, index)`: the warp's four matrices of 8 rows of 16 bytes, as the lanes that `mma` takes.
+        /// Thread `t` of the warp gives the aligned index of row `t % 8` of matrix `t / 8`. With `g` and `q` as for `mma`:
+        ///
+        /// - 16-bit elements, 8 lanes: `2j` and `2j+1` are from matrix `j`, at row `g` and columns `2q, 2q+1`, or at
+        ///   rows `2q, 2q+1` of column `g` if `transposed`;
+        /// - `f32`, 4 lanes and never `transposed`: `j` is from matrix `j`, at row `g` and column `q`.
+        LoadMatrices "load_matrices" { transposed: bool },
+        /// `(shared pointer, index, global pointer, index, mask?)`: starts to copy 16 aligned bytes into shared memory.
+        /// Where the scalar mask is false, it reads nothing and writes zeros. Until this thread's next `await_copies`,
+        /// nothing may touch the destination or write the source.
+        CopyAsync "copy_async",
+        /// Waits for the copies that this thread has started. They are then its writes, which others see after a barrier.
+        AwaitCopies "await_copies",
         /// `(pointer, index)`: a hint that this element will soon be used. It may lie outside the buffer.
         Prefetch "prefetch",
         /// `(pointer, index, x, mask?)`: joins the scalar `x` to an element, atomically. For dtypes of 4 or 8 bytes.
@@ -142,6 +155,11 @@ ops! {
         /// - `a`, 8 lanes: rows `g, g, g+8, g+8, g, g, g+8, g+8` at depths `2q, 2q+1, 2q, 2q+1, 2q+8, 2q+9, 2q+8, 2q+9`;
         /// - `b`, 4 lanes: column `g` at depths `2q, 2q+1, 2q+8, 2q+9`;
         /// - `c` and the result, 4 lanes: rows `g, g, g+8, g+8` at columns `2q, 2q+1, 2q, 2q+1`.
+        ///
+        /// Factors of `f32` have a depth of 8 and are taken as TF32: their low 13 bits are ignored, not rounded.
+        ///
+        /// - `a`, 4 lanes: rows `g, g+8, g, g+8` at depths `q, q, q+4, q+4`;
+        /// - `b`, 2 lanes: column `g` at depths `q, q+4`.
         Mma "mma",
         /// Waits until the launch before this one has ended, and lets the one after start. What precedes this op may
         /// overlap with that launch. It appears at most once, in the outermost block, and needs sm_90.
@@ -159,4 +177,9 @@ ops! {
         /// `(condition)`, with two regions that yield the results.
         If "if",
     }
+}
+
+impl KernelOp {
+    /// The size and alignment of what a `copy_async` moves, and of a row that `load_matrices` reads.
+    pub const CHUNK_BYTES: usize = 16;
 }

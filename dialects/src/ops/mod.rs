@@ -66,6 +66,8 @@ impl OpKind {
             Self::Kernel(op) => matches!(
                 op,
                 KernelOp::Store { .. }
+                    | KernelOp::CopyAsync
+                    | KernelOp::AwaitCopies
                     | KernelOp::Prefetch
                     | KernelOp::Atomic { .. }
                     | KernelOp::Barrier { .. }

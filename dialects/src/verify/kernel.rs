@@ -12,6 +12,10 @@ fn is_scalar_index(ty: &Type) -> bool {
     is_index(ty) && ty.lanes() == 1
 }
 
+fn is_chunk(ty: &Type) -> bool {
+    matches!(ty, Type::Vector(dtype, lanes) if *lanes == KernelOp::CHUNK_BYTES / dtype.size())
+}
+
 fn points_to(pointer: &Type, value: &Type) -> bool {
     matches!((pointer, value), (Type::Pointer(a, _), Type::Vector(b, _)) if a == b)
 }
@@ -126,6 +130,20 @@ pub(super) fn check_kernel(signature: &Signature, op: &KernelOp) -> Result<()> {
         | (KernelOp::Store { align }, [pointer, index, x, mask @ ..], []) => {
             align.is_power_of_two() && accesses(pointer, index, x, mask)
         }
+        (KernelOp::LoadMatrices { transposed }, [pointer @ Type::Pointer(dtype, Space::Shared), index], [x]) => {
+            let is_factor = dtype.size() == 2 || (*dtype == DType::F32 && !transposed);
+            is_factor && is_scalar_index(index) && points_to(pointer, x) && is_chunk(x)
+        }
+        (
+            KernelOp::CopyAsync,
+            [Type::Pointer(to, Space::Shared), at, Type::Pointer(from, Space::Global), index, mask @ ..],
+            [],
+        ) => {
+            to == from
+                && is_scalar_index(at)
+                && is_scalar_index(index)
+                && matches!(mask, [] | [Type::Vector(DType::Bool, 1)])
+        }
         (KernelOp::Prefetch, [Type::Pointer(_, Space::Global), index], []) => is_scalar_index(index),
         (KernelOp::Atomic { .. }, [pointer, index, x @ Type::Vector(dtype, 1), mask @ ..], []) => {
             dtype.size() >= 4 && accesses(pointer, index, x, mask)
@@ -139,7 +157,10 @@ pub(super) fn check_kernel(signature: &Signature, op: &KernelOp) -> Result<()> {
         (KernelOp::Mma, [Type::Vector(a, 8), Type::Vector(b, 4), c @ Type::Vector(DType::F32, 4)], [result]) => {
             a.is_half() && a == b && c == result
         }
-        (KernelOp::Barrier { .. } | KernelOp::Linger | KernelOp::Await, [], []) => true,
+        (KernelOp::Mma, [a @ Type::Vector(DType::F32, 4), Type::Vector(DType::F32, 2), c], [result]) => {
+            a == c && c == result
+        }
+        (KernelOp::Barrier { .. } | KernelOp::Linger | KernelOp::Await | KernelOp::AwaitCopies, [], []) => true,
         (KernelOp::LoadPeer, [pointer @ Type::Pointer(_, Space::Shared), index, Type::Vector(DType::I32, 1)], [x]) => {
             x.lanes() == 1 && accesses(pointer, index, x, &[])
         }

@@ -54,13 +54,14 @@ impl<'m> Body<'m> {
         let FunctionKind::Kernel { ref blocks, threads, cluster } = function.kind else { return None };
         let mut uses = vec![Use::default(); function.types.len()];
         function.body.walk(&mut |op| {
-            let (written, alignment) = match op.kind {
-                OpKind::Kernel(KernelOp::Load { align }) => (false, align),
-                OpKind::Kernel(KernelOp::Store { align }) => (true, align),
-                OpKind::Kernel(KernelOp::Atomic { .. }) => (true, 1),
+            let (pointer, written, alignment) = match op.kind {
+                OpKind::Kernel(KernelOp::Load { align }) => (0, false, align),
+                OpKind::Kernel(KernelOp::CopyAsync) => (2, false, KernelOp::CHUNK_BYTES),
+                OpKind::Kernel(KernelOp::Store { align }) => (0, true, align),
+                OpKind::Kernel(KernelOp::Atomic { .. }) => (0, true, 1),
                 _ => return,
             };
-            let known = &mut uses[op.operands[0].index()];
+            let known = &mut uses[op.operands[pointer].index()];
             *known = Use { written: known.written || written, alignment: known.alignment.max(alignment) };
         });
         let uses = function.body.params.iter().map(|param| uses[param.index()]).collect();

@@ -144,6 +144,7 @@ impl<'m> Placer<'m> {
         let may_overlap = |op: &Op| match op.kind {
             OpKind::Kernel(KernelOp::Load { .. }) => used.global_pointer(op).is_none_or(is_settled),
             OpKind::Kernel(KernelOp::Store { .. } | KernelOp::Atomic { .. }) => used.global_pointer(op).is_none(),
+            OpKind::Kernel(KernelOp::CopyAsync) => is_settled(op.operands[2]),
             OpKind::Kernel(KernelOp::Assert { .. }) => false,
             _ => true,
         };

@@ -19,6 +19,17 @@ struct Request {
     kind: Kind,
 }
 
+/// The element that lies `step` after the one at `first`, whose address must be a multiple of `align`.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub pointer: Value,
+    /// The block of the cluster whose shared memory it is.
+    pub rank: usize,
+    pub first: i64,
+    pub step: usize,
+    pub align: usize,
+}
+
 impl<'a> Cluster<'a> {
     pub(super) fn load(&mut self, op: &Op, align: usize, active: &[usize]) -> Result<()> {
         let (lanes, mask) = (self.registers[op.results[0].index()].lanes, op.operands.get(2).copied());
@@ -56,38 +67,17 @@ impl<'a> Cluster<'a> {
     fn access(&mut self, op: &Op, request: Request, combine: Option<Combine>) -> Result<()> {
         let Request { thread, rank, lanes, mask, align, kind } = request;
         let (pointer, index, dtype) = (op.operands[0], op.operands[1], self.dtype(op.operands[0]));
-        let pointee = self.pointees[self.registers[pointer.index()].bits[thread] as usize];
         let is_run = self.registers[index.index()].lanes == 1;
-        let block = self.clock.first_block + (thread / self.threads) as u32;
-        let access = Access { block, thread: (thread % self.threads) as u16, time: self.clock.now, kind };
         for lane in 0..lanes {
             let mut loaded = 0;
             if mask.is_none_or(|mask| self.registers[mask.index()].lane(thread, lane) != 0) {
-                let (first, step) = (self.integer(index, thread, lane), if is_run { lane as i64 } else { 0 });
-                let (memory, origin) = match pointee {
-                    Pointee::Shared(position) => (&mut self.shared[position + rank], 0),
-                    Pointee::Global(slot, address) => {
-                        let memory = self.simulation.tensors.get_mut(&slot);
-                        let memory = memory.ok_or_else(|| Error::invalid("a launch uses a tensor that is gone"))?;
-                        let origin = memory.position(address);
-                        (memory, origin)
-                    }
-                };
-                let x = || self.registers[op.operands[2].index()].lane(thread, lane);
-                let update = |old: u64| match (kind, combine) {
-                    (Kind::Read, _) => old,
-                    (_, Some(combine)) => bits::evaluate(combine.op(), &[old, x()], dtype, dtype),
-                    (_, None) => x(),
-                };
-                let start = origin.wrapping_add(first);
-                let outcome = (memory.check_alignment(start, if is_run { align } else { 1 }))
-                    .and_then(|()| memory.access(start.wrapping_add(step), access, &self.clock, update));
-                loaded = outcome.map_err(|violation| {
-                    self.report(
-                        op,
-                        thread,
-                        &self.explain(violation, pointer, pointee, first.wrapping_add(step), origin),
-                    )
+                let (step, align) = if is_run { (lane, align) } else { (0, 1) };
+                let place = Place { pointer, rank, first: self.integer(index, thread, lane), step, align };
+                let x = (kind != Kind::Read).then(|| self.registers[op.operands[2].index()].lane(thread, lane));
+                loaded = self.touch(op, thread, place, kind, |old| match (x, combine) {
+                    (None, _) => old,
+                    (Some(x), Some(combine)) => bits::evaluate(combine.op(), &[old, x], dtype, dtype),
+                    (Some(x), None) => x,
                 })?;
             }
             if kind == Kind::Read {
@@ -95,6 +85,41 @@ impl<'a> Cluster<'a> {
             }
         }
         Ok(())
+    }
+
+    /// An access by `thread` that happens now.
+    pub(super) fn stamp(&self, thread: usize, kind: Kind) -> Access {
+        let block = self.clock.first_block + (thread / self.threads) as u32;
+        Access { block, thread: (thread % self.threads) as u16, time: self.clock.now, kind }
+    }
+
+    pub(super) fn pointee(&self, pointer: Value, thread: usize) -> Pointee {
+        self.pointees[self.registers[pointer.index()].bits[thread] as usize]
+    }
+
+    /// Has `thread` access one element, as [`Memory::access`](super::memory::Memory::access) does.
+    pub(super) fn touch(
+        &mut self,
+        op: &Op,
+        thread: usize,
+        Place { pointer, rank, first, step, align }: Place,
+        kind: Kind,
+        update: impl FnOnce(u64) -> u64,
+    ) -> Result<u64> {
+        let (pointee, access) = (self.pointee(pointer, thread), self.stamp(thread, kind));
+        let (memory, origin) = match pointee {
+            Pointee::Shared(position) => (&mut self.shared[position + rank], 0),
+            Pointee::Global(slot, address) => {
+                let memory = self.simulation.tensors.get_mut(&slot);
+                let memory = memory.ok_or_else(|| Error::invalid("a launch uses a tensor that is gone"))?;
+                let origin = memory.position(address);
+                (memory, origin)
+            }
+        };
+        let index = first.wrapping_add(step as i64);
+        (memory.check_alignment(origin.wrapping_add(first), align))
+            .and_then(|()| memory.access(origin.wrapping_add(index), access, &self.clock, update))
+            .map_err(|violation| self.report(op, thread, &self.explain(violation, pointer, pointee, index, origin)))
     }
 
     /// `index` counts from the pointer, which lies at `origin` in its memory.
@@ -111,6 +136,7 @@ impl<'a> Cluster<'a> {
             }
             Violation::Misaligned(align) => format!("is misaligned: {element} is not on a {align}-byte boundary"),
             Violation::Unwritten => format!("reads unwritten memory: {element}"),
+            Violation::InFlight => format!("touches {element}, which a copy that has not been awaited is filling"),
             Violation::Race(earlier) => {
                 let block = self.first_block + i64::from(earlier.block) - i64::from(self.clock.first_block);
                 let who = if block < 0 {

@@ -3,6 +3,7 @@
 use primfuse_dialects::plan::SlotId;
 use primfuse_dialects::{Block, DType, Fault, KernelOp, Op, OpKind, Prim, Scalar, ScalarOp, Target, Value};
 
+use super::chunks::PendingCopy;
 use super::costs::Meter;
 use super::memory::Memory;
 use super::races::Clock;
@@ -45,6 +46,8 @@ pub(super) struct Cluster<'a> {
     pub data_dependent: Vec<bool>,
     pub pointees: Vec<Pointee>,
     pub shared: Vec<Memory>,
+    /// For each thread, the copies that it has not awaited.
+    pub copies: Vec<Vec<PendingCopy>>,
     pub clock: Clock,
     /// A `load_peer` from another block that no cluster barrier has followed yet, and its thread.
     pub open_peer_read: Option<(&'a Op, usize)>,
@@ -80,6 +83,7 @@ impl<'a> Cluster<'a> {
             data_dependent,
             pointees,
             shared,
+            copies: zeros(threads * blocks)?,
             clock,
             open_peer_read,
             meter: None,
@@ -92,6 +96,7 @@ impl<'a> Cluster<'a> {
         self.simulation.blocks_run += self.blocks as u32;
         self.pointees.truncate(self.grid.slots.len());
         self.shared.clear();
+        self.copies.iter_mut().for_each(Vec::clear);
         let everyone: Vec<usize> = (0..self.threads * self.blocks).collect();
         self.run_block(&self.grid.kernel.body, &everyone)?;
         match self.open_peer_read {
@@ -139,6 +144,9 @@ impl<'a> Cluster<'a> {
             KernelOp::Store { align } => self.store(op, align, None, active)?,
             KernelOp::Atomic { combine } => self.store(op, 1, Some(combine), active)?,
             KernelOp::Prefetch | KernelOp::Await => {}
+            KernelOp::LoadMatrices { transposed } => self.load_matrices(op, transposed, active)?,
+            KernelOp::CopyAsync => self.copy_async(op, active)?,
+            KernelOp::AwaitCopies => self.await_copies(active),
             KernelOp::LoadPeer => self.load_peer(op, active)?,
             KernelOp::Pick { ref lanes } => self.pick(op, lanes, active),
             KernelOp::Exchange { xor } => {
@@ -149,9 +157,10 @@ impl<'a> Cluster<'a> {
             KernelOp::Mma => {
                 self.require_all(op, active, WARP, "warp")?;
                 let (dtype, operands) = (self.dtype(op.operands[0]), [0, 1, 2].map(|at| op.operands[at].index()));
-                self.define(op.results[0], active, |registers, thread, lane| {
-                    mma::result(operands.map(|operand| &registers[operand]), dtype, thread, lane)
-                });
+                for warp in active.chunks(WARP) {
+                    let sums = mma::result(operands.map(|operand| &self.registers[operand]), dtype, warp[0]);
+                    self.define(op.results[0], warp, |_, thread, lane| sums[thread % WARP][lane].to_bits().into());
+                }
             }
             KernelOp::Linger => {
                 self.require_all(op, active, self.threads * self.blocks, "cluster")?;
@@ -230,7 +239,7 @@ impl<'a> Cluster<'a> {
     }
 
     /// Checks that of each `size` consecutive threads, all or none are active.
-    fn require_all(&self, op: &Op, active: &[usize], size: usize, unit: &str) -> Result<()> {
+    pub(super) fn require_all(&self, op: &Op, active: &[usize], size: usize, unit: &str) -> Result<()> {
         match active.chunk_by(|a, b| a / size == b / size).find(|together| together.len() < size) {
             Some(few) => Err(self.report(
                 op,

@@ -13,6 +13,8 @@ pub(super) struct Memory {
     elements: usize,
     /// Whether each element has been written. `None` if all have.
     written: Option<Vec<bool>>,
+    /// Whether a copy that has not been awaited is filling each element. Empty for a tensor.
+    in_flight: Vec<bool>,
     /// Each element's accesses in this launch. Empty unless the launch may write here.
     histories: Vec<History>,
     /// The elements themselves, for shared memory.
@@ -24,6 +26,7 @@ pub(super) enum Violation {
     OutOfBounds(Range<i64>),
     Misaligned(usize),
     Unwritten,
+    InFlight,
     Race(Access),
 }
 
@@ -38,6 +41,7 @@ impl Memory {
             element_size,
             elements,
             written: None,
+            in_flight: Vec::new(),
             histories: Vec::new(),
             owned: Vec::new(),
         }
@@ -46,8 +50,8 @@ impl Memory {
     pub(super) fn shared(elements: usize, element_size: usize) -> Result<Self> {
         let mut owned: Vec<u128> = zeros(elements.saturating_mul(element_size).div_ceil(size_of::<u128>()))?;
         let address = owned.as_mut_ptr().expose_provenance() as u64;
-        let (written, histories) = (Some(zeros(elements)?), zeros(elements)?);
-        Ok(Self { address, element_size, elements, written, histories, owned })
+        let (written, in_flight, histories) = (Some(zeros(elements)?), zeros(elements)?, zeros(elements)?);
+        Ok(Self { address, element_size, elements, written, in_flight, histories, owned })
     }
 
     /// Treats every element as unwritten, and sets each of its bytes to `filler`.
@@ -84,6 +88,12 @@ impl Memory {
         if address.is_multiple_of(align as u64) { Ok(()) } else { Err(Violation::Misaligned(align)) }
     }
 
+    /// Ends the copy into these elements, which now counts as `write`.
+    pub(super) fn land(&mut self, positions: Range<usize>, write: Access) {
+        self.in_flight[positions.clone()].fill(false);
+        self.histories[positions].iter_mut().for_each(|history| history.land(write));
+    }
+
     /// Does `access` to the element at `position`: replaces its bits by what `update` makes of them, unless it is a
     /// read, and returns the old ones.
     pub(super) fn access(
@@ -98,6 +108,11 @@ impl Memory {
             return Err(Violation::OutOfBounds(bounds));
         }
         let (position, size) = (position as usize, self.element_size);
+        if let Some(in_flight) = self.in_flight.get_mut(position)
+            && std::mem::replace(in_flight, access.kind == Kind::Copy)
+        {
+            return Err(Violation::InFlight);
+        }
         let element = (self.address as *mut u8).wrapping_add(position * size);
         let mut bytes = [0; 8];
         // SAFETY: the element is in bounds, and has at most 8 bytes.

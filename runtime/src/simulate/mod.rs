@@ -4,6 +4,7 @@
 //! that order: two accesses race unless they are one thread's, or a barrier that both threads passed lies between.
 
 mod access;
+mod chunks;
 mod cluster;
 mod costs;
 mod memory;
@@ -147,7 +148,10 @@ fn hazard(kernel: &Function, location: &Location, problem: String) -> Error {
 /// Marks each value of `block` that may depend on something loaded from memory.
 fn mark_data_dependent(block: &Block, dependent: &mut [bool]) {
     for op in &block.ops {
-        let is_load = matches!(op.kind, OpKind::Kernel(KernelOp::Load { .. } | KernelOp::LoadPeer));
+        let is_load = matches!(
+            op.kind,
+            OpKind::Kernel(KernelOp::Load { .. } | KernelOp::LoadMatrices { .. } | KernelOp::LoadPeer)
+        );
         let mut depends = is_load || op.operands.iter().any(|operand| dependent[operand.index()]);
         for region in &op.regions {
             region.params.iter().for_each(|param| dependent[param.index()] = depends);

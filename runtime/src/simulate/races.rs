@@ -18,13 +18,15 @@ pub(super) enum Kind {
     /// A write whose index depends on data. Which of two such writes to one place wins is open.
     Scatter,
     Atomic,
+    /// The start of an asynchronous copy into the element.
+    Copy,
 }
 
 impl Kind {
     pub(super) fn noun(self) -> &'static str {
         match self {
             Self::Read => "a read",
-            Self::Write | Self::Scatter => "a write",
+            Self::Write | Self::Scatter | Self::Copy => "a write",
             Self::Atomic => "an atomic update",
         }
     }
@@ -85,13 +87,18 @@ pub(super) struct History {
 }
 
 impl History {
+    /// Moves the last write to the time of `write`. Nothing has touched the element in between.
+    pub(super) fn land(&mut self, write: Access) {
+        self.write = Some(write);
+    }
+
     /// Records `access`, and returns an earlier one that it races with. A write that leaves the bits `unchanged` does
     /// not race with the write that put them there.
     pub(super) fn record(&mut self, access: Access, unchanged: bool, clock: &Clock) -> Option<Access> {
         let unordered = |earlier: Option<Access>| earlier.filter(|&earlier| !clock.orders(earlier, access));
         let write = unordered(self.write).filter(|write| match (write.kind, access.kind) {
             (Kind::Atomic, Kind::Atomic) | (Kind::Scatter, Kind::Scatter) => false,
-            (Kind::Atomic, _) | (_, Kind::Atomic | Kind::Read) => true,
+            (Kind::Atomic, _) | (_, Kind::Atomic | Kind::Read | Kind::Copy) => true,
             _ => !unchanged,
         });
         let (read, far_read) = (unordered(self.read), unordered(self.far_read));

@@ -194,3 +194,79 @@ fn a_failed_assertion_is_a_fault_and_a_cpu_kernel_carries_on() {
     assert!(matches!(on_cpu(body), Err(Error::Fault(_, Fault::Index))));
     assert!(matches!(on_cpu(&format!("{body} {READ_NEIGHBOUR}")), Err(Error::Hazard(..))));
 }
+
+/// The first eight threads each copy four elements of `%x` into `%shared`, with these further operands.
+fn copy(to: &str, from: &str) -> String {
+    format!(
+        "%four = prims.constant(value = 4) : i32
+        %chunk = prims.mul(%thread, %four) : i32
+        %beyond = prims.mul(%chunk, %width) : i32
+        %copies = prims.lt(%chunk, %width) : bool
+        kernel.if(%copies) () {{ kernel.copy_async(%shared, {to}, %x, {from}) }} () {{ }}"
+    )
+}
+
+const AWAIT: &str = "kernel.await_copies()";
+
+#[test]
+fn copies_arrive_once_awaited() {
+    check(1, &format!("{} {AWAIT} {SYNC} {READ_NEIGHBOUR}", copy("%chunk", "%chunk")), |i| (i % 32) ^ 1);
+    let masked = copy("%chunk", "%beyond, %leads");
+    check(1, &format!("{FILL} {SYNC} {masked} {AWAIT} {SYNC} {READ_NEIGHBOUR}"), |i| {
+        if i % 32 < 4 { (i % 32) ^ 1 } else { 0 }
+    });
+}
+
+#[test]
+fn copies_that_are_not_synchronised_are_reported() {
+    let start = copy("%chunk", "%chunk");
+    let early = |op: &str, element: usize| {
+        format!(
+            "`kernel.{op}` in block 0, thread 0 touches element {element} of shared memory, \
+             which a copy that has not been awaited is filling"
+        )
+    };
+    check_hazard(1, &format!("{start} {SYNC} {READ_NEIGHBOUR}"), &early("load", 1));
+    check_hazard(1, &format!("{start} {SYNC} {FILL}"), &early("store", 0));
+    check_hazard(1, &format!("{start} kernel.copy_async(%shared, %chunk, %x, %chunk)"), &early("copy_async", 0));
+    check_hazard(
+        1,
+        &format!("{start} {SYNC} {AWAIT} {READ_NEIGHBOUR}"),
+        "`kernel.load` in block 0, thread 1 races on element 0 of shared memory with a write by block 0, thread 0",
+    );
+    check_hazard(
+        1,
+        &format!("{FILL} {SYNC} {READ_NEIGHBOUR} {start}"),
+        "`kernel.copy_async` in block 0, thread 0 races on element 0 of shared memory with a read by block 0, thread 1",
+    );
+}
+
+#[test]
+fn bad_copies_are_reported() {
+    let problem = |problem: &str| format!("`kernel.copy_async` in block 0, thread 1 is {problem}");
+    let misaligned = |memory: &str| problem(&format!("misaligned: element 1 of {memory} is not on a 16-byte boundary"));
+    check_hazard(1, &copy("%thread", "%chunk"), &misaligned("shared memory"));
+    check_hazard(1, &copy("%chunk", "%thread"), &misaligned("parameter 0"));
+    check_hazard(1, &copy("%chunk", "%beyond"), &problem("out of bounds: element 128 of parameter 0 is not in 0..64"));
+}
+
+#[test]
+fn bad_loads_of_matrices_are_reported() {
+    let filled = "%tile = kernel.shared(elements = 64) : ptr<f32, shared>
+        %value = prims.convert(%i) : f32
+        kernel.store(%tile, %thread, %value, align = 4)";
+    let load = |index: &str| format!("%m = kernel.load_matrices(%tile, {index}) : vector<4xf32>");
+    let check = |body: String, problem: &str| {
+        check_hazard(1, &format!("{filled} {body}"), &format!("`kernel.load_matrices` in block 0, thread {problem}"));
+    };
+    check(load("%zero"), "4 races on element 0 of shared memory with a write by block 0, thread 0");
+    check(format!("{SYNC} {}", load("%width")), "0 reads unwritten memory: element 32 of shared memory");
+    check(
+        format!("{SYNC} {}", load("%one")),
+        "0 is misaligned: element 1 of shared memory is not on a 16-byte boundary",
+    );
+    check(
+        format!("kernel.if(%leads) () {{ {} }} () {{ }}", load("%zero")),
+        "0 is divergent: 1 of the warp's 32 threads reach it",
+    );
+}

@@ -45,7 +45,9 @@ pub(super) fn steering_values(kernel: &Function) -> Vec<bool> {
                     op.operands[..2].iter().chain(&op.operands[3..]).collect()
                 }
                 OpKind::Kernel(KernelOp::For | KernelOp::If) => vec![&op.operands[0]],
-                OpKind::Kernel(KernelOp::Load { .. } | KernelOp::LoadPeer) => op.operands.iter().collect(),
+                OpKind::Kernel(
+                    KernelOp::Load { .. } | KernelOp::LoadMatrices { .. } | KernelOp::LoadPeer | KernelOp::CopyAsync,
+                ) => op.operands.iter().collect(),
                 _ if op.results.iter().any(|result| steers[result.index()]) => op.operands.iter().collect(),
                 _ => Vec::new(),
             };

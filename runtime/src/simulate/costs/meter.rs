@@ -66,6 +66,17 @@ impl Meter {
     }
 }
 
+/// What an op does to one memory, in each thread.
+#[derive(Clone, Copy)]
+struct Access {
+    pointer: Value,
+    index: Value,
+    lanes: usize,
+    mask: Option<Value>,
+    align: usize,
+    is_write: bool,
+}
+
 fn repeats(count: i64) -> f64 {
     count.max(ITERATIONS) as f64 / ITERATIONS as f64
 }
@@ -78,45 +89,58 @@ impl Cluster<'_> {
     /// Counts `op`, and returns whether it still has to run.
     pub(in crate::simulate) fn count(&mut self, op: &Op, active: &[usize]) -> bool {
         let Some(mut meter) = self.meter.take() else { return true };
-        let (result, operand) = (op.results.first().copied(), |at: usize| op.operands.get(at).copied());
+        let result = op.results.first().copied();
         let steering = result.filter(|result| meter.steers[result.index()]);
         meter.issue(result.map_or(1, |result| meter.instructions[result.index()]).into(), active);
-        let access = match op.kind {
-            OpKind::Kernel(KernelOp::Load { align }) => Some((op.results[0], operand(2), align)),
-            OpKind::Kernel(KernelOp::LoadPeer) => Some((op.results[0], None, 1)),
-            OpKind::Kernel(KernelOp::Store { align }) => Some((op.operands[2], operand(3), align)),
-            OpKind::Kernel(KernelOp::Atomic { .. }) => Some((op.operands[2], operand(3), 1)),
-            _ => None,
-        };
-        if let Some((data, mask, align)) = access {
-            self.count_access(&mut meter, op, (data, mask, align), active);
-            steering.into_iter().for_each(|result| self.make_up(result, op.operands[1], active));
+        let accesses = self.accesses(op);
+        for &access in &accesses {
+            // An op without results was counted as one instruction.
+            self.count_access(&mut meter, access, result.is_none(), active);
+            steering.into_iter().for_each(|result| self.make_up(result, access.index, active));
         }
         self.meter = Some(meter);
         match op.kind {
             OpKind::Kernel(KernelOp::For | KernelOp::If) => true,
-            _ => access.is_none() && steering.is_some(),
+            _ => accesses.is_empty() && steering.is_some(),
         }
     }
 
-    /// Cuts the access into instructions as code generation does.
-    fn count_access(
-        &self,
-        meter: &mut Meter,
-        op: &Op,
-        (data, mask, align): (Value, Option<Value>, usize),
-        active: &[usize],
-    ) {
-        let (pointer, index, is_write) = (op.operands[0], op.operands[1], op.results.is_empty());
+    fn accesses(&self, op: &Op) -> Vec<Access> {
+        let (OpKind::Kernel(kind), &[pointer, index, ..]) = (&op.kind, &op.operands[..]) else { return Vec::new() };
+        let (operand, chunk) = (|at: usize| op.operands.get(at).copied(), KernelOp::CHUNK_BYTES);
+        let access = |data: Value, mask: Option<Value>, align: usize| {
+            let (lanes, is_write) = (self.registers[data.index()].lanes, op.results.is_empty());
+            Access { pointer, index, lanes, mask, align, is_write }
+        };
+        match *kind {
+            KernelOp::Load { align } => vec![access(op.results[0], operand(2), align)],
+            KernelOp::LoadMatrices { .. } => vec![access(op.results[0], None, chunk)],
+            KernelOp::LoadPeer => vec![access(op.results[0], None, 1)],
+            KernelOp::Store { align } => vec![access(op.operands[2], operand(3), align)],
+            KernelOp::Atomic { .. } => vec![access(op.operands[2], operand(3), 1)],
+            KernelOp::CopyAsync => {
+                let lanes = chunk / self.dtype(pointer).size();
+                let to = Access { pointer, index, lanes, mask: None, align: chunk, is_write: true };
+                vec![
+                    to,
+                    Access { pointer: op.operands[2], index: op.operands[3], mask: operand(4), is_write: false, ..to },
+                ]
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// Cuts the access into instructions as code generation does. The first may be `counted` already.
+    fn count_access(&self, meter: &mut Meter, access: Access, counted: bool, active: &[usize]) {
+        let Access { pointer, index, lanes, mask, align, is_write } = access;
         let lanes_of = |value: Value| self.registers[value.index()].lanes;
-        let (lanes, size, is_run) = (lanes_of(data), self.dtype(pointer).size(), lanes_of(index) == 1);
+        let (size, is_run) = (self.dtype(pointer).size(), lanes_of(index) == 1);
         let is_whole = is_run && mask.is_none_or(|mask| lanes_of(mask) == 1);
         let widest = if is_whole { align.clamp(size, MAX_PIECE_BYTES) / size } else { 1 };
         let mut lane = 0;
         while lane < lanes {
             let width = widest.min(1 << (lanes - lane).ilog2());
-            // A store's first instruction was counted with the op.
-            meter.issue(if is_write && lane == 0 { 0.0 } else { 1.0 }, active);
+            meter.issue(if counted && lane == 0 { 0.0 } else { 1.0 }, active);
             for warp in warps(active) {
                 let is_on = |&&thread: &&usize| mask.is_none_or(|mask| self.integer(mask, thread, lane) != 0);
                 let threads: Vec<usize> = warp.iter().filter(is_on).copied().collect();
@@ -128,7 +152,7 @@ impl Cluster<'_> {
                     Vec::from_iter(threads.iter().map(address))
                 };
                 let weight = meter.weight;
-                match self.pointees[self.registers[pointer.index()].bits[warp[0]] as usize] {
+                match self.pointee(pointer, warp[0]) {
                     Pointee::Shared(_) => {
                         let (cycles, least) = shared_cycles(&threads, &addresses(0), width * size);
                         meter.cost.bank_conflicts.add(cycles - least, cycles, weight.total());
