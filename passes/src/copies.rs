@@ -1,6 +1,6 @@
 //! Copies in memory: which ops cannot tell one from its original, and the value that one stores.
 
-use primfuse_dialects::{Builder, Expr, Op, OpKind, Prim, TensorType, Val, Value};
+use primfuse_dialects::{Expr, Op, OpKind, Prim, Sizes, TensorType, Val, Value};
 
 /// Whether `op` is known neither to write its operands, nor to keep them or return views of them.
 pub(crate) fn is_library_call(op: &Op) -> bool {
@@ -22,14 +22,13 @@ pub(crate) fn copy_behind<'f>(definitions: &[Option<&'f Op>], mut value: Value) 
     }
 }
 
-/// The elements of `view` as a value, where it is a view of a copy of `source` that has the type `stored`.
-pub(crate) fn through_copy<'b>(source: Val<'b>, stored: &TensorType, view: Val<'b>) -> Option<Val<'b>> {
-    let (builder, viewed) = (view.builder, view.tensor());
-    let in_storage = source.permute(&dense_order(builder, stored)?);
+/// The elements of a view of the type `viewed` as a value, where it shows a copy of `source` that has the type `stored`.
+pub(crate) fn through_copy<'b>(source: Val<'b>, stored: &TensorType, viewed: &TensorType) -> Option<Val<'b>> {
+    let builder = source.builder;
+    let order_of = |ty| dense_order(&builder.sizes(), ty);
+    let in_storage = source.permute(&order_of(stored)?);
     let layout = viewed.layout.as_ref()?;
-    if let Some(order) =
-        dense_order(builder, &viewed).filter(|_| layout.offset == 0 && viewed.numel() == stored.numel())
-    {
+    if let Some(order) = order_of(viewed).filter(|_| layout.offset == 0 && viewed.numel() == stored.numel()) {
         let shape: Vec<Expr> = order.iter().map(|&dim| viewed.shape[dim].clone()).collect();
         let back: Vec<usize> = (0..order.len()).filter_map(|dim| order.iter().position(|&own| own == dim)).collect();
         return Some(in_storage.reshape(&shape).permute(&back));
@@ -40,10 +39,10 @@ pub(crate) fn through_copy<'b>(source: Val<'b>, stored: &TensorType, view: Val<'
 }
 
 /// The dimensions from outermost to innermost, if the elements follow each other with no gaps.
-fn dense_order(builder: &Builder, ty: &TensorType) -> Option<Vec<usize>> {
+pub(crate) fn dense_order(sizes: &Sizes, ty: &TensorType) -> Option<Vec<usize>> {
     let strides = &ty.layout.as_ref()?.strides;
     let mut order: Vec<usize> = (0..ty.rank()).collect();
-    order.sort_by_key(|&dim| std::cmp::Reverse(builder.sizes().hint(&strides[dim])));
+    order.sort_by_key(|&dim| std::cmp::Reverse(sizes.hint(&strides[dim])));
     let mut inner = Expr::ONE;
     for &dim in order.iter().rev().filter(|&&dim| ty.shape[dim] != 1) {
         (strides[dim] == inner).then_some(())?;

@@ -5,7 +5,8 @@ use std::sync::Once;
 use primfuse_dialects::{Error, Function, FunctionKind, Module, OpKind, Result, Stage, Targets};
 use primfuse_dialects::{ensure, interrupt, verify};
 
-use crate::{Lowerings, Refusal, Scheduling, choose_layouts, decompose, fuse, has_ref, overlap, schedule, simplify};
+use crate::fuse::fuse_with;
+use crate::{Lowerings, Refusal, Scheduling, choose_layouts, decompose, has_ref, overlap, schedule, simplify};
 
 /// Builds all that the passes otherwise build at its first use: the refs, the rewrite rules, and egg's clock.
 pub fn initialize() {
@@ -25,7 +26,7 @@ pub enum Pass {
     Layouts,
     /// See [`simplify`].
     Simplify,
-    /// See [`fuse`].
+    /// See [`fuse`](crate::fuse()).
     Fuse,
     /// The first stage of [`schedule`]: online reductions.
     Online,
@@ -121,7 +122,8 @@ impl PassManager {
             Pass::Layouts => choose_layouts(module.main()?, self.lowerings.convolutions)?.into(),
             Pass::Simplify => simplify(module.main()?, self.fast_math)?.into(),
             Pass::Fuse => {
-                let fused = fuse(module.main()?, &self.targets, &self.donated_inputs)?;
+                let fused =
+                    fuse_with(module.main()?, &self.targets, &self.donated_inputs, self.lowerings.multiplies_in_tf32)?;
                 self.refusals.extend(fused.refusals);
                 fused.module
             }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from ._errors import Error
-from ._torch.switches import convolves_in_tf32
+from ._torch.switches import convolves_in_tf32, multiplies_in_tf32
 
 # Inductor's modes, and whether each uses CUDA graphs. primfuse has nothing to autotune.
 _MODES = {
@@ -64,6 +64,7 @@ class Settings:
     defaults_to_float32: bool = dataclasses.field(default_factory=lambda: torch.get_default_dtype() == torch.float32)
     has_cudnn: bool = dataclasses.field(default_factory=lambda: bool(torch.backends.cudnn.enabled))
     convolves_in_tf32: bool = dataclasses.field(default_factory=convolves_in_tf32)
+    multiplies_in_tf32: bool = dataclasses.field(default_factory=multiplies_in_tf32)
     strict: bool = dataclasses.field(default_factory=is_strict)
     lowerings: dict[str, Callable[..., object]] = dataclasses.field(default_factory=dict)
     donated_inputs: tuple[int, ...] = ()

@@ -26,6 +26,7 @@ pub struct Settings<'py> {
     defaults_to_float32: bool,
     has_cudnn: bool,
     convolves_in_tf32: bool,
+    multiplies_in_tf32: bool,
     strict: bool,
     lowerings: Bound<'py, PyDict>,
     donated_inputs: Vec<usize>,
@@ -36,6 +37,7 @@ impl Settings<'_> {
         let mut lowerings = lowerings::from_python(&self.lowerings)?;
         lowerings.deterministic = self.deterministic;
         lowerings.has_other_default_float = !self.defaults_to_float32;
+        lowerings.multiplies_in_tf32 = self.multiplies_in_tf32;
         lowerings.convolutions = ConvolutionLibrary {
             is_disabled: !self.has_cudnn,
             allows_tf32: self.convolves_in_tf32,

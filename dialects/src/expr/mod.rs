@@ -47,6 +47,13 @@ pub enum VarKind {
     Counter,
     /// A value computed from data, as in a gather.
     Data,
+    /// A position along an axis that only some of a group's nodes have, such as the width of attention's heads.
+    Inner,
+}
+
+impl VarKind {
+    /// What the variables of each kind start with in the text. Counters have names.
+    pub(crate) const PREFIXES: [(char, Self); 3] = [('i', Self::Axis), ('v', Self::Data), ('k', Self::Inner)];
 }
 
 /// An index that lies in `0..extent`.

@@ -11,7 +11,10 @@ impl fmt::Display for Atom {
             Self::Symbol(symbol) => f.write_str(&symbol.name),
             Self::Var(var) => match Counter::of(self) {
                 Some(counter) => write!(f, "{counter}[{}]", var.extent),
-                None => write!(f, "{}{}[{}]", if var.kind == VarKind::Axis { 'i' } else { 'v' }, var.id, var.extent),
+                None => {
+                    let prefix = VarKind::PREFIXES.iter().find(|(_, kind)| *kind == var.kind).map_or('?', |own| own.0);
+                    write!(f, "{prefix}{}[{}]", var.id, var.extent)
+                }
             },
             Self::Binary(op, left, right) => {
                 let name = match op {

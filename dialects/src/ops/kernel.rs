@@ -51,19 +51,23 @@ pub enum Reducer {
     Dot,
     /// A finite shift near the maximum, and the sum of `exp(x - shift)`.
     SumExp,
+    /// Of `(x, v)`: the shift of `SumExp`, and the sum of `exp(x - shift) * v`, whose weights may be rounded to the
+    /// dtype of `v`.
+    DotExp,
     /// The count, the mean, and the sum of squared deviations from the mean.
     Moments,
 }
 
 impl Reducer {
-    const NAMED: [(Self, &str); 3] = [(Self::Dot, "dot"), (Self::SumExp, "sum_exp"), (Self::Moments, "moments")];
+    const NAMED: [(Self, &str); 4] =
+        [(Self::Dot, "dot"), (Self::SumExp, "sum_exp"), (Self::DotExp, "dot_exp"), (Self::Moments, "moments")];
 
     /// How many values its state has.
     pub fn parts(self) -> usize {
         match self {
             Self::Plain(kind) => 1 + usize::from(kind.is_positional()),
             Self::Dot => 1,
-            Self::SumExp => 2,
+            Self::SumExp | Self::DotExp => 2,
             Self::Moments => 3,
         }
     }
@@ -88,6 +92,9 @@ ops! {
     ///
     /// In an expression, `i2[n]` is the position along axis 2 and `v0[n]` is the op's first `data` operand. A
     /// `guard` holds where none of its expressions is negative.
+    ///
+    /// `k0[n]` is the *inner* position. A value that depends on it is a vector of `n` at each point, and a write whose
+    /// index names it writes them all.
     pub enum GroupOp {
         /// `(data...)`: `value`, as an `i64`.
         Index "index" { value: Expr },
@@ -105,6 +112,10 @@ ops! {
         Reduce "reduce" { kind: Reduction },
         /// `(element...)`, or `(partial state...)`: this `part` of the `reducer`'s state once it has seen the row.
         State "state" { reducer: Reducer, part: usize },
+        /// `(left, right)`: the sum of their products over `depth` inner positions. Of the domain's batch, rows and
+        /// columns, `left` does not change along the columns, nor `right` along the rows. If `approx`, all the `f32`
+        /// products of the group may round their factors to TF32.
+        Inner "inner" { depth: usize, approx: bool },
         /// `(x)`: the running `combine` along the reduced axes.
         Scan "scan" { combine: Combine },
         /// `(x, ok)`: `x`, and a `fault` where `ok` is false.

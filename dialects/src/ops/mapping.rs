@@ -33,6 +33,8 @@ keywords! {
         OuterLane "outer_lane",
         /// A lane's place across the tile.
         Lane "lane",
+        /// Which half of a double buffer a nest's code is at. No mapping names it.
+        Stage "half",
     }
 }
 
@@ -79,6 +81,10 @@ ops! {
         Partner "partner" { axes: Vec<Expr>, lanes: Vec<usize>, mask: Vec<Expr>, held_at: Option<Expr> },
         /// A row that the thread finishes, from the sums at `held_at` among the block's `columns` by `width`.
         Result "result" { axes: Vec<Expr>, mask: Vec<Expr>, held_at: Expr },
+        /// Says that the group is a nest, and that the row's axes are those of the block's first. The block has `rows`
+        /// of them, and takes `columns` at a time. On `tensor_cores` each warp has an equal share of the rows, and if
+        /// `holds_rows` keeps their factors in registers. Otherwise each thread has a vector of rows.
+        Nest "nest" { rows: usize, columns: usize, tensor_cores: bool, holds_rows: bool },
         /// `(pointer)`: the block moves `capacity` elements from `start` through shared memory, but no more than
         /// `remaining`.
         Span "span" { start: Expr, capacity: usize, remaining: Expr },

@@ -147,7 +147,7 @@ impl Parser<'_> {
             }
             return Ok(Expr::binary(op, &left, &right));
         }
-        for (prefix, kind) in [('i', VarKind::Axis), ('v', VarKind::Data)] {
+        for (prefix, kind) in VarKind::PREFIXES {
             if let Some(id) = name.strip_prefix(prefix).and_then(|id| id.parse().ok()) {
                 self.cursor.advance(name.len());
                 let [extent] = self.operands("[", "]")?;

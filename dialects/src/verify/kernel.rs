@@ -54,6 +54,7 @@ pub(super) fn check_host(signature: &Signature, op: &HostOp) -> Result<()> {
 pub(super) fn is_over(expr: &Expr, axes: &[Expr], data: usize) -> bool {
     !expr.contains(|atom| match atom {
         Atom::Var(var) if var.kind == VarKind::Axis => axes.get(var.id) != Some(&var.extent),
+        Atom::Var(var) if var.kind == VarKind::Inner => var.id != 0 || var.extent.as_const().is_none(),
         Atom::Var(var) => var.kind == VarKind::Counter || var.id >= data,
         _ => false,
     })
@@ -90,6 +91,13 @@ pub(super) fn check_group(signature: &Signature, op: &GroupOp, axes: &[Expr]) ->
             let widens = |factor: DType| factor.computed_as() == *sum || (factor, *sum) == (DType::I8, DType::I32);
             let fits = matches!(factors, [Type::Vector(factor, _), rest @ ..] if widens(*factor) && *sum != DType::Bool && rest.iter().all(|other| *other == factors[0]));
             part == 0 && fits && factors.len() <= 2
+        }
+        (&GroupOp::State { reducer: Reducer::DotExp, part }, [x, Type::Vector(v, _)], [result]) => {
+            part < 2 && v.is_float() && x == result && **result == Type::scalar(v.computed_as())
+        }
+        (GroupOp::State { reducer: Reducer::DotExp, .. }, ..) => false,
+        (GroupOp::Inner { depth, .. }, [left @ Type::Vector(factor, _), right], [result]) => {
+            *depth > 0 && factor.is_float() && left == right && **result == Type::scalar(factor.computed_as())
         }
         (&GroupOp::State { reducer, part }, state, [result @ Type::Vector(DType::F32 | DType::F64, _)]) => {
             part < reducer.parts() && [1, reducer.parts()].contains(&state.len()) && state.iter().all(|x| x == result)

@@ -27,6 +27,7 @@ pub(super) fn check_op(signature: &Signature, op: &MapOp, axes: &[Expr]) -> Resu
             let sides_fit = [height, width, columns, sharing].iter().all(|side| (1..=MAX_THREADS).contains(side));
             sides_fit && height.is_multiple_of(2) && pitch <= MAX_CAPACITY
         }
+        (MapOp::Nest { rows, columns, .. }, []) => [rows, columns].iter().all(|side| (1..=MAX_THREADS).contains(side)),
         (MapOp::Sweep { .. } | MapOp::Result { .. }, []) => true,
         (MapOp::Span { capacity, .. }, [Type::Pointer(_, Space::Global)]) => is_room(capacity),
         (MapOp::Prefetch { index, .. }, [Type::Pointer(_, Space::Global)]) => is_over(index, axes, 0),
@@ -108,7 +109,7 @@ fn check_ops(group: &Function, ops: &[(&MapOp, &Op)], [row_axes, parallel, reduc
             MapOp::Result { axes, mask, held_at } => {
                 only_names(axes.iter().chain(mask).chain([held_at]), &[Block, Thread])
             }
-            MapOp::Prefetch { .. } | MapOp::Tiles { .. } => Ok(()),
+            MapOp::Prefetch { .. } | MapOp::Tiles { .. } | MapOp::Nest { .. } => Ok(()),
             MapOp::Hold { .. } => {
                 let is_read = |op: &Op| matches!(op.kind, OpKind::Group(GroupOp::Read { .. }));
                 ensure!(

@@ -62,6 +62,8 @@ pub struct Lowerings {
     pub standalone: bool,
     /// Leaves to PyTorch the ops in which integers meet a Python float, and so become its default dtype, not `f32`.
     pub has_other_default_float: bool,
+    /// Lets nested products round their `f32` factors to TF32, for a GPU's tensor cores.
+    pub multiplies_in_tf32: bool,
     /// What runs the convolutions that are left to PyTorch.
     pub convolutions: ConvolutionLibrary,
 }

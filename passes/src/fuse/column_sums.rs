@@ -53,7 +53,7 @@ fn has_only_plain_sums(group: &Group) -> bool {
     let is_plain =
         |id: NodeId| group.nodes[id].kind == plain_sum && group.nodes[id].dtype.is_float() && timings[id].level == 1;
     let is_early = |write: &Write| write.bins.is_none() && (write.per_row || timings[write.value].level == 0);
-    sums(group).next().is_some() && sums(group).all(is_plain) && group.writes.iter().all(is_early)
+    !group.is_nest() && sums(group).next().is_some() && sums(group).all(is_plain) && group.writes.iter().all(is_early)
 }
 
 /// A GPU gets a bin for each row that its threads hold at one time.

@@ -151,6 +151,7 @@ fn describe(group: &Group) -> String {
     let weighted = group.nodes.iter().filter_map(|node| match node.kind {
         Kind::Reduce { reducer: Reducer::Plain(kind), .. } => Some((u32::MAX, kind.name())),
         Kind::Reduce { reducer: Reducer::Dot, .. } => Some((u32::MAX, "dot")),
+        Kind::Inner { .. } => Some((u32::MAX, "nest")),
         Kind::Scan(_) => Some((u32::MAX, "scan")),
         Kind::Map { op: ScalarOp::Convert | ScalarOp::Bitcast, .. } => None,
         Kind::Map { op, .. } => Some((op.cost(), op.name())),

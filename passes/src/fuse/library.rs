@@ -2,42 +2,43 @@
 //!
 //! A large product is bound by arithmetic, where the library leaves little to gain. One with few rows waits for its other
 //! factor, the *weights*, to come from memory. Generated code reads those once, in whatever form they are kept, and
-//! takes the work before and after along.
+//! takes the work before and after along. The products of [nests](super::nests) are generated at any size.
 
-use primfuse_dialects::{Attr, Builder, Call, Function, Op, OpKind, Prim, Result, Scalar};
-use primfuse_dialects::{TensorType, Val, Value};
+use primfuse_dialects::{Attr, Builder, Call, Device, Expr, Function, Layout, Op, OpKind, Prim, Result, Scalar};
+use primfuse_dialects::{Targets, TensorType, Val, Value};
+use rustc_hash::FxHashMap;
 
 use super::Refusal;
+use super::nests::Nests;
 use crate::copies::{copy_behind, through_copy};
 
 /// Two tiles of the tensor cores. Beyond, arithmetic catches up with memory, and the library's larger tiles win.
-const MAX_ROWS: i64 = 16;
+pub(super) const MAX_ROWS: i64 = 16;
 /// Weights that the library would need written out cost it a trip through memory, which pays for this many times the
 /// rows.
 const COMPUTED_WEIGHTS_FACTOR: i64 = 2;
 
 /// The program with each product in memory replaced by a call, or by a product of values. `refusals` gets the reasons.
-pub(super) fn choose(function: &Function, refusals: &mut Vec<Refusal>) -> Result<Function> {
+pub(super) fn choose(
+    function: &Function,
+    targets: &Targets,
+    allows_tf32: bool,
+    refusals: &mut Vec<Refusal>,
+) -> Result<Function> {
     let builder = Builder::new(function);
+    let nests = Nests::find(function, targets, allows_tf32, &mut builder.sizes());
     let mut vals: Vec<Option<Val>> = vec![None; function.types.len()];
     builder.copy_params(function).into_iter().for_each(|(param, val)| vals[param.index()] = Some(val));
-    let mut chooser = Chooser { function, definitions: function.definitions(), shown: shown(function), vals };
+    let (definitions, shown, unstored) = (function.definitions(), shown(function), FxHashMap::default());
+    let mut chooser = Chooser { function, nests, definitions, shown, vals, unstored };
     for op in &function.body.ops {
         builder.set_location(&op.location);
-        let operands: Vec<Val> = op.operands.iter().map(|&operand| chooser.val(operand)).collect();
-        let types: Vec<_> = op.results.iter().map(|&result| function.ty(result).clone()).collect();
-        let results = match (&op.kind, types.first().and_then(|ty| ty.as_tensor())) {
-            (&OpKind::Prim(Prim::Contract { alpha, beta }), Some(ty)) if ty.layout.is_some() => {
-                let product = Contraction { operands: &operands, alpha, beta, ty };
-                vec![match chooser.factors_to_generate(op, &product) {
-                    Ok(factors) => product.generated(factors),
-                    Err(reason) => {
-                        refusals.push(Refusal { location: op.location.clone(), reason });
-                        product.in_library()
-                    }
-                }]
+        let results = match chooser.replacement(op, refusals) {
+            Some(result) => vec![result],
+            None => {
+                let types = op.results.iter().map(|&result| function.ty(result).clone()).collect();
+                builder.op_with(op.kind.clone(), &chooser.operands(op), types, Vec::new())
             }
-            _ => builder.op_with(op.kind.clone(), &operands, types, Vec::new()),
         };
         op.results.iter().zip(results).for_each(|(old, new)| chooser.vals[old.index()] = Some(new));
     }
@@ -61,14 +62,63 @@ fn shown(function: &Function) -> Vec<bool> {
 
 struct Chooser<'f, 'b> {
     function: &'f Function,
+    nests: Nests,
     definitions: Vec<Option<&'f Op>>,
     shown: Vec<bool>,
     vals: Vec<Option<Val<'b>>>,
+    /// The results of nests as values, for the users that do not need them in memory.
+    unstored: FxHashMap<Value, Val<'b>>,
 }
 
 impl<'b> Chooser<'_, 'b> {
     fn val(&self, value: Value) -> Val<'b> {
         self.vals[value.index()].expect("a value is defined before it is used")
+    }
+
+    fn operands(&self, op: &Op) -> Vec<Val<'b>> {
+        let takes_values =
+            matches!(op.kind, OpKind::Scalar { .. } | OpKind::Prim(Prim::Reshape | Prim::Permute { .. }));
+        let unstored = |operand: &Value| self.unstored.get(operand).copied().filter(|_| takes_values);
+        op.operands.iter().map(|operand| unstored(operand).unwrap_or_else(|| self.val(*operand))).collect()
+    }
+
+    /// What stands for the result of `op`, unless it stays as it is.
+    fn replacement(&mut self, op: &Op, refusals: &mut Vec<Refusal>) -> Option<Val<'b>> {
+        let (&OpKind::Prim(ref prim), &[result]) = (&op.kind, &op.results[..]) else { return None };
+        let (ty, is_score) = (self.function.ty(result).as_tensor()?, self.nests.scores.contains(&result));
+        let (alpha, beta) = match *prim {
+            Prim::Materialize if is_score => return Some(self.val(op.operands[0])),
+            Prim::AsStrided if is_score => {
+                return through_copy(self.val(op.operands[0]), self.function.ty(op.operands[0]).as_tensor()?, ty);
+            }
+            Prim::Contract { alpha, beta } => (alpha, beta),
+            _ => return None,
+        };
+        let operands = self.operands(op);
+        let product = Contraction { operands: &operands, alpha, beta, ty };
+        if self.nests.products.contains(&result) {
+            let value = product.as_value([0, 1].map(|side| self.computed(op.operands[side]).unwrap_or(operands[side])));
+            if is_score || ty.layout.is_none() {
+                return Some(value);
+            }
+            self.unstored.extend((!self.shown[result.index()]).then_some((result, value)));
+            return Some(product.stored(value));
+        }
+        match self.factors_to_generate(op, &product) {
+            Ok(factors) => ty.layout.is_some().then(|| product.stored(product.as_value(factors))),
+            Err(reason) => {
+                refusals.push(Refusal { location: op.location.clone(), reason });
+                Some(if ty.layout.is_some() { product.in_library() } else { product.of_values_in_library() })
+            }
+        }
+    }
+
+    /// The value that `factor` is a copy of, if nothing else needs that copy.
+    fn computed(&self, factor: Value) -> Option<Val<'b>> {
+        let copy = copy_behind(&self.definitions, factor).filter(|_| !self.nests.scores.contains(&factor));
+        let copy = copy.filter(|copy| !self.shown[copy.results[0].index()])?;
+        let [stored, viewed] = [copy.results[0], factor].map(|value| self.function.ty(value).as_tensor());
+        through_copy(self.operands(copy)[0], stored?, viewed?)
     }
 
     /// The two factors to generate the product from, or else why the library gets it.
@@ -78,21 +128,19 @@ impl<'b> Chooser<'_, 'b> {
         let sides = [&product.ty.shape[rank - 2], &product.ty.shape[rank - 1]];
         let hints = sides.map(|side| builder.sizes().hint(side));
         let few = usize::from(hints[1] < hints[0]);
-        let copy = copy_behind(&self.definitions, op.operands[1 - few]);
-        let stored = copy.filter(|copy| !self.shown[copy.results[0].index()]);
-        let limit = MAX_ROWS * if stored.is_some() { COMPUTED_WEIGHTS_FACTOR } else { 1 };
-        if !builder.sizes().at_most(sides[few], &limit.into()) {
+        let computed = self.computed(op.operands[1 - few]);
+        let is_computed = computed.is_some() || product.ty.layout.is_none();
+        let limit = MAX_ROWS * if is_computed { COMPUTED_WEIGHTS_FACTOR } else { 1 };
+        let has_library = product.ty.layout.is_some() || product.ty.dtype.is_float();
+        if has_library && !builder.sizes().at_most(sides[few], &limit.into()) {
             return Err(format!("with more than {limit} rows and columns, the library's product is the faster"));
         }
-        let computed = stored.and_then(|copy| {
-            through_copy(self.val(copy.operands[0]), self.function.ty(copy.results[0]).as_tensor()?, factors[1 - few])
-        });
         factors[1 - few] = computed.unwrap_or(factors[1 - few]);
         Ok(factors)
     }
 }
 
-/// A `prims.contract` whose operands and result are in memory.
+/// A `prims.contract`.
 struct Contraction<'a, 'b> {
     operands: &'a [Val<'b>],
     alpha: Option<Scalar>,
@@ -101,14 +149,32 @@ struct Contraction<'a, 'b> {
 }
 
 impl<'b> Contraction<'_, 'b> {
-    fn generated(&self, [left, right]: [Val<'b>; 2]) -> Val<'b> {
+    fn as_value(&self, [left, right]: [Val<'b>; 2]) -> Val<'b> {
         let scaled = |x: Val<'b>, factor: Option<Scalar>| factor.map_or(x, |factor| x * factor);
         let mut sum = scaled(left.contract(right, self.ty.dtype.computed_as()), self.alpha);
         // A NaN in an addend that is not wanted does not reach the result.
         if let Some(addend) = self.operands.get(2).filter(|_| self.beta.is_none_or(|beta| beta.as_f64() != 0.0)) {
             sum = sum + scaled(addend.to(sum.dtype()), self.beta).expand(&self.ty.shape);
         }
-        sum.to(self.ty.dtype).materialize(self.ty.layout.as_ref().map_or(&[], |layout| &layout.strides))
+        sum.to(self.ty.dtype)
+    }
+
+    fn stored(&self, value: Val<'b>) -> Val<'b> {
+        value.materialize(self.ty.layout.as_ref().map_or(&[], |layout| &layout.strides))
+    }
+
+    /// The library's product of factors that have yet to be put in memory. Only a GPU's widens them itself.
+    fn of_values_in_library(&self) -> Val<'b> {
+        let batch = Expr::product(&self.ty.shape[..self.ty.rank() - 2]);
+        let stacked = |shape: &[Expr]| [std::slice::from_ref(&batch), &shape[shape.len() - 2..]].concat();
+        let in_memory = |factor: &Val<'b>| {
+            let shape = stacked(&factor.shape());
+            let factor = if self.ty.device == Device::Cpu { factor.to(self.ty.dtype) } else { *factor };
+            factor.reshape(&shape).materialize(&Layout::contiguous(&shape).strides)
+        };
+        let operands: Vec<Val> = self.operands.iter().map(in_memory).collect();
+        let ty = TensorType::new(self.ty.dtype, stacked(&self.ty.shape), self.ty.device).contiguous();
+        Contraction { operands: &operands, ty: &ty, ..*self }.in_library().reshape(&self.ty.shape)
     }
 
     fn in_library(&self) -> Val<'b> {

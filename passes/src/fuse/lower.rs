@@ -9,7 +9,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::graph::{Graph, UnitId};
 use super::placement::Placement;
-use crate::group::{Group, Kind, NodeId, Site};
+use crate::group::{Group, Kind, NodeId, Reducer, Site, nest};
 
 /// An index into a tensor. Where the guard fails it may be out of range, and the element is not used.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -27,6 +27,8 @@ const MAX_ATOMS: usize = 48;
 pub(super) struct Values<'f> {
     pub definitions: Vec<Option<&'f Op>>,
     pub placements: Vec<Placement>,
+    /// Whether the `f32` products of nests may round their factors to TF32.
+    pub allows_tf32: bool,
     /// The symbol and the unit that carry each result of `prims.transfer`.
     pub captures: FxHashMap<Value, (Expr, UnitId)>,
 }
@@ -94,6 +96,24 @@ impl<'a, 'f> Lowering<'a, 'f> {
             };
         }
         Ok(self.group.convert(sum, ty.dtype))
+    }
+
+    /// A product in a nest: one that makes the scores, or one that sums over their columns.
+    fn nested_product(&mut self, op: &Op, index: &[Expr], dtype: DType) -> Result<NodeId> {
+        let last = &index[index.len() - 1];
+        if index.iter().any(|at| nest::width_of(at).is_some()) {
+            let mut factors = self.factors(op, index, &self.group.positions()[nest::COLUMN])?;
+            factors.rotate_left(usize::from(nest::width_of(last).is_none()));
+            return Ok(self.group.add(Kind::Reduce { reducer: Reducer::Dot, part: 0 }, &factors, dtype));
+        }
+        let depth = self.graph.sizes.hint(&self.tensor(op.operands[0])?.shape[index.len() - 1]);
+        let mut factors = self.factors(op, index, &nest::inner(depth))?;
+        factors.rotate_left(usize::from(nest::moves_along(last, nest::ROW)));
+        // The products of 16-bit numbers are exact in 32 bits, so widening them first changes nothing.
+        let narrow = factors.map(|factor| self.group.before_widening(factor));
+        let [left, right] = narrow.map(|factor| self.group.nodes[factor].dtype);
+        let factors = if left == right && left.computed_as() == dtype { narrow } else { factors };
+        Ok(self.group.add(Kind::Inner { depth, approx: self.values.allows_tf32 }, &factors, dtype))
     }
 
     /// Turns `indices` into expressions that are safe to use on `shape`, with whether they were all in range.
@@ -212,6 +232,7 @@ impl<'a, 'f> Lowering<'a, 'f> {
                 return Ok(if *clamp { node } else { self.checked(node, &checks, &guard, Fault::Index) });
             }
             Prim::Cat { dim } => return self.cat(&op.operands, *dim, &Place { index, guard }, ty.dtype),
+            Prim::Contract { .. } => return self.nested_product(op, &index, ty.dtype),
             Prim::Reduce { kind, dims } => {
                 return self.unrolled_reduction(source, *kind, dims, &Place { index, guard });
             }
@@ -353,7 +374,7 @@ pub(super) fn interleave(kept: &[Expr], dims: &[usize], inserted: &[Expr]) -> Ve
 
 /// The index in `source` of the same element. Dimensions that the reshape leaves alone keep their own indices,
 /// whose ranges may be known only through a guard.
-fn reshaped_index(index: &[Expr], shape: &[Expr], source: &[Expr]) -> Vec<Expr> {
+pub(super) fn reshaped_index(index: &[Expr], shape: &[Expr], source: &[Expr]) -> Vec<Expr> {
     let mut result = Vec::new();
     let (mut from, mut end) = (0, 0);
     while end < shape.len() {

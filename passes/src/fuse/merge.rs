@@ -99,6 +99,9 @@ pub(super) fn join_groups(
     if device(first) != device(second) {
         return Err("they run on different devices");
     }
+    if producer.is_nest() || consumer.is_nest() {
+        return Err("nested products take only the work on their own scores and results along");
+    }
     let disturbs =
         |scan: &Group, other: &Group| scan.has_scan() && (other.is_reduction() || other.rows() == scan.rows());
     if disturbs(producer, consumer) || disturbs(consumer, producer) {

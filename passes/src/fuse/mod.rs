@@ -1,6 +1,7 @@
 //! Fusion: from prims to launches of groups.
 //!
-//! 0. `library` chooses which matrix products to generate, and makes calls of the others.
+//! 0. `nests` finds products that feed products, as in attention. `library` chooses which of the others to generate, and
+//!    makes calls of the rest.
 //! 1. `placement` chooses the values that are worth a place in memory. The rest are recomputed by their users.
 //! 2. `lower` turns each of those into a group of its own, with views composed into the indices of its reads.
 //! 3. `merge` joins groups that touch the same elements at the same points, which removes most of that memory again.
@@ -20,6 +21,7 @@ mod in_place;
 mod library;
 mod lower;
 mod merge;
+mod nests;
 mod outline;
 mod overwrite;
 mod pack;
@@ -57,11 +59,21 @@ pub struct Refusal {
 ///
 /// `donated_inputs` are the positions, in rising order, of the parameters that the program may overwrite.
 pub fn fuse(function: &Function, targets: &Targets, donated_inputs: &[usize]) -> Result<Fused> {
+    fuse_with(function, targets, donated_inputs, false)
+}
+
+/// As [`fuse`], with a say on whether the `f32` products of nests may round their factors to TF32.
+pub(crate) fn fuse_with(
+    function: &Function,
+    targets: &Targets,
+    donated_inputs: &[usize],
+    allows_tf32: bool,
+) -> Result<Fused> {
     let mut refusals = Vec::new();
     let has_products = function.body.ops.iter().any(|op| matches!(op.kind, OpKind::Prim(Prim::Contract { .. })));
-    let chosen = has_products.then(|| library::choose(function, &mut refusals)).transpose()?;
+    let chosen = has_products.then(|| library::choose(function, targets, allows_tf32, &mut refusals)).transpose()?;
     let function = reuse::reuse_copies(chosen.as_ref().unwrap_or(function));
-    let mut graph = roots::build_graph(&function)?;
+    let mut graph = roots::build_graph(&function, targets, allows_tf32)?;
     if has_products {
         graph.remove_dead_writes();
         epilogue::move_products_to_users(&mut graph);

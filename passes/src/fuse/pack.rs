@@ -47,7 +47,9 @@ pub(super) fn order_and_pack(graph: &Graph) -> Vec<Action> {
             done.clear();
             for (unit, other) in nearby.filter_map(|&unit| Some((unit, candidates[unit].as_ref()?))) {
                 let both = |test: fn(&Group) -> bool| test(&leader.group) && test(&other.group);
-                let are_alike = both(|group| !group.is_reduction()) || both(Group::has_dots);
+                let are_alike = both(|group| !group.is_reduction())
+                    || both(Group::is_nest)
+                    || both(|group| group.has_dots() && !group.is_nest());
                 let has_room = members.contains_key(&other.family) || members.len() < MAX_BODIES;
                 if other.device == leader.device && (other.family == leader.family || are_alike && has_room) {
                     members.entry(other.family).or_default().push(other);

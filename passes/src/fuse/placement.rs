@@ -15,6 +15,8 @@
 use bumpalo::Bump;
 use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, TensorType, Value, interrupt};
 
+use rustc_hash::FxHashMap;
+
 use super::demand::{Demand, demand, is_transparent};
 use super::recipe::{Recipe, Tally};
 
@@ -82,8 +84,8 @@ pub(super) enum Placement {
     Required,
 }
 
-/// The placement of each value.
-pub(super) fn place_values(function: &Function) -> Vec<Placement> {
+/// The placement of each value, some of which are `decided` already.
+pub(super) fn place_values(function: &Function, decided: &FxHashMap<Value, Placement>) -> Vec<Placement> {
     let numel = |value: Value| function.ty(value).as_tensor().map_or(1.0, |ty| function.sizes.hint(&ty.numel()) as f64);
     let bytes = |value: Value| numel(value) * function.ty(value).dtype().map_or(0, |dtype| dtype.size()) as f64;
     let definitions = function.definitions();
@@ -101,6 +103,10 @@ pub(super) fn place_values(function: &Function) -> Vec<Placement> {
     for op in &function.body.ops {
         interrupt::checkpoint();
         let &[result] = &op.results[..] else { continue };
+        if let Some(&placement) = decided.get(&result) {
+            placements[result.index()] = placement;
+            continue;
+        }
         let reused_ops = op.operands.first().and_then(|&operand| {
             let terms = recipes[operand.index()]?;
             (terms.is_windows || numel(operand) >= LARGE_TENSOR.max(REUSE * terms.distinct)).then(|| terms.ops.total())

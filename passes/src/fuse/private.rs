@@ -13,7 +13,7 @@ const MAX_READERS: usize = 16;
 /// The units that read the results of the group `unit`, if there are some and nothing else can see those results.
 pub(super) fn private_readers(graph: &Graph, unit: UnitId) -> Option<BTreeSet<UnitId>> {
     let mut readers = BTreeSet::new();
-    for write in &graph.group(unit)?.writes {
+    for write in &graph.group(unit).filter(|group| !group.is_nest())?.writes {
         let buffer = &graph.buffers[write.buffer];
         let is_private = matches!(buffer.origin, Origin::Fresh) && !buffer.escapes && buffer.writers.len() == 1;
         (is_private && write.combine.is_none() && buffer.readers.len() <= MAX_READERS).then_some(())?;

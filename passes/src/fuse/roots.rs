@@ -1,28 +1,32 @@
 //! Walks the program, giving each stored value a home and a group that fills it.
 
 use primfuse_dialects::Value;
-use primfuse_dialects::{Error, Expr, Fault, Function, Layout, Op, OpKind, Prim, Result, Symbol, TensorType};
+use primfuse_dialects::{Error, Expr, Fault, Function, Layout, Op, OpKind, Prim, Result, Symbol, Targets, TensorType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::graph::{Graph, Home, Origin, UnitId, Work, WriteBack};
 use super::hidden::skip_hidden_reads;
 use super::lower::{Lowering, Values, interleave};
 use super::merge::merge_with_neighbours;
+use super::nests::{NestUnits, Nests, Outlet};
 use super::placement::{MAX_UNROLLED_REDUCTION, Placement, is_written_in_parts, place_values};
 use super::versions::scratch_scatters;
-use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Site, Write};
+use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Site, Write, nest};
 
 /// Up to this many parts, a `cat`'s readers wait for each directly, and a refused fusion can name it.
 const MAX_UNJOINED_PARTS: usize = 32;
 
-pub(super) fn build_graph(function: &Function) -> Result<Graph<'_>> {
+pub(super) fn build_graph<'f>(function: &'f Function, targets: &Targets, allows_tf32: bool) -> Result<Graph<'f>> {
+    let mut graph = Graph::new(function);
+    let nests = Nests::find(function, targets, allows_tf32, &mut graph.sizes);
     let values = Values {
         definitions: function.definitions(),
-        placements: place_values(function),
+        placements: place_values(function, &nests.placements),
+        allows_tf32,
         captures: FxHashMap::default(),
     };
     let (destinations, filled, scratch) = (FxHashMap::default(), FxHashSet::default(), scratch_scatters(function));
-    let mut roots = Roots { graph: Graph::new(function), values, destinations, filled, scratch };
+    let mut roots = Roots { graph, values, nests, nest_units: NestUnits::default(), destinations, filled, scratch };
     function.body.params.iter().for_each(|&param| _ = roots.adopt(param));
     for op in &function.body.ops {
         roots.reserve_destination(op).map_err(|error| error.at(&op.location))?;
@@ -37,6 +41,8 @@ pub(super) fn build_graph(function: &Function) -> Result<Graph<'_>> {
 struct Roots<'f> {
     graph: Graph<'f>,
     values: Values<'f>,
+    nests: Nests,
+    nest_units: NestUnits,
     /// The home that each `materialize` or `write_back` fills, by the op's address.
     destinations: FxHashMap<*const Op, Home>,
     /// The destinations that are the home of a stored value, and so need no copy.
@@ -214,6 +220,9 @@ impl<'f> Roots<'f> {
                 _ => self.copy(source, &home, op).and_then(|()| self.scatter(op, &home)),
             };
         }
+        if let Some(outlet) = self.nests.outlets.remove(&value) {
+            return self.store_from_nest(op, &outlet);
+        }
         if let OpKind::Prim(Prim::Contract { .. }) = op.kind {
             return self.contract(op);
         }
@@ -260,6 +269,28 @@ impl<'f> Roots<'f> {
         let home = self.home_in_order(value, &order)?;
         group.writes.push(Write::new(home.buffer, home.address(if per_row { row } else { &point }), node, per_row));
         self.add_group(&group, &captures, ty, op);
+        Ok(())
+    }
+
+    /// Stores a reduction of a nest's scores, or what one of their products has become.
+    fn store_from_nest(&mut self, op: &'f Op, outlet: &Outlet) -> Result<()> {
+        let (value, ty, mut index) = (op.results[0], self.tensor(op.results[0])?, outlet.index.clone());
+        let mut lowering =
+            Lowering::new(&self.graph, &self.values, Group { site: Site(Some(value)), ..outlet.group() });
+        let node = if let OpKind::Prim(Prim::Reduce { kind, dims }) = &op.kind {
+            let element = lowering.element(op.operands[0], &index)?;
+            index.remove(dims[0]);
+            lowering.group.add(Kind::Reduce { reducer: Reducer::Plain(*kind), part: 0 }, &[element], ty.dtype)
+        } else {
+            lowering.computed_element(value, &index)?
+        };
+        let Lowering { mut group, captures, .. } = lowering;
+        let mut order = Vec::from_iter(0..ty.rank());
+        order.sort_by_key(|&dim| nest::width_of(&index[dim]).is_some());
+        let home = self.home_in_order(value, &order)?;
+        group.writes.push(Write::new(home.buffer, home.address(&index), node, true));
+        let unit = self.add_unit(&group, &captures, ty, op);
+        self.nest_units.join(&mut self.graph, outlet, unit);
         Ok(())
     }
 
@@ -336,8 +367,10 @@ impl<'f> Roots<'f> {
                 "cannot scatter into an empty tensor"
             );
         }
-        let mut lowering = Lowering::new(&self.graph, &self.values, Group::new(&updates.shape, &[]));
-        let point = lowering.group.positions();
+        let outlet = self.nests.outlets.remove(&op.results[0]);
+        let group = outlet.as_ref().map_or_else(|| Group::new(&updates.shape, &[]), Outlet::group);
+        let point = outlet.map_or_else(|| group.positions(), |outlet| outlet.index);
+        let mut lowering = Lowering::new(&self.graph, &self.values, group);
         let nodes: Vec<NodeId> =
             op.operands[1..].iter().map(|&value| lowering.element(value, &point)).collect::<Result<_>>()?;
         let (index, checks) = lowering.bounded_indices(&nodes[1..], &base.shape);
@@ -350,13 +383,17 @@ impl<'f> Roots<'f> {
 
     /// Adds a group whose result has the type `ty`, and merges it where it can.
     fn add_group(&mut self, group: &Group, captures: &[UnitId], ty: &TensorType, op: &Op) {
-        if ty.numel() == 0 {
-            return;
+        if ty.numel() != 0 {
+            let unit = self.add_unit(group, captures, ty, op);
+            merge_with_neighbours(&mut self.graph, unit);
         }
+    }
+
+    fn add_unit(&mut self, group: &Group, captures: &[UnitId], ty: &TensorType, op: &Op) -> UnitId {
         let group = group.normalized(&|size| self.graph.sizes.hint(size));
         let unit = self.graph.add_group(group, ty.device, &op.location);
         captures.iter().for_each(|&capture| self.graph.add_edge(capture, unit));
-        merge_with_neighbours(&mut self.graph, unit);
+        unit
     }
 }
 

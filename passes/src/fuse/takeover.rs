@@ -76,7 +76,7 @@ impl Takeover {
             if if reader == first { changes_nothing } else { !graph.waits_for(reader, first) } {
                 continue;
             }
-            let group = graph.group(reader)?;
+            let group = graph.group(reader).filter(|group| !group.is_nest())?;
             let is_in_time = match reader {
                 _ if reader == first => self.reads_in_time(group, write, None),
                 _ if Some(reader) == scatter => self.reads_in_time_for_scatter(graph, group),

@@ -41,7 +41,7 @@ impl Group {
                 let leaf = |step: i64| {
                     move |atom: &Atom| match atom {
                         Atom::Var(var) if var.kind == VarKind::Axis => Some(if var.id == axis { step } else { 0 }),
-                        Atom::Var(var) if moves_with[var.id] >> axis & 1 == 0 => Some(0),
+                        Atom::Var(var) if var.kind == VarKind::Inner || moves_with[var.id] >> axis & 1 == 0 => Some(0),
                         // An index from memory is assumed to jump far, and one worked out from positions to follow them.
                         Atom::Var(var) => Some(if reads_memory[var.id] {
                             step * (hint(&var.extent) / 2).clamp(2, 1 << 12)
@@ -107,9 +107,12 @@ impl Group {
         order
     }
 
-    /// With axes split where that removes a division, sorted into memory order, and none of extent 1.
+    /// With axes split where that removes a division, sorted into memory order, and none of extent 1. A nest keeps its own.
     pub fn normalized(&self, hint: Hint) -> Self {
         let mut group = self.pruned();
+        if group.is_nest() {
+            return group;
+        }
         while let Some((axis, inner)) = group.helpful_split() {
             group = group.split_axis(axis, &inner);
         }
@@ -128,7 +131,7 @@ impl Group {
     /// With neighbouring axes joined wherever no expression tells them apart.
     pub fn coalesced(mut self) -> Self {
         for inner in (1..self.axes.len()).rev() {
-            if inner == self.parallel {
+            if inner == self.parallel || self.is_nest() {
                 continue;
             }
             let mut joined = Self { axes: self.axes.clone(), parallel: self.parallel, ..Self::default() };

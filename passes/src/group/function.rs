@@ -74,6 +74,7 @@ impl Group {
                     GroupOp::Reduce { kind }.into()
                 }
                 &Kind::Reduce { reducer, part } => GroupOp::State { reducer, part }.into(),
+                &Kind::Inner { depth, approx } => GroupOp::Inner { depth: depth as usize, approx }.into(),
                 &Kind::Scan(combine) => GroupOp::Scan { combine }.into(),
                 &Kind::Check(fault) => GroupOp::Check { fault }.into(),
             };
@@ -122,6 +123,9 @@ impl Group {
                     (Kind::Reduce { reducer, part: reducer.parts() - 1 }, &inputs)
                 }
                 &OpKind::Group(GroupOp::State { reducer, part }) => (Kind::Reduce { reducer, part }, &inputs),
+                &OpKind::Group(GroupOp::Inner { depth, approx }) => {
+                    (Kind::Inner { depth: depth as i64, approx }, &inputs)
+                }
                 &OpKind::Group(GroupOp::Scan { combine }) => (Kind::Scan(combine), &inputs),
                 &OpKind::Group(GroupOp::Check { fault }) => (Kind::Check(fault), &inputs),
                 &OpKind::Group(GroupOp::Write { ref index, combine, per_row, bins }) => {

@@ -5,6 +5,7 @@
 mod axes;
 mod copy;
 mod function;
+pub(crate) mod nest;
 mod product;
 
 use std::hash::{Hash, Hasher};
@@ -62,6 +63,11 @@ pub(crate) enum Kind {
     Reduce {
         reducer: Reducer,
         part: usize,
+    },
+    /// The sum of two factors' products along the inner position.
+    Inner {
+        depth: i64,
+        approx: bool,
     },
     Scan(Combine),
     Check(Fault),
@@ -272,7 +278,7 @@ impl Group {
             let level = inputs.iter().map(|&input| timings[input].level).max().unwrap_or(0);
             timings.push(match node.kind {
                 Kind::Reduce { .. } => Timing { varies: false, level: level + 1 },
-                Kind::Scan(_) => Timing { varies: true, level },
+                Kind::Scan(_) | Kind::Inner { .. } => Timing { varies: true, level },
                 _ => {
                     let own = node.exprs().any(|expr| expr.contains(is_reduced));
                     Timing { varies: own || inputs.iter().any(|&input| timings[input].varies), level }

@@ -33,7 +33,11 @@ impl Group {
     /// The group as a product, if all else in it either makes a factor or follows the sums. Only the narrow factors may
     /// need reductions of their own.
     pub fn as_product(&self, hint: Hint) -> Option<Product> {
-        if !self.is_reduction() || !self.has_dots() || self.has_scan() || self.writes.iter().any(|write| !write.per_row)
+        if !self.is_reduction()
+            || !self.has_dots()
+            || self.is_nest()
+            || self.has_scan()
+            || self.writes.iter().any(|write| !write.per_row)
         {
             return None;
         }

@@ -87,7 +87,7 @@ impl<'b> Rewriter<'_, 'b> {
             return val;
         }
         let computed = copy_behind(&self.definitions, value).and_then(|copy| {
-            through_copy(self.elements(copy.operands[0]), self.function.ty(copy.results[0]).as_tensor()?, val)
+            through_copy(self.elements(copy.operands[0]), self.function.ty(copy.results[0]).as_tensor()?, &val.tensor())
         });
         computed.unwrap_or(val).materialize(&channels_last(&val.shape()).strides)
     }

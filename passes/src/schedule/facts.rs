@@ -121,7 +121,10 @@ impl<'a> Facts<'a> {
 
     /// `i32` if every index of the job fits in it.
     pub fn index_dtype(&self, job: &Job) -> DType {
-        let mut magnitudes = vec![Expr::product(&job.group.axes)];
+        // Nothing counts the points of a nest in one number.
+        let group = &job.group;
+        let mut magnitudes =
+            if group.is_nest() { vec![group.rows(), group.row_length()] } else { vec![Expr::product(&group.axes)] };
         for expr in job
             .group
             .nodes

@@ -193,9 +193,8 @@ impl Job {
             .any(|node| node.dtype == dtype && matches!(node.kind, Kind::Map { .. } | Kind::Read { .. }))
     }
 
-    /// With each symbol that decides the alignment of an access written as a multiple of `lanes`, where it is one.
-    pub fn with_aligned_symbols(self, facts: &Facts, lanes: i64) -> Self {
-        let accesses = self.main_accesses(facts);
+    /// With each symbol that decides the alignment of `accesses` written as a multiple of `lanes`, where it is one.
+    pub fn with_aligned_symbols(self, facts: &Facts, accesses: &[Access], lanes: i64) -> Self {
         let decides = |symbol: &Expr| {
             let terms = accesses.iter().flat_map(|access| access.index.terms());
             let mut unaligned = terms.filter(|term| term.coefficient % lanes != 0).flat_map(|term| &term.factors);

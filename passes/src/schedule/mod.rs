@@ -3,7 +3,7 @@
 //! 1. `online` removes passes over rows that are too long to hold.
 //! 2. `split` cuts rows into chunks where whole ones would leave the machine idle. A group becomes several.
 //!    Before that, `jam` joins the rows of a product into register tiles, and `neighbours` the points of other groups.
-//! 3. A scheduler (`gpu` or `cpu`) chooses a [`Mapping`](mapping::Mapping). It also says where the first two pay.
+//! 3. A scheduler (`gpu`, `cpu` or `nests`) chooses a [`Mapping`](mapping::Mapping). It also says where the first two pay.
 //! 4. `emit` writes the code, for every mapping of either machine.
 //!
 //! Then `overlap` lets short kernels start before the launch before them has ended.
@@ -17,11 +17,13 @@ mod jam;
 mod job;
 mod mapping;
 mod neighbours;
+mod nests;
 mod online;
 mod overlap;
 mod program;
 mod split;
 mod stages;
+mod visibility;
 
 pub(crate) use gpu::tiles::{MAX_STAGED_ELEMENTS, MAX_STAGED_ROWS, TILE_ROWS, blocks_a_matrix, staged_rows};
 pub use overlap::overlap;

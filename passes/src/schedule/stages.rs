@@ -9,7 +9,7 @@ use super::mapping::Mapping;
 use super::neighbours::with_shared_neighbours;
 use super::online::with_online_reductions;
 use super::split::Scratch;
-use super::{Scheduling, cpu, emit, gpu};
+use super::{Scheduling, cpu, emit, gpu, nests};
 use crate::group::{BufferId, Group, Sites};
 
 /// The functions that one group has become, in the order in which they run.
@@ -26,18 +26,23 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
     let mut job = Job { group, remaining: remaining.clone() };
     let mut scratch = Scratch::after(function.body.params.len());
 
+    let is_nest = job.group.needs_nest();
+    if is_nest {
+        job.group.as_nest()?;
+    }
     if *reached == Stage::Fused && facts.is_gpu() {
         job = gpu::aligned(job, facts);
     }
     if runs(Stage::Online)
-        && if facts.is_gpu() { gpu::outgrows_a_block(&job, facts) } else { cpu::is_long(&job, facts) }
+        && (is_nest || if facts.is_gpu() { gpu::outgrows_a_block(&job, facts) } else { cpu::is_long(&job, facts) })
     {
         job.group = with_online_reductions(&job.group);
     }
-    if runs(Stage::Split) && !(facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some()) {
+    let splits = runs(Stage::Split) && !is_nest;
+    if splits && !(facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some()) {
         job = with_register_tiles(&job, facts).or_else(|| with_shared_neighbours(&job, facts)).unwrap_or(job);
     }
-    let parts = runs(Stage::Split).then(|| match facts.target {
+    let parts = splits.then(|| match facts.target {
         Target::Gpu(gpu) => gpu::split_up(&job, facts, gpu, &mut scratch),
         Target::Cpu(_) => cpu::split_up(&job, facts, &mut scratch),
     });
@@ -54,6 +59,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
         let mapping = match facts.target {
             _ if *reached == Stage::Mapped => Some(Mapping::from_function(function, &ids)),
             _ if !runs(Stage::Mapped) => None,
+            _ if is_nest => Some(nests::map(&job.group, facts)?),
             Target::Gpu(gpu) => Some(gpu::map(&job, facts, gpu)),
             Target::Cpu(cpu) => Some(cpu::map(&job, facts, cpu)),
         };
@@ -73,6 +79,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
                     function.name,
                     facts.target
                 );
+                ensure!(is_nest == mapping.nest.is_some(), "a mapping has a `map.nest` if its group is a nest");
                 let (blocks, threads, cluster) = (mapping.blocks.clone(), mapping.threads, mapping.team.cluster);
                 emit::emit(&header(FunctionKind::Kernel { blocks, threads, cluster }), &job, &mapping, facts, sites)?
             }

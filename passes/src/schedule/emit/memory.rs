@@ -24,21 +24,21 @@ pub(super) struct Address {
     pub guard: Vec<Expr>,
 }
 
-impl<'a, 'b> Emitter<'a, 'b> {
+impl<'b> Emitter<'_, 'b> {
     pub(super) fn shared(&self, dtype: DType, elements: i64) -> Pointer<'b> {
         let val =
             self.builder.op(KernelOp::Shared { elements: elements as usize }, &[], Type::Pointer(dtype, Space::Shared));
         Pointer { val, alignment: self.is_gpu.then_some(MAX_ACCESS_BYTES), origin: Expr::ZERO }
     }
 
-    fn address(&self, pointer: &Pointer, index: &Expr, guard: &[Expr], frame: &Frame) -> Address {
+    pub(super) fn address(&self, pointer: &Pointer, index: &Expr, guard: &[Expr], frame: &Frame) -> Address {
         let guard = guard.iter().map(|condition| frame.point.locate(condition)).chain(self.mask(frame));
         let guard = guard.filter(|condition| !condition.is_non_negative()).collect();
         Address { index: frame.point.locate(index) - &pointer.origin, guard }
     }
 
     /// Evaluates read nodes in every frame. Reads of one buffer share their loads.
-    pub(super) fn read(&self, nodes: &[NodeId], frames: &mut [Frame<'a, 'b>]) {
+    pub(super) fn read(&self, nodes: &[NodeId], frames: &mut [Frame<'_, 'b>]) {
         let mut by_buffer: IndexMap<BufferId, Vec<(NodeId, usize, Address)>> = IndexMap::new();
         for &id in nodes {
             let Kind::Read { buffer, index, guard } = &self.group.nodes[id].kind else { continue };

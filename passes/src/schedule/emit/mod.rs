@@ -16,6 +16,7 @@
 mod bins;
 mod index;
 mod memory;
+mod nest;
 mod reducers;
 mod staging;
 mod team;
@@ -31,6 +32,7 @@ use primfuse_dialects::{
 use super::facts::Facts;
 use super::job::{Job, Pass};
 use super::mapping::{Counter, Mapping, Point, Sweep};
+use super::visibility::Visibility;
 use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Sites, Timing, Write};
 use memory::Pointer;
 use reducers::State;
@@ -43,6 +45,11 @@ pub(super) fn emit(
     facts: &Facts,
     sites: Sites,
 ) -> Result<(Function, Vec<BufferId>)> {
+    let nest = mapping.nest.as_ref().map(|tiles| {
+        let mut group = job.group.clone();
+        (tiles, Visibility::of_tiles(&mut group, tiles.rows, tiles.columns), Job::new(group))
+    });
+    let job = nest.as_ref().map_or(job, |(.., job)| job);
     let builder = Builder::new(header);
     builder.set_location(&header.location);
     let index_dtype = if facts.is_gpu() { facts.index_dtype(job) } else { DType::I64 };
@@ -54,13 +61,14 @@ pub(super) fn emit(
         });
     }
     let buffers = pointers.keys().copied().collect();
-    let mut counters = [None; 4];
+    let mut counters = [None; Counter::ALL.len()];
     counters[Counter::Block as usize] = Some(builder.op(KernelOp::BlockId, &[], Type::scalar(index_dtype)));
     counters[Counter::Thread as usize] = Some(builder.op(KernelOp::ThreadId, &[], Type::scalar(index_dtype)));
     let mut emitter = Emitter::new(&builder, job, mapping, sites, facts, pointers, counters);
-    match &mapping.tiles {
-        Some(tiles) => emitter.multiply(tiles, facts)?,
-        None => emitter.through_spans(Emitter::all_rows),
+    match (&nest, &mapping.tiles) {
+        (Some((tiles, visibility, _)), _) => emitter.nest(tiles, visibility, facts)?,
+        (None, Some(tiles)) => emitter.multiply(tiles, facts)?,
+        (None, None) => emitter.through_spans(Emitter::all_rows),
     }
     let mut kernel = builder.finish(&[])?;
     let mut shared = Vec::new();
@@ -74,6 +82,9 @@ fn take_shared_ops(block: &mut Block, shared: &mut Vec<Op>) {
     block.ops.iter_mut().flat_map(|op| &mut op.regions).for_each(|region| take_shared_ops(region, shared));
 }
 
+/// The value of each [`Counter`] but the lanes.
+type Counters<'b> = [Option<Val<'b>>; Counter::ALL.len()];
+
 struct Emitter<'a, 'b> {
     builder: &'b Builder,
     job: &'a Job,
@@ -84,8 +95,7 @@ struct Emitter<'a, 'b> {
     is_gpu: bool,
     index_dtype: DType,
     pointers: IndexMap<BufferId, Pointer<'b>>,
-    /// The value of each [`Counter`] but the lanes.
-    counters: RefCell<[Option<Val<'b>>; 4]>,
+    counters: RefCell<Counters<'b>>,
     team_buffers: RefCell<Vec<Pointer<'b>>>,
     held_sums: RefCell<Vec<bins::HeldSum<'a, 'b>>>,
     /// For each value that looped passes share: the pass that computes it, and where it is kept.
@@ -126,7 +136,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
         sites: Sites<'a>,
         facts: &Facts,
         pointers: IndexMap<BufferId, Pointer<'b>>,
-        counters: [Option<Val<'b>>; 4],
+        counters: Counters<'b>,
     ) -> Self {
         let mut emitter = Self {
             builder,
@@ -147,7 +157,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
         emitter
     }
 
-    fn frame(&self, point: &'a Point) -> Frame<'a, 'b> {
+    fn frame<'p>(&self, point: &'p Point) -> Frame<'p, 'b> {
         Frame { point, values: vec![None; self.group.nodes.len()] }
     }
 
@@ -297,7 +307,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
     }
 
     /// Gives `roots` their values in each frame, with the loads first so that they overlap.
-    fn evaluate(&self, frames: &mut [Frame<'a, 'b>], roots: &[NodeId]) {
+    fn evaluate(&self, frames: &mut [Frame<'_, 'b>], roots: &[NodeId]) {
         let Some(first) = frames.first() else { return };
         let needed = self.group.needed_by(roots.iter().copied(), |id| first.values[id].is_some());
         let missing: Vec<NodeId> = (0..needed.len()).filter(|&id| needed[id] && first.values[id].is_none()).collect();
@@ -314,7 +324,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
         }
     }
 
-    fn evaluate_node(&self, id: NodeId, frame: &mut Frame<'a, 'b>) {
+    fn evaluate_node(&self, id: NodeId, frame: &mut Frame<'_, 'b>) {
         self.attribute_to(id);
         let node = &self.group.nodes[id];
         let (builder, scalar) = (self.builder, Type::scalar(node.dtype));
@@ -338,7 +348,9 @@ impl<'a, 'b> Emitter<'a, 'b> {
                     .effect(KernelOp::Assert { fault }, &[exists.map_or(operands[1], |exists| operands[1] | !exists)]);
                 operands[0]
             }
-            Kind::Reduce { .. } | Kind::Scan(_) => unreachable!("passes give reductions and scans their values"),
+            Kind::Reduce { .. } | Kind::Inner { .. } | Kind::Scan(_) => {
+                unreachable!("passes give sums and scans their values")
+            }
         });
     }
 

@@ -32,13 +32,19 @@ fn multiply_add<'b>(left: Val<'b>, right: Val<'b>, sum: Val<'b>) -> Val<'b> {
     if sum.dtype().is_float() { left.fma(right, sum) } else { left * right + sum }
 }
 
-fn halves(vector: Val) -> [Val; 2] {
+pub(super) fn halves(vector: Val) -> [Val; 2] {
     let half = vector.lanes() / 2;
     [vector.pick(0..half), vector.pick(half..2 * half)]
 }
 
 fn largest_finite(dtype: DType) -> f64 {
     if dtype == DType::F64 { f64::MAX } else { f32::MAX.into() }
+}
+
+/// A maximum as a shift: subtracting it from an infinity must not give NaN.
+pub(super) fn finite(maximum: Val) -> Val {
+    let limit = largest_finite(maximum.dtype());
+    maximum.max(-limit).min(limit)
 }
 
 /// The state of no elements, with the types of `like`.
@@ -139,10 +145,10 @@ impl<'b> Emitter<'_, 'b> {
                 if early { self.join_lanes(reducer, joined) } else { joined }
             }
             Reducer::SumExp => {
-                let limit = largest_finite(values[0].dtype());
-                let shift = total(Combine::Max, values).max(-limit).min(limit);
+                let shift = finite(total(Combine::Max, values));
                 vec![shift, total(Combine::Sum, each(&|element| self.exp_of_gap(element[0] - shift)))]
             }
+            Reducer::DotExp => unreachable!("only nests have it"),
             Reducer::Moments => {
                 let count = (values.len() * if early { values[0].lanes() } else { 1 }) as f64;
                 let mean = total(Combine::Sum, values) * (1.0 / count);
@@ -154,7 +160,7 @@ impl<'b> Emitter<'_, 'b> {
     }
 
     /// The terms that decide a sum of exponentials have small arguments, where the fast `exp` is within two ulps.
-    fn exp_of_gap(&self, gap: Val<'b>) -> Val<'b> {
+    pub(super) fn exp_of_gap(&self, gap: Val<'b>) -> Val<'b> {
         let before = self.builder.set_approximate(self.is_gpu);
         let value = gap.exp();
         self.builder.set_approximate(before);
@@ -172,7 +178,7 @@ impl<'b> Emitter<'_, 'b> {
             }
             (Reducer::Plain(kind), ..) => vec![combine(kind.combine(), left[0], right[0])],
             (Reducer::Dot, ..) => vec![left[0] + right[0]],
-            (Reducer::SumExp, ..) => {
+            (Reducer::SumExp | Reducer::DotExp, ..) => {
                 let shift = left[0].max(right[0]);
                 vec![shift, left[1].fma(self.exp_of_gap(left[0] - shift), right[1] * self.exp_of_gap(right[0] - shift))]
             }

@@ -70,7 +70,7 @@ impl<'b> Emitter<'_, 'b> {
         state
     }
 
-    fn exchange(&self, value: Val<'b>, xor: usize) -> Val<'b> {
+    pub(super) fn exchange(&self, value: Val<'b>, xor: usize) -> Val<'b> {
         self.builder.op(KernelOp::Exchange { xor }, &[value], value.ty())
     }
 

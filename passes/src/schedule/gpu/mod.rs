@@ -32,8 +32,9 @@ const BLOCKS_TO_FILL: i64 = 16;
 
 /// The job with its symbols known to be multiples of the vector width, where they are and that matters.
 pub(super) fn aligned(job: Job, facts: &Facts) -> Job {
-    let lanes = widest_lanes(&job.main_accesses(facts));
-    job.with_aligned_symbols(facts, lanes)
+    // The measure of an access leaves out the inner position, and so says little about a nest's factors.
+    let accesses = if job.group.is_nest() { job.group.accesses(&|_| 1) } else { job.main_accesses(facts) };
+    job.with_aligned_symbols(facts, &accesses, widest_lanes(&accesses))
 }
 
 /// Whether a reduction's rows are too long for a block's registers.

@@ -31,7 +31,7 @@ impl Lanes {
 /// The points of the domain that one vector holds.
 #[derive(Clone)]
 pub(super) struct Point {
-    /// The position along each axis of the job.
+    /// The position along each axis of the job. In a nest, the inner position follows.
     pub axes: Vec<Expr>,
     pub lanes: Lanes,
     /// The point exists where none of these is negative.
@@ -65,6 +65,7 @@ impl Point {
     pub fn locate(&self, expr: &Expr) -> Expr {
         let place = &mut |atom: &Atom| match atom {
             Atom::Var(var) if var.kind == VarKind::Axis => Some(self.axes.get(var.id).cloned().unwrap_or_default()),
+            Atom::Var(var) if var.kind == VarKind::Inner => self.axes.last().cloned(),
             _ => None,
         };
         expr.substitute(place).recombined()
@@ -149,6 +150,14 @@ pub(super) struct Tiles {
     pub staging: Option<Box<Mapping>>,
 }
 
+/// The tiles of a nest. [`MapOp::Nest`](primfuse_dialects::MapOp::Nest) describes the fields.
+pub(super) struct NestTiles {
+    pub rows: i64,
+    pub columns: i64,
+    pub tensor_cores: bool,
+    pub holds_rows: bool,
+}
+
 pub(super) struct Mapping {
     pub blocks: Expr,
     pub threads: usize,
@@ -166,6 +175,7 @@ pub(super) struct Mapping {
     /// The row length up to which values that several looped passes need may be kept in the block's own memory.
     pub row_cache: Option<i64>,
     pub tiles: Option<Tiles>,
+    pub nest: Option<NestTiles>,
 }
 
 impl Mapping {
@@ -184,6 +194,7 @@ impl Mapping {
             bin: Expr::ZERO,
             row_cache: None,
             tiles: None,
+            nest: None,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use primfuse_dialects::{Builder, Expr, Function, MapOp, Op, OpKind, Val};
 
-use super::{HeldReads, Lanes, Mapping, Point, Prefetch, Span, Sweep, Team, Tiles};
+use super::{HeldReads, Lanes, Mapping, NestTiles, Point, Prefetch, Span, Sweep, Team, Tiles};
 use crate::group::Written;
 
 fn unless_zero(expr: &Expr) -> Option<Expr> {
@@ -54,6 +54,9 @@ impl Mapping {
         if let Some(HeldReads { nodes, capacity }) = &self.held_reads {
             let reads: Vec<Val> = nodes.iter().map(|&node| written.nodes[node]).collect();
             builder.effect(MapOp::Hold { capacity: *capacity as usize }, &reads);
+        }
+        if let Some(NestTiles { rows, columns, tensor_cores, holds_rows }) = self.nest {
+            add(MapOp::Nest { rows: rows as usize, columns: columns as usize, tensor_cores, holds_rows });
         }
         if let Some(tiles) = &self.tiles {
             let [height, width, columns, sharing, pitch] =
@@ -108,6 +111,10 @@ impl Mapping {
                     let (results, staging) = Default::default();
                     mapping.tiles =
                         Some(Tiles { along_depth, height, width, columns, sharing, pitch, results, staging });
+                }
+                MapOp::Nest { rows, columns, tensor_cores, holds_rows } => {
+                    mapping.nest =
+                        Some(NestTiles { rows: rows as i64, columns: columns as i64, tensor_cores, holds_rows });
                 }
                 MapOp::Result { axes, mask, held_at } => {
                     if let Some(tiles) = &mut mapping.tiles {

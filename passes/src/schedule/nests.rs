@@ -1,0 +1,149 @@
+//! The tiles of a nest, on either machine. A block has some rows of one batch, and walks over their columns.
+
+use primfuse_dialects::{Atom, Binary, CpuTarget, DType, Expr, GpuTarget, Result, Target};
+
+use super::facts::Facts;
+use super::mapping::{Counter, Lanes, Mapping, NestTiles, Point, Team};
+use super::visibility::Visibility;
+use crate::group::nest::{BATCH, COLUMN, Factor, Nest, ROW, moves_along};
+use crate::group::{Group, Kind};
+
+const WARP: i64 = 32;
+const WARPS: i64 = 4;
+/// The rows and columns of a block on tensor cores, the fastest first. A warp with two tiles of rows reads each column
+/// from shared memory half as often for its products.
+const TENSOR_TILES: [[i64; 2]; 4] = [[128, 64], [128, 32], [64, 64], [64, 32]];
+/// Of a thread's 255, those for fragments. Addresses and the pointwise ops need the rest.
+const FRAGMENT_REGISTERS: i64 = 192;
+/// What the driver keeps of a multiprocessor's shared memory for each block.
+const RESERVED_BYTES: i64 = 1 << 10;
+
+pub(super) fn map(group: &Group, facts: &Facts) -> Result<Mapping> {
+    let nest = group.as_nest()?;
+    let (tiles, threads, lanes) = match facts.target {
+        Target::Cpu(cpu) => vector_tiles(group, &nest, cpu),
+        Target::Gpu(gpu) => tensor_tiles(group, &nest, facts, gpu).unwrap_or_else(|| thread_tiles(group, &nest, gpu)),
+    };
+    let row_tiles = group.axes[ROW].ceil_div(tiles.rows);
+    let blocks = &group.axes[BATCH] * &row_tiles;
+    let block = Counter::Block.up_to(&blocks);
+    let (batch, row_tile) = (in_order_of_sharing(group, &block.floor_div(&row_tiles)), block.modulo(&row_tiles));
+    // The blocks with the most to do go first, so that short ones fill the last wave.
+    let row_tile = if sees_more_in_later_rows(group, &tiles) { row_tiles - 1 - row_tile } else { row_tile };
+    let mut mapping = Mapping::new(blocks, threads, Vec::new());
+    mapping.row = Point::new(vec![batch, row_tile * tiles.rows], Lanes::line(lanes), []);
+    mapping.team = Team { size: if tiles.tensor_cores { 4 } else { 1 }, ..Team::ALONE };
+    mapping.nest = Some(tiles);
+    Ok(mapping)
+}
+
+/// Whether tensor cores may take the factors as they are.
+pub(super) fn suits_tensor_cores(group: &Group, nest: &Nest) -> bool {
+    let mut dtypes = nest.column_factors().into_iter().map(|factor| group.nodes[factor.node].dtype);
+    dtypes.all(|dtype| dtype.is_half() || dtype == DType::F32 && nest.allows_tf32)
+}
+
+fn bytes(group: &Group, factors: &[Factor]) -> i64 {
+    factors.iter().map(|factor| factor.width * group.nodes[factor.node].dtype.size() as i64).sum()
+}
+
+fn widths(factors: &[Factor]) -> i64 {
+    factors.iter().map(|factor| factor.width).sum()
+}
+
+fn knob(name: &str) -> Option<i64> {
+    std::env::var(format!("KNOB_{name}")).ok()?.parse().ok()
+}
+
+fn tensor_tiles(group: &Group, nest: &Nest, facts: &Facts, gpu: &GpuTarget) -> Option<(NestTiles, i64, i64)> {
+    /// An upper bound on what pads each row of a factor in shared memory.
+    const PADDING_BYTES: i64 = 48;
+    suits_tensor_cores(group, nest).then_some(())?;
+    let threads = knob("W").unwrap_or(WARPS) * WARP;
+    let (of_rows, of_columns) = (nest.row_factors(), nest.column_factors());
+    let registers = |[rows, columns]: [i64; 2], holds_rows: bool| {
+        let point =
+            4 * nest.scores.len() as i64 + score_reads(group).map(|(dtype, _)| dtype.size() as i64).sum::<i64>();
+        let row = 4 * widths(&nest.values) + columns * point + if holds_rows { bytes(group, &of_rows) } else { 0 };
+        rows * row / (4 * threads)
+    };
+    let shared_bytes = |[rows, columns]: [i64; 2]| {
+        let padded = |factors: &[Factor]| bytes(group, factors) + PADDING_BYTES * factors.len() as i64;
+        rows * padded(&of_rows) + 2 * columns * padded(&of_columns) + RESERVED_BYTES
+    };
+    let [batch, all_rows] = [BATCH, ROW].map(|axis| facts.hint(&group.axes[axis]));
+    let blocks = |rows: i64| batch.saturating_mul((all_rows + rows - 1) / rows);
+    let can_skip = |[rows, columns]: [i64; 2]| Visibility::of_tiles(&mut group.clone(), rows, columns).any.is_some();
+    let fitting = TENSOR_TILES.into_iter().filter(|&sides| shared_bytes(sides) <= gpu.shared_bytes() as i64);
+    let sides = fitting.min_by_key(|&sides| {
+        let spills = (registers(sides, false) - FRAGMENT_REGISTERS).max(0);
+        // Taller tiles must not leave multiprocessors idle, nor many of their own rows.
+        let is_too_tall =
+            sides[0] > 64 && (blocks(128) < 2 * gpu.multiprocessors as i64 || 8 * blocks(128) > 5 * blocks(64));
+        (spills, !can_skip(sides), is_too_tall)
+    })?;
+    let sides = [knob("R").unwrap_or(sides[0]), knob("C").unwrap_or(sides[1])];
+    let holds_rows = registers(sides, true) < FRAGMENT_REGISTERS;
+    let holds_rows = knob("H").map_or(holds_rows, |h| h == 1);
+    Some((NestTiles { rows: sides[0], columns: sides[1], tensor_cores: true, holds_rows }, threads, 1))
+}
+
+/// A GPU without its tensor cores: each thread has a row or two, whose factors and sums lie in shared memory.
+fn thread_tiles(group: &Group, nest: &Nest, gpu: &GpuTarget) -> (NestTiles, i64, i64) {
+    const COLUMNS: i64 = 16;
+    let element = group.nodes[nest.scores[0].node].dtype.size() as i64;
+    let row = element * (widths(&nest.row_factors()) + widths(&nest.values));
+    let room = gpu.shared_bytes() as i64 / 2 - RESERVED_BYTES - 2 * COLUMNS * element * widths(&nest.column_factors());
+    let rows = [128, 64].into_iter().find(|rows| rows * row <= room).unwrap_or(WARP);
+    let (threads, columns) = ((rows / 2).max(WARP), if room < rows * row { COLUMNS / 4 } else { COLUMNS });
+    (NestTiles { rows, columns, tensor_cores: false, holds_rows: false }, threads, rows / threads)
+}
+
+/// Two vectors of rows, by as many columns as fill half of the registers.
+fn vector_tiles(group: &Group, nest: &Nest, cpu: &CpuTarget) -> (NestTiles, i64, i64) {
+    let rows = knob("R").unwrap_or(2 * (cpu.vector_bytes / group.nodes[nest.scores[0].node].dtype.size()) as i64);
+    let columns = knob("C").unwrap_or(if cpu.vector_bytes >= 64 { 8 } else { 4 });
+    (NestTiles { rows, columns, tensor_cores: false, holds_rows: false }, 1, rows)
+}
+
+/// The dtype and the index of each read that has an element for every row and column, such as a bias.
+fn score_reads(group: &Group) -> impl Iterator<Item = (DType, &Expr)> {
+    let is_linear_in = |index: &Expr, axis: usize| {
+        let position = Expr::axis(axis, &group.axes[axis]);
+        index.terms().iter().any(|term| term.factors.iter().any(|atom| Some(atom) == position.as_atom()))
+    };
+    group.nodes.iter().filter_map(move |node| match &node.kind {
+        Kind::Read { index, .. } if is_linear_in(index, ROW) && is_linear_in(index, COLUMN) => {
+            Some((node.dtype, index))
+        }
+        _ => None,
+    })
+}
+
+/// The batch to take in this `turn`. Those that read the same bias follow each other, while it is in the cache.
+fn in_order_of_sharing(group: &Group, turn: &Expr) -> Expr {
+    let (batch, mut period) = (Expr::axis(BATCH, &group.axes[BATCH]), None);
+    for (_, index) in score_reads(group) {
+        index.visit(&mut |atom| match atom {
+            Atom::Binary(Binary::Mod, dividend, divisor) if *dividend == batch => period = Some(divisor.clone()),
+            _ => {}
+        });
+    }
+    let Some((sharing, period)) = period.and_then(|period| Some((group.axes[BATCH].exact_div(&period)?, period)))
+    else {
+        return turn.clone();
+    };
+    turn.modulo(&sharing) * period + turn.floor_div(sharing)
+}
+
+/// Whether the masks bound the columns only from above, by something that grows with the row, as a causal mask does.
+fn sees_more_in_later_rows(group: &Group, tiles: &NestTiles) -> bool {
+    let mut tested = group.clone();
+    Visibility::of_tiles(&mut tested, tiles.rows, tiles.columns).any.is_some() && {
+        let guards =
+            group.nodes.iter().filter(|node| matches!(node.kind, Kind::Holds(_))).flat_map(|node| node.exprs());
+        let terms = guards.filter(|guard| moves_along(guard, COLUMN)).flat_map(|guard| guard.terms());
+        let mut of_rows = terms.filter(|term| moves_along(&(*term).clone().into(), ROW));
+        of_rows.any(|term| term.coefficient > 0)
+    }
+}
