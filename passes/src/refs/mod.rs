@@ -21,6 +21,7 @@ mod convolution;
 mod depthwise;
 mod dtypes;
 mod factory;
+mod flex;
 mod indexing;
 mod interpolation;
 mod library;
@@ -61,6 +62,7 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
     composite::register(&mut table);
     convolution::register(&mut table);
     factory::register(&mut table);
+    flex::register(&mut table);
     indexing::register(&mut table);
     interpolation::register(&mut table);
     library::register(&mut table);

@@ -17,6 +17,7 @@ from .._graphs.description import Graph, describe
 from .._options import Settings
 from .._rewrites.composites import as_in_eager
 from .._rewrites.decompositions import long_tail
+from .._rewrites.flex import write_out_flex
 from .._torch.operators import is_composite, operator_name
 from .._torch.trees import tree_flatten, tree_map_only
 from .dimensions import Dimensions
@@ -53,6 +54,7 @@ def export(
     )
     with as_in_eager():
         program = _trace(module, args, kwargs, dynamic_shapes)
+    write_out_flex(program.graph_module, strict=True)
     leaves, arguments = tree_flatten((args, kwargs))
     nesting = Nesting(arguments, program.call_spec.out_spec, _fixed(leaves), _keep_only_tensors(program))
     asserted = _take_assertions(program.graph_module.graph)

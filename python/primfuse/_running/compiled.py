@@ -10,6 +10,7 @@ from torch import fx
 from .. import _primfuse
 from .._graphs.description import TensorType, describe
 from .._options import Settings
+from .._rewrites.flex import write_out_flex
 from .._rewrites.partition import reads_activations
 from .._torch.aot_cache import BypassAOTAutogradCache, OutputCode
 from .._torch.graph_trees import note_unrecorded_backward
@@ -34,6 +35,8 @@ class CompiledGraph(OutputCode):
     ) -> None:
         self._boxed_call = True  # On the instance, from where the wrappers of AOTAutograd copy it.
         self.role = role
+        if settings.engine != "pytorch":
+            write_out_flex(module, settings.strict)
         self._graph = describe(module)
         self._settings = settings
         self._cuda_graph = CudaGraph.plan(module, role, self._graph) if cuda_graphs else None

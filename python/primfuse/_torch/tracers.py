@@ -35,3 +35,17 @@ def trace(
 def no_recompile_limit() -> Iterator[None]:
     with torch._dynamo.config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30):
         yield
+
+
+@contextlib.contextmanager
+def on_fakes_like(example: Any) -> Iterator[None]:
+    """Has ops run on the fake tensors of the trace that gave `example`, without adding to its guards."""
+    mode = example.fake_mode
+    unguarded = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    with mode, unguarded, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def trace_on_fakes(function: Callable[..., object], examples: Sequence[object]) -> fx.GraphModule:
+    """The ATen ops that `function` runs, inside `on_fakes_like`."""
+    return make_fx(function)(*examples)
