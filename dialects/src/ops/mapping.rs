@@ -35,6 +35,8 @@ keywords! {
         Lane "lane",
         /// Which half of a double buffer a nest's code is at. No mapping names it.
         Stage "half",
+        /// The trips of a nest's loop along its factors. No mapping names it either.
+        Step "step",
     }
 }
 

@@ -1,9 +1,8 @@
-//! Attention, as two products and a softmax.
+//! Attention, as two products of values and a softmax. Fusion keeps the scores out of memory.
 
-use super::activation::safe_softmax;
 use super::prelude::*;
 use super::promotion::broadcast_shape;
-use super::{standalone, view};
+use super::view;
 
 pub(super) fn register(table: &mut Table) {
     rows! { table, standalone, Contiguous:
@@ -55,14 +54,8 @@ fn attention<'b>(
     let shape = [batch.clone(), vec![extent(query, 2), extent(key, 2)]].concat();
     let shown = mask.filter(|_| is_few).map(|mask| shown_keys(mask, &shape)).transpose()?;
     let unless_hidden = |x: Tensor<'b>| shown.map_or(x.read(), |shown| shown.select(x.read(), 0));
-    let stacked = |x: Tensor<'b>| x.reshape(&[Expr::product(&batch), extent(x, 2), extent(x, 1)]);
     // The scores keep 32 bits, as they do in PyTorch's fused kernels.
-    let scores = if is_few {
-        query.read().contract(transposed(unless_hidden(key)), dtype.computed_as())
-    } else {
-        let keys = view::transpose(stacked(key)?, -2, -1)?;
-        standalone::multiply(stacked(query)?, keys, dtype.computed_as())?.reshape(&shape)?.read()
-    };
+    let scores = query.read().contract(transposed(unless_hidden(key)), dtype.computed_as());
     let mut logits = scores * scale.unwrap_or_else(|| (builder.pin(&extent(query, 1)) as f64).sqrt().recip());
     if let Some(mask) = mask {
         logits = match mask.expand(&shape)?.read() {
@@ -74,13 +67,8 @@ fn attention<'b>(
         let [row, column] = [2, 1].map(|from_end| builder.iota(&shape, shape.len() - from_end, scores.device()));
         logits = row.ge(column).select(logits, f64::NEG_INFINITY);
     }
-    if is_few {
-        let mixed = probabilities(logits, dtype).contract(unless_hidden(value), dtype.computed_as());
-        return Ok(Output::Fresh(mixed.to(dtype)));
-    }
-    let weights = safe_softmax(logits, -1, None)?.to(dtype);
-    let mixed = standalone::multiply(stacked(standalone::row_major(query, weights))?, stacked(value)?, dtype)?;
-    Ok(Output::Fresh(mixed.reshape(&[batch, vec![extent(query, 2), extent(value, 1)]].concat())?.read()))
+    let mixed = probabilities(logits, dtype).contract(unless_hidden(value), dtype.computed_as());
+    Ok(Output::Fresh(mixed.to(dtype)))
 }
 
 /// The softmax of each row, rounded to `dtype`, and zeros for a row that is all hidden.

@@ -3,6 +3,7 @@
 use primfuse_dialects::{Atom, Binary, CpuTarget, DType, Expr, GpuTarget, Result, Target};
 
 use super::facts::Facts;
+use super::job::Job;
 use super::mapping::{Counter, Lanes, Mapping, NestTiles, Point, Team};
 use super::visibility::Visibility;
 use crate::group::nest::{BATCH, COLUMN, Factor, Nest, ROW, moves_along};
@@ -18,19 +19,22 @@ const FRAGMENT_REGISTERS: i64 = 192;
 /// What the driver keeps of a multiprocessor's shared memory for each block.
 const RESERVED_BYTES: i64 = 1 << 10;
 
-pub(super) fn map(group: &Group, facts: &Facts) -> Result<Mapping> {
-    let nest = group.as_nest()?;
+pub(super) fn map(job: &Job, facts: &Facts) -> Result<Mapping> {
+    let (group, nest) = (&job.group, job.group.as_nest()?);
     let (tiles, threads, lanes) = match facts.target {
         Target::Cpu(cpu) => vector_tiles(group, &nest, cpu),
         Target::Gpu(gpu) => tensor_tiles(group, &nest, facts, gpu).unwrap_or_else(|| thread_tiles(group, &nest, gpu)),
     };
     let row_tiles = group.axes[ROW].ceil_div(tiles.rows);
     let blocks = &group.axes[BATCH] * &row_tiles;
-    let block = Counter::Block.up_to(&blocks);
+    // A CPU's joins in memory are not atomic.
+    let is_serial = !facts.is_gpu() && job.accumulates_in_memory();
+    let block = if is_serial { Counter::Row } else { Counter::Block }.up_to(&blocks);
     let (batch, row_tile) = (in_order_of_sharing(group, &block.floor_div(&row_tiles)), block.modulo(&row_tiles));
     // The blocks with the most to do go first, so that short ones fill the last wave.
     let row_tile = if sees_more_in_later_rows(group, &tiles) { row_tiles - 1 - row_tile } else { row_tile };
-    let mut mapping = Mapping::new(blocks, threads, Vec::new());
+    let mut mapping = Mapping::new(if is_serial { Expr::ONE } else { blocks.clone() }, threads, Vec::new());
+    mapping.row_trips = is_serial.then_some(blocks);
     mapping.row = Point::new(vec![batch, row_tile * tiles.rows], Lanes::line(lanes), []);
     mapping.team = Team { size: if tiles.tensor_cores { 4 } else { 1 }, ..Team::ALONE };
     mapping.nest = Some(tiles);

@@ -59,7 +59,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
         let mapping = match facts.target {
             _ if *reached == Stage::Mapped => Some(Mapping::from_function(function, &ids)),
             _ if !runs(Stage::Mapped) => None,
-            _ if is_nest => Some(nests::map(&job.group, facts)?),
+            _ if is_nest => Some(nests::map(&job, facts)?),
             Target::Gpu(gpu) => Some(gpu::map(&job, facts, gpu)),
             Target::Cpu(cpu) => Some(cpu::map(&job, facts, cpu)),
         };

@@ -127,6 +127,21 @@ impl<'b> Emitter<'_, 'b> {
     pub(super) fn nest(&self, tiles: &NestTiles, visibility: &Visibility, facts: &Facts) -> Result<()> {
         let nest = self.group.as_nest()?;
         ensure!(!tiles.tensor_cores || suits_tensor_cores(self.group, &nest), "tensor cores cannot take these factors");
+        ensure!(!self.is_gpu || self.mapping.row_trips.is_none(), "on a GPU, a nest's block has one tile of rows");
+        match &self.mapping.row_trips {
+            Some(trips) => {
+                let mut outcome = Ok(());
+                self.repeat(Counter::Row, trips, Vec::new(), |_| {
+                    outcome = self.nested_rows(nest, tiles, visibility, facts);
+                    Vec::new()
+                });
+                outcome
+            }
+            None => self.nested_rows(nest, tiles, visibility, facts),
+        }
+    }
+
+    fn nested_rows(&self, nest: Nest, tiles: &NestTiles, visibility: &Visibility, facts: &Facts) -> Result<()> {
         let is_whole = [(ROW, tiles.rows), (COLUMN, tiles.columns)]
             .map(|(axis, side)| facts.divides(side, &self.group.axes[axis]));
         let tiling = &Tiling { emitter: self, nest, tiles, is_whole };

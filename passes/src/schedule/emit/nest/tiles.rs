@@ -67,8 +67,8 @@ impl<'b> Tiling<'_, '_, 'b> {
         if emitter.is_gpu {
             (0..staged.slots * a_slot).step_by(threads as usize).for_each(|first| copy(self.thread() + first));
         } else {
-            emitter.repeat(Counter::Row, &staged.slots.into(), Vec::new(), |_| {
-                (0..a_slot).for_each(|part| copy(Counter::Row.up_to(staged.slots) * a_slot + part));
+            emitter.repeat(Counter::Step, &staged.slots.into(), Vec::new(), |_| {
+                (0..a_slot).for_each(|part| copy(Counter::Step.up_to(staged.slots) * a_slot + part));
                 Vec::new()
             });
         }

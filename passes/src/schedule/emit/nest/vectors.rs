@@ -84,7 +84,7 @@ impl<'t, 'e, 'a, 'b> Vectors<'t, 'e, 'a, 'b> {
     fn for_each(&self, width: i64, body: impl FnOnce(&Expr)) {
         self.tiling
             .emitter
-            .repeat(Counter::Row, &width.into(), Vec::new(), |_| (body(&Counter::Row.up_to(width)), Vec::new()).1);
+            .repeat(Counter::Step, &width.into(), Vec::new(), |_| (body(&Counter::Step.up_to(width)), Vec::new()).1);
     }
 
     /// New memory with the thread's `value` at each inner position.
@@ -106,9 +106,9 @@ impl<'t, 'e, 'a, 'b> Vectors<'t, 'e, 'a, 'b> {
         // A CPU broadcasts from memory for nothing. A GPU pays for each access.
         let together = if emitter.is_gpu { STEP } else { 1 };
         let point = Point::new(Vec::new(), Lanes::line(together), []);
-        emitter.repeat(Counter::Row, &trips.into(), initial, |carried| {
+        emitter.repeat(Counter::Step, &trips.into(), initial, |carried| {
             (0..STEP).step_by(together as usize).fold(carried.to_vec(), |carried, offset| {
-                let first = Counter::Row.up_to(trips) * STEP + offset;
+                let first = Counter::Step.up_to(trips) * STEP + offset;
                 let of_column = |column: i64| {
                     let index = staged.index(&column.into(), &(&first + Counter::Lane.up_to(together)));
                     emitter.load(&staged.pointer, &[(&Address { index, guard: Vec::new() }, &emitter.frame(&point))])[0]
