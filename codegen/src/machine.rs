@@ -1,6 +1,6 @@
 //! What LLVM is told about each target.
 
-use primfuse_dialects::{Error, Result, Target};
+use primfuse_dialects::{GpuTarget, Error, Result, Target};
 
 /// Vectors in a GPU kernel are only groups of registers, so they are split before anything else looks at them.
 const GPU_PIPELINE: &str = "nvvm-reflect,always-inline,\
@@ -27,15 +27,15 @@ impl Machine {
     pub fn new(target: &Target) -> Result<Self> {
         match target {
             Target::Cpu(cpu) => Self::cpu(cpu.vector_bytes),
-            Target::Gpu(gpu) => Self::gpu(gpu.sm),
+            Target::Gpu(gpu) => Self::gpu(gpu),
         }
     }
 
     /// The driver compiles PTX for any later GPU, so an architecture that is not listed takes the one before it.
-    fn gpu(sm: u32) -> Result<Self> {
+    fn gpu(&GpuTarget { sm, has_warp_groups, .. }: &GpuTarget) -> Result<Self> {
         let known = GPUS.iter().rfind(|(known, _)| *known <= sm);
         let (sm, ptx) = known.ok_or_else(|| Error::unsupported(format!("sm_{sm} is older than sm_80")))?;
-        let (cpu, features) = (format!("sm_{sm}"), format!("+ptx{ptx}"));
+        let (cpu, features) = (format!("sm_{sm}{}", if has_warp_groups { "a" } else { "" }), format!("+ptx{ptx}"));
         Ok(Self { triple: "nvptx64-nvidia-cuda", cpu, features, attributes: Vec::new(), pipeline: GPU_PIPELINE })
     }
 

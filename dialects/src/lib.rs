@@ -27,6 +27,7 @@ pub use dtype::{Category, DType};
 pub use error::{Error, Location, Result};
 pub use expr::{Atom, Binary, Expr, Linear, Symbol, Term, Var, VarKind};
 pub use ir::{Block, Function, FunctionKind, Module, Op, Sizes, Value};
+pub use ops::{GroupProduct, Multiplier};
 pub use ops::{Call, Combine, Counter, Effects, Fault, GroupOp, HostOp, KernelOp, MapOp, Member, OpKind, Prim};
 pub use ops::{Reducer, Reduction, ScalarOp, Stage};
 pub use plan::Plan;

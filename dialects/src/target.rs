@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::{Device, Function, KernelOp, OpKind};
+use crate::{Device, Function, GroupProduct, KernelOp, OpKind};
 
 /// A CPU.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -39,19 +39,21 @@ pub struct GpuTarget {
     pub sm: u32,
     /// The number of streaming multiprocessors.
     pub multiprocessors: usize,
+    /// Whether code may use `kernel.group_mma`, as for `sm_90a`. It then runs on no later GPU.
+    pub has_warp_groups: bool,
 }
 
 /// The GPU that is meant where none is named or present. It has every feature that a schedule can use.
 impl Default for GpuTarget {
     fn default() -> Self {
-        Self::typical(90)
+        Self { has_warp_groups: true, ..Self::typical(90) }
     }
 }
 
 impl GpuTarget {
-    /// A typical data-centre GPU of this compute capability.
+    /// A typical data-centre GPU of this compute capability, whose code runs on later ones too.
     pub fn typical(sm: u32) -> Self {
-        Self { sm, multiprocessors: if sm >= 90 { 132 } else { 108 } }
+        Self { sm, multiprocessors: if sm >= 90 { 132 } else { 108 }, has_warp_groups: false }
     }
 
     /// The shared memory of one multiprocessor, in bytes. A block may have all but 1 KiB of it.
@@ -88,6 +90,7 @@ impl FromStr for Target {
         let cpu = CPU_NAMES.iter().find(|(own, _)| *own == name);
         match (cpu, name.strip_prefix("sm_").map(str::parse)) {
             _ if name == "cpu" => Ok(Self::Cpu(CpuTarget::host())),
+            _ if name == "sm_90a" => Ok(Self::Gpu(GpuTarget::default())),
             (Some(&(_, vector_bytes)), _) => Ok(Self::Cpu(CpuTarget { vector_bytes })),
             (_, Some(Ok(sm @ 80..1000))) => Ok(Self::Gpu(GpuTarget::typical(sm))),
             _ => {
@@ -105,7 +108,7 @@ impl fmt::Display for Target {
                 let known = CPU_NAMES.iter().find(|&&(_, bytes)| bytes == cpu.vector_bytes);
                 f.write_str(known.map_or("an unknown CPU", |(name, _)| name))
             }
-            Self::Gpu(gpu) => write!(f, "sm_{}", gpu.sm),
+            Self::Gpu(gpu) => write!(f, "sm_{}{}", gpu.sm, if gpu.has_warp_groups { "a" } else { "" }),
         }
     }
 }
@@ -155,10 +158,24 @@ impl Function {
         self.body.ops.iter().position(|op| matches!(op.kind, OpKind::Kernel(KernelOp::Await)))
     }
 
-    /// Whether this is a kernel with a `kernel.mma`.
+    /// Whether this is a kernel with a `kernel.mma` or a `kernel.group_mma`.
     pub fn uses_tensor_cores(&self) -> bool {
+        self.has_kernel_op(|op| matches!(op, KernelOp::Mma | KernelOp::GroupMma { .. }))
+    }
+
+    /// Whether this is a kernel with a `kernel.group_mma`.
+    pub fn uses_warp_groups(&self) -> bool {
+        self.has_kernel_op(|op| matches!(op, KernelOp::GroupMma { .. }))
+    }
+
+    /// The bytes at a multiple of which each of a GPU kernel's shared arrays starts.
+    pub fn shared_alignment(&self) -> usize {
+        if self.uses_warp_groups() { GroupProduct::ALIGNMENT_BYTES } else { KernelOp::CHUNK_BYTES }
+    }
+
+    fn has_kernel_op(&self, is_wanted: impl Fn(&KernelOp) -> bool) -> bool {
         let mut found = false;
-        self.body.walk(&mut |op| found |= matches!(op.kind, OpKind::Kernel(KernelOp::Mma)));
+        self.body.walk(&mut |op| found |= matches!(&op.kind, OpKind::Kernel(own) if is_wanted(own)));
         found
     }
 }
@@ -179,7 +196,8 @@ impl Entry {
                 }
                 _ => None,
             });
-            bytes.fold(0, |total: usize, bytes| total.saturating_add(bytes.saturating_add(15) & !15))
+            let slack = body.shared_alignment() - 1;
+            bytes.fold(0, |total: usize, bytes| total.saturating_add(bytes.saturating_add(slack) & !slack))
         };
         self.bodies.iter().map(of_body).max().filter(|&bytes| bytes > MAX_STATIC_BYTES).unwrap_or(0)
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use primfuse::ir::{Device, Target};
+use primfuse::ir::{Device, GpuTarget, Target};
 use primfuse::runtime::saved::{self, LoadedProgram};
 use primfuse::runtime::{Geometry, Host, Tensor, TensorInfo, cuda};
 use primfuse::{ExportOptions, catch_panic};
@@ -57,7 +57,7 @@ pub fn export<'py>(
 
 fn target(name: &str) -> Result<Target> {
     match name.strip_prefix("cuda:").map(str::parse) {
-        Some(Ok(ordinal)) => Ok(Target::Gpu(cuda::target(ordinal)?)),
+        Some(Ok(ordinal)) => Ok(Target::Gpu(GpuTarget { has_warp_groups: false, ..cuda::target(ordinal)? })),
         _ => Ok(name.parse().map_err(|known| Error::new_err(format!("unknown target {name:?}: {known}")))?),
     }
 }

@@ -138,7 +138,8 @@ CASES = {
     "plain": Case(),
     "double": Case(soft_cap, causal, dtype=F64),
     "capped_window": Case(soft_cap, window, lengths=(131, 131)),
-    "causal_blocks_of_128": Case(mask=causal, dtype=F16, lengths=(257, 140), heads=(1, 1), widths=(64, 64), block=128),
+    # A query with one key would have a gradient of rounding noise alone, and zeros of either sign.
+    "blocks_of_128": Case(mask=lambda b, h, m, n: m + 3 >= n, dtype=F16, lengths=(257, 140), heads=(1, 1), widths=(64, 64), block=128),
     "oblong_blocks": Case(mask=causal, lengths=(140, 140), heads=(1, 1), block=(128, 64), trains=False),
     "documents": Case(
         mask=lambda b, h, m, n, ids: ids[b, m] == ids[b, n],

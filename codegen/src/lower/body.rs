@@ -1,7 +1,7 @@
 //! The lowering of a kernel's ops that both targets share.
 
 use melior::dialect::arith::CmpiPredicate;
-use primfuse_dialects::{
+use primfuse_dialects::{GroupProduct, 
     Block, DType, Error, Function, KernelOp, Op, OpKind, Prim, Result, Space, Type, Value, ensure,
 };
 
@@ -202,6 +202,11 @@ impl Body<'_, '_> {
             KernelOp::Exchange { xor } => Some(self.backend.exchange(operands[0], xor)?),
             KernelOp::Mma => {
                 Some(self.backend.mma(operands[0], operands[1], operands[2], self.dtype(op.operands[0]))?)
+            }
+            KernelOp::GroupMma { .. } => {
+                let product = GroupProduct::of(kind, operands, op.results.len());
+                let product = product.ok_or_else(|| Error::invalid("`kernel.group_mma` lacks operands"))?;
+                return self.backend.group_mma(product, self.dtype(op.operands[0]));
             }
             KernelOp::Await => {
                 self.backend.await_previous()?;

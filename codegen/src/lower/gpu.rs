@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use melior::dialect::arith::CmpiPredicate;
 use melior::ir::attribute::ArrayAttribute;
 use primfuse_dialects::{
-    Combine, DType, Entry, Error, Fault, Function, GpuTarget, Location, Result, ScalarOp, TableLayout, ensure,
+    Combine, DType, Entry, Error, Fault, Function, GpuTarget, GroupProduct, Location, Result, ScalarOp, TableLayout, ensure,
 };
 
 use super::attributes::Linkage;
@@ -14,7 +14,7 @@ use super::gpu_memory::{self, CLUSTER, GENERIC, GLOBAL, SHARED, inline_ptx};
 use super::locations::Locator;
 use super::symbols::Signature;
 use super::types::Ty;
-use super::{Access, Backend, Grid, body, scalar};
+use super::{Access, Backend, Grid, body, gpu_groups, scalar};
 use crate::libdevice;
 use crate::mlir::FixedAttribute;
 
@@ -40,6 +40,8 @@ struct Gpu<'a, 'c> {
     entry_name: &'a str,
     sm: u32,
     grid: Grid,
+    uses_warp_groups: bool,
+    shared_alignment: usize,
     /// How much of the block's shared memory this body has taken.
     shared_bytes: usize,
 }
@@ -58,7 +60,10 @@ fn build_symbols(mlir: &MlirBuilder, locator: Locator, entry: &Entry, target: &G
         ensure!(grid.cluster == 1 || target.sm >= 90, "clusters need sm_90, not sm_{}", target.sm);
         ensure!(grid.cluster == 1 || entry.table.is_none(), "a packed launch cannot have clusters");
         let params = [body::argument_types(kernel, GLOBAL), vec![Ty::I32]].concat();
-        let backend = |_: &[Reg]| Gpu { mlir, entry_name: &entry.name, sm: target.sm, grid, shared_bytes: 0 };
+        let (uses_warp_groups, shared_alignment) = (kernel.uses_warp_groups(), kernel.shared_alignment());
+        ensure!(!uses_warp_groups || target.has_warp_groups, "`kernel.group_mma` needs sm_90a, not sm_{}", target.sm);
+        let (entry_name, sm) = (&*entry.name, target.sm);
+        let backend = |_: &[Reg]| Gpu { mlir, entry_name, sm, grid, uses_warp_groups, shared_alignment, shared_bytes: 0 };
         let gpu = body::build_function(mlir, locator, kernel, number, &params, backend)?;
         shared_bytes = gpu.shared_bytes.max(shared_bytes);
     }
@@ -74,7 +79,8 @@ fn build_symbols(mlir: &MlirBuilder, locator: Locator, entry: &Entry, target: &G
     if shared_bytes > 0 {
         let (linkage, bytes) =
             if entry.dynamic_shared_bytes() > 0 { (Linkage::External, 0) } else { (Linkage::Internal, shared_bytes) };
-        let attributes = [("addr_space", mlir.integer(Ty::I32, 3)), ("alignment", mlir.integer(Ty::I64, 16))];
+        let alignment = entry.bodies.iter().map(Function::shared_alignment).max().unwrap_or(1);
+        let attributes = [("addr_space", mlir.integer(Ty::I32, 3)), ("alignment", mlir.integer(Ty::I64, alignment))];
         mlir.global(SHARED_MEMORY, linkage, bytes, &attributes);
     }
     mlir.append_declarations();
@@ -214,7 +220,7 @@ impl Backend for Gpu<'_, '_> {
     }
 
     fn shared(&mut self, bytes: usize) -> Result<Reg> {
-        let start = self.shared_bytes.next_multiple_of(16);
+        let start = self.shared_bytes.next_multiple_of(self.shared_alignment);
         self.shared_bytes = start.saturating_add(bytes.max(1));
         Ok(self.mlir.offset(self.mlir.address_of(SHARED_MEMORY, SHARED), start))
     }
@@ -293,6 +299,10 @@ impl Backend for Gpu<'_, '_> {
         Ok(mlir.join(&op.fields(&[c.ty.with_lanes(1); 4], 4)))
     }
 
+    fn group_mma(&self, product: GroupProduct<Reg>, dtype: DType) -> Result<Vec<Reg>> {
+        Ok(gpu_groups::multiply(self.mlir, product, dtype))
+    }
+
     fn await_previous(&self) -> Result<()> {
         ensure!(self.sm >= 90, "`kernel.await` needs sm_90, not sm_{}", self.sm);
         for ptx in ["griddepcontrol.wait;", "griddepcontrol.launch_dependents;"] {
@@ -302,6 +312,9 @@ impl Backend for Gpu<'_, '_> {
     }
 
     fn barrier(&self, cluster: bool) {
+        if self.uses_warp_groups {
+            gpu_groups::publish_tiles(self.mlir);
+        }
         if cluster && self.grid.cluster > 1 {
             self.mlir.op("nvvm.cluster.arrive", &[]).effect();
             self.mlir.op("nvvm.cluster.wait", &[]).effect();

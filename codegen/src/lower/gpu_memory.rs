@@ -52,7 +52,7 @@ pub(super) fn copy_async(mlir: &MlirBuilder, to: Access, from: Access) {
 }
 
 /// An address in shared memory as 32 bits, in which `ptxas` finds the constant offsets that its instructions take.
-fn shared_address(mlir: &MlirBuilder, Access { base, index, ty, .. }: Access) -> Reg {
+pub(super) fn shared_address(mlir: &MlirBuilder, Access { base, index, ty, .. }: Access) -> Reg {
     let size = mlir.constant(Ty::I32, ty.bits() as u64 / 8);
     let bytes = mlir.uniform("arith.muli", &[mlir.resize(index, 32, true), size]);
     mlir.uniform("arith.addi", &[mlir.cast("llvm.ptrtoint", base, Ty::I32), bytes])

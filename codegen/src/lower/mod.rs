@@ -9,6 +9,7 @@ mod builder;
 mod control;
 mod cpu;
 mod gpu;
+mod gpu_groups;
 mod gpu_memory;
 mod gpu_words;
 mod lanes;
@@ -24,7 +25,7 @@ pub(crate) use locations::Lines;
 use locations::Locator;
 use melior::ir::operation::OperationMutLike;
 use melior::ir::{Attribute, Module};
-use primfuse_dialects::{
+use primfuse_dialects::{GroupProduct, 
     Combine, DType, Entry, Error, Fault, Function, FunctionKind, Location, Result, ScalarOp, Target, ensure,
 };
 use types::Ty;
@@ -55,6 +56,9 @@ trait Backend {
     /// `from` has the mask.
     fn copy_async(&self, to: Access, from: Access) -> Result<()>;
     fn await_copies(&self) {}
+    fn group_mma(&self, _product: GroupProduct<Reg>, _dtype: DType) -> Result<Vec<Reg>> {
+        Err(Error::invalid("`kernel.group_mma` needs a GPU"))
+    }
     fn prefetch(&self, address: Reg);
     fn atomic(&self, access: Access, x: Reg, combine: Combine, dtype: DType) -> Result<()>;
     fn exchange(&self, x: Reg, xor: usize) -> Result<Reg>;

@@ -172,6 +172,10 @@ ops! {
         /// - `a`, 4 lanes: rows `g, g+8, g, g+8` at depths `q, q, q+4, q+4`;
         /// - `b`, 2 lanes: column `g` at depths `q, q+4`.
         Mma "mma",
+        /// `(shared pointer, index, a..., c...)`: `a * b + c` by four consecutive warps, for 16-bit floats on `sm_90a`.
+        /// Each warp has 16 of the 64 rows, and each result 8 columns, in the lanes that `mma` gives. `c` is as the
+        /// results if it `adds`, and otherwise absent. [`GroupProduct`](crate::GroupProduct) has the factors' layout.
+        GroupMma "group_mma" { depth: usize, panel: usize, transposed: bool, adds: bool },
         /// Waits until the launch before this one has ended, and lets the one after start. What precedes this op may
         /// overlap with that launch. It appears at most once, in the outermost block, and needs sm_90.
         Await "await",

@@ -40,6 +40,18 @@ keywords! {
     }
 }
 
+keywords! {
+    /// What does the products of a nest.
+    pub enum Multiplier {
+        /// Multiply-adds. Each thread has a vector of rows.
+        Threads "threads",
+        /// `kernel.mma`. Each warp has an equal share of the rows.
+        Warps "warps",
+        /// `kernel.group_mma`. Each warp has 16 rows.
+        WarpGroups "warp_groups",
+    }
+}
+
 impl Counter {
     /// The counter, as it runs through `0..extent`.
     pub fn up_to(self, extent: impl Into<Expr>) -> Expr {
@@ -84,9 +96,8 @@ ops! {
         /// A row that the thread finishes, from the sums at `held_at` among the block's `columns` by `width`.
         Result "result" { axes: Vec<Expr>, mask: Vec<Expr>, held_at: Expr },
         /// Says that the group is a nest, and that the row's axes are those of the block's first. The block has `rows`
-        /// of them, and takes `columns` at a time. On `tensor_cores` each warp has an equal share of the rows, and if
-        /// `holds_rows` keeps their factors in registers. Otherwise each thread has a vector of rows.
-        Nest "nest" { rows: usize, columns: usize, tensor_cores: bool, holds_rows: bool },
+        /// of them, and takes `columns` at a time. Tensor cores keep the rows' factors in registers if `holds_rows`.
+        Nest "nest" { rows: usize, columns: usize, by: Multiplier, holds_rows: bool },
         /// `(pointer)`: the block moves `capacity` elements from `start` through shared memory, but no more than
         /// `remaining`.
         Span "span" { start: Expr, capacity: usize, remaining: Expr },

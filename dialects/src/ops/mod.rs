@@ -1,6 +1,7 @@
 //! The ops of the dialects.
 
 mod call;
+mod group_product;
 mod kernel;
 mod mapping;
 mod prims;
@@ -11,7 +12,8 @@ use std::sync::Arc;
 
 pub use call::{Call, Effects};
 pub use kernel::{GroupOp, HostOp, KernelOp, Member, Reducer};
-pub use mapping::{Counter, MapOp, Stage};
+pub use mapping::{Counter, MapOp, Multiplier, Stage};
+pub use group_product::GroupProduct;
 pub use prims::{Combine, Fault, Prim, Reduction};
 pub use scalar::ScalarOp;
 

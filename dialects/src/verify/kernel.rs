@@ -1,7 +1,7 @@
 //! The type rules of the kernel dialect.
 
 use super::Signature;
-use crate::{Atom, Block, DType, Device, Expr, GroupOp, HostOp, KernelOp, Prim, Reducer, Result};
+use crate::{GroupProduct, Atom, Block, DType, Device, Expr, GroupOp, HostOp, KernelOp, Prim, Reducer, Result};
 use crate::{Error, Function, OpKind, Space, Type, VarKind, limits};
 
 fn is_index(ty: &Type) -> bool {
@@ -14,6 +14,22 @@ fn is_scalar_index(ty: &Type) -> bool {
 
 fn is_chunk(ty: &Type) -> bool {
     matches!(ty, Type::Vector(dtype, lanes) if *lanes == KernelOp::CHUNK_BYTES / dtype.size())
+}
+
+fn is_group_product(product: &GroupProduct<&Type>, results: &[&Type]) -> bool {
+    let &GroupProduct { a, b, c, depth, columns, panel, .. } = product;
+    let Some(dtype) = b[0].dtype().filter(|dtype| dtype.is_half()) else { return false };
+    let is_tile = |place: &[&Type], elements: usize| {
+        matches!(place, [Type::Pointer(own, Space::Shared), index] if *own == dtype && is_scalar_index(index))
+            && elements.is_multiple_of(panel)
+    };
+    let are_fragments = a.len() == depth / 16 && a.iter().all(|&ty| *ty == Type::Vector(dtype, 8));
+    matches!(panel, 16 | 32 | 64)
+        && [depth, columns].iter().all(|side| (1..=GroupProduct::MAX_SIDE).contains(side))
+        && depth.is_multiple_of(16)
+        && is_tile(b, product.sides_of_b()[1])
+        && (are_fragments || is_tile(a, depth))
+        && c.iter().chain(results).all(|&ty| *ty == Type::Vector(DType::F32, 4))
 }
 
 fn points_to(pointer: &Type, value: &Type) -> bool {
@@ -167,6 +183,9 @@ pub(super) fn check_kernel(signature: &Signature, op: &KernelOp) -> Result<()> {
         }
         (KernelOp::Mma, [a @ Type::Vector(DType::F32, 4), Type::Vector(DType::F32, 2), c], [result]) => {
             a == c && c == result
+        }
+        (KernelOp::GroupMma { .. }, operands, results) => {
+            GroupProduct::of(op, operands, results.len()).is_some_and(|product| is_group_product(&product, results))
         }
         (KernelOp::Barrier { .. } | KernelOp::Linger | KernelOp::Await | KernelOp::AwaitCopies, [], []) => true,
         (KernelOp::LoadPeer, [pointer @ Type::Pointer(_, Space::Shared), index, Type::Vector(DType::I32, 1)], [x]) => {

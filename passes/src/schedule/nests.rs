@@ -1,6 +1,6 @@
 //! The tiles of a nest, on either machine. A block has some rows of one batch, and walks over their columns.
 
-use primfuse_dialects::{Atom, Binary, CpuTarget, DType, Expr, GpuTarget, Result, Target};
+use primfuse_dialects::{Atom, Binary, CpuTarget, DType, Expr, GpuTarget, Multiplier, Result, Target};
 
 use super::facts::Facts;
 use super::job::Job;
@@ -36,15 +36,18 @@ pub(super) fn map(job: &Job, facts: &Facts) -> Result<Mapping> {
     let mut mapping = Mapping::new(if is_serial { Expr::ONE } else { blocks.clone() }, threads, Vec::new());
     mapping.row_trips = is_serial.then_some(blocks);
     mapping.row = Point::new(vec![batch, row_tile * tiles.rows], Lanes::line(lanes), []);
-    mapping.team = Team { size: if tiles.tensor_cores { 4 } else { 1 }, ..Team::ALONE };
+    mapping.team = Team { size: if tiles.by == Multiplier::Threads { 1 } else { 4 }, ..Team::ALONE };
     mapping.nest = Some(tiles);
     Ok(mapping)
 }
 
-/// Whether tensor cores may take the factors as they are.
-pub(super) fn suits_tensor_cores(group: &Group, nest: &Nest) -> bool {
-    let mut dtypes = nest.column_factors().into_iter().map(|factor| group.nodes[factor.node].dtype);
-    dtypes.all(|dtype| dtype.is_half() || dtype == DType::F32 && nest.allows_tf32)
+/// Whether the factors may be taken as they are.
+pub(super) fn can_multiply(by: Multiplier, group: &Group, nest: &Nest) -> bool {
+    nest.column_factors().into_iter().map(|factor| group.nodes[factor.node].dtype).all(|dtype| match by {
+        Multiplier::Threads => true,
+        Multiplier::Warps => dtype.is_half() || dtype == DType::F32 && nest.allows_tf32,
+        Multiplier::WarpGroups => dtype.is_half(),
+    })
 }
 
 fn bytes(group: &Group, factors: &[Factor]) -> i64 {
@@ -62,7 +65,7 @@ fn knob(name: &str) -> Option<i64> {
 fn tensor_tiles(group: &Group, nest: &Nest, facts: &Facts, gpu: &GpuTarget) -> Option<(NestTiles, i64, i64)> {
     /// An upper bound on what pads each row of a factor in shared memory.
     const PADDING_BYTES: i64 = 48;
-    suits_tensor_cores(group, nest).then_some(())?;
+    can_multiply(Multiplier::Warps, group, nest).then_some(())?;
     let threads = knob("W").unwrap_or(WARPS) * WARP;
     let (of_rows, of_columns) = (nest.row_factors(), nest.column_factors());
     let registers = |[rows, columns]: [i64; 2], holds_rows: bool| {
@@ -89,7 +92,12 @@ fn tensor_tiles(group: &Group, nest: &Nest, facts: &Facts, gpu: &GpuTarget) -> O
     let sides = [knob("R").unwrap_or(sides[0]), knob("C").unwrap_or(sides[1])];
     let holds_rows = registers(sides, true) < FRAGMENT_REGISTERS;
     let holds_rows = knob("H").map_or(holds_rows, |h| h == 1);
-    Some((NestTiles { rows: sides[0], columns: sides[1], tensor_cores: true, holds_rows }, threads, 1))
+    let two = nest.values.len() == 2;
+    let knob2 = |n: &str| if nest.scores.len() == 2 { knob(&format!("{n}{}", if two { 2 } else { 1 })).or(knob(n)) } else { knob(n) };
+    if let Some(groups) = knob2("G").filter(|_| gpu.has_warp_groups && can_multiply(Multiplier::WarpGroups, group, nest)) {
+        return Some((NestTiles { rows: 64 * groups, columns: knob2("C").unwrap_or(64), by: Multiplier::WarpGroups, holds_rows: knob2("H") == Some(1) }, 128 * groups, 1));
+    }
+    Some((NestTiles { rows: sides[0], columns: sides[1], by: Multiplier::Warps, holds_rows }, threads, 1))
 }
 
 /// A GPU without its tensor cores: each thread has a row or two, whose factors and sums lie in shared memory.
@@ -100,14 +108,14 @@ fn thread_tiles(group: &Group, nest: &Nest, gpu: &GpuTarget) -> (NestTiles, i64,
     let room = gpu.shared_bytes() as i64 / 2 - RESERVED_BYTES - 2 * COLUMNS * element * widths(&nest.column_factors());
     let rows = [128, 64].into_iter().find(|rows| rows * row <= room).unwrap_or(WARP);
     let (threads, columns) = ((rows / 2).max(WARP), if room < rows * row { COLUMNS / 4 } else { COLUMNS });
-    (NestTiles { rows, columns, tensor_cores: false, holds_rows: false }, threads, rows / threads)
+    (NestTiles { rows, columns, by: Multiplier::Threads, holds_rows: false }, threads, rows / threads)
 }
 
 /// Two vectors of rows, by as many columns as fill half of the registers.
 fn vector_tiles(group: &Group, nest: &Nest, cpu: &CpuTarget) -> (NestTiles, i64, i64) {
     let rows = knob("R").unwrap_or(2 * (cpu.vector_bytes / group.nodes[nest.scores[0].node].dtype.size()) as i64);
     let columns = knob("C").unwrap_or(if cpu.vector_bytes >= 64 { 8 } else { 4 });
-    (NestTiles { rows, columns, tensor_cores: false, holds_rows: false }, 1, rows)
+    (NestTiles { rows, columns, by: Multiplier::Threads, holds_rows: false }, 1, rows)
 }
 
 /// The dtype and the index of each read that has an element for every row and column, such as a bias.

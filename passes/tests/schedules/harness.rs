@@ -50,7 +50,7 @@ impl<F: for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>>> Program for F {}
 
 /// A small GPU, so that small tensors reach the schedules of large ones.
 fn gpu(sm: u32) -> Target {
-    Target::Gpu(GpuTarget { sm, multiprocessors: 1 })
+    Target::Gpu(GpuTarget { multiprocessors: 1, ..GpuTarget::typical(sm) })
 }
 
 /// Checks every target, with static and dynamic sizes. Returns the static module for `sm_90`.

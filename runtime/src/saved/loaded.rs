@@ -102,7 +102,8 @@ impl SavedProgram {
         };
         let level = |name: &str| match (name.parse().ok().filter(|_| name != "cpu")?, &machine) {
             (Target::Cpu(own), Target::Cpu(cpu)) if own.vector_bytes <= cpu.vector_bytes => Some(own.vector_bytes),
-            // The driver compiles PTX for any later GPU.
+            (Target::Gpu(own), Target::Gpu(gpu)) if own.has_warp_groups => gpu.has_warp_groups.then_some(usize::MAX),
+            // The driver compiles other PTX for any later GPU.
             (Target::Gpu(own), Target::Gpu(gpu)) if own.sm <= gpu.sm => Some(own.sm as usize),
             _ => None,
         };

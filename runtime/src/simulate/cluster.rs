@@ -162,6 +162,7 @@ impl<'a> Cluster<'a> {
                     self.define(op.results[0], warp, |_, thread, lane| sums[thread % WARP][lane].to_bits().into());
                 }
             }
+            KernelOp::GroupMma { .. } => self.group_mma(op, kind, active)?,
             KernelOp::Linger => {
                 self.require_all(op, active, self.threads * self.blocks, "cluster")?;
                 self.open_peer_read = None;

@@ -7,6 +7,7 @@ mod access;
 mod chunks;
 mod cluster;
 mod costs;
+mod group_mma;
 mod memory;
 mod mma;
 mod overlap;
@@ -136,6 +137,8 @@ fn check_grid(grid: &Grid, threads: usize, cluster: usize) -> Result<(), String>
         Err(format!("sm_{} has no clusters", gpu.sm))
     } else if grid.kernel.await_position().is_some() && gpu.sm < 90 {
         Err(format!("sm_{} cannot await a launch", gpu.sm))
+    } else if grid.kernel.uses_warp_groups() && !gpu.has_warp_groups {
+        Err(format!("sm_{} has no products of warp groups", gpu.sm))
     } else {
         Ok(())
     }
@@ -150,7 +153,7 @@ fn mark_data_dependent(block: &Block, dependent: &mut [bool]) {
     for op in &block.ops {
         let is_load = matches!(
             op.kind,
-            OpKind::Kernel(KernelOp::Load { .. } | KernelOp::LoadMatrices { .. } | KernelOp::LoadPeer)
+            OpKind::Kernel(KernelOp::Load { .. } | KernelOp::LoadMatrices { .. } | KernelOp::LoadPeer | KernelOp::GroupMma { .. })
         );
         let mut depends = is_load || op.operands.iter().any(|operand| dependent[operand.index()]);
         for region in &op.regions {

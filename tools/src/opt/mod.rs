@@ -202,7 +202,7 @@ impl Args {
     }
 
     fn targets(&self) -> Targets {
-        let gpu = Target::Gpu(GpuTarget::default());
+        let gpu = Target::Gpu(GpuTarget::typical(90));
         match self.target.first() {
             Some(target) => Targets::all(target.clone()),
             None if self.emit == Emit::Ptx => Targets::all(gpu),

@@ -24,7 +24,7 @@ pub(super) fn save(args: &Args, source: &Source) -> Result<()> {
     (options.targets, options.fast_math) = (args.target.clone(), args.fast_math);
     let mut tensors = function.types.iter().filter_map(Type::as_tensor);
     if options.targets.is_empty() && tensors.any(|tensor| tensor.device != Device::Cpu) {
-        options.targets.push(Target::Gpu(GpuTarget::default()));
+        options.targets.push(Target::Gpu(GpuTarget::typical(90)));
     }
     for text in &args.weight {
         let (name, file) = assignment(text, "--weight", "NAME=FILE")?;

@@ -59,7 +59,7 @@ impl Nests {
     /// Guards in `sizes` what the nests rely on.
     pub fn find(function: &Function, targets: &Targets, allows_tf32: bool, sizes: &mut Sizes) -> Self {
         let mut nests = Self::default();
-        if function.body.ops.iter().filter(|op| is_product(op)).count() < 2 {
+        if !function.body.ops.iter().any(is_product) {
             return nests;
         }
         let flow = Flow::new(function, sizes);

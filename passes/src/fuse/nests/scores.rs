@@ -189,7 +189,7 @@ pub(super) struct Scores<'a, 'f> {
 }
 
 impl<'a, 'f> Scores<'a, 'f> {
-    /// The scores that `source` is among, if they reach a product, and nothing needs them in memory.
+    /// The scores that `source` is among, if nothing needs them in memory, and they reach a product or are values.
     pub fn around(flow: &'a Flow<'f>, source: Value) -> Option<Self> {
         let shape = &flow.tensor(source).shape;
         let (batch, sides) = shape.split_at(shape.len() - 2);
@@ -209,7 +209,8 @@ impl<'a, 'f> Scores<'a, 'f> {
         let takes_one =
             |exit: &Exit| exit.op.operands.iter().filter(is_score).count() == 1 && !is_score(&&exit.op.results[0]);
         let is_closed = scores.exits.iter().all(takes_one) && scores.sources.len() <= MAX_SOURCES;
-        (is_closed && scores.exits.iter().any(|exit| is_product(exit.op))).then_some(scores)
+        let is_wanted = |exit: &Exit| is_product(exit.op) || flow.tensor(source).layout.is_none();
+        (is_closed && scores.exits.iter().any(is_wanted)).then_some(scores)
     }
 
     pub fn axes(&self, is_transposed: bool) -> [Expr; 3] {

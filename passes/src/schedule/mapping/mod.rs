@@ -3,7 +3,7 @@
 mod ops;
 
 pub(super) use primfuse_dialects::Counter;
-use primfuse_dialects::{Atom, Expr, VarKind};
+use primfuse_dialects::{Atom, Expr, Multiplier, VarKind};
 
 use crate::group::{BufferId, Group, NodeId};
 
@@ -154,7 +154,7 @@ pub(super) struct Tiles {
 pub(super) struct NestTiles {
     pub rows: i64,
     pub columns: i64,
-    pub tensor_cores: bool,
+    pub by: Multiplier,
     pub holds_rows: bool,
 }
 

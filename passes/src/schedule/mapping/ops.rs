@@ -55,8 +55,8 @@ impl Mapping {
             let reads: Vec<Val> = nodes.iter().map(|&node| written.nodes[node]).collect();
             builder.effect(MapOp::Hold { capacity: *capacity as usize }, &reads);
         }
-        if let Some(NestTiles { rows, columns, tensor_cores, holds_rows }) = self.nest {
-            add(MapOp::Nest { rows: rows as usize, columns: columns as usize, tensor_cores, holds_rows });
+        if let Some(NestTiles { rows, columns, by, holds_rows }) = self.nest {
+            add(MapOp::Nest { rows: rows as usize, columns: columns as usize, by, holds_rows });
         }
         if let Some(tiles) = &self.tiles {
             let [height, width, columns, sharing, pitch] =
@@ -112,9 +112,9 @@ impl Mapping {
                     mapping.tiles =
                         Some(Tiles { along_depth, height, width, columns, sharing, pitch, results, staging });
                 }
-                MapOp::Nest { rows, columns, tensor_cores, holds_rows } => {
+                MapOp::Nest { rows, columns, by, holds_rows } => {
                     mapping.nest =
-                        Some(NestTiles { rows: rows as i64, columns: columns as i64, tensor_cores, holds_rows });
+                        Some(NestTiles { rows: rows as i64, columns: columns as i64, by, holds_rows });
                 }
                 MapOp::Result { axes, mask, held_at } => {
                     if let Some(tiles) = &mut mapping.tiles {

@@ -20,7 +20,7 @@ pub(super) fn instructions(kernel: &Function) -> Vec<u32> {
             (OpKind::Scalar { op, approx: true }, _) => lanes * APPROXIMATE.max(op.cost() / 3),
             (OpKind::Scalar { op, .. }, _) => lanes * op.cost(),
             (OpKind::Kernel(KernelOp::Exchange { .. }), _) => lanes,
-            (OpKind::Kernel(KernelOp::Mma), _) => 1,
+            (OpKind::Kernel(KernelOp::Mma | KernelOp::GroupMma { .. }), _) => 1,
             _ => 0,
         };
         constants[result.index()] = match op.kind {

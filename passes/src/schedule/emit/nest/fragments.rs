@@ -6,10 +6,10 @@
 
 use std::cell::OnceCell;
 
-use primfuse_dialects::{DType, Expr, KernelOp, Result, Type, Val, ensure};
+use primfuse_dialects::{DType, Expr, GroupProduct, KernelOp, Multiplier, Result, Type, Val, ensure};
 
 use super::tiles::{Staged, find};
-use super::{Finish, Multiplier, Tiling, Vector};
+use super::{Finish, Products, Tiling, Vector};
 use crate::group::NodeId;
 use crate::group::nest::{Factor, Score};
 use crate::schedule::emit::memory::Address;
@@ -48,6 +48,9 @@ impl<'t, 'e, 'a, 'b> Fragments<'t, 'e, 'a, 'b> {
         let fits = all_warps > 0 && tiles.rows % all_warps == 0 && tiles.columns % (QUAD * WIDTH) as i64 == 0;
         let has_quads = (mapping.team.size, mapping.team.stride, mapping.row.lanes.count()) == (QUAD as i64, 1, 1);
         ensure!(fits && has_quads, "on tensor cores, warps have tiles of 16 by 32, and teams are four neighbours");
+        let has_groups = mapping.threads.is_multiple_of(GroupProduct::THREADS) && tiles.rows == all_warps;
+        let fits = tiles.by == Multiplier::Warps || has_groups && tiles.columns as usize <= GroupProduct::MAX_SIDE;
+        ensure!(fits, "a warp group has 64 rows, and at most 256 columns");
         let allocate = |factors: Vec<Factor>, is_of_columns: bool| {
             let dtype = |factor: Factor| tiling.emitter.group.nodes[factor.node].dtype;
             factors
@@ -119,6 +122,20 @@ impl<'t, 'e, 'a, 'b> Fragments<'t, 'e, 'a, 'b> {
         weights.chunks(2 * groups).map(of_tile).collect()
     }
 
+    fn scores_of_warp(&self, of_rows: &Staged<'b>, held: Option<&[Vec<Val<'b>>]>, of_columns: &Staged<'b>) -> Vec<Val<'b>> {
+        let (columns, lane) = (self.tiling.tiles.columns, self.lane());
+        let mut sums = self.empty(columns);
+        for step in 0..self.steps(of_rows) {
+            let rows = held.map_or_else(|| self.row_fragments(of_rows, step), |held| held[step].clone());
+            for pair in 0..columns as usize / (2 * WIDTH) {
+                let slot = lane.modulo(8) + lane.floor_div(16) * 8 + (2 * WIDTH * pair) as i64;
+                let both = self.load(of_columns, slot, step, lane.floor_div(8).modulo(2), false);
+                self.multiply_both(&rows, both, &mut sums, pair);
+            }
+        }
+        sums
+    }
+
     /// No instruction transposes 32-bit elements, so a thread fetches its own.
     fn add_in_tf32(&self, staged: &Staged<'b>, weights: &[Val<'b>], sums: &mut [Val<'b>]) {
         let (emitter, lane) = (self.tiling.emitter, self.lane());
@@ -139,7 +156,7 @@ impl<'t, 'e, 'a, 'b> Fragments<'t, 'e, 'a, 'b> {
     }
 }
 
-impl<'b> Multiplier<'b> for Fragments<'_, '_, '_, 'b> {
+impl<'b> Products<'b> for Fragments<'_, '_, '_, 'b> {
     fn places(&self) -> (Vec<Expr>, Vec<Expr>, Lanes) {
         let row = |number: usize| self.first_row(number / 2) + self.lane().floor_div(4) + (number % 2 * 8) as i64;
         let column = |first: i64| self.lane().modulo(4) * 8 + Counter::Lane.up_to(8) + first;
@@ -164,16 +181,8 @@ impl<'b> Multiplier<'b> for Fragments<'_, '_, '_, 'b> {
         let (of_rows, of_columns) = (find(&self.of_rows, score.of_row), find(&self.of_columns, score.of_column));
         let held =
             self.of_rows.iter().zip(&self.held).find(|(own, _)| own.factor == score.of_row).and_then(|own| own.1.get());
-        let (columns, lane) = (self.tiling.tiles.columns, self.lane());
-        let mut sums = self.empty(columns);
-        for step in 0..self.steps(of_rows) {
-            let rows = held.map_or_else(|| self.row_fragments(of_rows, step), |held| held[step].clone());
-            for pair in 0..columns as usize / (2 * WIDTH) {
-                let slot = lane.modulo(8) + lane.floor_div(16) * 8 + (2 * WIDTH * pair) as i64;
-                let both = self.load(of_columns, slot, step, lane.floor_div(8).modulo(2), false);
-                self.multiply_both(&rows, both, &mut sums, pair);
-            }
-        }
+        let of_group = self.tiling.scores_of_group(of_rows, held.map(|held| held.concat()), of_columns);
+        let sums = of_group.unwrap_or_else(|| self.scores_of_warp(of_rows, held.map(Vec::as_slice), of_columns));
         let point = |tiles: &[Val<'b>], row: usize| {
             let lanes: Vec<_> = tiles.iter().flat_map(|&tile| [(tile, 2 * row), (tile, 2 * row + 1)]).collect();
             self.tiling.emitter.assemble(&lanes)
@@ -200,12 +209,16 @@ impl<'b> Multiplier<'b> for Fragments<'_, '_, '_, 'b> {
             self.add_in_tf32(staged, &weights, &mut sums);
             return sums;
         }
-        for step in 0..self.tiling.tiles.columns as usize / HEIGHT {
-            let lanes = [(0, 0), (0, 1), (1, 0), (1, 1), (0, 2), (0, 3), (1, 2), (1, 3)];
-            let rows = self.weight_fragments(&weights, step / 2, &lanes.map(|(row, lane)| (row, lane + step % 2 * 4)));
+        let lanes = [(0, 0), (0, 1), (1, 0), (1, 1), (0, 2), (0, 3), (1, 2), (1, 3)];
+        let of_step = |step| self.weight_fragments(&weights, step / 2, &lanes.map(|(row, lane)| (row, lane + step % 2 * 4)));
+        let steps: Vec<_> = (0..self.tiling.tiles.columns as usize / HEIGHT).map(of_step).collect();
+        if let Some(sums) = self.tiling.sums_of_group(&steps.concat(), staged, &sums) {
+            return sums;
+        }
+        for (step, rows) in steps.iter().enumerate() {
             for pair in 0..self.steps(staged) {
                 let both = self.load(staged, lane.modulo(16) + (step * HEIGHT) as i64, pair, lane.floor_div(16), true);
-                self.multiply_both(&rows, both, &mut sums, pair);
+                self.multiply_both(rows, both, &mut sums, pair);
             }
         }
         sums

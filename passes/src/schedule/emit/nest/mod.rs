@@ -9,15 +9,16 @@
 //!     their vectors += products of the weights with this tile's values
 //! ```
 //!
-//! Only the two kinds of product differ between machines. They are a [`Multiplier`]'s.
+//! Only the two kinds of product differ between machines. They are [`Products`].
 
 mod fragments;
 mod sums;
 mod tiles;
 mod vectors;
 mod walk;
+mod warp_groups;
 
-use primfuse_dialects::{Block, Expr, KernelOp, Result, ScalarOp, Val, ensure};
+use primfuse_dialects::{Block, Expr, KernelOp, Multiplier, Result, ScalarOp, Val, ensure};
 
 use super::{Emitter, Frame};
 use crate::group::nest::{self, BATCH, COLUMN, Factor, Nest, ROW, Score};
@@ -25,7 +26,7 @@ use crate::group::{Kind, NodeId, Write};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Pass;
 use crate::schedule::mapping::{Counter, Lanes, NestTiles, Point, below};
-use crate::schedule::nests::suits_tensor_cores;
+use crate::schedule::nests::can_multiply;
 use crate::schedule::visibility::Visibility;
 use sums::{Parts, Sums};
 
@@ -37,7 +38,7 @@ struct Vector<'s, 'b> {
 }
 
 /// The products of a nest. A thread's *points* are each of its rows at each of its columns, row by row.
-trait Multiplier<'b> {
+trait Products<'b> {
     /// The thread's rows in the block, its columns in a tile, and the lanes of each of its points.
     fn places(&self) -> (Vec<Expr>, Vec<Expr>, Lanes);
     /// Starts bringing the columns' factors of tile `Trip` into the half `Stage` of their buffers.
@@ -126,7 +127,7 @@ impl<'b> Tiling<'_, '_, 'b> {
 impl<'b> Emitter<'_, 'b> {
     pub(super) fn nest(&self, tiles: &NestTiles, visibility: &Visibility, facts: &Facts) -> Result<()> {
         let nest = self.group.as_nest()?;
-        ensure!(!tiles.tensor_cores || suits_tensor_cores(self.group, &nest), "tensor cores cannot take these factors");
+        ensure!(can_multiply(tiles.by, self.group, &nest), "{} cannot multiply these factors", tiles.by);
         ensure!(!self.is_gpu || self.mapping.row_trips.is_none(), "on a GPU, a nest's block has one tile of rows");
         match &self.mapping.row_trips {
             Some(trips) => {
@@ -145,14 +146,14 @@ impl<'b> Emitter<'_, 'b> {
         let is_whole = [(ROW, tiles.rows), (COLUMN, tiles.columns)]
             .map(|(axis, side)| facts.divides(side, &self.group.axes[axis]));
         let tiling = &Tiling { emitter: self, nest, tiles, is_whole };
-        let multiplier: &dyn Multiplier =
-            if tiles.tensor_cores { &fragments::Fragments::new(tiling)? } else { &vectors::Vectors::new(tiling)? };
-        let (rows, columns, lanes) = multiplier.places();
+        let products: &dyn Products =
+            if tiles.by == Multiplier::Threads { &vectors::Vectors::new(tiling)? } else { &fragments::Fragments::new(tiling)? };
+        let (rows, columns, lanes) = products.places();
         let at = |row| columns.iter().map(move |column| tiling.point(Some(row), Some(column), None, lanes));
         let points: Vec<Point> = rows.iter().flat_map(at).collect();
         let row_points: Vec<Point> =
             rows.iter().map(|row| tiling.point(Some(row), None, None, self.mapping.row.lanes)).collect();
-        let block = Work { tiling, multiplier, visibility, rows: &rows, points: &points };
+        let block = Work { tiling, products, visibility, rows: &rows, points: &points };
 
         let mut row_frames: Vec<Frame> = row_points.iter().map(|point| self.frame(point)).collect();
         let (shown, mut vectors) = (tiling.shown_tiles(visibility.any), Vec::new());
@@ -170,7 +171,7 @@ impl<'b> Emitter<'_, 'b> {
 /// A thread's share of a nest.
 struct Work<'w, 'e, 'a, 'b> {
     tiling: &'w Tiling<'e, 'a, 'b>,
-    multiplier: &'w dyn Multiplier<'b>,
+    products: &'w dyn Products<'b>,
     visibility: &'w Visibility,
     rows: &'w [Expr],
     points: &'w [Point],
@@ -192,7 +193,7 @@ impl<'b> Work<'_, '_, '_, 'b> {
         let of_rows: Vec<NodeId> = (0..needed.len()).filter(|&id| needed[id] && emitter.is_row_value(id)).collect();
         emitter.evaluate(rows, &of_rows);
 
-        let last = self.tiling.walk(shown, self.multiplier, sums.initial(), &|state| {
+        let last = self.tiling.walk(shown, self.products, sums.initial(), &|state| {
             let mut frames: Vec<Frame> = self.points.iter().map(|point| emitter.frame(point)).collect();
             for (row, frames) in rows.iter().zip(frames.chunks_mut(self.points.len() / rows.len())) {
                 frames.iter_mut().for_each(|frame| of_rows.iter().for_each(|&id| frame.values[id] = row.values[id]));
@@ -225,7 +226,7 @@ impl<'b> Work<'_, '_, '_, 'b> {
             emitter.attribute_to(score.node);
             frames
                 .iter_mut()
-                .zip(self.multiplier.scores(score))
+                .zip(self.products.scores(score))
                 .for_each(|(frame, own)| frame.values[score.node] = Some(own));
         }
         let values = |frames: &[Frame<'_, 'b>], id: NodeId| {
@@ -264,7 +265,7 @@ impl<'b> Work<'_, '_, '_, 'b> {
             let own = vectors.iter().filter(|(node, ..)| needed[*node]);
             let sums: Vec<Vector> =
                 own.map(|(node, factor, parts)| Vector { node: *node, factor: *factor, parts }).collect();
-            self.multiplier.for_each_result(width, &sums, &mut |row, inner, lanes, values| {
+            self.products.for_each_result(width, &sums, &mut |row, inner, lanes, values| {
                 let point = self.tiling.point(Some(&self.rows[row]), None, Some((inner, width)), lanes);
                 let mut frames = [Frame { point: &point, values: rows[row].values.clone() }];
                 sums.iter().zip(values).for_each(|(sum, &value)| frames[0].values[sum.node] = Some(value));

@@ -13,7 +13,7 @@ use crate::schedule::emit::reducers::{combine, finite, halves, pairwise};
 use crate::schedule::job::{Accumulator, Pass};
 use crate::schedule::mapping::{Counter, below};
 
-/// A number for each of the thread's rows, or what a multiplier carries of their vectors.
+/// A number for each of the thread's rows, or what the products carry of their vectors.
 pub(super) type Parts<'b> = Vec<Val<'b>>;
 
 pub(super) struct Sums<'s, 'w, 'e, 'a, 'b> {
@@ -64,7 +64,7 @@ impl<'s, 'w, 'e, 'a, 'b> Sums<'s, 'w, 'e, 'a, 'b> {
             vec![emitter.builder.constant(how.identity(dtype), ty); work.rows.len()]
         };
         let parts = accumulators.iter().map(|own| match own.vector {
-            Some((node, factor)) => work.multiplier.zeros(node, factor),
+            Some((node, factor)) => work.products.zeros(node, factor),
             None if own.is_maximum() => Vec::new(),
             None => empty(own.combine(), own.of.parts[0].1),
         });
@@ -117,7 +117,7 @@ impl<'s, 'w, 'e, 'a, 'b> Sums<'s, 'w, 'e, 'a, 'b> {
             };
             let scales = own.exponent.map(|x| &scales[x][..]);
             next.extend(match own.vector {
-                Some((node, factor)) => self.work.multiplier.add(&Vector { node, factor, parts }, scales, &terms),
+                Some((node, factor)) => self.work.products.add(&Vector { node, factor, parts }, scales, &terms),
                 None => {
                     let scaled = |(row, &part): (usize, &Val<'b>)| scales.map_or(part, |scales| part * scales[row]);
                     self.join_rows(own.combine(), &Vec::from_iter(parts.iter().enumerate().map(scaled)), &terms)

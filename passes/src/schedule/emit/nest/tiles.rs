@@ -1,6 +1,6 @@
 //! A factor's vectors for a block's rows, or for two tiles of columns, in the block's own memory.
 
-use primfuse_dialects::{DType, Expr, KernelOp};
+use primfuse_dialects::{DType, Expr, GroupProduct, KernelOp, Multiplier};
 
 use super::Tiling;
 use crate::group::Kind;
@@ -9,21 +9,38 @@ use crate::schedule::emit::memory::{Address, Pointer};
 use crate::schedule::footprint::{MAX_ACCESS_BYTES, uniform_condition};
 use crate::schedule::mapping::{Counter, Lanes, Point, below, is_lane};
 
+const WIDEST_PANEL: i64 = 64;
+
 /// Each vector has a *slot*. Past the end of a vector, or of the rows or columns, there are zeros.
 pub(super) struct Staged<'b> {
     pub factor: Factor,
     pub pointer: Pointer<'b>,
     /// The elements of a slot that are written.
     pub length: i64,
-    pitch: i64,
+    pub order: Order,
     slots: i64,
     is_of_columns: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Order {
+    /// Slots follow each other at this distance.
+    Pitched(i64),
+    /// As a warp group takes its tiles, in panels of this width.
+    Panels(i64),
 }
 
 impl Staged<'_> {
     /// The index of an element. For columns it lies in the half `Stage`.
     pub fn index(&self, slot: &Expr, inner: &Expr) -> Expr {
-        (Counter::Stage.up_to(1 + i64::from(self.is_of_columns)) * self.slots + slot) * self.pitch + inner
+        let slot = Counter::Stage.up_to(1 + i64::from(self.is_of_columns)) * self.slots + slot;
+        match self.order {
+            Order::Pitched(pitch) => slot * pitch + inner,
+            Order::Panels(panel) => {
+                let slots = if self.is_of_columns { self.slots } else { GroupProduct::ROWS as i64 };
+                slot.floor_div(slots) * slots * self.length + GroupProduct::place(slots, panel, &slot.modulo(slots), inner)
+            }
+        }
     }
 }
 
@@ -41,11 +58,13 @@ impl<'b> Tiling<'_, '_, 'b> {
     pub fn allocate(&self, factor: Factor, dtype: DType, chunks: i64, is_of_columns: bool) -> Staged<'b> {
         let chunk = self.chunk(dtype);
         let length = (factor.width as u64).next_multiple_of((chunk * chunks) as u64) as i64;
+        let is_tile = self.tiles.by == Multiplier::WarpGroups && (is_of_columns || !self.tiles.holds_rows);
         // An odd number of chunks puts eight neighbouring slots into different banks.
-        let pitch = if self.emitter.is_gpu { ((length / chunk) | 1) * chunk } else { length };
+        let pitch = if self.emitter.is_gpu && !is_tile { ((length / chunk) | 1) * chunk } else { length };
+        let order = if is_tile { Order::Panels(Expr::from(length).alignment(WIDEST_PANEL)) } else { Order::Pitched(pitch) };
         let slots = if is_of_columns { self.tiles.columns } else { self.tiles.rows };
         let pointer = self.emitter.shared(dtype, (1 + i64::from(is_of_columns)) * slots * pitch);
-        Staged { factor, pointer, length, pitch, slots, is_of_columns }
+        Staged { factor, pointer, length, order, slots, is_of_columns }
     }
 
     /// Has the block's threads fill the slots, each with the row or column at `place` of it.

@@ -9,7 +9,7 @@ use primfuse_dialects::{DType, Expr, Result, Type, Val, ensure};
 use rustc_hash::FxHashMap;
 
 use super::tiles::{Staged, find};
-use super::{Finish, Multiplier, Tiling, Vector};
+use super::{Finish, Products, Tiling, Vector};
 use crate::group::NodeId;
 use crate::group::nest::{Factor, Score};
 use crate::schedule::emit::memory::{Address, Pointer};
@@ -123,7 +123,7 @@ impl<'t, 'e, 'a, 'b> Vectors<'t, 'e, 'a, 'b> {
     }
 }
 
-impl<'b> Multiplier<'b> for Vectors<'_, '_, '_, 'b> {
+impl<'b> Products<'b> for Vectors<'_, '_, '_, 'b> {
     fn places(&self) -> (Vec<Expr>, Vec<Expr>, Lanes) {
         (vec![self.row()], (0..self.tiling.tiles.columns).map(Expr::from).collect(), self.lanes())
     }

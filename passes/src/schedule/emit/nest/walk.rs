@@ -3,7 +3,7 @@
 
 use primfuse_dialects::{Expr, KernelOp, Type, Val};
 
-use super::{Multiplier, Tiling};
+use super::{Products, Tiling};
 use crate::group::NodeId;
 use crate::schedule::mapping::{Counter, Lanes};
 
@@ -58,11 +58,11 @@ impl<'b> Tiling<'_, '_, 'b> {
         Shown { first: ends[0], last: ends[1], test }
     }
 
-    /// Has the `multiplier` copy each shown tile, and `work` then advance the state by it. Both see it as `Trip` and `Stage`.
+    /// Has the `products` copy each shown tile, and `work` then advance the state by it. Both see it as `Trip` and `Stage`.
     pub fn walk(
         &self,
         &Shown { first, last, test }: &Shown<'b>,
-        multiplier: &dyn Multiplier<'b>,
+        products: &dyn Products<'b>,
         initial: Vec<Val<'b>>,
         work: &dyn Fn(&[Val<'b>]) -> Vec<Val<'b>>,
     ) -> Vec<Val<'b>> {
@@ -72,7 +72,7 @@ impl<'b> Tiling<'_, '_, 'b> {
         };
         let stage_if_any = |tile: Val<'b>, half: Val<'b>| {
             enter(tile, half);
-            self.branch(tile.le(last), || (multiplier.stage_columns(), Vec::new()).1, Vec::new);
+            self.branch(tile.le(last), || (products.stage_columns(), Vec::new()).1, Vec::new);
         };
         let step = |tile: Val<'b>, half: Val<'b>, next: Val<'b>, state: &[Val<'b>]| {
             self.synchronize();
@@ -82,7 +82,7 @@ impl<'b> Tiling<'_, '_, 'b> {
         };
         let (zero, trips) = (first.constant(0), (last + 1 - first).max(0));
         stage_if_any(first, zero);
-        multiplier.hold_rows();
+        products.hold_rows();
         let Some(test) = test else {
             return self.count(trips, &initial, |tile, state| step(tile, tile & 1, tile + 1, state));
         };
