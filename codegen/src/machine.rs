@@ -1,6 +1,6 @@
 //! What LLVM is told about each target.
 
-use primfuse_dialects::{GpuTarget, Error, Result, Target};
+use primfuse_dialects::{Error, GpuTarget, Result, Target};
 
 /// Vectors in a GPU kernel are only groups of registers, so they are split before anything else looks at them.
 const GPU_PIPELINE: &str = "nvvm-reflect,always-inline,\

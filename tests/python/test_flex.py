@@ -1,5 +1,6 @@
 """`flex_attention` is generated, forward and backward, whatever its functions do."""
 
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -78,6 +79,7 @@ class Case:
     trains: bool = True
     log_sum: bool = False
     options: dict = field(default_factory=dict)
+    left: tuple[str, ...] = ()
 
     def arguments(self):
         (rows, columns), (depth, width) = self.lengths, self.widths
@@ -117,7 +119,8 @@ class Case:
     def check(self, place, compiled=None):
         compiled, args = compiled or place.compile(self.flex), self.arguments()
         block_mask = self.block_mask(place.device, relocate(args[3:], place.device))
-        check(place, row_major_gradients(self.written_out), *args, compiled=lambda *own: compiled(block_mask, *own))
+        with_mask, left = functools.partial(compiled, block_mask), self.left
+        check(place, row_major_gradients(self.written_out), *args, compiled=with_mask, left=left)
 
 
 def row_major_gradients(function):
@@ -139,7 +142,9 @@ CASES = {
     "double": Case(soft_cap, causal, dtype=F64),
     "capped_window": Case(soft_cap, window, lengths=(131, 131)),
     # A query with one key would have a gradient of rounding noise alone, and zeros of either sign.
-    "blocks_of_128": Case(mask=lambda b, h, m, n: m + 3 >= n, dtype=F16, lengths=(257, 140), heads=(1, 1), widths=(64, 64), block=128),
+    "blocks_of_128": Case(
+        mask=lambda b, h, m, n: m + 3 >= n, dtype=F16, lengths=(257, 140), heads=(1, 1), widths=(64, 64), block=128
+    ),
     "oblong_blocks": Case(mask=causal, lengths=(140, 140), heads=(1, 1), block=(128, 64), trains=False),
     "documents": Case(
         mask=lambda b, h, m, n, ids: ids[b, m] == ids[b, n],
@@ -163,6 +168,7 @@ CASES = {
     "gated": Case(lambda s, b, h, m, n: torch.sigmoid(s) * s / (1 + s * s).sqrt() + torch.where(m > n, s, 0.1)),
     "scores_ignored": Case(lambda s, b, h, m, n: (m - n) / 30, trains=False),
     "vectors": Case(lambda s, b, h, m, n, x, y: s + (x[m] * y[n]).sum(-1), causal, learned((37, 3), (70, 3))),
+    "few_queries_many_keys": Case(soft_cap, lambda b, h, m, n: n % 600 < m, lengths=(20, 1100), log_sum=True),
     "width_256": Case(widths=(256, 256), heads=(1, 1), lengths=(20, 33)),
     "unequal_widths": Case(widths=(40, 128), heads=(1, 1), lengths=(20, 33), dtype=F16),
 }

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import primfuse
 from harness import check, relocate
@@ -109,6 +110,13 @@ def test_sizes(place, rows, columns, depth, width, dtype):
     check(place, lambda q, k, v, bias: (q @ k.mT / 8 + bias).softmax(-1) @ v, *args, launches=1)
 
 
+@pytest.mark.parametrize(
+    ("fn", "columns"), [(plain, 1024), (banded, 1100), (sigmoid, 1057)], ids=["whole", "hidden", "odd"]
+)
+def test_few_rows_share_out_their_columns(place, fn, columns):
+    check(place, fn, *heads(20, columns, 16, 24), launches=2)
+
+
 def test_heads_stay_where_they_are_in_memory(place):
     def attend(x):
         q, k, v = x.view(2, 40, 3, 2, 16).permute(2, 0, 3, 1, 4)
@@ -139,8 +147,9 @@ def test_special_values_stay_in_their_rows(place):
 
 def test_dynamic_sizes(place):
     compiled = place.compile(causal, dynamic=True)
-    for rows, columns in [(64, 128), (70, 90), (33, 130)]:
-        check(place, causal, *heads(rows, columns, batch=(2, 3)), launches=1, compiled=compiled)
+    for rows, columns in [(64, 128), (70, 90), (33, 130), (20, 1030), (21, 1290)]:
+        launches = 1 if columns < 1024 else 2
+        check(place, causal, *heads(rows, columns, batch=(2, 3)), launches=launches, compiled=compiled)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -171,3 +180,16 @@ def test_scores_that_are_returned_stay_with_the_library(place):
         return weights @ v, weights
 
     check(place, attend, *heads(), launches=1, left={"aten.bmm"})
+
+
+@pytest.mark.parametrize("name", ["three_dimensions", "causal", "boolean_mask", "bias", "shared_heads"])
+def test_attention_that_pytorch_would_write_out(place, name):
+    def attend(q, k, v, bias):
+        if name == "three_dimensions":
+            return F.scaled_dot_product_attention(q[0], k[0], v[0])
+        mask = {"boolean_mask": (bias > -1) & (bias[:, :1] > -1), "bias": bias}.get(name)
+        k, v = (x[:, :1] if name == "shared_heads" else x for x in (k, v))
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=name == "causal", enable_gqa=True)
+
+    check(place, attend, *heads(), randn(80, 96), launches=range(1, 3))

@@ -1,8 +1,8 @@
 //! The lowering of a kernel's ops that both targets share.
 
 use melior::dialect::arith::CmpiPredicate;
-use primfuse_dialects::{GroupProduct, 
-    Block, DType, Error, Function, KernelOp, Op, OpKind, Prim, Result, Space, Type, Value, ensure,
+use primfuse_dialects::{
+    Block, DType, Error, Function, GroupProduct, KernelOp, Op, OpKind, Prim, Result, Space, Type, Value, ensure,
 };
 
 use super::attributes::Linkage;

@@ -5,7 +5,8 @@ use std::ffi::CStr;
 use melior::dialect::arith::CmpiPredicate;
 use melior::ir::attribute::ArrayAttribute;
 use primfuse_dialects::{
-    Combine, DType, Entry, Error, Fault, Function, GpuTarget, GroupProduct, Location, Result, ScalarOp, TableLayout, ensure,
+    Combine, DType, Entry, Error, Fault, Function, GpuTarget, GroupProduct, Location, Result, ScalarOp, TableLayout,
+    ensure,
 };
 
 use super::attributes::Linkage;
@@ -63,7 +64,8 @@ fn build_symbols(mlir: &MlirBuilder, locator: Locator, entry: &Entry, target: &G
         let (uses_warp_groups, shared_alignment) = (kernel.uses_warp_groups(), kernel.shared_alignment());
         ensure!(!uses_warp_groups || target.has_warp_groups, "`kernel.group_mma` needs sm_90a, not sm_{}", target.sm);
         let (entry_name, sm) = (&*entry.name, target.sm);
-        let backend = |_: &[Reg]| Gpu { mlir, entry_name, sm, grid, uses_warp_groups, shared_alignment, shared_bytes: 0 };
+        let backend =
+            |_: &[Reg]| Gpu { mlir, entry_name, sm, grid, uses_warp_groups, shared_alignment, shared_bytes: 0 };
         let gpu = body::build_function(mlir, locator, kernel, number, &params, backend)?;
         shared_bytes = gpu.shared_bytes.max(shared_bytes);
     }

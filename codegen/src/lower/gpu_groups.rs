@@ -34,7 +34,8 @@ pub(super) fn multiply(mlir: &MlirBuilder, product: GroupProduct<Reg>, dtype: DT
     operands.extend(c.iter().flat_map(|&sum| mlir.split(sum)));
     constraints.extend((0..4 * c.len()).map(|tied| tied.to_string()).chain(["~{memory}".into()]));
 
-    let registers = |first: usize, count: usize| Vec::from_iter((first..first + count).map(|at| format!("${at}"))).join(", ");
+    let registers =
+        |first: usize, count: usize| Vec::from_iter((first..first + count).map(|at| format!("${at}"))).join(", ");
     let step = |step: usize| {
         let (setup, first, order) = if is_tile {
             (format!("add.s64 a, ${}, {};", sums + 1, a_tile.offset(step)), "a".into(), "0, ")

@@ -25,8 +25,9 @@ pub(crate) use locations::Lines;
 use locations::Locator;
 use melior::ir::operation::OperationMutLike;
 use melior::ir::{Attribute, Module};
-use primfuse_dialects::{GroupProduct, 
-    Combine, DType, Entry, Error, Fault, Function, FunctionKind, Location, Result, ScalarOp, Target, ensure,
+use primfuse_dialects::{
+    Combine, DType, Entry, Error, Fault, Function, FunctionKind, GroupProduct, Location, Result, ScalarOp, Target,
+    ensure,
 };
 use types::Ty;
 

@@ -11,9 +11,9 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 pub use call::{Call, Effects};
+pub use group_product::GroupProduct;
 pub use kernel::{GroupOp, HostOp, KernelOp, Member, Reducer};
 pub use mapping::{Counter, MapOp, Multiplier, Stage};
-pub use group_product::GroupProduct;
 pub use prims::{Combine, Fault, Prim, Reduction};
 pub use scalar::ScalarOp;
 

@@ -1,7 +1,7 @@
 //! The type rules of the kernel dialect.
 
 use super::Signature;
-use crate::{GroupProduct, Atom, Block, DType, Device, Expr, GroupOp, HostOp, KernelOp, Prim, Reducer, Result};
+use crate::{Atom, Block, DType, Device, Expr, GroupOp, GroupProduct, HostOp, KernelOp, Prim, Reducer, Result};
 use crate::{Error, Function, OpKind, Space, Type, VarKind, limits};
 
 fn is_index(ty: &Type) -> bool {

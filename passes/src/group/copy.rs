@@ -40,6 +40,7 @@ pub(crate) struct Copier<'g> {
 }
 
 impl<'g> Copier<'g> {
+    /// `positions` stand for the source's axes. If there is one more, it stands for a nest's inner position.
     pub fn new(source: &'g Group, positions: &'g [Expr]) -> Self {
         Self { source, positions, symbols: &[], copies: vec![None; source.nodes.len()] }
     }
@@ -52,7 +53,7 @@ impl<'g> Copier<'g> {
     pub fn expr(&self, expr: &Expr) -> Expr {
         let replace = &mut |atom: &Atom| match atom {
             Atom::Var(var) if var.kind == VarKind::Axis => Some(self.positions[var.id].clone()),
-            Atom::Var(var) if var.kind == VarKind::Inner => None,
+            Atom::Var(var) if var.kind == VarKind::Inner => self.positions.get(self.source.axes.len()).cloned(),
             Atom::Var(var) => Some(Expr::var(var.kind, self.copies[var.id]?, self.expr(&var.extent))),
             Atom::Symbol(_) => {
                 self.symbols.iter().find(|(old, _)| old.as_atom() == Some(atom)).map(|(_, new)| new.clone())

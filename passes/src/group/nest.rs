@@ -11,7 +11,7 @@
 
 use primfuse_dialects::{Atom, Error, Expr, Result, ScalarOp, VarKind, ensure};
 
-use super::{Group, Kind, NodeId, Reducer};
+use super::{Group, Kind, NodeId, Reducer, Write};
 
 pub(crate) const BATCH: usize = 0;
 pub(crate) const ROW: usize = 1;
@@ -80,6 +80,13 @@ impl Group {
             [source] if own.is_map(ScalarOp::Convert) && self.nodes[source].dtype.is_half() => source,
             _ => node,
         }
+    }
+
+    /// The writes of the rows: those of numbers, and then those of vectors of each extent.
+    pub fn row_writes_by_width(&self) -> Vec<Vec<&Write>> {
+        let mut writes: Vec<&Write> = self.writes.iter().filter(|write| write.per_row).collect();
+        writes.sort_by_key(|write| width_of(&write.index));
+        writes.chunk_by(|left, right| width_of(&left.index) == width_of(&right.index)).map(<[_]>::to_vec).collect()
     }
 
     pub fn as_nest(&self) -> Result<Nest> {

@@ -1,19 +1,20 @@
 //! The tiles of a nest, on either machine. A block has some rows of one batch, and walks over their columns.
 
-use primfuse_dialects::{Atom, Binary, CpuTarget, DType, Expr, GpuTarget, Multiplier, Result, Target};
+use primfuse_dialects::{Atom, Binary, CpuTarget, DType, Expr, GpuTarget, GroupProduct, Multiplier, Result, Target};
 
 use super::facts::Facts;
 use super::job::Job;
 use super::mapping::{Counter, Lanes, Mapping, NestTiles, Point, Team};
+use super::split::{Scratch, split_nest};
 use super::visibility::Visibility;
 use crate::group::nest::{BATCH, COLUMN, Factor, Nest, ROW, moves_along};
 use crate::group::{Group, Kind};
 
 const WARP: i64 = 32;
 const WARPS: i64 = 4;
-/// The rows and columns of a block on tensor cores, the fastest first. A warp with two tiles of rows reads each column
+/// The rows and columns of a block whose warps multiply, the fastest first. A warp with two tiles of rows reads each column
 /// from shared memory half as often for its products.
-const TENSOR_TILES: [[i64; 2]; 4] = [[128, 64], [128, 32], [64, 64], [64, 32]];
+const WARP_TILES: [[i64; 2]; 4] = [[128, 64], [128, 32], [64, 64], [64, 32]];
 /// Of a thread's 255, those for fragments. Addresses and the pointwise ops need the rest.
 const FRAGMENT_REGISTERS: i64 = 192;
 /// What the driver keeps of a multiprocessor's shared memory for each block.
@@ -23,7 +24,9 @@ pub(super) fn map(job: &Job, facts: &Facts) -> Result<Mapping> {
     let (group, nest) = (&job.group, job.group.as_nest()?);
     let (tiles, threads, lanes) = match facts.target {
         Target::Cpu(cpu) => vector_tiles(group, &nest, cpu),
-        Target::Gpu(gpu) => tensor_tiles(group, &nest, facts, gpu).unwrap_or_else(|| thread_tiles(group, &nest, gpu)),
+        Target::Gpu(gpu) => group_tiles(group, &nest, gpu)
+            .or_else(|| warp_tiles(group, &nest, facts, gpu))
+            .unwrap_or_else(|| thread_tiles(group, &nest, gpu)),
     };
     let row_tiles = group.axes[ROW].ceil_div(tiles.rows);
     let blocks = &group.axes[BATCH] * &row_tiles;
@@ -39,6 +42,27 @@ pub(super) fn map(job: &Job, facts: &Facts) -> Result<Mapping> {
     mapping.team = Team { size: if tiles.by == Multiplier::Threads { 1 } else { 4 }, ..Team::ALONE };
     mapping.nest = Some(tiles);
     Ok(mapping)
+}
+
+/// The jobs that share the columns of `job` out among blocks, if its rows are too few to fill the machine.
+pub(super) fn split_up(job: &Job, facts: &Facts, scratch: &mut Scratch) -> Option<Vec<Job>> {
+    /// Chunks are multiples of this, and so of the usual sides of a block mask.
+    const MIN_CHUNK: i64 = 256;
+    const BLOCKS_A_MULTIPROCESSOR: i64 = 2;
+    const CPU_BLOCKS: i64 = 16;
+    let (group, passes) = (&job.group, job.passes());
+    let (rows, enough) = match facts.target {
+        Target::Gpu(gpu) => (GroupProduct::ROWS as i64, BLOCKS_A_MULTIPROCESSOR * gpu.multiprocessors as i64),
+        Target::Cpu(cpu) => (cpu.vector_bytes as i64 / 2, CPU_BLOCKS),
+    };
+    let blocks = &group.axes[BATCH] * group.axes[ROW].ceil_div(rows);
+    let is_one_pass = passes.len() == 2 && group.writes.iter().all(|write| write.per_row && write.combine.is_none());
+    (is_one_pass && facts.at_least(&group.axes[COLUMN], 4 * MIN_CHUNK) && facts.at_most(&blocks, enough / 2)).then(
+        || {
+            let chunk = facts.hint(&group.axes[COLUMN]).saturating_mul(facts.hint(&blocks)) / enough;
+            split_nest(job, ((chunk / MIN_CHUNK).max(1)) * MIN_CHUNK, scratch)
+        },
+    )
 }
 
 /// Whether the factors may be taken as they are.
@@ -58,30 +82,36 @@ fn widths(factors: &[Factor]) -> i64 {
     factors.iter().map(|factor| factor.width).sum()
 }
 
-fn knob(name: &str) -> Option<i64> {
-    std::env::var(format!("KNOB_{name}")).ok()?.parse().ok()
+/// One warp group a block. Several small blocks drift apart on a multiprocessor, so that one multiplies while another
+/// takes exponentials; the groups of one block would meet at every barrier.
+fn group_tiles(group: &Group, nest: &Nest, gpu: &GpuTarget) -> Option<(NestTiles, i64, i64)> {
+    let (rows, by) = (GroupProduct::ROWS as i64, Multiplier::WarpGroups);
+    let sides = [[rows, 64], [rows, 32]].into_iter().find(|&sides| fits_on_chip(group, nest, gpu, sides));
+    let [_, columns] = sides.filter(|_| gpu.has_warp_groups && can_multiply(by, group, nest))?;
+    Some((NestTiles { rows, columns, by, holds_rows: false }, GroupProduct::THREADS as i64, 1))
 }
 
-fn tensor_tiles(group: &Group, nest: &Nest, facts: &Facts, gpu: &GpuTarget) -> Option<(NestTiles, i64, i64)> {
+fn fits_on_chip(group: &Group, nest: &Nest, gpu: &GpuTarget, [rows, columns]: [i64; 2]) -> bool {
     /// An upper bound on what pads each row of a factor in shared memory.
     const PADDING_BYTES: i64 = 48;
+    let padded = |factors: &[Factor]| bytes(group, factors) + PADDING_BYTES * factors.len() as i64;
+    let tiles = rows * padded(&nest.row_factors()) + 2 * columns * padded(&nest.column_factors());
+    tiles + RESERVED_BYTES <= gpu.shared_bytes() as i64
+}
+
+fn warp_tiles(group: &Group, nest: &Nest, facts: &Facts, gpu: &GpuTarget) -> Option<(NestTiles, i64, i64)> {
     can_multiply(Multiplier::Warps, group, nest).then_some(())?;
-    let threads = knob("W").unwrap_or(WARPS) * WARP;
-    let (of_rows, of_columns) = (nest.row_factors(), nest.column_factors());
+    let (threads, of_rows) = (WARPS * WARP, nest.row_factors());
     let registers = |[rows, columns]: [i64; 2], holds_rows: bool| {
         let point =
             4 * nest.scores.len() as i64 + score_reads(group).map(|(dtype, _)| dtype.size() as i64).sum::<i64>();
         let row = 4 * widths(&nest.values) + columns * point + if holds_rows { bytes(group, &of_rows) } else { 0 };
         rows * row / (4 * threads)
     };
-    let shared_bytes = |[rows, columns]: [i64; 2]| {
-        let padded = |factors: &[Factor]| bytes(group, factors) + PADDING_BYTES * factors.len() as i64;
-        rows * padded(&of_rows) + 2 * columns * padded(&of_columns) + RESERVED_BYTES
-    };
     let [batch, all_rows] = [BATCH, ROW].map(|axis| facts.hint(&group.axes[axis]));
     let blocks = |rows: i64| batch.saturating_mul((all_rows + rows - 1) / rows);
     let can_skip = |[rows, columns]: [i64; 2]| Visibility::of_tiles(&mut group.clone(), rows, columns).any.is_some();
-    let fitting = TENSOR_TILES.into_iter().filter(|&sides| shared_bytes(sides) <= gpu.shared_bytes() as i64);
+    let fitting = WARP_TILES.into_iter().filter(|&sides| fits_on_chip(group, nest, gpu, sides));
     let sides = fitting.min_by_key(|&sides| {
         let spills = (registers(sides, false) - FRAGMENT_REGISTERS).max(0);
         // Taller tiles must not leave multiprocessors idle, nor many of their own rows.
@@ -89,14 +119,7 @@ fn tensor_tiles(group: &Group, nest: &Nest, facts: &Facts, gpu: &GpuTarget) -> O
             sides[0] > 64 && (blocks(128) < 2 * gpu.multiprocessors as i64 || 8 * blocks(128) > 5 * blocks(64));
         (spills, !can_skip(sides), is_too_tall)
     })?;
-    let sides = [knob("R").unwrap_or(sides[0]), knob("C").unwrap_or(sides[1])];
     let holds_rows = registers(sides, true) < FRAGMENT_REGISTERS;
-    let holds_rows = knob("H").map_or(holds_rows, |h| h == 1);
-    let two = nest.values.len() == 2;
-    let knob2 = |n: &str| if nest.scores.len() == 2 { knob(&format!("{n}{}", if two { 2 } else { 1 })).or(knob(n)) } else { knob(n) };
-    if let Some(groups) = knob2("G").filter(|_| gpu.has_warp_groups && can_multiply(Multiplier::WarpGroups, group, nest)) {
-        return Some((NestTiles { rows: 64 * groups, columns: knob2("C").unwrap_or(64), by: Multiplier::WarpGroups, holds_rows: knob2("H") == Some(1) }, 128 * groups, 1));
-    }
     Some((NestTiles { rows: sides[0], columns: sides[1], by: Multiplier::Warps, holds_rows }, threads, 1))
 }
 
@@ -113,8 +136,8 @@ fn thread_tiles(group: &Group, nest: &Nest, gpu: &GpuTarget) -> (NestTiles, i64,
 
 /// Two vectors of rows, by as many columns as fill half of the registers.
 fn vector_tiles(group: &Group, nest: &Nest, cpu: &CpuTarget) -> (NestTiles, i64, i64) {
-    let rows = knob("R").unwrap_or(2 * (cpu.vector_bytes / group.nodes[nest.scores[0].node].dtype.size()) as i64);
-    let columns = knob("C").unwrap_or(if cpu.vector_bytes >= 64 { 8 } else { 4 });
+    let rows = 2 * (cpu.vector_bytes / group.nodes[nest.scores[0].node].dtype.size()) as i64;
+    let columns = if cpu.vector_bytes >= 64 { 8 } else { 4 };
     (NestTiles { rows, columns, by: Multiplier::Threads, holds_rows: false }, 1, rows)
 }
 

@@ -38,11 +38,12 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
     {
         job.group = with_online_reductions(&job.group);
     }
-    let splits = runs(Stage::Split) && !is_nest;
-    if splits && !(facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some()) {
+    let splits = runs(Stage::Split);
+    if splits && !is_nest && !(facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some()) {
         job = with_register_tiles(&job, facts).or_else(|| with_shared_neighbours(&job, facts)).unwrap_or(job);
     }
     let parts = splits.then(|| match facts.target {
+        _ if is_nest => nests::split_up(&job, facts, &mut scratch),
         Target::Gpu(gpu) => gpu::split_up(&job, facts, gpu, &mut scratch),
         Target::Cpu(_) => cpu::split_up(&job, facts, &mut scratch),
     });
@@ -56,6 +57,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
     };
     let mut functions = Vec::new();
     for job in parts.flatten().unwrap_or_else(|| vec![job]) {
+        let is_nest = job.group.is_nest();
         let mapping = match facts.target {
             _ if *reached == Stage::Mapped => Some(Mapping::from_function(function, &ids)),
             _ if !runs(Stage::Mapped) => None,

@@ -56,7 +56,11 @@ pub fn target(ordinal: u8) -> Result<GpuTarget> {
     if sm < 80 {
         return Err(Error::Cuda(format!("cuda:{ordinal} is an sm_{sm} GPU, but primfuse needs sm_80 or later")));
     }
-    Ok(GpuTarget { sm, multiprocessors: read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize, has_warp_groups: sm == 90 })
+    Ok(GpuTarget {
+        sm,
+        multiprocessors: read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+        has_warp_groups: sm == 90,
+    })
 }
 
 /// Waits for all work on the GPU with this ordinal, and reports a kernel's failure if there was one.

@@ -46,7 +46,14 @@ impl Cluster<'_> {
     }
 
     /// The slots one after the other. Two threads read each element, so that any write without a barrier is a race.
-    fn tile(&mut self, op: &Op, place: &[Value], [slots, length]: [usize; 2], panel: usize, group: &[usize]) -> Result<Vec<f64>> {
+    fn tile(
+        &mut self,
+        op: &Op,
+        place: &[Value],
+        [slots, length]: [usize; 2],
+        panel: usize,
+        group: &[usize],
+    ) -> Result<Vec<f64>> {
         let (pointer, first) = (place[0], self.integer(place[1], group[0], 0));
         if group.iter().any(|&thread| self.integer(place[1], thread, 0) != first) || first % (8 * panel as i64) != 0 {
             return Err(self.report(op, group[0], "needs one tile for the warp group, at a multiple of eight slots"));

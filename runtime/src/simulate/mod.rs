@@ -153,7 +153,9 @@ fn mark_data_dependent(block: &Block, dependent: &mut [bool]) {
     for op in &block.ops {
         let is_load = matches!(
             op.kind,
-            OpKind::Kernel(KernelOp::Load { .. } | KernelOp::LoadMatrices { .. } | KernelOp::LoadPeer | KernelOp::GroupMma { .. })
+            OpKind::Kernel(
+                KernelOp::Load { .. } | KernelOp::LoadMatrices { .. } | KernelOp::LoadPeer | KernelOp::GroupMma { .. }
+            )
         );
         let mut depends = is_load || op.operands.iter().any(|operand| dependent[operand.index()]);
         for region in &op.regions {

@@ -25,9 +25,6 @@ pub(super) use units::NestUnits;
 
 /// A bias of more elements is computed again for each batch, so that memory does not grow with the square of the length.
 const MAX_STORED_BIAS: i64 = 1 << 24;
-/// Rows are what a nest runs in parallel. So few of them with so many columns leave a machine idle.
-const FEW_ROWS: [i64; 2] = [64, 1024];
-const MANY_COLUMNS: i64 = 4096;
 /// Without tensor cores, a GPU's library is the faster. From here on the scores' memory matters more.
 const MANY_SCORES: i64 = 1 << 28;
 
@@ -152,7 +149,6 @@ fn pays(flow: &Flow, scores: &Scores, target: &Target, allows_tf32: bool) -> boo
         return true;
     }
     let is_transposed = scores.exits[0].is_transposed;
-    let [batch, rows, columns] = scores.axes(is_transposed).map(|extent| flow.hint(&extent));
     let is_gpu = matches!(target, Target::Gpu(_));
     let has_tensor_cores = |product: &Op| {
         let is_source = scores.sources.contains(&product.results[0]);
@@ -167,6 +163,5 @@ fn pays(flow: &Flow, scores: &Scores, target: &Target, allows_tf32: bool) -> boo
     let is_layers = source.rank() == 2 && scores.exits.iter().all(|exit| is_product(exit.op));
     // Sums along both sides would compute the scores twice, and read any stored ones across their rows.
     let has_one_side = scores.exits.iter().all(|exit| exit.is_transposed == is_transposed);
-    let starves = batch.saturating_mul(rows) < FEW_ROWS[usize::from(is_gpu)] && columns > MANY_COLUMNS;
-    (is_fast || flow.elements(scores.sources[0]) >= MANY_SCORES) && has_one_side && !is_layers && !starves
+    (is_fast || flow.elements(scores.sources[0]) >= MANY_SCORES) && has_one_side && !is_layers
 }

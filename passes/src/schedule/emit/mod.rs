@@ -47,7 +47,11 @@ pub(super) fn emit(
 ) -> Result<(Function, Vec<BufferId>)> {
     let nest = mapping.nest.as_ref().map(|tiles| {
         let mut group = job.group.clone();
-        (tiles, Visibility::of_tiles(&mut group, tiles.rows, tiles.columns), Job::new(group))
+        (
+            tiles,
+            Visibility::of_tiles(&mut group, tiles.rows, tiles.columns),
+            Job { group, remaining: job.remaining.clone() },
+        )
     });
     let job = nest.as_ref().map_or(job, |(.., job)| job);
     let builder = Builder::new(header);

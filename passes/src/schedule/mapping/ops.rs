@@ -113,8 +113,7 @@ impl Mapping {
                         Some(Tiles { along_depth, height, width, columns, sharing, pitch, results, staging });
                 }
                 MapOp::Nest { rows, columns, by, holds_rows } => {
-                    mapping.nest =
-                        Some(NestTiles { rows: rows as i64, columns: columns as i64, by, holds_rows });
+                    mapping.nest = Some(NestTiles { rows: rows as i64, columns: columns as i64, by, holds_rows });
                 }
                 MapOp::Result { axes, mask, held_at } => {
                     if let Some(tiles) = &mut mapping.tiles {

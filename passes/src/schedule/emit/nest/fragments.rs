@@ -48,9 +48,11 @@ impl<'t, 'e, 'a, 'b> Fragments<'t, 'e, 'a, 'b> {
         let fits = all_warps > 0 && tiles.rows % all_warps == 0 && tiles.columns % (QUAD * WIDTH) as i64 == 0;
         let has_quads = (mapping.team.size, mapping.team.stride, mapping.row.lanes.count()) == (QUAD as i64, 1, 1);
         ensure!(fits && has_quads, "on tensor cores, warps have tiles of 16 by 32, and teams are four neighbours");
-        let has_groups = mapping.threads.is_multiple_of(GroupProduct::THREADS) && tiles.rows == all_warps;
+        // `ptxas` lets other values overwrite a first factor in registers that a loop's next trip still needs.
+        let has_groups =
+            mapping.threads.is_multiple_of(GroupProduct::THREADS) && tiles.rows == all_warps && !tiles.holds_rows;
         let fits = tiles.by == Multiplier::Warps || has_groups && tiles.columns as usize <= GroupProduct::MAX_SIDE;
-        ensure!(fits, "a warp group has 64 rows, and at most 256 columns");
+        ensure!(fits, "a warp group has 64 rows, which it does not hold, and at most 256 columns");
         let allocate = |factors: Vec<Factor>, is_of_columns: bool| {
             let dtype = |factor: Factor| tiling.emitter.group.nodes[factor.node].dtype;
             factors
@@ -122,7 +124,12 @@ impl<'t, 'e, 'a, 'b> Fragments<'t, 'e, 'a, 'b> {
         weights.chunks(2 * groups).map(of_tile).collect()
     }
 
-    fn scores_of_warp(&self, of_rows: &Staged<'b>, held: Option<&[Vec<Val<'b>>]>, of_columns: &Staged<'b>) -> Vec<Val<'b>> {
+    fn scores_of_warp(
+        &self,
+        of_rows: &Staged<'b>,
+        held: Option<&[Vec<Val<'b>>]>,
+        of_columns: &Staged<'b>,
+    ) -> Vec<Val<'b>> {
         let (columns, lane) = (self.tiling.tiles.columns, self.lane());
         let mut sums = self.empty(columns);
         for step in 0..self.steps(of_rows) {
@@ -181,7 +188,7 @@ impl<'b> Products<'b> for Fragments<'_, '_, '_, 'b> {
         let (of_rows, of_columns) = (find(&self.of_rows, score.of_row), find(&self.of_columns, score.of_column));
         let held =
             self.of_rows.iter().zip(&self.held).find(|(own, _)| own.factor == score.of_row).and_then(|own| own.1.get());
-        let of_group = self.tiling.scores_of_group(of_rows, held.map(|held| held.concat()), of_columns);
+        let of_group = self.tiling.scores_of_group(of_rows, of_columns);
         let sums = of_group.unwrap_or_else(|| self.scores_of_warp(of_rows, held.map(Vec::as_slice), of_columns));
         let point = |tiles: &[Val<'b>], row: usize| {
             let lanes: Vec<_> = tiles.iter().flat_map(|&tile| [(tile, 2 * row), (tile, 2 * row + 1)]).collect();
@@ -210,7 +217,8 @@ impl<'b> Products<'b> for Fragments<'_, '_, '_, 'b> {
             return sums;
         }
         let lanes = [(0, 0), (0, 1), (1, 0), (1, 1), (0, 2), (0, 3), (1, 2), (1, 3)];
-        let of_step = |step| self.weight_fragments(&weights, step / 2, &lanes.map(|(row, lane)| (row, lane + step % 2 * 4)));
+        let of_step =
+            |step| self.weight_fragments(&weights, step / 2, &lanes.map(|(row, lane)| (row, lane + step % 2 * 4)));
         let steps: Vec<_> = (0..self.tiling.tiles.columns as usize / HEIGHT).map(of_step).collect();
         if let Some(sums) = self.tiling.sums_of_group(&steps.concat(), staged, &sums) {
             return sums;

@@ -22,7 +22,7 @@ use primfuse_dialects::{Block, Expr, KernelOp, Multiplier, Result, ScalarOp, Val
 
 use super::{Emitter, Frame};
 use crate::group::nest::{self, BATCH, COLUMN, Factor, Nest, ROW, Score};
-use crate::group::{Kind, NodeId, Write};
+use crate::group::{Kind, NodeId};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Pass;
 use crate::schedule::mapping::{Counter, Lanes, NestTiles, Point, below};
@@ -72,17 +72,22 @@ impl<'b> Tiling<'_, '_, 'b> {
         Counter::Thread.up_to(self.emitter.mapping.threads as i64)
     }
 
-    fn trips(&self) -> Expr {
-        self.emitter.group.axes[COLUMN].ceil_div(self.tiles.columns)
+    /// The block's columns, of which the last chunk of a split has fewer.
+    fn columns(&self) -> Expr {
+        self.emitter.job.length_of(&self.emitter.mapping.row)
+    }
+
+    fn first_column(&self) -> Expr {
+        Counter::Trip.up_to(self.emitter.group.axes[COLUMN].ceil_div(self.tiles.columns)) * self.tiles.columns
     }
 
     /// The point at a `row` of the block and a `column` of tile `Trip`, where it has them.
     fn point(&self, row: Option<&Expr>, column: Option<&Expr>, inner: Option<(Expr, i64)>, lanes: Lanes) -> Point {
-        let (first, extents) = (&self.emitter.mapping.row.axes, &self.emitter.group.axes);
+        let (first, extents) = (&self.emitter.mapping.row.axes, [self.emitter.group.axes[ROW].clone(), self.columns()]);
         let row = row.map(|row| &first[ROW] + row);
-        let column = column.map(|column| Counter::Trip.up_to(self.trips()) * self.tiles.columns + column);
-        let ends = [(&row, ROW), (&column, COLUMN)].into_iter().filter(|(_, axis)| !self.is_whole[axis - ROW]);
-        let mut mask: Vec<Expr> = ends.filter_map(|(at, axis)| Some(below(at.as_ref()?, &extents[axis]))).collect();
+        let column = column.map(|column| self.first_column() + column);
+        let ends = [&row, &column].into_iter().zip(&extents).zip(self.is_whole).filter(|(_, is_whole)| !is_whole);
+        let mut mask: Vec<Expr> = ends.filter_map(|((at, end), _)| Some(below(at.as_ref()?, end))).collect();
         mask.extend(inner.iter().map(|(at, width)| below(at, &(*width).into())));
         let axes = [Some(first[BATCH].clone()), row, column, inner.map(|(at, _)| at)];
         Point::new(axes.map(Option::unwrap_or_default).into(), lanes, mask)
@@ -143,11 +148,15 @@ impl<'b> Emitter<'_, 'b> {
     }
 
     fn nested_rows(&self, nest: Nest, tiles: &NestTiles, visibility: &Visibility, facts: &Facts) -> Result<()> {
-        let is_whole = [(ROW, tiles.rows), (COLUMN, tiles.columns)]
-            .map(|(axis, side)| facts.divides(side, &self.group.axes[axis]));
+        let divides = |side: i64, axis: usize| facts.divides(side, &self.group.axes[axis]);
+        let is_cut = self.job.remaining.as_ref().is_some_and(|rest| !rest.is_multiple_of(&tiles.columns.into()));
+        let is_whole = [divides(tiles.rows, ROW), divides(tiles.columns, COLUMN) && !is_cut];
         let tiling = &Tiling { emitter: self, nest, tiles, is_whole };
-        let products: &dyn Products =
-            if tiles.by == Multiplier::Threads { &vectors::Vectors::new(tiling)? } else { &fragments::Fragments::new(tiling)? };
+        let products: &dyn Products = if tiles.by == Multiplier::Threads {
+            &vectors::Vectors::new(tiling)?
+        } else {
+            &fragments::Fragments::new(tiling)?
+        };
         let (rows, columns, lanes) = products.places();
         let at = |row| columns.iter().map(move |column| tiling.point(Some(row), Some(column), None, lanes));
         let points: Vec<Point> = rows.iter().flat_map(at).collect();
@@ -250,9 +259,7 @@ impl<'b> Work<'_, '_, '_, 'b> {
     /// Does the writes of the rows.
     fn finish(&self, rows: &mut [Frame<'_, 'b>], vectors: &[(NodeId, Factor, Parts<'b>)]) {
         let emitter = self.tiling.emitter;
-        let mut writes: Vec<&Write> = emitter.group.writes.iter().filter(|write| write.per_row).collect();
-        writes.sort_by_key(|write| nest::width_of(&write.index));
-        for writes in writes.chunk_by(|left, right| nest::width_of(&left.index) == nest::width_of(&right.index)) {
+        for writes in &emitter.group.row_writes_by_width() {
             let roots: Vec<NodeId> = writes.iter().flat_map(|write| write.inputs()).collect();
             let is_reduce = |id: NodeId| matches!(emitter.group.nodes[id].kind, Kind::Reduce { .. });
             let is_number = |id: NodeId| self.tiling.nest.widths[id].is_none();

@@ -11,7 +11,7 @@ use crate::group::{NodeId, Reducer};
 use crate::schedule::emit::Frame;
 use crate::schedule::emit::reducers::{combine, finite, halves, pairwise};
 use crate::schedule::job::{Accumulator, Pass};
-use crate::schedule::mapping::{Counter, below};
+use crate::schedule::mapping::below;
 
 /// A number for each of the thread's rows, or what the products carry of their vectors.
 pub(super) type Parts<'b> = Vec<Val<'b>>;
@@ -147,8 +147,8 @@ impl<'s, 'w, 'e, 'a, 'b> Sums<'s, 'w, 'e, 'a, 'b> {
     /// The points' `values`, with `neutral` in the columns that do not exist. Only the last tile pays for that.
     fn or_past_the_end(&self, values: Parts<'b>, neutral: Scalar) -> Parts<'b> {
         let (tiling, emitter) = (self.work.tiling, self.work.tiling.emitter);
-        let (end, first) = (&emitter.group.axes[COLUMN], emitter.frame(&emitter.mapping.row));
-        let room: Expr = end - (Counter::Trip.up_to(tiling.trips()) + 1) * tiling.tiles.columns;
+        let (end, first) = (&tiling.columns(), emitter.frame(&emitter.mapping.row));
+        let room: Expr = end - tiling.first_column() - tiling.tiles.columns;
         let Some(is_whole) = emitter.holds(&[room], &first).filter(|_| !tiling.is_whole[1]) else { return values };
         let masked = self.work.points.iter().zip(&values).map(|(point, &value)| {
             let exists = emitter.holds(&[below(&point.axes[COLUMN], end)], &emitter.frame(point));

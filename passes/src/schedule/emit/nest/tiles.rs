@@ -38,7 +38,8 @@ impl Staged<'_> {
             Order::Pitched(pitch) => slot * pitch + inner,
             Order::Panels(panel) => {
                 let slots = if self.is_of_columns { self.slots } else { GroupProduct::ROWS as i64 };
-                slot.floor_div(slots) * slots * self.length + GroupProduct::place(slots, panel, &slot.modulo(slots), inner)
+                slot.floor_div(slots) * slots * self.length
+                    + GroupProduct::place(slots, panel, &slot.modulo(slots), inner)
             }
         }
     }
@@ -58,10 +59,11 @@ impl<'b> Tiling<'_, '_, 'b> {
     pub fn allocate(&self, factor: Factor, dtype: DType, chunks: i64, is_of_columns: bool) -> Staged<'b> {
         let chunk = self.chunk(dtype);
         let length = (factor.width as u64).next_multiple_of((chunk * chunks) as u64) as i64;
-        let is_tile = self.tiles.by == Multiplier::WarpGroups && (is_of_columns || !self.tiles.holds_rows);
+        let is_tile = self.tiles.by == Multiplier::WarpGroups;
         // An odd number of chunks puts eight neighbouring slots into different banks.
         let pitch = if self.emitter.is_gpu && !is_tile { ((length / chunk) | 1) * chunk } else { length };
-        let order = if is_tile { Order::Panels(Expr::from(length).alignment(WIDEST_PANEL)) } else { Order::Pitched(pitch) };
+        let order =
+            if is_tile { Order::Panels(Expr::from(length).alignment(WIDEST_PANEL)) } else { Order::Pitched(pitch) };
         let slots = if is_of_columns { self.tiles.columns } else { self.tiles.rows };
         let pointer = self.emitter.shared(dtype, (1 + i64::from(is_of_columns)) * slots * pitch);
         Staged { factor, pointer, length, order, slots, is_of_columns }

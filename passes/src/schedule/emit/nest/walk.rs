@@ -39,10 +39,11 @@ impl<'b> Tiling<'_, '_, 'b> {
     /// Each warp tries all the tiles, a lane at a time, so that the walk need not.
     pub fn shown_tiles(&self, test: Option<NodeId>) -> Shown<'b> {
         let emitter = self.emitter;
-        let end = emitter.scalar_index(&self.trips());
+        let trips = self.columns().ceil_div(self.tiles.columns);
+        let end = emitter.scalar_index(&trips);
         let Some(node) = test else { return Shown { first: end.constant(0), last: end - 1, test } };
         let lanes = if emitter.is_gpu { WARP } else { 1 };
-        let turns = emitter.scalar_index(&self.trips().ceil_div(lanes));
+        let turns = emitter.scalar_index(&trips.ceil_div(lanes));
         let mut ends = self.count(turns, &[end, end.constant(-1)], |turn, ends| {
             let tile = (turn * lanes + emitter.scalar_index(&self.thread().modulo(lanes))).min(end - 1);
             self.set(Counter::Trip, tile);

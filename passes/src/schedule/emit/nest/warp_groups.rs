@@ -6,19 +6,29 @@ use super::Tiling;
 use super::tiles::{Order, Staged};
 
 impl<'b> Tiling<'_, '_, 'b> {
-    /// The scores, unless `of_columns` is laid out for warps. `held` has the rows' fragments if they are in registers.
-    pub fn scores_of_group(&self, of_rows: &Staged<'b>, held: Option<Vec<Val<'b>>>, of_columns: &Staged<'b>) -> Option<Vec<Val<'b>>> {
+    /// The scores, unless `of_columns` is laid out for warps.
+    pub fn scores_of_group(&self, of_rows: &Staged<'b>, of_columns: &Staged<'b>) -> Option<Vec<Val<'b>>> {
         let Order::Panels(panel) = of_columns.order else { return None };
         let first_row = self.thread().floor_div(GroupProduct::THREADS as i64) * GroupProduct::ROWS as i64;
-        let rows = held.unwrap_or_else(|| self.tile_at(of_rows, &first_row).into());
-        let op = KernelOp::GroupMma { depth: of_columns.length as usize, panel: panel as usize, transposed: false, adds: false };
+        let rows = self.tile_at(of_rows, &first_row);
+        let op = KernelOp::GroupMma {
+            depth: of_columns.length as usize,
+            panel: panel as usize,
+            transposed: false,
+            adds: false,
+        };
         Some(self.multiply_by_group(op, of_columns, &rows, self.tiles.columns))
     }
 
     /// `sums` plus the `weights` times their columns' values, unless those are laid out for warps.
     pub fn sums_of_group(&self, weights: &[Val<'b>], values: &Staged<'b>, sums: &[Val<'b>]) -> Option<Vec<Val<'b>>> {
         let Order::Panels(panel) = values.order else { return None };
-        let op = KernelOp::GroupMma { depth: self.tiles.columns as usize, panel: panel as usize, transposed: true, adds: true };
+        let op = KernelOp::GroupMma {
+            depth: self.tiles.columns as usize,
+            panel: panel as usize,
+            transposed: true,
+            adds: true,
+        };
         Some(self.multiply_by_group(op, values, &[weights, sums].concat(), values.length))
     }
 

@@ -1,11 +1,14 @@
 //! Splits rows into chunks that blocks reduce independently. Each pass becomes a kernel over the chunks and a small
 //! one that joins their states in a fixed order.
 
+mod nest;
+
 use primfuse_dialects::{DType, Expr, Layout, ScalarOp};
 use rustc_hash::FxHashMap;
 
 use super::job::{Accumulator, Job, Pass};
 use crate::group::{BufferId, Copier, Group, Kind, Node, NodeId, Reducer, Write};
+pub(super) use nest::split_nest;
 
 /// The buffers that a split group needs beside its own.
 pub(super) struct Scratch {
