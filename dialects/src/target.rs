@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::{Device, Function, GroupProduct, KernelOp, OpKind};
+use crate::{Device, Function, GroupProduct, KernelOp, Op, OpKind};
 
 /// A CPU.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -171,6 +171,11 @@ impl Function {
     /// The bytes at a multiple of which each of a GPU kernel's shared arrays starts.
     pub fn shared_alignment(&self) -> usize {
         if self.uses_warp_groups() { GroupProduct::ALIGNMENT_BYTES } else { KernelOp::CHUNK_BYTES }
+    }
+
+    /// The bytes to which the address of this `kernel.atomic` must be aligned, beyond what its dtype needs.
+    pub fn atomic_alignment(&self, op: &Op) -> usize {
+        if self.ty(op.operands[2]).lanes() > 1 { KernelOp::CHUNK_BYTES } else { 1 }
     }
 
     fn has_kernel_op(&self, is_wanted: impl Fn(&KernelOp) -> bool) -> bool {

@@ -92,6 +92,20 @@ def test_attention(saved, device, dtype):
     check(saved(attend, args), attend, *args)
 
 
+def test_attention_stores_no_scores(saved, device):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def heads(length):
+        return tuple(torch.randn(1, 2, length, 16, device=device) for _ in range(3))
+
+    program = saved(attend, heads(40), ({2: Dim("length", max=600)},) * 3)
+    for length in (1, 9, 40, 600):
+        primfuse.reset_stats()
+        check(program, attend, *heads(length))
+    assert primfuse.stats().kernels_launched == 1
+
+
 def test_one_file_serves_every_size_class(saved, device):
     def statistics(x):
         return x.softmax(1), x.sum(0)

@@ -1,10 +1,7 @@
 """`flex_attention` is generated, forward and backward, whatever its functions do."""
 
-import functools
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -12,7 +9,8 @@ import torch.nn.attention.flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
 import primfuse
-from harness import PLACES, check, relocate
+from flex_cases import Case
+from harness import PLACES, check
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 CPU = PLACES[0]
@@ -41,96 +39,6 @@ def updated_in_place(_b, _h, m, n):
     shown = m >= n
     shown &= (m + n) % 3 != 0
     return shown
-
-
-class Mixing(torch.autograd.Function):
-    """From scores and values to the result and the log-sum-exp. It rounds where eager's two ops do."""
-
-    @staticmethod
-    def forward(ctx, scores, values):
-        log_sum = scores.logsumexp(-1, keepdim=True)
-        is_hidden = log_sum == -math.inf
-        result = scores.softmax(-1).masked_fill(is_hidden, 0).to(values.dtype) @ values
-        ctx.save_for_backward((scores - log_sum).exp().masked_fill(is_hidden, 0), values, result)
-        return result, log_sum[..., 0]
-
-    @staticmethod
-    def backward(ctx, of_result, of_log_sum):
-        weights, values, result = ctx.saved_tensors
-        wide = of_result.to(weights.dtype)
-        delta = (wide * result).sum(-1, keepdim=True) - of_log_sum[..., None]
-        return weights * (wide @ values.to(wide.dtype).mT - delta), weights.to(values.dtype).mT @ of_result
-
-
-@dataclass
-class Case:
-    """Both functions also take the `captures`, and must work on positions that broadcast as well as on single ones."""
-
-    score: Callable | None = None
-    mask: Callable | None = None
-    captures: Callable = tuple
-    dtype: torch.dtype = BF16
-    batches: tuple[int, int] = (1, 1)
-    heads: tuple[int, int] = (2, 2)
-    lengths: tuple[int, int] = (37, 70)
-    widths: tuple[int, int] = (16, 16)
-    block: int | tuple[int, int] = 64
-    masks_each_head: bool = False
-    trains: bool = True
-    log_sum: bool = False
-    options: dict = field(default_factory=dict)
-    left: tuple[str, ...] = ()
-
-    def arguments(self):
-        (rows, columns), (depth, width) = self.lengths, self.widths
-        shared = self.batches[1], self.heads[1], columns
-        shapes = (self.batches[0], self.heads[0], rows, depth), (*shared, depth), (*shared, width)
-        return [
-            *(torch.randn(shape, dtype=self.dtype, requires_grad=self.trains) for shape in shapes),
-            *self.captures(),
-        ]
-
-    def block_mask(self, device, captures):
-        if self.mask is None:
-            return None
-        outer = (self.batches[0], self.heads[0]) if self.masks_each_head else (None, None)
-        shown = lambda b, h, m, n: self.mask(b, h, m, n, *captures)  # noqa: E731
-        return create_block_mask(shown, *outer, *self.lengths, device, BLOCK_SIZE=self.block)
-
-    def flex(self, block_mask, q, k, v, *captures):
-        score_mod = self.score and (lambda score, b, h, m, n: self.score(score, b, h, m, n, *captures))
-        settings = {"enable_gqa": True, "return_aux": AuxRequest(lse=self.log_sum), **self.options}
-        result, extra = flex_attention(q, k, v, score_mod, block_mask, **settings)
-        return (result, extra.lse) if self.log_sum else result
-
-    def written_out(self, q, k, v, *captures):
-        """Eager's own steps. Its backward op fails on some of these functions, and is slow to start."""
-        wide = torch.promote_types(q.dtype, F32)
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        scores = q.to(wide) @ k.to(wide).mT.contiguous() * self.options.get("scale", q.shape[-1] ** -0.5)
-        at = torch.meshgrid(*(torch.arange(extent, device=q.device) for extent in scores.shape), indexing="ij")
-        if self.score:
-            scores = self.score(scores, *at, *captures).to(wide)
-        if self.mask:
-            scores = torch.where(self.mask(*at, *captures), scores, -math.inf)
-        result, log_sum = Mixing.apply(scores, v)
-        return (result, log_sum) if self.log_sum else result
-
-    def check(self, place, compiled=None):
-        compiled, args = compiled or place.compile(self.flex), self.arguments()
-        block_mask = self.block_mask(place.device, relocate(args[3:], place.device))
-        with_mask, left = functools.partial(compiled, block_mask), self.left
-        check(place, row_major_gradients(self.written_out), *args, compiled=with_mask, left=left)
-
-
-def row_major_gradients(function):
-    def call(*args):
-        for tensor in args:
-            if tensor.requires_grad:
-                tensor.register_hook(torch.Tensor.contiguous)
-        return function(*args)
-
-    return call
 
 
 def learned(*shapes, dtype=F32):
@@ -163,12 +71,16 @@ CASES = {
     "one_query": Case(soft_cap, lengths=(1, 70), heads=(4, 1)),
     "bias": Case(lambda s, b, h, m, n, bias: s + bias[h, m, n], causal, learned((2, 37, 70), dtype=BF16)),
     "relative_bias": Case(lambda s, b, h, m, n, t: s + t[m - n + 69] + t[n - m], window, learned((106,)), dtype=F32),
-    "slopes": Case(lambda s, b, h, m, n, t, c: s * c + t[h] * (m - n) / 50 + t[0], causal, learned((2,), ())),
+    "slopes": Case(lambda s, b, h, m, n, t, c: s * (c + t[0]) + t[h] * (m - n) / 50, causal, learned((2,), ())),
     "bucketed_bias": Case(lambda s, b, h, m, n, t: s + (2 * t)[((m - n).abs() / 10).long()], None, learned((8,))),
     "gated": Case(lambda s, b, h, m, n: torch.sigmoid(s) * s / (1 + s * s).sqrt() + torch.where(m > n, s, 0.1)),
     "scores_ignored": Case(lambda s, b, h, m, n: (m - n) / 30, trains=False),
-    "vectors": Case(lambda s, b, h, m, n, x, y: s + (x[m] * y[n]).sum(-1), causal, learned((37, 3), (70, 3))),
     "few_queries_many_keys": Case(soft_cap, lambda b, h, m, n: n % 600 < m, lengths=(20, 1100), log_sum=True),
+    "decoding": Case(mask=lambda b, h, m, n: n > 130 + m, lengths=(2, 200), heads=(4, 2), trains=False),
+    "several_tokens": Case(
+        mask=lambda b, h, m, n: n > 700 + m + h, lengths=(6, 1030), heads=(4, 2), masks_each_head=True
+    ),
+    "aligned_bias": Case(lambda s, b, h, m, n, t: s + t[m, n], None, learned((40, 72)), lengths=(40, 72)),
     "width_256": Case(widths=(256, 256), heads=(1, 1), lengths=(20, 33)),
     "unequal_widths": Case(widths=(40, 128), heads=(1, 1), lengths=(20, 33), dtype=F16),
 }
@@ -177,6 +89,15 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_results_and_gradients(place, name):
     CASES[name].check(place)
+
+
+def test_a_gradient_of_vectors_for_each_score_goes_through_the_library(place):
+    case = Case(lambda s, b, h, m, n, x, y: s + (x[m] * y[n]).sum(-1), causal, learned((37, 3), (70, 3)))
+    case.check(place, left={"aten.bmm.dtype" if place.name == "cuda" else "aten.bmm"})
+
+
+def test_a_mask_costs_no_launch_beyond_its_table(place):
+    Case(soft_cap, window, lengths=(131, 131), trains=False).check(place, launches=2)
 
 
 def test_dynamic_lengths(place):

@@ -117,6 +117,13 @@ def test_few_rows_share_out_their_columns(place, fn, columns):
     check(place, fn, *heads(20, columns, 16, 24), launches=2)
 
 
+def test_heads_that_share_keys_share_a_block(place):
+    def attend(q, k, v):
+        return causal(q, *(x.repeat_interleave(3, 1) for x in (k, v)))
+
+    check(place, attend, randn(2, 6, 18, 16), randn(2, 2, 70, 16), randn(2, 2, 70, 16), launches=1)
+
+
 def test_heads_stay_where_they_are_in_memory(place):
     def attend(x):
         q, k, v = x.view(2, 40, 3, 2, 16).permute(2, 0, 3, 1, 4)

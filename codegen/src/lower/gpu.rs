@@ -252,8 +252,21 @@ impl Backend for Gpu<'_, '_> {
     fn prefetch(&self, _address: Reg) {}
 
     fn atomic(&self, access: Access, x: Reg, combine: Combine, dtype: DType) -> Result<()> {
-        let mlir = self.mlir;
-        let address = mlir.address(access.base, access.index, x.ty);
+        let (mlir, lanes) = (self.mlir, self.mlir.split(x));
+        if lanes.len() > 1 && self.sm < 90 {
+            return lanes.into_iter().zip(0..).try_for_each(|(lane, offset)| {
+                let index = mlir.uniform("arith.addi", &[access.index, mlir.constant(access.index.ty, offset)]);
+                self.atomic(Access { index, ..access }, lane, combine, dtype)
+            });
+        }
+        let address = mlir.address(access.base, access.index, lanes[0].ty);
+        if lanes.len() > 1 {
+            let (ptx, operands) = ("red.global.add.v4.f32 [$0], {$1, $2, $3, $4};", [vec![address], lanes].concat());
+            let add =
+                || inline_ptx(mlir, ptx, "l,f,f,f,f,~{memory}", &operands).flag("has_side_effects", true).effect();
+            mlir.when(access.mask, add);
+            return Ok(());
+        }
         let instruction = match (combine, dtype.is_float()) {
             (Combine::Sum, true) => Some(AtomicOp::FloatAdd),
             (Combine::Sum, false) => Some(AtomicOp::Add),

@@ -155,6 +155,7 @@ ops! {
         /// `(pointer, index)`: a hint that this element will soon be used. It may lie outside the buffer.
         Prefetch "prefetch",
         /// `(pointer, index, x, mask?)`: joins the scalar `x` to an element, atomically. For dtypes of 4 or 8 bytes.
+        /// A sum in global memory may also take four lanes of `f32`, which go to 16 aligned bytes.
         Atomic "atomic" { combine: Combine },
         /// `(vectors...)`: the chosen `lanes` of the operands laid end to end. Splats, extracts and shuffles.
         Pick "pick" { lanes: Vec<usize> },

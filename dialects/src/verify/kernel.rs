@@ -1,7 +1,9 @@
 //! The type rules of the kernel dialect.
 
 use super::Signature;
-use crate::{Atom, Block, DType, Device, Expr, GroupOp, GroupProduct, HostOp, KernelOp, Prim, Reducer, Result};
+use crate::{
+    Atom, Block, Combine, DType, Device, Expr, GroupOp, GroupProduct, HostOp, KernelOp, Prim, Reducer, Result,
+};
 use crate::{Error, Function, OpKind, Space, Type, VarKind, limits};
 
 fn is_index(ty: &Type) -> bool {
@@ -169,6 +171,11 @@ pub(super) fn check_kernel(signature: &Signature, op: &KernelOp) -> Result<()> {
                 && matches!(mask, [] | [Type::Vector(DType::Bool, 1)])
         }
         (KernelOp::Prefetch, [Type::Pointer(_, Space::Global), index], []) => is_scalar_index(index),
+        (KernelOp::Atomic { combine }, [pointer, index, x @ Type::Vector(DType::F32, 4), mask @ ..], []) => {
+            let is_whole = index.lanes() == 1 && mask.iter().all(|mask| mask.lanes() == 1);
+            let is_global_sum = *combine == Combine::Sum && matches!(pointer, Type::Pointer(_, Space::Global));
+            is_global_sum && is_whole && accesses(pointer, index, x, mask)
+        }
         (KernelOp::Atomic { .. }, [pointer, index, x @ Type::Vector(dtype, 1), mask @ ..], []) => {
             dtype.size() >= 4 && accesses(pointer, index, x, mask)
         }

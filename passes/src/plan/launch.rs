@@ -58,7 +58,7 @@ impl<'m> Body<'m> {
                 OpKind::Kernel(KernelOp::Load { align }) => (0, false, align),
                 OpKind::Kernel(KernelOp::CopyAsync) => (2, false, KernelOp::CHUNK_BYTES),
                 OpKind::Kernel(KernelOp::Store { align }) => (0, true, align),
-                OpKind::Kernel(KernelOp::Atomic { .. }) => (0, true, 1),
+                OpKind::Kernel(KernelOp::Atomic { .. }) => (0, true, function.atomic_alignment(op)),
                 _ => return,
             };
             let known = &mut uses[op.operands[pointer].index()];

@@ -19,10 +19,11 @@ pub(super) fn register(table: &mut Table) {
     }
 }
 
+pub(crate) const MAX_QUERIES: i64 = 4;
+
 /// Whether attention with so many queries, for each of so many heads that share their keys, only waits for the keys and
 /// values to arrive. Its products are then generated, and read nothing that the mask hides.
 pub fn has_few_queries(queries: i64, sharing_heads: i64) -> bool {
-    const MAX_QUERIES: i64 = 4;
     const MAX_ROWS: i64 = 32;
     queries <= MAX_QUERIES && queries.saturating_mul(sharing_heads) <= MAX_ROWS
 }

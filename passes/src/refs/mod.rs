@@ -45,6 +45,7 @@ mod windows;
 use std::sync::LazyLock;
 
 pub(crate) use arguments::{Arguments, Output};
+pub(crate) use attention::MAX_QUERIES;
 pub use attention::has_few_queries;
 pub(crate) use dtypes::eager_fills_with;
 pub use dtypes::eager_takes;

@@ -8,7 +8,7 @@ use super::mapping::{Counter, Lanes, Mapping, NestTiles, Point, Team};
 use super::split::{Scratch, split_nest};
 use super::visibility::Visibility;
 use crate::group::nest::{BATCH, COLUMN, Factor, Nest, ROW, moves_along};
-use crate::group::{Group, Kind};
+use crate::group::{Copier, Group, Kind};
 
 const WARP: i64 = 32;
 const WARPS: i64 = 4;
@@ -42,6 +42,28 @@ pub(super) fn map(job: &Job, facts: &Facts) -> Result<Mapping> {
     mapping.team = Team { size: if tiles.by == Multiplier::Threads { 1 } else { 4 }, ..Team::ALONE };
     mapping.nest = Some(tiles);
     Ok(mapping)
+}
+
+/// The job with batches that have the same columns, as grouped heads do, joined into one, if their rows are few.
+pub(super) fn with_batches_as_rows(job: &Job, facts: &Facts) -> Option<Job> {
+    let (group, batch) = (&job.group, Expr::axis(BATCH, &job.group.axes[BATCH]));
+    let rows = group.axes[ROW].as_const().filter(|&rows| rows < GroupProduct::ROWS as i64)?;
+    let (factor, mut sharing) = (group.as_nest().ok()?.scores[0].of_column.node, i64::MAX);
+    let needed = group.needed_by([factor], |_| false);
+    for expr in group.nodes.iter().zip(needed).filter(|(_, needed)| *needed).flat_map(|(node, _)| node.exprs()) {
+        expr.visit(&mut |atom| match atom {
+            Atom::Binary(Binary::Div, dividend, divisor) if *dividend == batch => {
+                sharing = sharing.min(divisor.as_const().unwrap_or(sharing));
+            }
+            _ => {}
+        });
+    }
+    let batches = group.axes[BATCH].exact_div(&sharing.into()).filter(|_| sharing <= facts.hint(&group.axes[BATCH]))?;
+    let mut joined = Group::new(&[batches, (sharing * rows).into()], group.reduced_axes());
+    let own = joined.positions();
+    let positions = [&own[BATCH] * sharing + own[ROW].floor_div(rows), own[ROW].modulo(rows), own[COLUMN].clone()];
+    Copier::new(group, &positions).copy_writes(&mut joined, &mut |_, _, _| None);
+    joined.as_nest().is_ok().then(|| Job::new(joined))
 }
 
 /// The jobs that share the columns of `job` out among blocks, if its rows are too few to fill the machine.

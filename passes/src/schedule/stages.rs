@@ -39,7 +39,9 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
         job.group = with_online_reductions(&job.group);
     }
     let splits = runs(Stage::Split);
-    if splits && !is_nest && !(facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some()) {
+    if splits && is_nest {
+        job = nests::with_batches_as_rows(&job, facts).unwrap_or(job);
+    } else if splits && !(facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some()) {
         job = with_register_tiles(&job, facts).or_else(|| with_shared_neighbours(&job, facts)).unwrap_or(job);
     }
     let parts = splits.then(|| match facts.target {

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from .. import _primfuse
 from .._errors import FallbackWarning, UnsupportedError
 from .._graphs.writer import Writer, erase_unused, example
 from .._torch.flex import FlexCall, Gradients, flex_call, flex_nodes, take_idle_lists
@@ -80,8 +81,9 @@ class _Attention:
         self.mods = Inliner(write, self.shape, query)
         # Keys of 8 bits fit in any query's dtype.
         factors = self.dtype if key.dtype == self.dtype or key.element_size() == 1 else self.working
-        self.key = self._for_each_head(write.to(call.key, factors))
-        self.value = self._for_each_head(write.to(call.value, self.dtype))
+        self.levels = self._levels()
+        self.key = self._unless_hidden(self._for_each_head(write.to(call.key, factors)))
+        self.value = self._unless_hidden(self._for_each_head(write.to(call.value, self.dtype)))
         products = write(CONTRACT, write.to(call.query, factors), self._transposed(self.key))
         self.raw_scores = write(_aten.mul.Tensor, products, call.scale)
         self.mods.visible = self._visible()
@@ -142,18 +144,31 @@ class _Attention:
     def _zero_where(self, condition: fx.Node, x: fx.Node) -> fx.Node:
         return self.write(_aten.where.self, condition, self.mods.number(0.0, self.working), x)
 
-    def _visible(self) -> fx.Node | None:
-        write, (lists, block_size, mask_mod) = self.write, self.call.block_mask
-        visible = self.mods.mask(self._function(mask_mod), self.call.mask_captures)
-        if not lists:
-            is_true = [node.target for node in visible.all_input_nodes] == [_aten.new_ones.default]
-            return None if is_true and visible.target is _aten.view.default else visible
+    def _levels(self) -> fx.Node | None:
+        lists, block_size, _ = self.call.block_mask
         counts = [self._with_rank(count, 3) for count, _ in lists]
         indices = [self._with_rank(named, 4) for _, named in lists]
-        levels = write(BLOCK_LEVELS, counts, indices, self.shape, list(block_size))
+        return self.write(BLOCK_LEVELS, counts, indices, self.shape, list(block_size)) if lists else None
+
+    def _visible(self) -> fx.Node | None:
+        write, (lists, _, mask_mod) = self.write, self.call.block_mask
+        visible = self.mods.mask(self._function(mask_mod), self.call.mask_captures)
+        if self.levels is None:
+            is_true = [node.target for node in visible.all_input_nodes] == [_aten.new_ones.default]
+            return None if is_true and visible.target is _aten.view.default else visible
         if len(lists) == _FULL:
-            visible = write(_aten.bitwise_or.Tensor, write(_aten.eq.Scalar, levels, _FULL), visible)
-        return write(_aten.bitwise_and.Tensor, write(_aten.ne.Scalar, levels, _HIDDEN), visible)
+            visible = write(_aten.bitwise_or.Tensor, write(_aten.eq.Scalar, self.levels, _FULL), visible)
+        return write(_aten.bitwise_and.Tensor, write(_aten.ne.Scalar, self.levels, _HIDDEN), visible)
+
+    def _unless_hidden(self, x: fx.Node) -> fx.Node:
+        """A few queries have no tiles to pass over, so their keys and values are read under the block mask."""
+        write, queries, (_, (height, _), _) = self.write, self.shape[2], self.call.block_mask
+        is_few = isinstance(queries, int) and 0 < queries <= height and _primfuse.has_few_queries(queries, 1)
+        if self.levels is None or not is_few or self.call.gradients:
+            return x
+        levels = self._transposed(write(_aten.slice.Tensor, self.levels, 2, 0, 1))
+        zero = self.mods.number(0.0, example(x).dtype)
+        return write(_aten.where.self, write(_aten.ne.Scalar, levels, _HIDDEN), x, zero)
 
     def _for_each_head(self, x: fx.Node) -> fx.Node:
         """Keys or values, repeated for the queries' batch and heads."""

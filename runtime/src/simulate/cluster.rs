@@ -142,7 +142,9 @@ impl<'a> Cluster<'a> {
             KernelOp::Shared { elements } => self.declare_shared(op, elements)?,
             KernelOp::Load { align } => self.load(op, align, active)?,
             KernelOp::Store { align } => self.store(op, align, None, active)?,
-            KernelOp::Atomic { combine } => self.store(op, 1, Some(combine), active)?,
+            KernelOp::Atomic { combine } => {
+                self.store(op, self.grid.kernel.atomic_alignment(op), Some(combine), active)?
+            }
             KernelOp::Prefetch | KernelOp::Await => {}
             KernelOp::LoadMatrices { transposed } => self.load_matrices(op, transposed, active)?,
             KernelOp::CopyAsync => self.copy_async(op, active)?,

@@ -18,13 +18,17 @@ use primfuse_dialects::{DType, Expr, Function, Op, OpKind, Prim, Sizes, Target, 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::demand::is_transparent;
+use super::library::MAX_ROWS;
 use super::placement::Placement;
 use crate::group::Group;
+use crate::group::nest::COLUMN;
+use crate::refs::MAX_QUERIES;
 use scores::{Flow, Scores};
 pub(super) use units::NestUnits;
 
 /// A bias of more elements is computed again for each batch, so that memory does not grow with the square of the length.
 const MAX_STORED_BIAS: i64 = 1 << 24;
+const MANY_COLUMNS: i64 = 1024;
 /// Without tensor cores, a GPU's library is the faster. From here on the scores' memory matters more.
 const MANY_SCORES: i64 = 1 << 28;
 
@@ -72,7 +76,8 @@ impl Nests {
             tried.extend(scores.sources.iter().copied());
             let target = targets.of(flow.tensor(source).device);
             let is_free = scores.products().all(|product| !nests.products.contains(&product.results[0]));
-            if is_free && pays(&flow, &scores, target, allows_tf32) && scores.guard(sizes) {
+            let few = is_free.then(|| too_few(&flow, &scores, target, allows_tf32)).flatten();
+            if few.is_some_and(|few| scores.guard(few, sizes)) {
                 nests.add(&flow, &scores);
             }
         }
@@ -142,13 +147,9 @@ fn is_product(op: &Op) -> bool {
     matches!(op.kind, OpKind::Prim(Prim::Contract { .. }))
 }
 
-/// Whether nests beat the library's products with kernels between them. Products of values ask to be nested.
-fn pays(flow: &Flow, scores: &Scores, target: &Target, allows_tf32: bool) -> bool {
-    let source = flow.tensor(scores.sources[0]);
-    if source.layout.is_none() {
-        return true;
-    }
-    let is_transposed = scores.exits[0].is_transposed;
+/// The rows or columns beyond which nests beat separate products with kernels between them, if they ever do.
+fn too_few(flow: &Flow, scores: &Scores, target: &Target, allows_tf32: bool) -> Option<i64> {
+    let (source, is_transposed) = (flow.tensor(scores.sources[0]), scores.exits[0].is_transposed);
     let is_gpu = matches!(target, Target::Gpu(_));
     let has_tensor_cores = |product: &Op| {
         let is_source = scores.sources.contains(&product.results[0]);
@@ -163,5 +164,10 @@ fn pays(flow: &Flow, scores: &Scores, target: &Target, allows_tf32: bool) -> boo
     let is_layers = source.rank() == 2 && scores.exits.iter().all(|exit| is_product(exit.op));
     // Sums along both sides would compute the scores twice, and read any stored ones across their rows.
     let has_one_side = scores.exits.iter().all(|exit| exit.is_transposed == is_transposed);
-    (is_fast || flow.elements(scores.sources[0]) >= MANY_SCORES) && has_one_side && !is_layers
+    let is_wanted = (is_fast || flow.elements(scores.sources[0]) >= MANY_SCORES) && has_one_side && !is_layers;
+    // Products of values ask to be nested.
+    let pays = is_wanted || source.layout.is_none();
+    // Tensor cores can afford idle rows, where the columns take long to arrive.
+    let is_long = flow.hint(&scores.axes(is_transposed)[COLUMN]) >= MANY_COLUMNS;
+    pays.then_some(if is_gpu && is_fast && is_wanted && is_long { MAX_QUERIES } else { MAX_ROWS })
 }

@@ -6,9 +6,9 @@ use rustc_hash::FxHashSet;
 
 use super::is_product;
 use crate::copies::dense_order;
-use crate::fuse::library::MAX_ROWS;
 use crate::fuse::lower::reshaped_index;
 use crate::group::nest::{self, BATCH, COLUMN, MAX_WIDTH, ROW};
+use crate::refs::MAX_QUERIES;
 
 /// These bound a nest's code, and the recursion that builds it.
 pub(super) const MAX_OPS: usize = 256;
@@ -60,14 +60,14 @@ impl<'f> Flow<'f> {
         self.function.body.ops.iter().filter(|op| self.is_source(op)).map(|op| op.results[0])
     }
 
-    /// Whether `op` is a product of short sums with many rows and many columns.
+    /// Whether `op` is a product of short sums with more than a few rows and columns.
     fn is_source(&self, op: &Op) -> bool {
         is_product(op) && {
             let ty = self.tensor(op.results[0]);
             ty.dtype.is_float()
                 && self.is_width(self.depth(op))
                 && self.elements(op.results[0]) > 0
-                && ty.shape[ty.rank() - 2..].iter().all(|side| self.hint(side) > MAX_ROWS)
+                && ty.shape[ty.rank() - 2..].iter().all(|side| self.hint(side) > MAX_QUERIES)
         }
     }
 
@@ -224,9 +224,9 @@ impl<'a, 'f> Scores<'a, 'f> {
         sources.chain(self.exits.iter().map(|exit| exit.op).filter(|op| is_product(op)))
     }
 
-    /// Pins the widths, and sends sizes with few rows or columns back for another choice.
-    pub fn guard(&self, sizes: &mut Sizes) -> bool {
-        self.extents[ROW..].iter().all(|side| !sizes.at_most(side, &MAX_ROWS.into()))
+    /// Pins the widths, and sends sizes of no more than `few` rows or columns back for another choice.
+    pub fn guard(&self, few: i64, sizes: &mut Sizes) -> bool {
+        self.extents[ROW..].iter().all(|side| !sizes.at_most(side, &few.into()))
             && self.widths.iter().all(|width| sizes.equal(width, &self.flow.hint(width).into()))
     }
 

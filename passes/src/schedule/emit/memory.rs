@@ -174,6 +174,9 @@ impl<'b> Emitter<'_, 'b> {
             let old = self.load(pointer, &[(address, frame)])[0];
             return self.store(pointer, address, super::reducers::combine(combine, old, value), frame);
         }
+        if combine == Combine::Sum && self.add_in_chunks(pointer, address, value, frame).is_some() {
+            return;
+        }
         let (index, mask) = (self.index(&address.index, frame), self.holds(&address.guard, frame));
         for lane in 0..lanes {
             let of_lane = |val: Val<'b>| val.pick([lane.min(val.lanes() - 1)]);
@@ -181,6 +184,41 @@ impl<'b> Emitter<'_, 'b> {
                 [pointer.val].into_iter().chain([index, value].into_iter().chain(mask).map(of_lane)).collect();
             self.builder.effect(KernelOp::Atomic { combine }, &operands);
         }
+    }
+
+    /// Adds a GPU thread's lanes four at a time, if they are consecutive and aligned.
+    fn add_in_chunks(
+        &self,
+        pointer: &Pointer<'b>,
+        address: &Address,
+        value: Val<'b>,
+        frame: &Frame<'_, 'b>,
+    ) -> Option<()> {
+        const LANES: usize = 4;
+        let (lanes, is_global) = (frame.point.lanes, pointer.val.ty() == Type::Pointer(DType::F32, Space::Global));
+        let is_wide = is_global && lanes.outer == 1 && lanes.count().is_multiple_of(LANES);
+        let (first, guard) = self.as_chunks(pointer, address, frame).filter(|_| is_wide)?;
+        for lane in (0..lanes.count()).step_by(LANES) {
+            let chunk = value.splat(lanes.count()).pick(lane..lane + LANES);
+            let operands = [pointer.val, self.index(&(&first + lane as i64), frame), chunk].into_iter().chain(guard);
+            self.builder.effect(KernelOp::Atomic { combine: Combine::Sum }, &Vec::from_iter(operands));
+        }
+        Some(())
+    }
+
+    /// The first lane's index and the mask of all, if on a GPU a line of lanes starts aligned for the widest access.
+    pub(super) fn as_chunks(
+        &self,
+        pointer: &Pointer<'b>,
+        address: &Address,
+        frame: &Frame<'_, 'b>,
+    ) -> Option<(Expr, Option<Val<'b>>)> {
+        let (lanes, chunk) = (frame.point.lanes, MAX_ACCESS_BYTES / pointer.val.dtype().size() as i64);
+        let first = &address.index - Counter::Lane.up_to(lanes.inner);
+        let guard: Vec<Expr> = address.guard.iter().map(|condition| uniform_condition(condition, lanes)).collect();
+        let is_uniform = |expr: &Expr| !expr.contains(is_lane) && !self.varies_by_data(expr, frame);
+        let is_aligned = pointer.alignment? >= MAX_ACCESS_BYTES && first.alignment(chunk) == chunk;
+        (is_aligned && guard.iter().chain([&first]).all(is_uniform)).then(|| (first, self.holds(&guard, frame)))
     }
 
     pub(super) fn store(&self, pointer: &Pointer<'b>, address: &Address, value: Val<'b>, frame: &Frame<'_, 'b>) {

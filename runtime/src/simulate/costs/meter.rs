@@ -117,7 +117,7 @@ impl Cluster<'_> {
             KernelOp::LoadMatrices { .. } => vec![access(op.results[0], None, chunk)],
             KernelOp::LoadPeer => vec![access(op.results[0], None, 1)],
             KernelOp::Store { align } => vec![access(op.operands[2], operand(3), align)],
-            KernelOp::Atomic { .. } => vec![access(op.operands[2], operand(3), 1)],
+            KernelOp::Atomic { .. } => vec![access(op.operands[2], operand(3), self.grid.kernel.atomic_alignment(op))],
             KernelOp::CopyAsync => {
                 let lanes = chunk / self.dtype(pointer).size();
                 let to = Access { pointer, index, lanes, mask: None, align: chunk, is_write: true };

@@ -6,8 +6,8 @@ use super::Tiling;
 use crate::group::Kind;
 use crate::group::nest::Factor;
 use crate::schedule::emit::memory::{Address, Pointer};
-use crate::schedule::footprint::{MAX_ACCESS_BYTES, uniform_condition};
-use crate::schedule::mapping::{Counter, Lanes, Point, below, is_lane};
+use crate::schedule::footprint::MAX_ACCESS_BYTES;
+use crate::schedule::mapping::{Counter, Lanes, Point, below};
 
 const WIDEST_PANEL: i64 = 64;
 
@@ -110,19 +110,11 @@ impl<'b> Tiling<'_, '_, 'b> {
         let Kind::Read { buffer, index, guard } = &node.kind else { return None };
         let (source, frame, lane) =
             (&emitter.pointers[buffer], emitter.frame(point), Counter::Lane.up_to(point.lanes.inner));
-        let address = emitter.address(source, index, guard, &frame);
-        let first = &address.index - &lane;
-        let is_piece = source.alignment? >= MAX_ACCESS_BYTES
-            && node.dtype == staged.pointer.val.dtype()
-            && node.inputs().is_empty()
-            && !first.contains(is_lane)
-            && first.alignment(point.lanes.inner) == point.lanes.inner
-            && address.guard.iter().all(|condition| !uniform_condition(condition, point.lanes).contains(is_lane));
-        is_piece.then(|| {
-            let operands =
-                [staged.pointer.val, emitter.index(&(to - lane), &frame), source.val, emitter.index(&first, &frame)];
-            let operands: Vec<_> = operands.into_iter().chain(emitter.holds(&address.guard, &frame)).collect();
-            emitter.builder.effect(KernelOp::CopyAsync, &operands);
-        })
+        (node.dtype == staged.pointer.val.dtype() && node.inputs().is_empty()).then_some(())?;
+        let (first, mask) = emitter.as_chunks(source, &emitter.address(source, index, guard, &frame), &frame)?;
+        let operands =
+            [staged.pointer.val, emitter.index(&(to - lane), &frame), source.val, emitter.index(&first, &frame)];
+        emitter.builder.effect(KernelOp::CopyAsync, &Vec::from_iter(operands.into_iter().chain(mask)));
+        Some(())
     }
 }
