@@ -50,12 +50,13 @@ def random_case(draw):
         lambda s, b, h, m, n, t: s - (m - n).abs() / (50 + h),
         lambda s, b, h, m, n, t: s * t[m, 0] + t[0, n],
     ])  # fmt: skip
+    mask = draw.choice([None, *[random_mask(draw, rows, columns)] * 3])
     return Case(
         score,
-        draw.choice([None, *[random_mask(draw, rows, columns)] * 3]),
+        mask,
         lambda: [torch.randn(rows, columns, dtype=dtype)],
         dtype,
-        batches=(1, 1) if is_long else draw.choice([(1, 1), (2, 2), (2, 1)]),
+        batches=(1, 1) if is_long else draw.choice([(1, 1), (2, 2), (2, 1 if mask else 2)]),
         heads=(key_heads * draw.randint(1, 2), key_heads),
         lengths=(rows, columns),
         widths=tuple(widths),

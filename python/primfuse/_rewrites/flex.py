@@ -163,7 +163,8 @@ class _Attention:
     def _unless_hidden(self, x: fx.Node) -> fx.Node:
         """A few queries have no tiles to pass over, so their keys and values are read under the block mask."""
         write, queries, (_, (height, _), _) = self.write, self.shape[2], self.call.block_mask
-        is_few = isinstance(queries, int) and 0 < queries <= height and _primfuse.has_few_queries(queries, 1)
+        is_few = isinstance(queries, int) and queries > 0 and _primfuse.has_few_queries(queries, 1)
+        is_few = is_few and queries <= (height if isinstance(height, int) else 1)
         if self.levels is None or not is_few or self.call.gradients:
             return x
         levels = self._transposed(write(_aten.slice.Tensor, self.levels, 2, 0, 1))
