@@ -1,5 +1,6 @@
 //! Element types.
 
+use crate::Float8;
 use crate::attr::keywords;
 
 keywords! {
@@ -25,6 +26,18 @@ keywords! {
         F32 "f32",
         /// IEEE double precision.
         F64 "f64",
+        /// 16-bit unsigned integer: a storage type.
+        U16 "u16",
+        /// 32-bit unsigned integer: a storage type.
+        U32 "u32",
+        /// 64-bit unsigned integer: a storage type. A [`Scalar`](crate::Scalar) holds the `i64` of the same bits.
+        U64 "u64",
+        /// A storage type with 4 bits of exponent and 3 of mantissa. It has no infinity, and overflows to NaN.
+        F8E4M3FN "f8e4m3fn",
+        /// A storage type with 5 bits of exponent and 2 of mantissa.
+        F8E5M2 "f8e5m2",
+        /// A storage type for the powers of two from 2^-127 to 2^127, and NaN. It has no sign and no zero.
+        F8E8M0FNU "f8e8m0fnu",
     }
 }
 
@@ -40,6 +53,9 @@ pub enum Category {
 }
 
 impl DType {
+    /// The dtypes that PyTorch's ops take in general. It has kernels of only some ops for each of the others.
+    pub const GENERAL: &[Self] = Self::ALL.split_at(Self::U16 as usize).0;
+
     /// The dtype that PyTorch numbers so in `c10::ScalarType`, as TorchScript and its C interface give it.
     pub const fn from_c10(code: i64) -> Option<Self> {
         Some(match code {
@@ -53,6 +69,12 @@ impl DType {
             7 => Self::F64,
             11 => Self::Bool,
             15 => Self::BF16,
+            23 => Self::F8E5M2,
+            24 => Self::F8E4M3FN,
+            27 => Self::U16,
+            28 => Self::U32,
+            29 => Self::U64,
+            44 => Self::F8E8M0FNU,
             _ => return None,
         })
     }
@@ -60,10 +82,10 @@ impl DType {
     /// Bytes an element.
     pub const fn size(self) -> usize {
         match self {
-            Self::Bool | Self::U8 | Self::I8 => 1,
-            Self::I16 | Self::F16 | Self::BF16 => 2,
-            Self::I32 | Self::F32 => 4,
-            Self::I64 | Self::F64 => 8,
+            Self::Bool | Self::U8 | Self::I8 | Self::F8E4M3FN | Self::F8E5M2 | Self::F8E8M0FNU => 1,
+            Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
         }
     }
 
@@ -71,8 +93,12 @@ impl DType {
     pub fn category(self) -> Category {
         match self {
             Self::Bool => Category::Bool,
-            Self::U8 | Self::I8 | Self::I16 | Self::I32 | Self::I64 => Category::Int,
-            Self::F16 | Self::BF16 | Self::F32 | Self::F64 => Category::Float,
+            Self::U8 | Self::U16 | Self::U32 | Self::U64 | Self::I8 | Self::I16 | Self::I32 | Self::I64 => {
+                Category::Int
+            }
+            Self::F8E4M3FN | Self::F8E5M2 | Self::F8E8M0FNU | Self::F16 | Self::BF16 | Self::F32 | Self::F64 => {
+                Category::Float
+            }
         }
     }
 
@@ -91,41 +117,90 @@ impl DType {
         matches!(self, Self::F16 | Self::BF16)
     }
 
-    /// The type in which arithmetic on this one is done.
+    /// Whether this is a float of 8 bits.
+    pub fn is_float8(self) -> bool {
+        self.is_float() && self.size() == 1
+    }
+
+    /// Whether this is an integer type with no negative values.
+    pub fn is_unsigned(self) -> bool {
+        matches!(self, Self::U8 | Self::U16 | Self::U32 | Self::U64)
+    }
+
+    /// Whether this type has no arithmetic: its values only convert, select and bitcast.
+    pub fn is_storage(self) -> bool {
+        self.computed_as() != self
+    }
+
+    /// The type in which arithmetic on this one is done. For `u64` it keeps the bits, but not the order.
     pub fn computed_as(self) -> Self {
-        if self.is_half() { Self::F32 } else { self }
+        match self {
+            Self::F8E4M3FN | Self::F8E5M2 | Self::F8E8M0FNU | Self::F16 | Self::BF16 => Self::F32,
+            Self::U16 => Self::I32,
+            Self::U32 | Self::U64 => Self::I64,
+            Self::Bool | Self::U8 | Self::I8 | Self::I16 | Self::I32 | Self::I64 | Self::F32 | Self::F64 => self,
+        }
+    }
+
+    /// The integer type with arithmetic that holds the bits of an element.
+    pub fn bits(self) -> Self {
+        [Self::I8, Self::I16, Self::I32, Self::I64][self.size().ilog2() as usize]
+    }
+
+    /// The format of a signed float of 8 bits.
+    pub fn float8(self) -> Option<Float8> {
+        match self {
+            Self::F8E4M3FN => Some(Float8::E4M3FN),
+            Self::F8E5M2 => Some(Float8::E5M2),
+            _ => None,
+        }
     }
 
     /// The smallest and largest value of an integer type or `bool`.
-    pub fn int_range(self) -> Option<(i64, i64)> {
+    pub fn int_range(self) -> Option<(i128, i128)> {
+        let values = 1 << (8 * self.size());
+        match self.category() {
+            Category::Bool => Some((0, 1)),
+            Category::Int if self.is_unsigned() => Some((0, values - 1)),
+            Category::Int => Some((-values / 2, values / 2 - 1)),
+            Category::Float => None,
+        }
+    }
+
+    /// The significant bits of a float's normal numbers, and the bits of its exponent.
+    pub fn float_bits(self) -> Option<(u32, u32)> {
         match self {
-            Self::Bool => Some((0, 1)),
-            Self::U8 => Some((0, 255)),
-            Self::I8 | Self::I16 | Self::I32 | Self::I64 => {
-                let max = i64::MAX >> (64 - 8 * self.size());
-                Some((-max - 1, max))
-            }
-            _ => None,
+            Self::F8E4M3FN => Some((4, 4)),
+            Self::F8E5M2 => Some((3, 5)),
+            Self::F8E8M0FNU => Some((1, 8)),
+            Self::F16 => Some((11, 5)),
+            Self::BF16 => Some((8, 8)),
+            Self::F32 => Some((24, 8)),
+            Self::F64 => Some((53, 11)),
+            Self::Bool
+            | Self::U8
+            | Self::U16
+            | Self::U32
+            | Self::U64
+            | Self::I8
+            | Self::I16
+            | Self::I32
+            | Self::I64 => None,
         }
     }
 
     /// Whether every value of this type survives a conversion to `other`.
     pub fn fits_in(self, other: Self) -> bool {
-        let mantissa_bits = |float| match float {
-            Self::BF16 => 8,
-            Self::F16 => 11,
-            Self::F32 => 24,
-            _ => 53,
-        };
-        match (self.int_range(), other.int_range()) {
-            (Some((low, high)), Some((other_low, other_high))) => other_low <= low && high <= other_high,
-            (Some((_, high)), None) => high < 1 << mantissa_bits(other),
-            (None, Some(_)) => false,
-            (None, None) => self == other || self.size() < other.size(),
+        match ((self.int_range(), self.float_bits()), (other.int_range(), other.float_bits())) {
+            _ if self == other || other.is_float8() => self == other,
+            ((Some((low, high)), _), (Some((other_low, other_high)), _)) => other_low <= low && high <= other_high,
+            ((Some((_, high)), _), (_, Some((digits, _)))) => high < 1 << digits,
+            ((_, Some(own)), (_, Some(wider))) => own.0 <= wider.0 && own.1 <= wider.1,
+            _ => false,
         }
     }
 
-    /// PyTorch's `promote_types`.
+    /// PyTorch's `promote_types`. Where that refuses a pair, this is a dtype that holds both as well as any does.
     pub fn promote(self, other: Self) -> Self {
         if self.category() != other.category() {
             std::cmp::max_by_key(self, other, |dtype| dtype.category())
@@ -136,7 +211,10 @@ impl DType {
         } else if self.is_float() {
             Self::F32
         } else {
-            Self::I16
+            [Self::I16, Self::I32]
+                .into_iter()
+                .find(|&wide| self.fits_in(wide) && other.fits_in(wide))
+                .unwrap_or(Self::I64)
         }
     }
 }

@@ -5,7 +5,8 @@ use std::hash::{Hash, Hasher};
 
 use half::{bf16, f16};
 
-use crate::DType;
+use crate::float8::e8m0;
+use crate::{DType, Float8};
 
 /// A number. Equality is by bits, so NaN equals itself and the two zeros differ.
 #[derive(Clone, Copy, Debug)]
@@ -43,7 +44,7 @@ impl Scalar {
         self.as_f64() != 0.0
     }
 
-    /// Converts as PyTorch does: integers wrap, and 16-bit floats round by way of `f32`.
+    /// Converts as PyTorch does: integers wrap, and floats of 8 or 16 bits round by way of `f32`.
     pub fn cast(self, dtype: DType) -> Self {
         Self::from_bits(self.to_bits(dtype), dtype)
     }
@@ -61,7 +62,16 @@ impl Scalar {
             DType::BF16 => bf16::from_f32(single()).to_bits().into(),
             DType::F32 => single().to_bits().into(),
             DType::F64 => self.as_f64().to_bits(),
-            _ => self.as_i64() as u64 & (u64::MAX >> (64 - 8 * dtype.size())),
+            DType::F8E4M3FN => Float8::E4M3FN.encode(single()).into(),
+            DType::F8E5M2 => Float8::E5M2.encode(single()).into(),
+            DType::F8E8M0FNU => e8m0::encode(single()).into(),
+            DType::U64 => match self {
+                Self::Float(value) if value > 0.0 => value as u64,
+                _ => self.as_i64() as u64,
+            },
+            DType::U8 | DType::U16 | DType::U32 | DType::I8 | DType::I16 | DType::I32 | DType::I64 => {
+                self.as_i64() as u64 & (u64::MAX >> (64 - 8 * dtype.size()))
+            }
         }
     }
 
@@ -74,7 +84,12 @@ impl Scalar {
             DType::I8 => Self::Int((bits as i8).into()),
             DType::I16 => Self::Int((bits as i16).into()),
             DType::I32 => Self::Int((bits as i32).into()),
-            DType::I64 => Self::Int(bits as i64),
+            DType::U16 => Self::Int((bits as u16).into()),
+            DType::U32 => Self::Int((bits as u32).into()),
+            DType::I64 | DType::U64 => Self::Int(bits as i64),
+            DType::F8E4M3FN => Self::Float(Float8::E4M3FN.decode(bits as u8)),
+            DType::F8E5M2 => Self::Float(Float8::E5M2.decode(bits as u8)),
+            DType::F8E8M0FNU => Self::Float(e8m0::decode(bits as u8)),
             DType::F16 => Self::Float(f16::from_bits(bits as u16).into()),
             DType::BF16 => Self::Float(bf16::from_bits(bits as u16).into()),
             DType::F32 => Self::Float(f32::from_bits(bits as u32).into()),
@@ -84,12 +99,17 @@ impl Scalar {
 
     /// The value that nothing of `dtype` is below: minus infinity for floats.
     pub fn lowest(dtype: DType) -> Self {
-        dtype.int_range().map_or(Self::Float(f64::NEG_INFINITY), |(low, _)| Self::Int(low).cast(dtype))
+        dtype.int_range().map_or(Self::Float(f64::NEG_INFINITY), |(low, _)| Self::Int(low as i64).cast(dtype))
     }
 
     /// The value that nothing of `dtype` is above: infinity for floats.
     pub fn highest(dtype: DType) -> Self {
-        dtype.int_range().map_or(Self::Float(f64::INFINITY), |(_, high)| Self::Int(high).cast(dtype))
+        dtype.int_range().map_or(Self::Float(f64::INFINITY), |(_, high)| Self::Int(high as i64).cast(dtype))
+    }
+
+    /// The largest finite value of a floating-point dtype, whose code is the one before that of an overflow.
+    pub fn largest_finite(dtype: DType) -> f64 {
+        Self::from_bits(Self::Float(f64::INFINITY).to_bits(dtype) - 1, dtype).as_f64()
     }
 
     fn key(self) -> (u8, u64) {

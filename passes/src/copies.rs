@@ -6,7 +6,7 @@ use primfuse_dialects::{Expr, Op, OpKind, Prim, Sizes, TensorType, Val, Value};
 pub(crate) fn is_library_call(op: &Op) -> bool {
     let OpKind::Aten(call) = &op.kind else { return false };
     let name = call.name.strip_prefix("aten.").and_then(|name| name.split('.').next()).unwrap_or_default();
-    matches!(name, "mm" | "addmm" | "bmm" | "baddbmm" | "convolution" | "convolution_backward")
+    matches!(name, "mm" | "addmm" | "bmm" | "baddbmm" | "_scaled_mm" | "convolution" | "convolution_backward")
         || name.starts_with("_scaled_dot_product_")
 }
 

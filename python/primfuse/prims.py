@@ -18,7 +18,7 @@ from ._torch.spelling import DTYPES
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Tensor | Number"
 
-_HALVES = (torch.float16, torch.bfloat16)
+_NARROW = [dtype for dtype in DTYPES.values() if dtype.is_floating_point and dtype.itemsize < 4]
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[["Tensor", Operand], "Tensor"]:
@@ -77,17 +77,17 @@ def _alike(operands: Sequence[Operand]) -> list[Tensor]:
     dtype = dtypes.pop() if dtypes else torch.tensor(operands).dtype
     if not dtype.is_floating_point and any(isinstance(x, float) and not x.is_integer() for x in operands):
         raise Error(f"prims do not promote {dtype} to hold a float; use prims.convert")
-    return [x if isinstance(x, Tensor) else full((), x, torch.float32 if dtype in _HALVES else dtype) for x in operands]
+    return [x if isinstance(x, Tensor) else full((), x, torch.float32 if dtype in _NARROW else dtype) for x in operands]
 
 
 def _map(op: str, *operands: Operand) -> Tensor:
     """`op` of the operands, which for "select" start with a condition."""
     conditions = _alike(operands[:1]) if op == "select" else []
     values = _alike(operands[len(conditions) :])
-    half = next((value.dtype for value in values if value.dtype in _HALVES), None)
-    values = [convert(value, torch.float32) if half else value for value in values]
+    narrow = next((value.dtype for value in values if value.dtype in _NARROW), None)
+    values = [convert(value, torch.float32) if narrow else value for value in values]
     result = Tensor(Node.map(op, [tensor._node for tensor in (*conditions, *values)]))
-    return convert(result, half) if half and result.dtype != torch.bool else result
+    return convert(result, narrow) if narrow and result.dtype != torch.bool else result
 
 
 def _unary(op: str) -> Callable[[Operand], Tensor]:
@@ -179,7 +179,7 @@ def cat(parts: Sequence[Tensor], dim: int) -> Tensor:
 
 
 def _accumulate(x: Tensor, op: Callable[[Node], Node]) -> Tensor:
-    if x.dtype not in _HALVES:
+    if x.dtype not in _NARROW:
         return Tensor(op(x._node))
     result = Tensor(op(convert(x, torch.float32)._node))
     return convert(result, x.dtype) if result.dtype.is_floating_point else result

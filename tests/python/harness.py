@@ -141,6 +141,8 @@ def assert_same(got, want, wide=None):
     same_strides = not want.numel() or significant_strides(got) == significant_strides(want)
     assert same_strides, f"the strides are {got.stride()}, not {want.stride()}"
     got, want, wide = got.cpu(), want.cpu(), None if wide is None else wide.cpu()
+    if want.is_floating_point() and want.itemsize == 1:  # Eager can do little else with these.
+        got, want, wide = got.float(), want.float(), None
     if want.is_floating_point():
         zeros = (got == 0) & (want == 0)
         assert torch.equal(got[zeros].signbit(), want[zeros].signbit()), "a zero has the wrong sign"

@@ -34,6 +34,8 @@ from primfuse._torch.tensors import is_addressable, storage_id
 SCOPE = os.environ.get("PRIMFUSE_OPINFO", "")
 SHARD, SHARDS = map(int, os.environ.get("PRIMFUSE_SHARD", "0/1").split("/"))
 QUICK_CASES, QUICK_SAMPLES = 320, 3
+# The database says little about the others, which test_float8.py covers.
+GENERAL_DTYPES = [dtype for name, dtype in DTYPES.items() if not re.match(r"f8|u\d\d", name)]
 UPDATED_SAMPLES = 12
 LARGEST_SIMULATED = 5000
 TRACES = ("forward", "gradient", "torchscript", "update")
@@ -56,7 +58,7 @@ class Case:
 
 
 def all_cases():
-    for op, dtype, place in itertools.product(op_db, DTYPES.values(), PLACES):
+    for op, dtype, place in itertools.product(op_db, GENERAL_DTYPES, PLACES):
         is_supported, is_real = dtype in op.supported_dtypes(place.device), place.name != "simulator"
         differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(place.device)
         modes = ["forward"] + ["gradient"] * differentiable + ["torchscript"] * is_real

@@ -83,7 +83,7 @@ fn a_hundred_seeds_reach_each_kind_of_op_shape_and_value() {
         "copy_(",
     ];
     let types = ["<0x", "<1x", "x17x", "(n0)x", "strides [0", "strides [1, ", "offset 1"];
-    let dtypes = DType::ALL.iter().map(|dtype| format!("x{dtype},"));
+    let dtypes = DType::GENERAL.iter().map(|dtype| format!("x{dtype},"));
     for feature in ops.into_iter().chain(types).map(String::from).chain(dtypes) {
         assert!(text.contains(&feature), "no program has `{feature}`");
     }

@@ -10,7 +10,7 @@ pub(super) fn divide<'b>(op: ScalarOp, x: Val<'b>, divisor: Operand<'b>) -> Val<
     if divisor.constant.is_some_and(|constant| !matches!(constant.as_i64(), 0 | -1)) {
         return builder.map(op, &[x, y]);
     }
-    let negates = if x.dtype() == DType::U8 { y.eq(0).constant(false) } else { y.eq(-1) };
+    let negates = if x.dtype().is_unsigned() { y.eq(0).constant(false) } else { y.eq(-1) };
     let result = builder.map(op, &[x, y.replace_where(y.eq(0) | negates, 1)]);
     if op == ScalarOp::Rem { result } else { result.replace_where(negates, -x).replace_where(y.eq(0), 0) }
 }
@@ -23,7 +23,7 @@ pub(super) fn shift<'b>(op: ScalarOp, x: Val<'b>, count: Operand<'b>) -> Val<'b>
     }
     let shifts_out = (count.val & !last_bit).ne(0);
     let shifted = builder.map(op, &[x, count.val.replace_where(shifts_out, last_bit)]);
-    let keeps_sign = op == ScalarOp::Shr && x.dtype() != DType::U8;
+    let keeps_sign = op == ScalarOp::Shr && !x.dtype().is_unsigned();
     if keeps_sign { shifted } else { shifted.replace_where(shifts_out, 0) }
 }
 

@@ -1,10 +1,11 @@
 //! Rewrites a kernel so that each op left has a direct lowering.
 //!
 //! Afterwards no integer is divided by 0 or -1, no shift count is out of range, a 16-bit float converts only to and
-//! from `f32`, and `approx` marks only what a GPU has an instruction for. On a CPU, atomics, `rsqrt`, float `min` and
-//! `max`, `bf16` conversions and nearly all transcendentals are gone too.
+//! from `f32`, and `approx` and the conversions of 8-bit floats are only what a GPU has an instruction for. On a CPU,
+//! atomics, `rsqrt`, float `min` and `max`, `bf16` conversions and nearly all transcendentals are gone too.
 
 mod arithmetic;
+mod float8;
 mod math;
 
 use std::f64::consts::LOG2_E;
@@ -12,6 +13,8 @@ use std::f64::consts::LOG2_E;
 use primfuse_dialects::{
     Block, Builder, DType, Error, Function, KernelOp, Op, OpKind, Prim, Result, Scalar, ScalarOp, Target, Val, Value,
 };
+
+use self::float8::Clamp;
 
 /// A rewritten value, with what is known about its lanes.
 #[derive(Clone, Copy)]
@@ -21,11 +24,13 @@ struct Operand<'b> {
     constant: Option<Scalar>,
     /// The scalar in every lane.
     splat_of: Option<Val<'b>>,
+    /// Present if it is another value, held between constants.
+    clamp: Option<Clamp<'b>>,
 }
 
 impl<'b> From<Val<'b>> for Operand<'b> {
     fn from(val: Val<'b>) -> Self {
-        Self { val, constant: None, splat_of: None }
+        Self { val, constant: None, splat_of: None, clamp: None }
     }
 }
 
@@ -33,6 +38,8 @@ struct Legalizer<'b> {
     builder: &'b Builder,
     kernel: &'b Function,
     on_gpu: bool,
+    /// Whether the machine has instructions that convert 8-bit floats.
+    converts_float8: bool,
     rewritten: Vec<Option<Operand<'b>>>,
 }
 
@@ -40,7 +47,9 @@ struct Legalizer<'b> {
 pub(crate) fn legalize(kernel: &Function, target: &Target) -> Result<Function> {
     let builder = Builder::new(kernel);
     let on_gpu = matches!(target, Target::Gpu(_));
-    let mut legalizer = Legalizer { builder: &builder, kernel, on_gpu, rewritten: vec![None; kernel.types.len()] };
+    let converts_float8 = matches!(target, Target::Gpu(gpu) if gpu.sm >= 89);
+    let rewritten = vec![None; kernel.types.len()];
+    let mut legalizer = Legalizer { builder: &builder, kernel, on_gpu, converts_float8, rewritten };
     let params: Vec<Val> =
         kernel.body.params.iter().map(|&param| builder.param("", kernel.ty(param).clone())).collect();
     legalizer.block(&kernel.body, &params)?;
@@ -89,14 +98,16 @@ impl<'b> Legalizer<'b> {
             (&OpKind::Scalar { op, approx }, _, [ty]) if operands.len() == op.arity() => {
                 let dtype = ty.dtype().unwrap_or(DType::I64);
                 let expansion = self.expand(op, approx, &operands, dtype);
-                vec![expansion.unwrap_or_else(|| builder.op(op, &vals, ty.clone())).into()]
+                let val = expansion.unwrap_or_else(|| builder.op(op, &vals, ty.clone()));
+                vec![Operand { clamp: Clamp::of(op, &operands), ..val.into() }]
             }
             (&OpKind::Prim(Prim::Constant { value }), [], [ty]) => {
                 vec![Operand { constant: Some(value), ..builder.constant(value, ty.clone()).into() }]
             }
             (OpKind::Kernel(KernelOp::Pick { .. }), &[source], [ty]) => {
                 let splat_of = operands[0].splat_of.or((source.lanes() == 1).then_some(source));
-                vec![Operand { val: builder.op(op.kind.clone(), &vals, ty.clone()), splat_of, ..operands[0] }]
+                let val = builder.op(op.kind.clone(), &vals, ty.clone());
+                vec![Operand { val, splat_of, constant: operands[0].constant, clamp: None }]
             }
             (OpKind::Kernel(KernelOp::Atomic { combine }), [pointer, index, x, mask @ ..], []) if !self.on_gpu => {
                 let (place, align) = ([*pointer, *index], x.dtype().size());
@@ -118,7 +129,7 @@ impl<'b> Legalizer<'b> {
         let approx = approx && dtype == DType::F32;
         let Shortcuts { exp2, reciprocal } = self.shortcuts();
         Some(match op {
-            Convert => arithmetic::convert(x, dtype, self.on_gpu),
+            Convert => self.convert(last, dtype),
             Div | Rem if dtype.is_int() => arithmetic::divide(op, x, last),
             Shl | Shr => arithmetic::shift(op, x, last),
             Div if approx => x * self.cheap_reciprocal(last)?,
@@ -131,7 +142,7 @@ impl<'b> Legalizer<'b> {
             Min if dtype.is_float() => x.is_nan().select(x, x.lt(last.val).select(x, last.val)),
             Max if dtype.is_float() => x.is_nan().select(x, x.gt(last.val).select(x, last.val)),
             Rsqrt => 1.0 / x.sqrt(),
-            _ if !dtype.is_float() || dtype.is_half() => return None,
+            _ if !dtype.is_float() || dtype.is_storage() => return None,
             Exp => math::exp(x),
             Exp2 => math::exp2(x),
             Expm1 => math::expm1(x),
@@ -162,6 +173,16 @@ impl<'b> Legalizer<'b> {
             Erf => math::erf(x, &math::PRECISE, exp2),
             _ => return None,
         })
+    }
+
+    fn convert(&self, x: Operand<'b>, dtype: DType) -> Val<'b> {
+        match (x.val.dtype(), dtype) {
+            (from, to) if from == to => x.val,
+            (from, to) if from.is_float8() => self.convert(float8::widen(x.val, self.converts_float8).into(), to),
+            (DType::F32, to) if to.is_float8() => float8::narrow(x, to, self.converts_float8),
+            (_, to) if to.is_float8() => self.convert(self.convert(x, DType::F32).into(), to),
+            _ => arithmetic::convert(x.val, dtype, self.on_gpu),
+        }
     }
 
     fn shortcuts(&self) -> Shortcuts {

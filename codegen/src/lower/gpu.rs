@@ -15,7 +15,7 @@ use super::gpu_memory::{self, CLUSTER, GENERIC, GLOBAL, SHARED, inline_ptx};
 use super::locations::Locator;
 use super::symbols::Signature;
 use super::types::Ty;
-use super::{Access, Backend, Grid, body, gpu_groups, scalar};
+use super::{Access, Backend, Grid, body, gpu_float8, gpu_groups, scalar};
 use crate::libdevice;
 use crate::mlir::FixedAttribute;
 
@@ -371,6 +371,8 @@ impl Backend for Gpu<'_, '_> {
     fn instruction(&self, op: ScalarOp, approx: bool, operands: &[Reg], [from, to]: [DType; 2]) -> Option<Reg> {
         let x = operands[operands.len() - 1];
         let name = match op {
+            ScalarOp::Convert if to.is_float8() => return Some(gpu_float8::narrow(self.mlir, x, to.float8()?, approx)),
+            ScalarOp::Convert if from.is_float8() => return Some(gpu_float8::widen(self.mlir, x, from.float8()?)),
             ScalarOp::Convert if to.is_half() => return Some(self.narrow(x, to)),
             ScalarOp::Convert if from == DType::BF16 => return Some(self.widen_bf16(x)),
             ScalarOp::Div if approx => "llvm.nvvm.rcp.approx.ftz.f",

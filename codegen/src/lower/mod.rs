@@ -9,6 +9,7 @@ mod builder;
 mod control;
 mod cpu;
 mod gpu;
+mod gpu_float8;
 mod gpu_groups;
 mod gpu_memory;
 mod gpu_words;

@@ -34,7 +34,7 @@ pub(super) fn lower(
         Rem if from.is_int() => by_kind("", "arith.remsi", "arith.remui"),
         Neg if from.is_float() => "arith.negf",
         Neg => return mlir.uniform("arith.subi", &[mlir.constant(x.ty, 0), x]),
-        Abs if from == DType::U8 => return x,
+        Abs if from.is_unsigned() => return x,
         Abs => by_kind("math.absf", "math.absi", ""),
         Min => by_kind("arith.minimumf", "arith.minsi", "arith.minui"),
         Max => by_kind("arith.maximumf", "arith.maxsi", "arith.maxui"),
@@ -84,6 +84,10 @@ fn convert(mlir: &MlirBuilder, x: Reg, from: DType, to: DType) -> Reg {
         (_, DType::Bool) => mlir.compare_integers(Int::Ne, x, mlir.constant(x.ty, 0)),
         (DType::F32, DType::F64) => mlir.cast("arith.extf", x, ty),
         (DType::F64, DType::F32) => mlir.cast("arith.truncf", x, ty),
+        (_, DType::U32 | DType::U64) if from.is_float() => {
+            let name = if to == DType::U64 { "arith.fptoui" } else { "arith.fptosi" };
+            mlir.resize(mlir.uniform("llvm.freeze", &[mlir.cast(name, x, Ty::int(64, ty.lanes))]), ty.bits(), false)
+        }
         _ if from.is_float() => {
             // Narrow integers wrap from `i32`, as eager's do. Freezing makes a value out of range merely arbitrary.
             let wide = mlir.cast("arith.fptosi", x, Ty::int(ty.bits().max(32), ty.lanes));

@@ -34,7 +34,7 @@ impl Ty {
         Self { element: Element::Pointer(space), lanes: 1 }
     }
 
-    /// How `dtype` is held in registers. A 16-bit float is just its bits, which no back end then tries to promote.
+    /// How `dtype` is held in registers. A narrower float is just its bits, which no back end then tries to promote.
     pub fn of(dtype: DType, lanes: usize) -> Self {
         match dtype {
             DType::Bool => Self::int(1, lanes),

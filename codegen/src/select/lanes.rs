@@ -39,13 +39,11 @@ impl Field {
 
     /// Whether `dtype` has every number that it can be.
     pub fn fits_in(self, dtype: DType) -> bool {
-        let within = |digits: u32| (-1 << digits, 1 << digits);
-        let (low, high) = match dtype {
-            DType::BF16 => within(8),
-            DType::F16 => within(11),
-            _ => dtype.int_range().unwrap_or(within(24)),
-        };
-        low <= self.lowest() && self.lowest() + (1 << self.width) - 1 <= high
+        // What is known of an `f64` stays within what an `f32` holds.
+        let within = |(digits, _): (u32, u32)| (-1 << digits.min(24), 1 << digits.min(24));
+        let range = dtype.int_range().or(dtype.float_bits().filter(|_| !dtype.is_float8()).map(within));
+        let lowest = i128::from(self.lowest());
+        range.is_some_and(|(low, high)| low <= lowest && lowest + (1 << self.width) - 1 <= high)
     }
 
     fn without_low_bits(self, bits: u32) -> Option<Self> {
@@ -78,7 +76,7 @@ impl Field {
             ScalarOp::Shl => {
                 let zeros = u32::try_from(number).ok()?;
                 let kept = (8 * dtype.size() as u32).checked_sub(zeros)?;
-                return Some(Fact::Raised(self.low_bits(kept, dtype != DType::U8)?, zeros));
+                return Some(Fact::Raised(self.low_bits(kept, !dtype.is_unsigned())?, zeros));
             }
             _ => return None,
         };
@@ -123,7 +121,7 @@ impl<'k> Facts<'k> {
                     source,
                     start: lane as u32 * width,
                     width,
-                    signed: dtype != DType::U8,
+                    signed: !dtype.is_unsigned(),
                     offset: 0,
                 })
             }
@@ -143,6 +141,8 @@ impl<'k> Facts<'k> {
                 let places: Vec<Place> = places.collect();
                 lanes.iter().map(|&lane| self.of_operand(places[lane])).collect()
             }
+            // This one saturates, and the op's own meaning does not.
+            OpKind::Scalar { op: ScalarOp::Convert, approx: true } => Vec::new(),
             &OpKind::Scalar { op: scalar, .. } => {
                 let infer = |lane| self.infer_lane(scalar, &op.operands, lane, self.dtype(result));
                 lanes_of(result).map(|lane| infer(lane).unwrap_or(Fact::Unknown)).collect()

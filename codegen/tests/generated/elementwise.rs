@@ -6,12 +6,14 @@ use crate::harness::{Buffer, check_mlir, checked_ptx, cpus, elementwise, gpu, ru
 
 fn edge_values(dtype: DType) -> Vec<Scalar> {
     let magnitudes = [0.0, 5e-324, 1e-45, 1e-40, 6e-8, 1e-5, 0.1, 0.5, 1.0, 1.00390625, 1.5, 2.0, 2.5, 3.0, 7.7, 100.0];
-    let large = [200.5, 65519.0, 65520.0, 16777217.0, 1e10, f32::MAX.into(), f64::MAX, f64::INFINITY];
+    let large =
+        [200.5, 464.0, 465.0, 65519.0, 65520.0, 16777217.0, 3e9, 1e10, 1e19, f32::MAX.into(), f64::MAX, f64::INFINITY];
     let values: Vec<Scalar> = match dtype.int_range() {
         None => {
             magnitudes.into_iter().chain(large).flat_map(|x| [x, -x]).chain([f64::NAN]).map(Scalar::Float).collect()
         }
         Some((lowest, highest)) => {
+            let (lowest, highest) = (lowest as i64, highest as i64);
             let counts = [0, 1, 2, 3, 7, 8, 15, 16, 31, 32, 63, 64, 100, 257, (1 << 24) + 1, highest - 1, highest];
             counts.into_iter().flat_map(|x| [x, -x]).chain([lowest]).map(Scalar::Int).collect()
         }
@@ -51,7 +53,7 @@ fn every_op(target: &Target, dtype: DType, lanes: usize, approx: bool) -> Entry 
 fn agrees((op, result): Case, operands: &[Scalar], actual: Scalar, expected: Scalar) -> bool {
     use ScalarOp::*;
     let (x, got, wanted) = (operands[0].as_f64(), actual.as_f64(), expected.as_f64());
-    let out_of_range = |(lowest, highest): (i64, i64)| !(x >= lowest as f64 && x < highest as f64);
+    let out_of_range = |(lowest, highest): (i128, i128)| !(x >= lowest as f64 && x < highest as f64);
     match op {
         _ if actual == expected => true,
         // The contract leaves open a float that does not fit its integer, and the bits of a NaN.
@@ -105,7 +107,7 @@ fn constant_divisors_and_shift_counts_match_their_definitions() {
     let ops = [ScalarOp::Div, ScalarOp::Rem, ScalarOp::Shl, ScalarOp::Shr];
     let cases: Vec<_> =
         ops.into_iter().flat_map(|op| [-7, -1, 0, 1, 7, 8, 32, 64].map(|y| (op, Scalar::Int(y)))).collect();
-    for &dtype in DType::ALL.iter().filter(|dtype| dtype.is_int()) {
+    for &dtype in DType::ALL.iter().filter(|dtype| dtype.is_int() && !dtype.is_storage()) {
         let values = edge_values(dtype);
         let entry = elementwise(&target, &[dtype], 1, |x| {
             cases.iter().map(|&(op, y)| x[0].builder.map(op, &[x[0], x[0].constant(y)])).collect()
@@ -126,7 +128,10 @@ fn the_stock_tools_accept_each_op() {
     let cpu = cpus().next().unwrap();
     for &dtype in DType::ALL {
         check_mlir(&every_op(&cpu, dtype, 2, false), &cpu);
-        checked_ptx(&every_op(&gpu(80), dtype, if dtype.is_half() { 3 } else { 1 }, false), 80);
+        checked_ptx(&every_op(&gpu(80), dtype, if dtype.is_storage() { 3 } else { 1 }, false), 80);
+        if dtype.is_float8() {
+            checked_ptx(&every_op(&gpu(89), dtype, 3, false), 89);
+        }
     }
     checked_ptx(&every_op(&gpu(90), DType::F32, 2, true), 90);
 }

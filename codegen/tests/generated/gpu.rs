@@ -61,6 +61,25 @@ fn halves_round_in_pairs_and_nothing_contracts() {
 }
 
 #[test]
+fn float8_converts_in_pairs_from_sm_89_on() {
+    for (dtype, pair) in [(DType::F8E4M3FN, "e4m3x2"), (DType::F8E5M2, "e5m2x2")] {
+        let (narrow, widen) = (format!("cvt.rn.satfinite.{pair}.f32"), format!("cvt.rn.f16x2.{pair}"));
+        let largest = dtype.float8().unwrap().largest();
+        let clamped = |sm, lanes, bound: f64| {
+            elementwise(&gpu(sm), &[DType::F32], lanes, |x| vec![x[0].max(-bound).min(bound).to(dtype)])
+        };
+        let (store, correction, clamp) = ("st.global.v2.b32", "setp.", "max.NaN.f32");
+        check(&clamped(89, 8, largest), 89, &[(&narrow, 4), (store, 1), (correction, 0), (clamp, 0)]);
+        check(&clamped(90, 8, 6.0), 90, &[(&narrow, 4), (store, 1), (correction, 0), (clamp, 8)]);
+        check(&clamped(90, 8, 1e6), 90, &[(&narrow, 4), (store, 1), (correction, 8), (clamp, 8)]);
+        check(&clamped(90, 1, 1e6), 90, &[(&narrow, 1), (correction, 1)]);
+        check(&clamped(80, 8, largest), 80, &[(&narrow, 0), (store, 1), (clamp, 8)]);
+        let widened = elementwise(&gpu(90), &[dtype], 8, |x| vec![x[0].to(DType::F32)]);
+        check(&widened, 90, &[(&widen, 4), ("cvt.f32.f16", 8), ("ld.global", 1), ("prmt", 0)]);
+    }
+}
+
+#[test]
 fn approximate_ops_are_single_instructions() {
     let entry = elementwise(&gpu(80), &[DType::F32], 4, |x| {
         x[0].builder.set_approximate(true);

@@ -3,7 +3,7 @@
 use crate::attr::keywords;
 use crate::{DType, Error, Result, Scalar, ensure};
 
-/// Which dtypes an op takes and gives. The 16-bit floats have no arithmetic: they convert, select and bitcast.
+/// Which dtypes an op takes and gives. Storage types have no arithmetic: they convert, select and bitcast.
 #[derive(Clone, Copy, PartialEq)]
 enum Rule {
     Float,
@@ -153,11 +153,11 @@ impl ScalarOp {
             return Err(Error::invalid(format!("the operands of `prims.{self}` differ in dtype: {dtype} and {other}")));
         }
         let accepted = match rule {
-            Rule::Float => dtype.is_float() && !dtype.is_half(),
-            Rule::Number => dtype != DType::Bool && !dtype.is_half(),
-            Rule::Int => dtype.is_int(),
-            Rule::Bits => !dtype.is_float(),
-            Rule::Ordered | Rule::Compare => !dtype.is_half(),
+            Rule::Float => dtype.is_float() && !dtype.is_storage(),
+            Rule::Number => dtype != DType::Bool && !dtype.is_storage(),
+            Rule::Int => dtype.is_int() && !dtype.is_storage(),
+            Rule::Bits => !dtype.is_float() && !dtype.is_storage(),
+            Rule::Ordered | Rule::Compare => !dtype.is_storage(),
             Rule::Select | Rule::Convert => true,
             Rule::Bitcast => dtype.size() == target.size() && dtype != DType::Bool && target != DType::Bool,
         };
@@ -176,6 +176,10 @@ impl ScalarOp {
         let lane = |position: usize| operands[position.min(operands.len() - 1)];
         match row.rule {
             Rule::Select => lane(if lane(0).as_bool() { 1 } else { 2 }),
+            Rule::Convert if operand == DType::U64 && result.is_float() => {
+                let x = lane(0).as_i64() as u64;
+                Scalar::Float(if result == DType::F64 { x as f64 } else { (x as f32).into() }).cast(result)
+            }
             Rule::Convert => lane(0).cast(result),
             Rule::Bitcast => Scalar::from_bits(lane(0).to_bits(operand), result),
             _ if operand.is_float() => {

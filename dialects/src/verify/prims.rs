@@ -134,7 +134,7 @@ fn check_contraction(signature: &Signature, operands: &[&TensorType], result: &T
     let alike = operands.iter().all(|operand| (operand.dtype, operand.device) == (left.dtype, result.device));
     let summed_in = if left.dtype == DType::I8 { DType::I32 } else { left.dtype.computed_as() };
     let is_rounded = result.layout.is_some() && left.dtype.is_half() && result.dtype == left.dtype;
-    let has_dtypes = alike && (left.dtype.is_float() || left.dtype == DType::I8);
+    let has_dtypes = alike && (left.dtype.is_float() && !left.dtype.is_float8() || left.dtype == DType::I8);
     signature.require(has_dtypes && (result.dtype == summed_in || is_rounded), "needs other dtypes, or one device")?;
     let in_memory = result.layout.is_some() && operands.iter().all(|operand| operand.layout.is_some()) && rank <= 3;
     signature

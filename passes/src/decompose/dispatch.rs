@@ -103,7 +103,8 @@ impl<'c> Invocation<'c> {
         let mut refusal = Error::unsupported("no ref takes these arguments");
         for (row, args) in bindings {
             let operands = operand_types(context, &args);
-            if self.namespace == "aten" && !self.is_taken_by_eager(context, &operands) {
+            let asked = row.signature.position("dtype").and_then(|position| refs::named_dtype(&args[position]));
+            if !self.is_taken_by_eager(context, &operands, asked) {
                 return Err(Error::unsupported("eager refuses these dtypes"));
             }
             let takes_default_float = !operands.is_empty()
@@ -137,8 +138,16 @@ impl<'c> Invocation<'c> {
         }
     }
 
-    fn is_taken_by_eager(&self, context: &Context, operands: &[Arc<TensorType>]) -> bool {
+    /// `asked` is the dtype that an argument names.
+    fn is_taken_by_eager(&self, context: &Context, operands: &[Arc<TensorType>], asked: Option<DType>) -> bool {
         let dtypes: Vec<DType> = operands.iter().map(|operand| operand.dtype).collect();
+        let takes_limited = |own: &[DType]| refs::takes_limited(self.name, own, &dtypes);
+        match self.namespace {
+            refs::OPAQUE => return true,
+            _ if !takes_limited(asked.as_slice()) => return false,
+            "aten" => {}
+            _ => return takes_limited(&dtypes),
+        }
         let takes = |device| refs::eager_takes(self.name, &dtypes, device);
         match context.standalone {
             // A saved program may have been traced on the other kind of device.

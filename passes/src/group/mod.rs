@@ -233,12 +233,7 @@ impl Group {
     /// The value of `dtype` whose bits the symbol `bits` holds.
     pub fn decode(&mut self, bits: Expr, dtype: DType) -> NodeId {
         let mut node = self.add(Kind::Bits(bits), &[], DType::I64);
-        let integer = match dtype {
-            DType::F16 | DType::BF16 => DType::I16,
-            DType::F32 => DType::I32,
-            DType::F64 => DType::I64,
-            _ => dtype,
-        };
+        let integer = if dtype.is_float() { dtype.bits() } else { dtype };
         for (op, dtype) in [(ScalarOp::Convert, integer), (ScalarOp::Bitcast, dtype)] {
             if self.nodes[node].dtype != dtype {
                 node = self.add(Kind::Map { op, approx: false }, &[node], dtype);

@@ -70,6 +70,14 @@ impl Parameter<'_> for Options {
     }
 }
 
+/// The dtype that an argument names, by a word or by TorchScript's number.
+pub(crate) fn named_dtype(attr: &Attr) -> Option<DType> {
+    match attr {
+        Attr::Int(code) => DType::from_c10(code.as_const()?),
+        _ => attr.as_dtype(),
+    }
+}
+
 /// An argument that does not affect the values of the results.
 pub(super) struct Ignored;
 
@@ -96,10 +104,7 @@ from_attr! {
     String => |_, attr| if let Attr::Str(text) = attr { Some(text.clone()) } else { None };
     Device => |_, attr| if let Attr::Device(device) = attr { Some(*device) } else { None };
     MemoryFormat => |_, attr| MemoryFormat::from_attr(attr);
-    DType => |_, attr| match attr {
-        Attr::Int(code) => DType::from_c10(code.as_const()?),
-        _ => attr.as_dtype(),
-    };
+    DType => |_, attr| named_dtype(attr);
     Tensor<'b> => |context, attr| if let Attr::Operand(id) = attr { Some(context.tensor(*id)) } else { None };
     Val<'b> => |context, attr| Tensor::from_attr(context, attr).map(Tensor::read);
     Operand<'b> => |context, attr| match (attr, attr.as_scalar()) {

@@ -299,7 +299,7 @@ fn times_logarithm<'b>(x: Val<'b>, y: Val<'b>, logarithm: Val<'b>) -> Val<'b> {
 pub(super) fn nextafter<'b>(from: Operand<'b>, towards: Operand<'b>) -> Val<'b> {
     let dtype = result_type(&[from, towards]);
     let [a, b] = compared([from, towards], dtype);
-    let bits = a.to(dtype).bitcast([DType::I16, DType::I32, DType::I64][dtype.size() / 4]);
+    let bits = a.to(dtype).bitcast(dtype.bits());
     let moved = (a.lt(b) ^ a.lt(0.0)).select(bits + 1, bits - 1).bitcast(dtype);
     let smallest = a.constant(Scalar::from_bits(1, dtype)).copysign(b).to(dtype);
     let next = moved.replace_where(a.eq(0.0), smallest).replace_where(a.eq(b), b.to(dtype));

@@ -103,6 +103,40 @@ const RULES: &[(Rule, &str)] = &[
     ),
 ];
 
+/// The ops that return views, or only move or make elements, for which any dtype serves.
+pub(super) const MOVEMENTS: &str = "alias detach lift lift_fresh _assert_tensor_metadata view reshape _unsafe_view
+    _reshape _reshape_alias view_as reshape_as flatten ravel unflatten squeeze unsqueeze permute transpose swapaxes
+    swapdims t mT numpy_T movedim moveaxis expand broadcast_to expand_as broadcast_tensors slice narrow select unbind
+    split unsafe_split split_with_sizes unsafe_split_with_sizes chunk unsafe_chunk diagonal unfold as_strided
+    slice_backward select_backward diagonal_backward slice_scatter select_scatter diagonal_scatter as_strided_scatter
+    full zeros ones empty empty_strided empty_permuted scalar_tensor new_full new_zeros new_empty new_ones
+    new_empty_strided full_like zeros_like empty_like ones_like fill zero clone copy contiguous _to_copy to type_as
+    convert_element_type roll repeat index _unsafe_index embedding constant_pad_nd";
+
+/// Whether eager takes a dtype that is not [general](DType::GENERAL), in a call whose operands have these dtypes.
+type LimitedRule = fn(DType, &[DType]) -> bool;
+
+/// The only ops that take such dtypes.
+const LIMITED: &[(LimitedRule, &str)] = &[
+    (|_, _| true, MOVEMENTS),
+    (|_, _| true, "isnan any all"),
+    (|_, dtypes| are_alike(dtypes), "cat concat concatenate stack eq ne"),
+    (|own, dtypes| own.is_float8() && dtypes.iter().all(|&other| other == own || other == DType::Bool), "where eye"),
+    (|own, _| own.is_float8(), "index_select"),
+    (|own, _| own.float8().is_some(), "abs index_put _unsafe_index_put _index_put_impl"),
+    (|own, dtypes| own.is_int() && are_alike(dtypes), "bitwise_and bitwise_or bitwise_xor __and__ __or__ __xor__"),
+    (|own, dtypes| own.is_int() && dtypes.iter().all(|&other| other == own || other.is_float()), "mul"),
+    (|own, dtypes| own.is_int() && dtypes == [own], "sum prod cumsum"),
+    (|own, dtypes| own.is_int() && dtypes.iter().any(|other| other.is_float()), "add sub div"),
+];
+
+/// Whether the op `name` may take or give these `dtypes`, when its operands have the dtypes `operands`.
+pub(crate) fn takes_limited(name: &str, dtypes: &[DType], operands: &[DType]) -> bool {
+    dtypes.iter().filter(|dtype| !DType::GENERAL.contains(dtype)).all(|&dtype| {
+        LIMITED.iter().any(|(rule, names)| names.split_whitespace().any(|own| own == name) && rule(dtype, operands))
+    })
+}
+
 fn are_alike(dtypes: &[DType]) -> bool {
     dtypes.windows(2).all(|pair| pair[0] == pair[1])
 }
@@ -118,20 +152,17 @@ fn has_wide_parameters(dtypes: &[DType]) -> bool {
 /// Whether eager runs the aten op `name` on tensor arguments of these dtypes, in the order of its schema.
 pub fn eager_takes(name: &str, dtypes: &[DType], device: Device) -> bool {
     let mut rules = RULES_BY_NAME.get(name).into_iter().flatten();
-    dtypes.is_empty() || rules.all(|rule| rule(dtypes, device != Device::Cpu))
+    dtypes.is_empty() || takes_limited(name, dtypes, dtypes) && rules.all(|rule| rule(dtypes, device != Device::Cpu))
 }
 
-/// Whether eager converts `value` to `dtype` to fill a tensor with. It lets a negative integer wrap into `u8`.
+/// Whether eager converts `value` to `dtype` to fill a tensor with. A negative integer may wrap into an unsigned type.
 pub(crate) fn eager_fills_with(value: Scalar, dtype: DType) -> bool {
+    let number = value.as_f64();
     match (value, dtype.int_range()) {
         _ if dtype == DType::Bool => true,
-        (Scalar::Int(value), Some((low, high))) => (if low == 0 { -high } else { low }..=high).contains(&value),
-        (_, Some((low, high))) => (low as f64..=high as f64).contains(&value.as_f64()),
-        (_, None) => !value.as_f64().is_finite() || value.as_f64().abs() <= largest_finite(dtype),
+        (Scalar::Int(value), Some((low, high))) => (if low == 0 { -high } else { low }..=high).contains(&value.into()),
+        (_, Some((low, high))) => (low as f64..=high as f64).contains(&number),
+        (_, None) if number.is_infinite() => value.cast(dtype) == value,
+        (_, None) => number.is_nan() || number.abs() <= Scalar::largest_finite(dtype),
     }
-}
-
-fn largest_finite(dtype: DType) -> f64 {
-    let infinity = Scalar::Float(f64::INFINITY).to_bits(dtype);
-    Scalar::from_bits(infinity - 1, dtype).as_f64()
 }

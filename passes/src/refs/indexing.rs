@@ -153,7 +153,7 @@ pub(super) fn scattered<'b>(
     }
     let wide = match dtype {
         _ if combine.is_none() || dtype.size() >= 4 => dtype,
-        DType::F16 | DType::BF16 => DType::F32,
+        _ if dtype.is_float() => DType::F32,
         _ => DType::I32,
     };
     let (base, updates) = (context.for_memory(base), updates.transfer(base.device()).to(dtype).to(wide));

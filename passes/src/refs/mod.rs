@@ -44,11 +44,11 @@ mod windows;
 
 use std::sync::LazyLock;
 
-pub(crate) use arguments::{Arguments, Output};
+pub(crate) use arguments::{Arguments, Output, named_dtype};
 pub(crate) use attention::MAX_QUERIES;
 pub use attention::has_few_queries;
-pub(crate) use dtypes::eager_fills_with;
 pub use dtypes::eager_takes;
+pub(crate) use dtypes::{eager_fills_with, takes_limited};
 pub(crate) use table::Strides;
 use table::{Row, Table};
 

@@ -132,16 +132,11 @@ fn logit(x: Val, eps: Option<f64>) -> Val {
     })(x)
 }
 
-/// The largest finite value of a floating-point dtype.
-pub(super) fn largest(dtype: DType) -> f64 {
-    Scalar::from_bits(Scalar::highest(dtype).to_bits(dtype) - 1, dtype).as_f64()
-}
-
 fn nan_to_num(x: Val, nan: Option<f64>, above: Option<f64>, below: Option<f64>) -> Val {
     if !x.dtype().is_float() {
         return x;
     }
-    let (wide, largest) = (widened(x), largest(x.dtype()));
+    let (wide, largest) = (widened(x), Scalar::largest_finite(x.dtype()));
     x.replace_where(wide.is_nan(), nan.unwrap_or(0.0))
         .replace_where(wide.eq(f64::INFINITY), above.unwrap_or(largest))
         .replace_where(wide.eq(f64::NEG_INFINITY), below.unwrap_or(-largest))

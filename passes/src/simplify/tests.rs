@@ -17,7 +17,7 @@ fn values(dtype: DType, accuracy: Accuracy) -> Vec<Scalar> {
     let floats = [0.0, 1e-45, 3e-39, 0.3, 1.0, 4.0, 1e13, 3e38, f64::INFINITY];
     let values: Vec<Scalar> = match dtype.int_range() {
         _ if accuracy == Accuracy::Algebraic => [1, 2, 3, 7].map(Scalar::Int).into(),
-        Some((lowest, highest)) => [0, 1, -1, 2, -3, 100, 259, lowest, highest].map(Scalar::Int).into(),
+        Some((lowest, highest)) => [0, 1, -1, 2, -3, 100, 259, lowest as i64, highest as i64].map(Scalar::Int).into(),
         None => floats.into_iter().flat_map(|x| [x, -x]).chain([f64::NAN]).map(Scalar::Float).collect(),
     };
     values.into_iter().map(|value| value.cast(dtype)).collect()

@@ -7,7 +7,7 @@ use primfuse_dialects::{Cursor, DType, Device, Error, Expr, Layout, Location, Re
 /// PyTorch writes source positions after `#`. The other kind is what test files use.
 const COMMENTS: &[&str] = &["#", "//"];
 
-const DTYPES: [(&str, DType); 10] = [
+const DTYPES: [(&str, DType); 16] = [
     ("Bool", DType::Bool),
     ("Byte", DType::U8),
     ("Char", DType::I8),
@@ -18,6 +18,12 @@ const DTYPES: [(&str, DType); 10] = [
     ("BFloat16", DType::BF16),
     ("Float", DType::F32),
     ("Double", DType::F64),
+    ("UInt16", DType::U16),
+    ("UInt32", DType::U32),
+    ("UInt64", DType::U64),
+    ("Float8_e4m3fn", DType::F8E4M3FN),
+    ("Float8_e5m2", DType::F8E5M2),
+    ("Float8_e8m0fnu", DType::F8E8M0FNU),
 ];
 
 pub(super) struct Graph<'t> {

@@ -93,7 +93,7 @@ impl Generator {
         let dropped = if self.one_in(3) { self.dim(x) } else { 0 };
         let extent = |extent: &Expr| if self.one_in(5) { Expr::ONE } else { extent.clone() };
         let shape = x.ty.shape[dropped..].iter().map(extent).collect();
-        let dtype = if self.one_in(6) { self.pick(DType::ALL) } else { x.ty.dtype };
+        let dtype = if self.one_in(6) { self.pick(DType::GENERAL) } else { x.ty.dtype };
         self.input(dtype, shape)
     }
 
@@ -107,7 +107,7 @@ impl Generator {
             shape.push(if extent >= MIN_SIZE && self.one_in(4) { self.symbol(extent) } else { extent.into() });
         }
         self.random.shuffle(&mut shape);
-        let dtypes = if self.one_in(2) { &[DType::F32, DType::F32, DType::BF16] } else { DType::ALL };
+        let dtypes = if self.one_in(2) { &[DType::F32, DType::F32, DType::BF16] } else { DType::GENERAL };
         let dtype = self.pick(dtypes);
         self.input(dtype, shape)
     }

@@ -73,7 +73,7 @@ impl Generator {
     }
 
     fn convert(&mut self, x: &Var) -> Option<Var> {
-        let (dtype, mut x) = (self.pick(DType::ALL), x.clone());
+        let (dtype, mut x) = (self.pick(DType::GENERAL), x.clone());
         if !dtype.is_float() {
             self.require_exact(&[&x])?;
         }

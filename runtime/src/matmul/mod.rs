@@ -37,7 +37,7 @@ pub(crate) struct Matmul {
 impl Matmul {
     /// Whether a library multiplies factors of `dtype` into `result_dtype`, on a GPU or else on the CPU.
     pub(crate) fn is_supported(dtype: DType, result_dtype: DType, on_gpu: bool) -> bool {
-        let is_float = dtype.is_float() && (on_gpu || !dtype.is_half());
+        let is_float = matches!(dtype, DType::F32 | DType::F64) || (on_gpu && dtype.is_half());
         is_float && [dtype, dtype.computed_as()].contains(&result_dtype)
     }
 

@@ -15,7 +15,7 @@ use crate::{Failure, Result};
 pub(super) type FileResult<T> = Result<T, Box<dyn Error>>;
 
 /// Each dtype in safetensors, and its kind in NumPy if it has one.
-pub(super) const DTYPES: [(DType, Dtype, Option<TypeChar>); 10] = [
+pub(super) const DTYPES: [(DType, Dtype, Option<TypeChar>); 16] = [
     (DType::Bool, Dtype::BOOL, Some(TypeChar::Bool)),
     (DType::U8, Dtype::U8, Some(TypeChar::Uint)),
     (DType::I8, Dtype::I8, Some(TypeChar::Int)),
@@ -26,6 +26,12 @@ pub(super) const DTYPES: [(DType, Dtype, Option<TypeChar>); 10] = [
     (DType::BF16, Dtype::BF16, None),
     (DType::F32, Dtype::F32, Some(TypeChar::Float)),
     (DType::F64, Dtype::F64, Some(TypeChar::Float)),
+    (DType::U16, Dtype::U16, Some(TypeChar::Uint)),
+    (DType::U32, Dtype::U32, Some(TypeChar::Uint)),
+    (DType::U64, Dtype::U64, Some(TypeChar::Uint)),
+    (DType::F8E4M3FN, Dtype::F8_E4M3, None),
+    (DType::F8E5M2, Dtype::F8_E5M2, None),
+    (DType::F8E8M0FNU, Dtype::F8_E8M0, None),
 ];
 
 /// Writes `outputs` in the format that the extension of `path` names.
@@ -61,7 +67,12 @@ fn to_npy(tensor: &Tensor) -> FileResult<Vec<u8>> {
         DType::I32 => write::<i32>(tensor),
         DType::I64 => write::<i64>(tensor),
         DType::F16 => write::<half::f16>(tensor),
-        DType::BF16 => Err("NumPy has no bf16: use .safetensors".into()),
+        DType::U16 => write::<u16>(tensor),
+        DType::U32 => write::<u32>(tensor),
+        DType::U64 => write::<u64>(tensor),
+        dtype @ (DType::BF16 | DType::F8E4M3FN | DType::F8E5M2 | DType::F8E8M0FNU) => {
+            Err(format!("NumPy has no {dtype}: use .safetensors").into())
+        }
         DType::F32 => write::<f32>(tensor),
         DType::F64 => write::<f64>(tensor),
     }

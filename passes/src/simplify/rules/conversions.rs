@@ -25,8 +25,9 @@ fn loses_nothing([first, middle, last]: [DType; 3]) -> bool {
     first.fits_in(middle) || first.is_int() && middle.is_int() && last.is_int() && last.size() <= middle.size()
 }
 
+/// Rounding to 8 bits is quantisation, which a program does on purpose.
 fn only_rounds(dtypes: [DType; 3]) -> bool {
-    dtypes.iter().all(|dtype| dtype.is_float())
+    dtypes.iter().all(|dtype| dtype.is_float()) && !dtypes[1].is_float8()
 }
 
 /// Goes from the first dtype of two such ops straight to the last, where `allowed`.
