@@ -44,7 +44,7 @@ def trace(function: Callable[..., Any], args: Sequence[object], dynamic: bool = 
     torch.compiler.reset()
     with backward_graphs_at_once(), contextlib.suppress(TracedError):
         torch.compile(function, backend=backend, dynamic=dynamic)(*args)
-    return [graph.program.explain().ir("aten") for graph in graphs]
+    return [piece.program().explain().ir("aten") for graph in graphs for _, piece in graph.code.pieces()]
 
 
 def on_gpu(text: str) -> str:

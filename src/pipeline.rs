@@ -1,7 +1,7 @@
 //! The passes in their order, from an aten function to a plan.
 
 use primfuse_dialects::{CpuTarget, Device, Function, GpuTarget, Module, Plan, Target, Targets};
-use primfuse_passes::{Pass, PassManager, Refusal, plan};
+use primfuse_passes::{KeptCall, Pass, PassManager, Refusal, plan};
 
 use crate::fork::delaying_forks;
 use crate::{Engine, Options, Result};
@@ -10,6 +10,7 @@ use crate::{Engine, Options, Result};
 pub(crate) struct Stages {
     pub aten: Module,
     pub prims: Module,
+    pub kept_calls: Vec<KeptCall>,
     pub fused: Module,
     pub refusals: Vec<Refusal>,
     pub scheduled: Module,
@@ -53,7 +54,7 @@ pub(crate) fn lower_for(
     let fused = run(Pass::Fuse, &prims, "fused")?;
     let scheduled = run(Pass::Schedule, &fused, "scheduled")?;
     let plan = plan(&scheduled, &manager.targets)?;
-    Ok(Stages { aten, prims, fused, refusals: manager.refusals, scheduled, plan })
+    Ok(Stages { aten, prims, kept_calls: manager.kept_calls, fused, refusals: manager.refusals, scheduled, plan })
 }
 
 /// The plan that has the host run each op of `function`.

@@ -51,15 +51,25 @@ pub(crate) fn op_counter(name: &str) -> Arc<Counter> {
     delaying_forks(|| op_counters().entry(name.into()).or_default().clone())
 }
 
+/// The namespace of the calls in which the host only chooses among, or repeats, programs that are compiled too.
+const BODIES_NAMESPACE: &str = "compiled.";
+
+/// Whether the call of this name leaves no computing to the host.
+pub fn runs_bodies(name: &str) -> bool {
+    name.starts_with(BODIES_NAMESPACE)
+}
+
 /// An opaque op's name as users know it. The namespace `python` only marks how PyTorch's host makes the call.
 pub fn op_label(name: &str) -> &str {
-    let name = name.strip_prefix("python.").unwrap_or(name);
+    let name = name.strip_prefix("python.").or(name.strip_prefix(BODIES_NAMESPACE)).unwrap_or(name);
     name.strip_suffix(".default").unwrap_or(name)
 }
 
 /// Counts an opaque op that a host ran for the interpreter. A [`Variant`](crate::Variant) counts its own.
 pub fn count_opaque_call(name: &str) {
-    op_counter(op_label(name)).add(1);
+    if !runs_bodies(name) {
+        op_counter(op_label(name)).add(1);
+    }
 }
 
 /// Counts the launches of a saved program, which runs without this crate.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use primfuse_dialects::{Function, Plan};
+use primfuse_passes::KeptCall;
 use primfuse_runtime::{Executable, Host, Outcome};
 
 use crate::stats::{self, Counter};
@@ -25,6 +26,7 @@ pub struct Variant {
     executable: Executable,
     /// The counter of each opaque op, and how often one call runs that op.
     opaque_ops: Vec<(Arc<Counter>, usize)>,
+    kept_calls: Vec<KeptCall>,
     attachment: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
@@ -32,12 +34,16 @@ impl Variant {
     pub(crate) fn compile(function: &Function, options: &Options, assumptions: Assumptions) -> Result<Self> {
         let mut function = function.clone();
         function.sizes.symbols.iter_mut().zip(&assumptions.hints).for_each(|((_, hint), value)| *hint = *value);
-        let plan = match options.engine {
-            Engine::Host => pipeline::plan_for_host(function)?,
-            _ => pipeline::lower(function, options, &assumptions.misaligned_inputs, dump::dumper())?.plan,
+        let (plan, kept_calls) = match options.engine {
+            Engine::Host => (pipeline::plan_for_host(function)?, Vec::new()),
+            _ => {
+                let stages = pipeline::lower(function, options, &assumptions.misaligned_inputs, dump::dumper())?;
+                (stages.plan, stages.kept_calls)
+            }
         };
         let mut calls = BTreeMap::new();
-        plan.calls.iter().for_each(|opaque| *calls.entry(stats::op_label(&opaque.call.name)).or_default() += 1);
+        let names = plan.calls.iter().map(|opaque| &*opaque.call.name).filter(|name| !stats::runs_bodies(name));
+        names.for_each(|name| *calls.entry(stats::op_label(name)).or_default() += 1);
         let opaque_ops = calls.into_iter().map(|(name, count)| (stats::op_counter(name), count)).collect();
         let executable = if options.engine == Engine::Simulator {
             Executable::simulated(plan)?
@@ -46,12 +52,18 @@ impl Variant {
             // SAFETY: the scheduler made the entries, and each kernel was generated from one of the same structure.
             unsafe { Executable::new(plan, kernels) }?
         };
-        Ok(Self { assumptions, executable, opaque_ops, attachment: OnceLock::new() })
+        Ok(Self { assumptions, executable, opaque_ops, kept_calls, attachment: OnceLock::new() })
     }
 
     /// What a call does.
     pub fn plan(&self) -> &Plan {
         self.executable.plan()
+    }
+
+    /// The calls that no ref served, and why.
+    #[doc(hidden)]
+    pub fn kept_calls(&self) -> &[KeptCall] {
+        &self.kept_calls
     }
 
     /// A place for what a host prepares once for this plan, such as the arguments of its opaque ops.

@@ -15,7 +15,7 @@ mod schedule;
 mod simplify;
 mod torchscript;
 
-pub use decompose::{Argument, Lowerings, decompose, has_ref, infer};
+pub use decompose::{Argument, KeptCall, Lowerings, decompose, has_ref, infer};
 pub use eager::ConvolutionLibrary;
 pub use fuse::{Fused, Refusal, fuse};
 pub use layouts::{best_saved_channels_last, choose_layouts};

@@ -5,8 +5,9 @@ use std::sync::Once;
 use primfuse_dialects::{Error, Function, FunctionKind, Module, OpKind, Result, Stage, Targets};
 use primfuse_dialects::{ensure, interrupt, verify};
 
+use crate::decompose::decompose_noting;
 use crate::fuse::fuse_with;
-use crate::{Lowerings, Refusal, Scheduling, choose_layouts, decompose, has_ref, overlap, schedule, simplify};
+use crate::{KeptCall, Lowerings, Refusal, Scheduling, choose_layouts, has_ref, overlap, schedule, simplify};
 
 /// Builds all that the passes otherwise build at its first use: the refs, the rewrite rules, and egg's clock.
 pub fn initialize() {
@@ -20,7 +21,7 @@ pub fn initialize() {
 /// A rewrite of a whole module.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pass {
-    /// See [`decompose`].
+    /// See [`decompose`](crate::decompose()).
     Decompose,
     /// See [`choose_layouts`].
     Layouts,
@@ -101,13 +102,24 @@ pub struct PassManager {
     pub verify_each: bool,
     /// The fusions that were refused, and why.
     pub refusals: Vec<Refusal>,
+    /// The calls that no ref served, and why.
+    pub kept_calls: Vec<KeptCall>,
 }
 
 impl PassManager {
     /// Eager's numerics and aligned inputs, with every pass verified.
     pub fn new(targets: Targets) -> Self {
-        let (lowerings, fast_math, misaligned_inputs, donated_inputs, refusals) = Default::default();
-        Self { targets, lowerings, fast_math, misaligned_inputs, donated_inputs, verify_each: true, refusals }
+        let (lowerings, fast_math, misaligned_inputs, donated_inputs, refusals, kept_calls) = Default::default();
+        Self {
+            targets,
+            lowerings,
+            fast_math,
+            misaligned_inputs,
+            donated_inputs,
+            verify_each: true,
+            refusals,
+            kept_calls,
+        }
     }
 
     /// Applies one pass.
@@ -118,7 +130,7 @@ impl PassManager {
         ensure!(applies, "cannot {verb} a program that is already fused");
         let scheduled = |wanted| schedule(module, &self.targets, &self.misaligned_inputs, wanted);
         let result = match pass {
-            Pass::Decompose => decompose(module.main()?, &self.lowerings)?.into(),
+            Pass::Decompose => decompose_noting(module.main()?, &self.lowerings, &mut self.kept_calls)?.into(),
             Pass::Layouts => choose_layouts(module.main()?, self.lowerings.convolutions)?.into(),
             Pass::Simplify => simplify(module.main()?, self.fast_math)?.into(),
             Pass::Fuse => {

@@ -21,6 +21,7 @@ __all__ = [
     "load",
     "make_traced",
     "prims",
+    "replace_inductor",
     "reset_stats",
     "stats",
 ]
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from ._capture.backend import backend
     from ._capture.executors import execute, make_traced
     from ._capture.explain import Report, explain
+    from ._capture.inductor import replace_inductor
     from ._capture.kernel import Kernel
     from ._export.export import export
     from ._export.saved import SavedProgram, load
@@ -45,6 +47,7 @@ else:
         "export": "._export.export",
         "load": "._export.saved",
         "make_traced": "._capture.executors",
+        "replace_inductor": "._capture.inductor",
     }
 
     def __getattr__(name: str) -> object:

@@ -18,4 +18,4 @@ class OverlapError(Error):
 
 
 class FallbackWarning(UserWarning):
-    """PyTorch runs a whole graph, because primfuse could not compile it."""
+    """PyTorch runs a graph, a body of code or a costly op, because primfuse could not compile it."""

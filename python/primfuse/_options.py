@@ -27,6 +27,8 @@ class Options:
     """Allows rewrites that change results, such as reassociation and dropped roundings."""
     cuda_graphs: bool = False
     """Records each graph as a CUDA graph and replays it."""
+    eager_random: bool = False
+    """Has PyTorch draw all random numbers, so that a seed gives eager's."""
     simulate: bool = False
     """Runs CPU tensors through the GPU's schedules, in the simulator. Slow: for testing without a GPU."""
 
@@ -45,7 +47,7 @@ class Options:
         return cls(**chosen)
 
     def settings(self) -> "Settings":
-        return Settings(engine="simulator" if self.simulate else "native", fast_math=self.fast_math)
+        return Settings("simulator" if self.simulate else "native", self.fast_math, self.eager_random)
 
 
 def is_strict() -> bool:
@@ -60,6 +62,7 @@ class Settings:
     engine: str = "native"
     """Or "simulator", "interpreter" or "pytorch"."""
     fast_math: bool = False
+    eager_random: bool = False
     deterministic: bool = dataclasses.field(default_factory=torch.are_deterministic_algorithms_enabled)
     defaults_to_float32: bool = dataclasses.field(default_factory=lambda: torch.get_default_dtype() == torch.float32)
     has_cudnn: bool = dataclasses.field(default_factory=lambda: bool(torch.backends.cudnn.enabled))

@@ -9,7 +9,9 @@ BUILD_ID: str | None
 
 class Program:
     @staticmethod
-    def from_fx(graph: Graph, settings: Settings) -> Program: ...
+    def from_fx(
+        graph: Graph, settings: Settings, on_kept_call: Callable[[str, str], None] | None = None
+    ) -> Program: ...
     @staticmethod
     def from_text(text: str, settings: Settings) -> Program: ...
     @staticmethod

@@ -67,7 +67,8 @@ impl PreparedCall {
     pub fn new(py: Python, call: &Call, sizes: &[(Expr, SizeId)]) -> PyResult<Self> {
         let argument = |attr| Argument::new(py, attr, sizes);
         let mut args: Vec<_> = call.args.iter().map(argument).collect::<PyResult<_>>()?;
-        let function = if call.name.starts_with(PYTHON_NAMESPACE) && !args.is_empty() {
+        let is_python = call.name.starts_with(PYTHON_NAMESPACE) || primfuse::runs_bodies(&call.name);
+        let function = if is_python && !args.is_empty() {
             args.remove(0)
         } else {
             Argument::Constant(Torch::get(py)?.module.call_method1(py, "find_operator", (&*call.name,))?)

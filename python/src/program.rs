@@ -23,6 +23,7 @@ pub struct Settings<'py> {
     engine: String,
     pub fast_math: bool,
     pub deterministic: bool,
+    eager_random: bool,
     defaults_to_float32: bool,
     has_cudnn: bool,
     convolves_in_tf32: bool,
@@ -36,6 +37,7 @@ impl Settings<'_> {
     pub fn lowerings(&self) -> Result<Lowerings> {
         let mut lowerings = lowerings::from_python(&self.lowerings)?;
         lowerings.deterministic = self.deterministic;
+        lowerings.eager_random = self.eager_random;
         lowerings.has_other_default_float = !self.defaults_to_float32;
         lowerings.multiplies_in_tf32 = self.multiplies_in_tf32;
         lowerings.convolutions = ConvolutionLibrary {
@@ -58,16 +60,20 @@ pub struct Program {
     interpreted: Option<Function>,
     /// Set once the compiler has failed: the same function, for PyTorch to run op by op.
     fallback: OnceLock<primfuse::Program>,
+    /// Called with the FX node and the reason of each call that a new variant leaves to PyTorch.
+    on_kept_call: Option<Py<PyAny>>,
 }
 
 #[pymethods]
 impl Program {
     #[staticmethod]
+    #[pyo3(signature = (graph, settings, on_kept_call = None))]
     fn from_fx(
         #[pyo3(from_py_with = fork::extract)] graph: Graph,
         #[pyo3(from_py_with = fork::extract)] settings: Settings,
+        on_kept_call: Option<Py<PyAny>>,
     ) -> Result<Self> {
-        interruptible(|| Self::new(graph.function()?, graph.constants, &settings))
+        interruptible(|| Ok(Self { on_kept_call, ..Self::new(graph.function()?, graph.constants, &settings)? }))
     }
 
     /// Reads the IR's own text.
@@ -132,7 +138,7 @@ impl Program {
     /// Compiles, and returns whether that made any kernel, and the name and place of each op left to PyTorch.
     fn coverage(&self, py: Python) -> Result<(bool, Vec<(String, String)>)> {
         let Some(variant) = self.first_variant(py)? else { return Ok((false, Vec::new())) };
-        let calls = variant.plan().calls.iter();
+        let calls = variant.plan().calls.iter().filter(|opaque| !primfuse::runs_bodies(&opaque.call.name));
         let opaque = calls.map(|opaque| (primfuse::op_label(&opaque.call.name).into(), opaque.location.to_string()));
         Ok((!variant.plan().entries.is_empty(), opaque.collect()))
     }
@@ -152,7 +158,14 @@ impl Program {
         (options.fast_math, options.engine, options.lowerings) = (settings.fast_math, engine, lowerings);
         options.donated_inputs.extend(&settings.donated_inputs);
         let program = primfuse::Program::new(function, options)?;
-        Ok(Self { program, constants, strict: settings.strict, interpreted, fallback: OnceLock::new() })
+        Ok(Self {
+            program,
+            constants,
+            strict: settings.strict,
+            interpreted,
+            fallback: OnceLock::new(),
+            on_kept_call: None,
+        })
     }
 
     /// `None` if the compiler has failed, and PyTorch runs the function.
@@ -194,9 +207,20 @@ impl Program {
         }
     }
 
+    fn report_kept_calls(&self, py: Python, variant: &Variant) -> Result<()> {
+        let Some(report) = &self.on_kept_call else { return Ok(()) };
+        for kept in variant.kept_calls() {
+            report.call1(py, (kept.location.node.as_deref(), &kept.reason))?;
+        }
+        Ok(())
+    }
+
     /// Compiles a variant; or, if that fails, warns once and leaves this and later calls to PyTorch.
     fn specialize(&self, py: Python, program: &primfuse::Program, assumptions: Assumptions) -> Result<()> {
-        let Err(failure) = interruptible(|| Ok(py.detach(|| program.specialize(assumptions))))? else { return Ok(()) };
+        let failure = match interruptible(|| Ok(py.detach(|| program.specialize(assumptions))))? {
+            Ok(variant) => return self.report_kept_calls(py, &variant),
+            Err(failure) => failure,
+        };
         if self.strict || program.options().engine == Engine::Host {
             return Err(failure.into());
         }

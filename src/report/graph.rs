@@ -8,7 +8,7 @@ use primfuse_dialects::{
 };
 
 use crate::pipeline::Stages;
-use crate::{Result, op_label};
+use crate::{Result, op_label, runs_bodies};
 
 /// One launch or opaque op.
 pub(super) struct Node {
@@ -20,7 +20,8 @@ pub(super) struct Node {
 
 pub(super) enum Work {
     Launch { kernels: Vec<String>, ops: String, schedule: String, bytes_read: i64, bytes_written: i64 },
-    Opaque { name: String, reason: &'static str },
+    Opaque { name: String, reason: String },
+    Bodies { name: String },
 }
 
 impl Node {
@@ -28,6 +29,7 @@ impl Node {
         match &self.work {
             Work::Launch { kernels, .. } => format!("kernel {}", kernels.join(" + ")),
             Work::Opaque { name, .. } => format!("PyTorch runs {name}"),
+            Work::Bodies { name } => format!("{name} calls compiled bodies"),
         }
     }
 
@@ -38,7 +40,8 @@ impl Node {
                 ("schedule", schedule.clone()),
                 ("bytes", format!("{bytes_read} read, {bytes_written} written")),
             ],
-            Work::Opaque { reason, .. } => vec![("reason", (*reason).into())],
+            Work::Opaque { reason, .. } => vec![("reason", reason.clone())],
+            Work::Bodies { .. } => Vec::new(),
         };
         details.extend(self.location.is_known().then(|| ("source", self.location.to_string())));
         details
@@ -52,13 +55,21 @@ pub(super) fn nodes(stages: &Stages) -> Result<Vec<Node>> {
     let kernels: HashMap<_, _> = kernels.collect();
     let mut bases: Vec<usize> = (0..program.types.len()).collect();
     let mut writers: Vec<BTreeSet<usize>> = vec![BTreeSet::new(); program.types.len()];
+    let kept = stages.kept_calls.iter();
+    let reasons: HashMap<_, _> = kept.map(|kept| ((&kept.name, kept.location.to_string()), &*kept.reason)).collect();
     let mut nodes = Vec::new();
     for op in &program.body.ops {
         interrupt::checkpoint();
         let (work, read, written): (_, Vec<Value>, Vec<Value>) = match &op.kind {
             OpKind::Host(HostOp::Launch { members }) => launch(program, op, members, &kernels),
             OpKind::Aten(call) => {
-                let work = Work::Opaque { name: op_label(&call.name).into(), reason: reason(program, op, &call.name) };
+                let name = op_label(&call.name).into();
+                let reason = reasons.get(&(&call.name, op.location.to_string())).copied();
+                let reason = match primfuse_passes::has_ref(op_label(&call.name)) {
+                    true => reason.unwrap_or("its ref leaves this call to PyTorch").into(),
+                    false => "it has no ref".into(),
+                };
+                let work = if runs_bodies(&call.name) { Work::Bodies { name } } else { Work::Opaque { name, reason } };
                 (work, op.operands.to_vec(), op.results.to_vec())
             }
             OpKind::Prim(Prim::AsStrided) => {
@@ -79,16 +90,6 @@ pub(super) fn nodes(stages: &Stages) -> Result<Vec<Node>> {
         nodes.push(Node { work, location: op.location.clone(), sources });
     }
     Ok(nodes)
-}
-
-fn reason(program: &Function, op: &Op, name: &str) -> &'static str {
-    if !primfuse_passes::has_ref(op_label(name)) {
-        "it has no ref"
-    } else if op.operands.iter().chain(&op.results).any(|&value| *program.ty(value) == Type::Object) {
-        "it works on something that only PyTorch understands, such as a complex tensor or a size that depends on data"
-    } else {
-        "its ref leaves this call to PyTorch"
-    }
 }
 
 /// The launch's description, and the tensors that it reads and writes.

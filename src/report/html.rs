@@ -57,7 +57,7 @@ fn graph(html: &mut String, nodes: &[Node]) -> fmt::Result {
             let next = (210 + hues.len() * HUE_STEP) % 360;
             format!("hsl({} 65% 48%)", hues.entry(kernels).or_insert(next))
         }
-        Work::Opaque { .. } => "gray".into(),
+        Work::Opaque { .. } | Work::Bodies { .. } => "gray".into(),
     });
     let colours: Vec<String> = colours.collect();
     let middle = |position: usize| position * ROW_HEIGHT + ROW_HEIGHT / 2;

@@ -65,11 +65,11 @@ impl Report {
     }
 
     fn summary(&self) -> String {
-        let launches = self.nodes.iter().filter(|node| matches!(node.work, Work::Launch { .. })).count();
+        let count = |is_counted: fn(&Work) -> bool| self.nodes.iter().filter(|node| is_counted(&node.work)).count();
         let counts = [
-            ("launches", launches),
+            ("launches", count(|work| matches!(work, Work::Launch { .. }))),
             ("distinct kernels", self.stages.plan.entries.len()),
-            ("ops left to PyTorch", self.nodes.len() - launches),
+            ("ops left to PyTorch", count(|work| matches!(work, Work::Opaque { .. }))),
             ("fusions refused", self.stages.refusals.len()),
         ];
         counts.map(|(what, count)| format!("{what}: {count}")).join(", ")

@@ -25,13 +25,17 @@ class Place:
 
 
 PLACES = [Place("cpu", "cpu"), Place("simulator", "cpu"), Place("cuda", "cuda")]
+# What reads and checks sizes that depend on data, on the host.
+BOOKKEEPING = {"eq", "ge", "le", "sym_sum", "aten._assert_scalar", "aten._local_scalar_dense"}
+BOOKKEEPING |= {"aten.sym_size.int", "aten.sym_storage_offset"}
 
 
-def check(place, fn, *args, launches=None, left=(), exact=False, compiled=None):
+def check(place, fn, *args, launches=None, left=(), ignored=(), exact=False, compiled=None):
     """Runs `fn` on copies of `args`, with a backward pass if any requires a gradient.
 
     `launches` is how many kernels a call launches, or a range of counts; by default, at least one. `left` names every
-    op that PyTorch runs. With `exact`, floats must equal eager's. `compiled` stands in for a fresh compilation.
+    op that PyTorch runs, but for those `ignored`. With `exact`, floats must equal eager's. `compiled` stands in for a
+    fresh compilation.
     """
     compiled = compiled or place.compile(fn)
     expected, expected_sharing = observe(fn, relocate(args, place.device))
@@ -44,7 +48,7 @@ def check(place, fn, *args, launches=None, left=(), exact=False, compiled=None):
         assert len(actual) == len(expected)
         for position, (got, want) in enumerate(zip(actual, expected, strict=True)):
             assert_same(got, want, None if exact else wide[position])
-        assert set(counts.fallback_ops) == set(left), counts
+        assert set(counts.fallback_ops) - set(ignored) == set(left), counts
         allowed = range(1, 1 << 30) if launches is None else [launches] if isinstance(launches, int) else launches
         assert counts.kernels_launched in allowed, counts
     assert counts.kernels_compiled == 0

@@ -47,7 +47,7 @@ EXCEPTIONS = [
     Excuse(
         "non-finite inputs", "eager's own vector and scalar code differ", r".*(shrink|elu|hardtanh|relu6)", "-gradient-"
     ),
-    Excuse("non-finite inputs", "eager leaves the result undefined", r"searchsorted|bucketize|.*_polynomial_.*"),
+    Excuse("non-finite inputs", "eager leaves the result undefined", r"searchsorted|bucketize|mode|.*_polynomial_.*"),
     Excuse("all", "it compiles CUDA C of its own, outside any graph", ops=r"jiterator.*"),
     Excuse(
         "fallback",
@@ -69,7 +69,12 @@ EXCEPTIONS = [
     Excuse("fallback", "it is rare, and has no ref", r"nn\.functional\.batch_norm", "-torchscript-", r"\.batch_norm$"),
     Excuse("fallback", "a zero tensor has no memory", detail=r"_efficientzerotensor"),
     Excuse("fallback", "a trace copies a list of indices to the GPU", "__getitem__", "torchscript-cuda", r"\.to$"),
-    Excuse("fallback", "it sorts", ops=r"(arg|m)?sort|topk|kthvalue|mode|.*median|.*quantile|isin"),
+    Excuse("ties", "eager promises no order among equal elements", ops=r"topk|kthvalue|(nan)?median|mode"),
+    Excuse(
+        "fallback",
+        "it sorts a long row, or an empty one",
+        ops=r"(arg|m)?sort|topk|kthvalue|mode|.*median|.*quantile|isin",
+    ),
     Excuse(
         "fallback",
         "a shape, or a number on the host, depends on data",
@@ -91,7 +96,7 @@ EXCEPTIONS = [
     Excuse(
         "fallback",
         "it is rare, and has no ref",
-        detail=r"airy_ai|logcumsumexp|hash_tensor|pdist|cdist_backward|embedding_renorm|grid_sampler(_3d|_2d_backward|$)"
+        detail=r"airy_ai|hash_tensor|pdist|cdist_backward|embedding_renorm|grid_sampler(_3d|_2d_backward|$)"
         r"|upsample_\w+_aa",
     ),
     Excuse("fallback", "eager counts integers between float bounds in its own way", ops="arange", cases="int"),

@@ -100,7 +100,7 @@ def test_what_others_see_keeps_eagers_strides(place):
         first = F.conv2d(x * 2, weight, padding=1)
         second = F.conv2d(first.relu().flatten(2).view(x.shape)[:, :, 1:], weight)
         total += first
-        return first, first[:, 2:].transpose(1, 2), second.sort(1).values
+        return first, first[:, 2:].transpose(1, 2), second.flatten().sort().values
 
     check(place, shown, half(2, 8, 6, 6), half(8, 8, 3, 3), half(2, 8, 6, 6), left=[FORWARD, "aten.sort"])
 

@@ -59,9 +59,9 @@ def run_tool(tmp_path, monkeypatch):
     return run
 
 
-@pages_with(lambda page: blocks(page, "python"))
+@pages_with(lambda page: blocks(page, "python") and page.name != "recipes.md")
 def test_python(page, tmp_path, monkeypatch):
-    """A page's blocks run in order, and may take a `model` and its input `x` for granted."""
+    """A page's blocks run in order, and may take a `model` and its input `x` for granted. Recipes run apart."""
     monkeypatch.chdir(tmp_path)
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
     names = {"__name__": "example", "torch": torch, "primfuse": primfuse, "model": model, "x": torch.randn(4, 8)}

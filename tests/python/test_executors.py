@@ -89,7 +89,7 @@ def test_an_opaque_op_in_the_middle(device, executor, launches):
     def fn(x):
         return (x + 1).sort().values * 2
 
-    x = torch.randn(3, 7, device=device)
+    x = torch.randn(3, 200, device=device)
     with warnings.catch_warnings():
         warnings.simplefilter("error", primfuse.FallbackWarning)
         assert_same(primfuse.make_traced(fn)(x, executor=executor), fn(x))
@@ -98,7 +98,7 @@ def test_an_opaque_op_in_the_middle(device, executor, launches):
 
 def test_strict_refuses_an_opaque_op():
     with pytest.raises(primfuse.UnsupportedError, match=r"aten\.sort"):
-        primfuse.make_traced(lambda x: (x + 1).sort())(torch.randn(5), executor="strict")
+        primfuse.make_traced(lambda x: (x + 1).sort())(torch.randn(200), executor="strict")
 
 
 def test_strict_takes_random_ops(device):
@@ -115,7 +115,7 @@ def test_results_whose_shapes_depend_on_data(device):
 
 
 def test_one_warning_when_nothing_is_compiled():
-    traced, x = primfuse.make_traced(lambda x: x.sort().values), torch.randn(5)
+    traced, x = primfuse.make_traced(lambda x: x.sort().values), torch.randn(200)
     with pytest.warns(primfuse.FallbackWarning, match=r"aten\.sort") as caught:
         results = [traced(x), traced(x)]
     assert len(caught) == 1

@@ -20,14 +20,15 @@ def line_of(text):
 
 @pytest.fixture
 def report():
-    return primfuse.explain(program, torch.randn(40, 8), torch.randn(8, 32))
+    return primfuse.explain(program, torch.randn(40, 8), torch.randn(8, 160))
 
 
 def test_the_text_lists_kernels_fallbacks_and_refusals(report):
     text = str(report)
-    assert f"PyTorch runs aten.sort\n        reason   it has no ref\n        source   {line_of('sort')}" in text
+    reason = "it orders more than 128 elements"
+    assert f"PyTorch runs aten.sort\n        reason   {reason}\n        source   {line_of('sort')}" in text
     assert "reduce max" in text
-    assert "5120 read, 5120 written" in text
+    assert "25600 read, 25600 written" in text
     assert f"not fused at {line_of('sum')}" in text
 
 

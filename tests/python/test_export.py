@@ -268,7 +268,7 @@ def test_a_fault_names_its_line(saved):
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (Function(lambda x: x.sort().values), r"test_export.py:\d+ .*cannot export `aten.sort"),
+        (Function(lambda x: x.repeat(1, 50).sort().values), r"test_export.py:\d+ .*cannot export `aten.sort"),
         (Function(lambda x: x.nonzero()), r"test_export.py:\d+ .*cannot export `aten.nonzero"),
         (Function(lambda x: x.add_(1)), "cannot export a module that updates `args_0`"),
         (torch.nn.BatchNorm1d(4), "updates `running_mean`; is it in eval"),

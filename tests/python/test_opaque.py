@@ -46,7 +46,7 @@ def test_an_op_with_several_results(place):
         values, positions = (x * 2).sort(dim=0, descending=True)
         return values + positions
 
-    check(place, fn, torch.randn(7, 5), launches=2, left=["aten.sort"])
+    check(place, fn, torch.randn(200, 5), launches=2, left=["aten.sort"])
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -62,7 +62,7 @@ def test_a_custom_op_that_mutates(place):
         double_(y)
         return y - x
 
-    check(place, fn, torch.randn(9), left=["auto_functionalized_v2"])
+    check(place, fn, torch.randn(9), left=["primfuse_test.double_"])
 
 
 def test_complex_tensors(place):
@@ -78,14 +78,6 @@ def test_a_shape_that_depends_on_data(device):
 
     x = torch.randn(50, device=device)
     torch.testing.assert_close(torch.compile(fn, backend="primfuse", fullgraph=True)(x), fn(x))
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-def test_a_higher_order_op(place, sign):
-    def fn(x):
-        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1
-
-    check(place, fn, torch.rand(6) * sign, left=["cond"])
 
 
 def test_an_error_in_pytorch_keeps_its_type(device):

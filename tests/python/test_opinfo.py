@@ -182,6 +182,8 @@ def check_sample(case, sample):
         return False
     if case.excused("non-finite inputs") and not all(x.isfinite().all() for x in inputs):
         return False
+    if case.excused("ties") and inputs[0].nan_to_num().unique().numel() < inputs[0].numel():
+        return False
     try:
         expected = observe(function, inputs, case)
         if not expected[0]:  # It gives no tensor.

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import primfuse
 
@@ -137,3 +138,33 @@ def test_a_random_factorisation_recovers_its_matrix(device, factor):
     left, values, right = primfuse.make_traced(lambda x: factor(x, 3))(matrix)
     torch.testing.assert_close(left * values @ right.t(), matrix)
     assert primfuse.stats().kernels_launched > 0
+
+
+EAGER_DRAWS = {
+    "dropout": lambda x: F.dropout(F.dropout(x, 0.3).sin(), 0.5),
+    "transposed dropout": lambda x: F.dropout(x.t() * 2, 0.3),
+    "channel dropout": lambda x: F.dropout1d(x, 0.5) + 1,
+    "fills": lambda x: torch.randn_like(x) + torch.rand(40, device=x.device) * torch.randint_like(x, 9) * x,
+    "updates": lambda x: (
+        x * torch.empty_like(x).uniform_() + torch.empty_like(x).normal_() + x.detach().clone().exponential_()
+    ),
+    "transposed update": lambda x: x.t() * torch.empty_like(x.t()).uniform_(),
+    "unused": lambda x: (torch.rand_like(x), x * torch.rand_like(x))[1],
+    "checkpoint": lambda x: checkpoint(lambda x: F.dropout(x.sin()).cos(), x, use_reentrant=False) * torch.rand_like(x),
+    "rrelu": lambda x: F.rrelu(x * 2, training=True),
+}
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("name", EAGER_DRAWS)
+def test_eager_random_gives_eagers_numbers(device, name, grad):
+    x = torch.randn(30, 40, device=device, requires_grad=grad)
+
+    def observe(fn):
+        torch.manual_seed(7)
+        result = fn(x)
+        return result, torch.autograd.grad(result.sum(), x) if grad else (), torch.rand(3, device=device)
+
+    compiled = torch.compile(EAGER_DRAWS[name], backend="primfuse", fullgraph=True, options={"eager_random": True})
+    torch.testing.assert_close(observe(compiled), observe(EAGER_DRAWS[name]))
+    assert primfuse.stats().kernels_launched

@@ -85,6 +85,23 @@ def test_backward_sees_the_mask_of_dropout(device, checkpointed):
     torch.manual_seed(1)
     assert torch.equal(compiled(x), first)
     assert primfuse.stats().kernels_launched > 0
+    assert set(primfuse.stats().fallback_ops) == {"aten.randint.low"}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_checkpoint_draws_each_mask_again_from_one_seed(device, dynamic):
+    def fn(x):
+        return checkpoint(lambda x: F.dropout(F.dropout(x.t(), 0.5), 0.5), x, use_reentrant=False)
+
+    x, saved = torch.ones(50, 80, device=device, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        result = torch.compile(fn, backend="primfuse", dynamic=dynamic)(x)
+    assert [own.numel() for own in saved] == [1]
+    assert 0.7 < (result == 0).float().mean() < 0.8
+    assert result.stride() == fn(x).stride()
+    # PyTorch runs the backward graph for a negated view.
+    for gradient in (torch.ones_like(result), torch._neg_view(-torch.ones_like(result))):
+        assert torch.equal(torch.autograd.grad(result, x, gradient, retain_graph=True)[0], result.t())
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -58,6 +58,8 @@ pub struct Lowerings {
     custom: FxHashMap<String, Lowering>,
     /// Leaves to PyTorch the scatters whose result would depend on the order in which a GPU's threads run.
     pub deterministic: bool,
+    /// Leaves random ops to PyTorch, so that a seed gives eager's numbers.
+    pub eager_random: bool,
     /// Brings products and attention to the bare `mm` and `bmm` that the runtime can run without PyTorch.
     pub standalone: bool,
     /// Leaves to PyTorch the ops in which integers meet a Python float, and so become its default dtype, not `f32`.
@@ -108,6 +110,7 @@ impl fmt::Debug for Lowerings {
         f.debug_struct("Lowerings")
             .field("custom", &names)
             .field("deterministic", &self.deterministic)
+            .field("eager_random", &self.eager_random)
             .field("standalone", &self.standalone)
             .field("has_other_default_float", &self.has_other_default_float)
             .field("convolutions", &self.convolutions)

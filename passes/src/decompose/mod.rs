@@ -6,6 +6,7 @@ mod opaque;
 
 pub use dispatch::has_ref;
 pub use lowerings::{Argument, Lowerings};
+pub use opaque::KeptCall;
 use primfuse_dialects::{
     Attr, Builder, Call, Error, Function, FunctionKind, Layout, Op, OpKind, Prim, Result, TensorType, Type, Val, Value,
 };
@@ -21,14 +22,23 @@ use crate::refs::Output;
 /// In the result, each tensor that is returned or given to an opaque op is in memory, with eager's layout and
 /// aliasing; inputs are mutated by `prims.write_back` at the end; and no type is `?`.
 pub fn decompose(function: &Function, lowerings: &Lowerings) -> Result<Function> {
+    decompose_noting(function, lowerings, &mut Vec::new())
+}
+
+/// As [`decompose`]. `kept` gets each call that stays, with the reason.
+pub(crate) fn decompose_noting(
+    function: &Function,
+    lowerings: &Lowerings,
+    kept: &mut Vec<KeptCall>,
+) -> Result<Function> {
     let mut context = Context::new(function);
     (context.standalone, context.deterministic) = (lowerings.standalone, lowerings.deterministic);
-    context.convolutions = lowerings.convolutions;
+    (context.convolutions, context.eager_random) = (lowerings.convolutions, lowerings.eager_random);
     let mut used = vec![false; function.types.len()];
     let uses = function.body.ops.iter().flat_map(|op| &op.operands).chain(&function.body.results);
     uses.for_each(|value| used[value.index()] = true);
     let (counterparts, loans) = (vec![None; function.types.len()], Loans::new(function));
-    Decomposer { context: &context, lowerings, function, used, counterparts, loans }.run()
+    Decomposer { context: &context, lowerings, function, used, counterparts, loans }.run(kept)
 }
 
 /// The types, with eager's layouts, of the results of `call` on tensors of constant shapes.
@@ -67,7 +77,7 @@ struct Decomposer<'b> {
 }
 
 impl<'b> Decomposer<'b> {
-    fn run(mut self) -> Result<Function> {
+    fn run(mut self, kept: &mut Vec<KeptCall>) -> Result<Function> {
         let (function, builder) = (self.function, &self.context.builder);
         for (param, val) in builder.copy_params(function) {
             let is_tensor = val.ty().as_tensor().is_some();
@@ -84,7 +94,7 @@ impl<'b> Decomposer<'b> {
         for op in &function.body.ops {
             builder.set_location(&op.location);
             let done = match &op.kind {
-                OpKind::Aten(call) => self.call(op, call),
+                OpKind::Aten(call) => self.call(op, call, kept),
                 _ => self.copy_prim(op),
             };
             done.and_then(|()| builder.take_error()).map_err(|error| error.at(&op.location))?;
@@ -119,7 +129,7 @@ impl<'b> Decomposer<'b> {
         }
     }
 
-    fn call(&mut self, op: &Op, call: &Call) -> Result<()> {
+    fn call(&mut self, op: &Op, call: &Call, kept: &mut Vec<KeptCall>) -> Result<()> {
         let builder = &self.context.builder;
         let operands = op.operands.iter().map(|&operand| self.counterpart(operand)).collect::<Result<Vec<_>>>()?;
         operands.iter().try_for_each(|&operand| self.loans.check_read(operand))?;
@@ -130,7 +140,15 @@ impl<'b> Decomposer<'b> {
             invocation(builder, self.lowerings, call, &operands).and_then(|invocation| invocation.run(self.context));
         builder.set_approximate(false);
         match builder.take_error().and(outputs).and_then(|outputs| self.define_results(op, outputs)) {
-            Err(Error::Unsupported(_, reason)) => self.keep_opaque(op, call, &operands, &reason),
+            Err(Error::Unsupported(_, reason)) => {
+                self.keep_opaque(op, call, &operands, &reason)?;
+                kept.push(KeptCall {
+                    name: call.name.clone(),
+                    location: op.location.clone(),
+                    reason: reason.to_string(),
+                });
+                Ok(())
+            }
             Err(error) => Err(Error::invalid(format!("in `{}`: {}", call.name, error.message()))),
             Ok(()) => Ok(()),
         }

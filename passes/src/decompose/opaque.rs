@@ -3,12 +3,25 @@
 //! The prims know nothing of how such a view lies in its operand. So it is a *loan*, which holds only while neither
 //! side is updated. A program that needs more is refused, and runs in PyTorch.
 
+use std::sync::Arc;
+
 use primfuse_dialects::{Attr, Call, Effects, Error, Function, Location, Op, OpKind, Result, Type, Val, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Counterpart, Decomposer, dispatch, invocation};
 use crate::copies::is_library_call;
 use crate::eager::Tensor;
+
+/// A call that no ref served.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KeptCall {
+    /// As in [`Call::name`].
+    pub name: Arc<str>,
+    /// Where the user wrote it.
+    pub location: Location,
+    /// Why the host runs it.
+    pub reason: String,
+}
 
 /// What holds memory: a storage, by its owner, or an object.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

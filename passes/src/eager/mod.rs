@@ -42,6 +42,8 @@ pub(crate) struct Context {
     pub standalone: bool,
     /// Whether results must not depend on the order in which a GPU's threads run.
     pub deterministic: bool,
+    /// Whether PyTorch is to draw all random numbers.
+    pub eager_random: bool,
     pub convolutions: ConvolutionLibrary,
     memory: RefCell<Memory>,
     patches: RefCell<Patches>,
@@ -62,6 +64,7 @@ impl Context {
             builder: Builder::new(header),
             standalone,
             deterministic,
+            eager_random: false,
             convolutions,
             memory,
             patches,

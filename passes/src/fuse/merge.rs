@@ -25,6 +25,9 @@ const MAX_WRITES: usize = 256;
 const MAX_BUFFERS: usize = 64;
 /// A row that is too long to hold is read again in every pass.
 const MAX_PASSES: usize = 4;
+/// A row of up to so many elements stays in registers, or in the nearest cache, so it may take more.
+const SHORT_ROW: i64 = 1024;
+const MAX_PASSES_OF_SHORT_ROW: usize = 12;
 /// With this many reads of one large tensor, register tiles save more than joining a reduction does.
 const MIN_WINDOW: usize = 8;
 /// How many pairs of accesses to a common buffer, the largest first, may propose a common domain.
@@ -263,9 +266,10 @@ fn check_worth(
 ) -> Result<Group, Reason> {
     let buffers: BTreeSet<BufferId> = merged.read_buffers().collect();
     let cost = |node: &Node| if let Kind::Map { op, .. } = node.kind { op.cost() } else { 0 };
+    let max_passes = if hint(&merged.row_length()) <= SHORT_ROW { MAX_PASSES_OF_SHORT_ROW } else { MAX_PASSES };
     if buffers.len() > MAX_BUFFERS
         || merged.nodes.iter().map(cost).sum::<u32>() > MAX_INSTRUCTIONS
-        || merged.timings().iter().any(|timing| timing.level > MAX_PASSES)
+        || merged.timings().iter().any(|timing| timing.level > max_passes)
     {
         return Err("the kernel would be too large");
     }

@@ -288,7 +288,7 @@ fn ldexp<'b>(x: Operand<'b>, exponent: Operand<'b>) -> Val<'b> {
 }
 
 /// The larger operand, plus `correction` of minus the distance between them.
-fn log_add<'b>(a: Val<'b>, b: Val<'b>, correction: fn(Val<'b>) -> Val<'b>) -> Val<'b> {
+pub(super) fn log_add<'b>(a: Val<'b>, b: Val<'b>, correction: fn(Val<'b>) -> Val<'b>) -> Val<'b> {
     (is_infinite(a) & a.eq(b)).select(a, a.max(b) + correction(-(a - b).abs()))
 }
 

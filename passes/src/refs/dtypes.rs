@@ -23,9 +23,10 @@ const RULES: &[(Rule, &str)] = &[
         |dtypes, _| dtypes[0].is_float(),
         "adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool3d
          adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d max_pool1d prelu _prelu_kernel hardshrink
-         softshrink normal _softmax_backward_data grid_sampler grid_sampler_2d multi_margin_loss
+         softshrink normal _softmax_backward_data grid_sampler grid_sampler_2d grid_sampler_3d multi_margin_loss
          multilabel_margin_loss_forward nll_loss nll_loss_forward nll_loss2d nll_loss2d_forward nll_loss_nd huber_loss
-         soft_margin_loss binary_cross_entropy max_pool2d_with_indices_backward max_pool3d_with_indices_backward",
+         soft_margin_loss binary_cross_entropy max_pool2d_with_indices_backward max_pool3d_with_indices_backward
+         logcumsumexp _logcumsumexp",
     ),
     (|dtypes, _| dtypes.iter().all(|dtype| dtype.is_float()), "binary_cross_entropy_with_logits normal"),
     (|dtypes, _| dtypes[0].is_float() || dtypes[0] == DType::Bool, "im2col col2im"),
@@ -65,7 +66,7 @@ const RULES: &[(Rule, &str)] = &[
     (|dtypes, on_gpu| !on_gpu || !is_half(dtypes), "angle"),
     (
         |dtypes, _| are_alike(dtypes),
-        "matmul mv dot vdot addmv linalg_cross heaviside grid_sampler grid_sampler_2d binary_cross_entropy prelu
+        "matmul mv dot vdot addmv linalg_cross heaviside grid_sampler grid_sampler_2d grid_sampler_3d binary_cross_entropy prelu
          _prelu_kernel",
     ),
     // On a GPU the gradient may be wider than the result that it belongs to.

@@ -132,7 +132,13 @@ fn arange<'b>(start: Operand<'b>, end: Operand<'b>, step: Operand<'b>, options: 
 }
 
 /// Evenly spaced values, each measured from the nearer end; or the powers of `base` with those exponents.
-fn spaced<'b>(start: Operand<'b>, end: Operand<'b>, steps: Expr, base: Option<f64>, options: Options) -> Val<'b> {
+pub(super) fn spaced<'b>(
+    start: Operand<'b>,
+    end: Operand<'b>,
+    steps: Expr,
+    base: Option<f64>,
+    options: Options,
+) -> Val<'b> {
     let ty = options.ty(vec![steps.clone()], DType::F32);
     let index = start.builder().iota(&ty.shape, 0, ty.device);
     let wide = if ty.dtype.is_float() && base.is_none() { ty.dtype.computed_as() } else { DType::F64 };

@@ -215,10 +215,39 @@ fn index_put<'b>(
         let value = if accumulate { super::arithmetic::add(x.into(), value, one).into() } else { value };
         return Ok(x.replace_where(mask, value));
     }
+    if let [(first, mask)] = given[..]
+        && (mask.dtype(), mask.device(), values.device()) == (DType::Bool, x.device(), x.device())
+    {
+        return put_under_mask(x, first, mask, values, accumulate);
+    }
     let indices = advanced_indices(x, &indices)?;
     let surplus = values.rank().saturating_sub(indices[0].rank());
     let values = values.reshape(&values.shape()[surplus..]).transfer(x.device()).expand(&indices[0].shape());
     scattered(context, x, values, &indices, accumulate.then_some(Combine::Sum))
+}
+
+/// `x` with the slices of `values` in turn where `mask`, which covers its dimensions from `first` on, is true.
+fn put_under_mask<'b>(x: Val<'b>, first: usize, mask: Val<'b>, values: Val<'b>, accumulate: bool) -> Result<Val<'b>> {
+    let (builder, end, places) = (x.builder, first + mask.rank(), mask.tensor().numel());
+    let fits = end <= x.rank() && (first..end).all(|dim| builder.equal(&x.extent(dim), &mask.extent(dim - first)));
+    let is_empty = builder.at_most(&(x.tensor().numel() * values.tensor().numel()), &Expr::ZERO);
+    if !fits || is_empty || values.dtype() != x.dtype() || values.rank() + mask.rank() > x.rank() + 1 {
+        return Err(Error::unsupported("its values are empty, or do not fit the mask"));
+    }
+    // Such a dimension of `values` lines up with the places that the mask chooses.
+    let own_dim = values.rank().checked_sub(x.rank() - end + 1);
+    let count = own_dim.map_or(Expr::ONE, |dim| values.extent(dim));
+    let slices = values.expand(&[&x.shape()[..first], std::slice::from_ref(&count), &x.shape()[end..]].concat());
+    let rank = if builder.equal(&count, &Expr::ONE) {
+        mask.to(DType::I64).constant(0)
+    } else {
+        let seen = mask.reshape(std::slice::from_ref(&places)).to(DType::I64).scan(Combine::Sum, 0);
+        let is_complete = seen.slice(0, places - 1, 1, 1).eq(&count).expand(&seen.shape());
+        (seen.check(is_complete, Fault::Index) - 1).reshape(&mask.shape())
+    };
+    let (chosen, one) = (take_along(slices, first, rank, true), Operand::Number(builder, Scalar::Int(1)));
+    let chosen = if accumulate { super::arithmetic::add(x.into(), chosen.into(), one) } else { chosen };
+    Ok(mask.broadcast(&x.shape(), &Vec::from_iter(first..end)).select(chosen, x))
 }
 
 /// The indices of the whole slices of `x` that `index` picks along `dim`.
@@ -337,7 +366,7 @@ fn reduce_at<'b>(
     Ok(result.reshape(&x.shape()))
 }
 
-fn embedding_backward<'b>(
+pub(super) fn embedding_backward<'b>(
     context: &Context,
     grad: Val<'b>,
     indices: Val<'b>,

@@ -16,6 +16,9 @@ pub(super) fn register(table: &mut Table) {
         addmm(self, mat1, mat2; beta = 1, alpha = 1) => |c, a, b, beta, alpha| of_rank(2, &[a, b, c], scales(alpha, beta));
         baddbmm(self, batch1, batch2; beta = 1, alpha = 1) =>
             |c, a, b, beta, alpha| of_rank(3, &[a, b, c], scales(alpha, beta));
+        addbmm(self, batch1, batch2; beta = 1, alpha = 1) => |c, a, b, beta, alpha| summed_batch(c, a, b, scales(alpha, beta));
+        _trilinear(i1, i2, i3, expand1, expand2, expand3, sumdim, unroll_dim = 1) =>
+            |a, b, c, of_a, of_b, of_c, dims, _: Ignored| trilinear([(a, of_a), (b, of_b), (c, of_c)], dims);
         _int_mm(self, mat2) => integer_product;
         _weight_int8pack_mm(self, mat2, scales) => scaled_product;
     }
@@ -59,6 +62,36 @@ fn of_rank<'b>(rank: usize, operands: &[Tensor<'b>], scales: [Option<Scalar>; 2]
     let is_plain = a.ty().dtype.is_float() && operands.iter().all(|operand| operand.ty().dtype == a.ty().dtype);
     a.context.leave_to_eager_if(!is_plain, "it is not a product of floats of one dtype")?;
     Ok(Output::New(contract(operands, scales, product_type(a, b)?)))
+}
+
+/// The sum of a batch of products is one product, of the factors laid side by side.
+fn summed_batch<'b>(c: Tensor<'b>, a: Tensor<'b>, b: Tensor<'b>, scales: [Option<Scalar>; 2]) -> Result<Output<'b>> {
+    let fits = a.rank() == 3 && b.rank() == 3 && a.builder().equal(&a.shape()[0], &b.shape()[0]);
+    ensure!(fits, "the factors must be equal batches of matrices");
+    let depth = &a.shape()[0] * &a.shape()[2];
+    let left = view::transpose(a, 0, 1)?.reshape(&[a.shape()[1].clone(), depth])?;
+    of_rank(2, &[left, b.reshape(&[&b.shape()[0] * &b.shape()[1], b.shape()[2].clone()])?, c], scales)
+}
+
+/// The sum over `dims` of the product of three factors, each with new dimensions of one element where its list says.
+fn trilinear<'b>(factors: [(Val<'b>, Vec<i64>); 3], dims: Vec<i64>) -> Result<Val<'b>> {
+    /// Beyond so many terms, eager's two products in turn are the faster.
+    const MAX_TERMS: i64 = 1 << 20;
+    let (dtype, builder) = (factors[0].0.dtype(), factors[0].0.builder);
+    if !dtype.is_float() || dims.is_empty() || factors.iter().any(|(x, _)| x.dtype() != dtype) {
+        return Err(Error::unsupported("it is not a sum of products of floats of one dtype"));
+    }
+    let expanded = factors.map(|(x, new)| {
+        let (rank, mut own) = ((x.rank() + new.len()) as i64, x.shape().into_iter());
+        let is_new = |dim: i64| new.contains(&dim) || new.contains(&(dim - rank));
+        let shape = (0..rank).map(|dim| if is_new(dim) { Expr::ONE } else { own.next().unwrap_or(Expr::ONE) });
+        widened(x).reshape(&shape.collect::<Vec<_>>())
+    });
+    let joined = builder.broadcast_together(&expanded);
+    if !builder.at_most(&joined[0].tensor().numel(), &MAX_TERMS.into()) {
+        return Err(Error::unsupported("the library's products are the faster"));
+    }
+    Ok(reduction::sum(joined[0] * joined[1] * joined[2], dims, false, None)?.to(dtype))
 }
 
 fn integer_product<'b>(a: Tensor<'b>, b: Tensor<'b>) -> Result<Output<'b>> {

@@ -7,7 +7,11 @@ use std::f64::consts::{PI, TAU};
 
 use primfuse_dialects::{Attr, Call};
 
+use super::order::top;
 use super::prelude::*;
+use super::reduction::Axes;
+use super::search::search;
+use super::unary::is_infinite;
 
 pub(super) fn register(table: &mut Table) {
     rows! { table, aten, Contiguous:
@@ -19,6 +23,7 @@ pub(super) fn register(table: &mut Table) {
             |cx, low, high, shape, options: Options| integers(cx, &options.ty(shape, DType::I64), low, high);
         normal(context, mean, std, size; generator = None, options) =>
             |cx, mean, std, shape, (), options: Options| normal(cx, &options.ty(shape, DType::F32), mean, std);
+        multinomial(context, self, num_samples, replacement = false; generator = None) => multinomial;
         bernoulli(context, self; generator = None) => |cx, p: Val<'b>, ()| bernoulli(cx, &p.tensor(), p.into());
     }
     rows! { table, aten, Elementwise:
@@ -50,6 +55,9 @@ pub(super) fn register(table: &mut Table) {
         feature_dropout(input, p, train) => |x, p, train| dropout(x, p, train, 2);
         native_dropout_backward(grad_output, mask, scale) => scale_kept;
     }
+    rows! { table, primfuse, Contiguous:
+        seeded_mask(seed, stream, size, p) => seeded_mask;
+    }
 }
 
 fn like(x: Tensor, options: Options) -> TensorType {
@@ -58,6 +66,10 @@ fn like(x: Tensor, options: Options) -> TensorType {
 
 /// The graph's seed on `device`: a 0-d `i64` tensor.
 fn seed(context: &Context, device: Device) -> Val<'_> {
+    if context.eager_random {
+        context.builder.fail(Error::unsupported("eager's random numbers were asked for"));
+        return context.builder.constant(0, TensorType::new(DType::I64, [], device));
+    }
     let draw = || {
         let args = vec![Attr::Int(i64::MIN.into()), Attr::Int(i64::MAX.into()), Attr::List(Vec::new())];
         let keywords = vec![("dtype".into(), DType::I64.into()), ("device".into(), Attr::Device(device))];
@@ -92,10 +104,14 @@ fn philox<'b>(mut counter: [Val<'b>; 4], key: [i64; 2]) -> [Val<'b>; 4] {
 /// Four random `i32` words for each element of `ty`, from a stream that no other op uses.
 fn words<'b>(context: &'b Context, ty: &TensorType) -> [Val<'b>; 4] {
     let stream = context.random_streams.replace(context.random_streams.get() + 1);
-    let [low, high] = halves(context.builder.iota(&[ty.numel()], 0, ty.device).reshape(&ty.shape));
-    let [third, fourth] = halves(seed(context, ty.device).expand(&ty.shape));
+    words_of(seed(context, ty.device), stream.into(), &ty.shape)
+}
+
+fn words_of<'b>(seed: Val<'b>, stream: i64, shape: &[Expr]) -> [Val<'b>; 4] {
+    let [low, high] = halves(seed.builder.iota(&[Expr::product(shape)], 0, seed.device()).reshape(shape));
+    let [third, fourth] = halves(seed.expand(shape));
     // The seed joins the counter, not the key, so that the key of every round is a constant.
-    philox([low, high, third, fourth], [stream.into(), 0])
+    philox([low, high, third, fourth], [stream, 0])
 }
 
 /// A multiple of `2^-bits` in `[0, 1)`, for a result of `dtype`.
@@ -164,6 +180,49 @@ fn bernoulli<'b>(context: &'b Context, ty: &TensorType, probability: Operand<'b>
     let p = probability.beside(draw);
     let p = if probability.tensor().is_some() { p.check(p.ge(0.0) & p.le(1.0), Fault::Domain) } else { p };
     Ok(draw.lt(p).to(ty.dtype))
+}
+
+/// Positions along the last dimension, each drawn in proportion to its weight.
+fn multinomial<'b>(
+    context: &'b Context,
+    weights: Val<'b>,
+    count: Expr,
+    replace: bool,
+    _generator: (),
+) -> Result<Val<'b>> {
+    let (builder, is_plain) = (weights.builder, weights.dtype().is_float() && matches!(weights.rank(), 1 | 2));
+    if !is_plain || builder.at_most(&(weights.tensor().numel() * &count), &Expr::ZERO) {
+        return Err(Error::unsupported("its ref draws at least one sample from one or two dimensions of floats"));
+    }
+    let (last, rows, weights) = (weights.rank() - 1, Axes::new(weights, &[-1])?, widened(weights));
+    let is_weight = weights.ge(0.0) & !is_infinite(weights);
+    let is_valid = rows.reduce(is_weight, Reduction::Min) & rows.reduce(weights.gt(0.0), Reduction::Max);
+    let shape = [&weights.shape()[..last], std::slice::from_ref(&count)].concat();
+    let per_sample = |x: Val<'b>| x.broadcast(&shape, &Vec::from_iter(0..last));
+    let samples = if replace && count != 1 {
+        // In 32 bits, the totals of a long row would absorb its small weights.
+        let totals = weights.to(DType::F64).scan(Combine::Sum, last);
+        let points = fractions(context, &TensorType::new(DType::F64, &shape[..], weights.device()))[0];
+        let points = points * per_sample(rows.reduce(totals, Reduction::Max));
+        search(totals, points.into(), false, true, None)?.min(&(weights.extent(last) - 1))
+    } else {
+        // Each position waits for an exponential time, at the rate of its weight. The earliest are drawn.
+        let [a, b, ..] = words(context, &weights.tensor());
+        let (dtype, bits) = (weights.dtype(), precision(weights.dtype()));
+        let waits = -(fraction([a, b], bits - 1, dtype) + 0.5f64.powi(bits as i32)).log();
+        match count.as_const() {
+            Some(1) => rows.keep(rows.reduce(weights / waits, Reduction::ArgMax), true),
+            _ => top(weights / waits, count, -1, true)?[1],
+        }
+    };
+    Ok(samples.check(per_sample(is_valid), Fault::Domain))
+}
+
+/// True with probability `p`, and the same whenever `seed` is: a backward graph can draw it again.
+fn seeded_mask(seed: Val, stream: i64, shape: Vec<Expr>, p: f64) -> Result<Val> {
+    ensure!(seed.dtype() == DType::I64 && seed.rank() == 0, "a seed is one i64");
+    let [first, second, ..] = words_of(seed, stream, &shape);
+    Ok(fraction([first, second], precision(DType::F32), DType::F32).lt(p))
 }
 
 fn scale_kept<'b>(x: Val<'b>, kept: Val<'b>, scale: f64) -> Val<'b> {

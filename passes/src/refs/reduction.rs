@@ -1,7 +1,9 @@
 //! Reductions and scans.
 
-use super::arithmetic::float_power;
+use super::arithmetic::{float_power, log_add};
+use super::indexing::{positions, take_along};
 use super::prelude::*;
+use super::search::search;
 use super::unary::is_infinite;
 
 pub(super) fn register(table: &mut Table) {
@@ -36,9 +38,11 @@ pub(super) fn register(table: &mut Table) {
         };
 
         _cdist_forward(x1, x2, p, compute_mode) => distances;
+        pdist | _pdist_forward(self, p = 2) => distances_within;
 
         cumsum(self, dim; dtype = None) => scan(Combine::Sum);
         cumprod(self, dim; dtype = None) => scan(Combine::Prod);
+        logcumsumexp | _logcumsumexp(self, dim) => logcumsumexp;
         cummax(self, dim) => running_extreme(Combine::Max);
         cummin(self, dim) => running_extreme(Combine::Min);
     }
@@ -240,6 +244,31 @@ fn distances<'b>(a: Val<'b>, b: Val<'b>, order: f64, _method: Ignored) -> Result
     Ok(if gaps.tensor().numel() == 0 { distances.constant(0.0) } else { distances })
 }
 
+/// The distance from each row of `x` to each later one.
+fn distances_within<'b>(x: Val<'b>, order: f64) -> Result<Val<'b>> {
+    /// Finding each pair's rows costs more than a launch beyond this.
+    const MAX_TERMS: i64 = 1 << 20;
+    let is_plain = x.rank() == 2 && matches!(x.dtype(), DType::F32 | DType::F64) && order >= 0.0;
+    if !is_plain || x.builder.at_most(&((x.extent(0) - 1) * x.extent(1)), &Expr::ZERO) {
+        return Err(Error::unsupported("its ref needs several rows of floats of 32 or 64 bits"));
+    }
+    let rows = x.extent(0);
+    if !x.builder.at_most(&(x.tensor().numel() * &rows), &MAX_TERMS.into()) {
+        return Err(Error::unsupported("the library's kernel is the faster"));
+    }
+    let pairs_before = |row: Val<'b>| row * (-row + &(&rows * 2 - 1)) / 2;
+    let pair = positions(x, (&rows * (&rows - 1)).floor_div(2));
+    let first = search(pairs_before(positions(x, &rows - 1)), pair.into(), false, true, None)? - 1;
+    let second = pair - pairs_before(first) + first + 1;
+    let gaps = take_along(x, 0, first, true) - take_along(x, 0, second, true);
+    // Unlike a norm, the count of differences keeps a NaN.
+    if order == 0.0 {
+        sum(gaps.abs().ceil().min(1.0), vec![-1], false, None)
+    } else {
+        norm(gaps, Some(order), vec![-1], false, None)
+    }
+}
+
 fn scan<'b>(combine: Combine) -> impl Fn(Tensor<'b>, i64, Option<DType>) -> Result<Val<'b>> {
     move |x, dim, dtype| {
         x.context.leave_to_eager_if(dtype == Some(DType::Bool), "eager does not scan in bool")?;
@@ -248,6 +277,36 @@ fn scan<'b>(combine: Combine) -> impl Fn(Tensor<'b>, i64, Option<DType>) -> Resu
         let x = if dtype == DType::F32 && x.device() == Device::Cpu { x.to(DType::F64) } else { x };
         Ok(if x.rank() == 0 { x } else { x.scan(combine, dim) }.to(dtype))
     }
+}
+
+fn logcumsumexp(x: Val, dim: i64) -> Result<Val> {
+    let dim = axis(dim, x.rank())?;
+    Ok(if x.rank() == 0 { x } else { running_log_sum(widened(x), dim)?.to(x.dtype()) })
+}
+
+/// No one shift keeps all the prefixes' exponentials in range, so this is no scan. Each element sums the start of its
+/// own block, and joins that to the running sum of the earlier blocks, which is the same problem with fewer elements.
+fn running_log_sum(x: Val, dim: usize) -> Result<Val> {
+    /// Sums this short are unrolled.
+    const BLOCK: i64 = 8;
+    let (length, within) = (x.extent(dim), vec![dim as i64 + 1]);
+    if x.builder.at_most(&length, &Expr::ONE) {
+        return Ok(x);
+    }
+    let grid = |rows: &Expr| [0, 1].map(|axis| x.builder.iota(&[rows.clone(), BLOCK.into()], axis, x.device()));
+    let [own, offset] = grid(&length);
+    let source = own / BLOCK * BLOCK + offset;
+    let terms = take_along(x, dim, source.min(own), true);
+    let is_later = source.gt(own).broadcast(&terms.shape(), &[dim, dim + 1]);
+    let in_block = logsumexp(terms.replace_where(is_later, f64::NEG_INFINITY), within.clone(), false)?;
+    if x.builder.at_most(&length, &BLOCK.into()) {
+        return Ok(in_block);
+    }
+    let [block, offset] = grid(&(&length - 1).floor_div(BLOCK));
+    let totals = logsumexp(take_along(x, dim, block * BLOCK + offset, true), within, false)?;
+    let block = positions(x, length) / BLOCK;
+    let earlier = take_along(running_log_sum(totals, dim)?, dim, (block - 1).max(0), true);
+    Ok(block.eq(0).broadcast(&x.shape(), &[dim]).select(in_block, log_add(earlier, in_block, |gap| gap.exp().log1p())))
 }
 
 /// The running extreme, and the last position at which it was met.

@@ -18,7 +18,13 @@ from .._rewrites.few_queries import claim_few_queries
 from .._rewrites.partition import partition
 from .._rewrites.repairs import repair
 from .._running.compiled import CompiledGraph
-from .._torch.aot import compile_dynamo_graph, inputs_updated_afterwards, needs_no_wrapper, replaying_no_views
+from .._torch.aot import (
+    compile_dynamo_graph,
+    inputs_updated_afterwards,
+    keeping_unused_draws,
+    needs_no_wrapper,
+    replaying_no_views,
+)
 from .._torch.switches import guard_attention_switches, is_autocasting
 from .._torch.tensors import has_duals
 from .identities import keeping_identities
@@ -69,7 +75,7 @@ def compile_graph(
         guard_attention_switches()
     tag = cache_tag(module, options, training) if made is None else None
     try:
-        with as_in_eager(), replaying_no_views(overlaps):
+        with as_in_eager(), replaying_no_views(overlaps), keeping_unused_draws(options.eager_random):
             decompositions = decomposition_table(training)
             partitioner = functools.partial(partition, compiled_with=settings)
             compiled = compile_dynamo_graph(module, examples, compiler, partitioner, decompositions, tag)

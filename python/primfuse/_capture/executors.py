@@ -18,6 +18,7 @@ from .._rewrites.decompositions import decomposition_table
 from .._rewrites.partition import partition
 from .._rewrites.repairs import separate_aliased_members
 from .._running.compiled import CompiledGraph
+from .._running.programs import coverage
 from .._torch.aot import compile_module, inputs_updated_afterwards, replaying_no_views
 from .._torch.operators import writes_argument
 from .._torch.switches import global_state
@@ -203,7 +204,7 @@ class _Trace:
         settings = Settings(_ENGINES[self.executor], strict=self.executor == "strict" or is_strict())
         graph = CompiledGraph(module, role, settings, updated_afterwards=updated_afterwards)
         if self.executor in ("fused", "strict"):
-            computes, opaque = graph.program.coverage()
+            computes, opaque = coverage(graph.code)
             opaque = [(name, place) for name, place in opaque if name not in _NO_WORK]
             if opaque and self.executor == "strict":
                 raise UnsupportedError(f"{opaque[0][1]}: error: primfuse cannot compile `{opaque[0][0]}`")

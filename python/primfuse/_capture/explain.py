@@ -20,10 +20,17 @@ class Report:
     """Each graph's kernels, the ops left to PyTorch and the fusions refused. `str(report)` lists them."""
 
     def __init__(self, graphs: Sequence[CompiledGraph]) -> None:
-        self._graphs = [(f"graph {at + 1} ({graph.role})", graph.program.explain()) for at, graph in enumerate(graphs)]
+        programs = [
+            (f"graph {at + 1} ({graph.role}){part}", piece.program())
+            for at, graph in enumerate(graphs)
+            for part, piece in graph.code.pieces()
+        ]
+        self._graphs = [(title, program.explain()) for title, program in programs if program]
+        self._waiting = [f"{title}\nis compiled when a call gives its sizes\n" for title, own in programs if not own]
 
     def __str__(self) -> str:
-        return "\n".join(f"{title}\n{report}" for title, report in self._graphs) or "Dynamo captured no graph."
+        sections = [*(f"{title}\n{report}" for title, report in self._graphs), *self._waiting]
+        return "\n".join(sections) or "Dynamo captured no graph."
 
     def ir(self, stage: Literal["aten", "prims", "fused", "kernel", "mlir"]) -> str:
         """The text of one stage. `// -----` separates modules, as `--split-input-file` expects."""

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import fx
@@ -13,6 +14,24 @@ def op_name(node: fx.Node) -> str:
     """The name of the function, method or operator that a node calls, without its overload."""
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     return str(name).partition(".")[0]
+
+
+def attribute(getter: fx.Node) -> Any:
+    """What a `get_attr` node gets."""
+    return operator.attrgetter(str(getter.target))(getter.graph.owning_module)
+
+
+def bodies(node: fx.Node) -> list[fx.Node]:
+    """The operands of a call that are graphs."""
+    getters = (read for read in node.all_input_nodes if read.op == "get_attr")
+    return [getter for getter in getters if isinstance(attribute(getter), fx.GraphModule)]
+
+
+def addresses_storage(body: fx.Node) -> bool:
+    """Whether a body names positions in an operand's storage, where each call may pass another part of it."""
+    graph = attribute(body).graph
+    inputs = {storage(node) for node in graph.find_nodes(op="placeholder")}
+    return any(storage(node.args[0]) in inputs for node in graph.nodes if op_name(node).startswith("as_strided"))
 
 
 def results(module: fx.GraphModule) -> list[object]:

@@ -6,7 +6,7 @@ Nothing is decided here. Every node becomes a call, typed by its fake tensors.
 import functools
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -15,11 +15,12 @@ import torch
 from torch import fx
 
 from .._errors import UnsupportedError
+from .._torch.higher_order import wrapped_target
 from .._torch.operators import has_dynamic_results, operator_name, writes_argument
 from .._torch.spelling import NAMES
 from .._torch.tensors import is_addressable, storage_id
 from . import dataflow
-from .sizes import DerivedSizes, Expr, InexpressibleError, Symbols
+from .sizes import DerivedSizes, Expr, InexpressibleError, Symbols, UnhintedSizes
 
 # None, a bool, an int, a float, a string, a list of these, or a pair that starts with "value", "size", "word" or
 # "device".
@@ -62,6 +63,7 @@ class Graph:
     """A graph. Values are positions in `types`. The parameters are its inputs, then `derived`, then `constants`."""
 
     derived: DerivedSizes
+    unhinted: UnhintedSizes
     symbols: list[tuple[str, int | None, int]] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)
     """The user's own names for symbols."""
@@ -72,6 +74,14 @@ class Graph:
     constants: list[object] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     results: list[Attr] = field(default_factory=list)
+
+
+class StandIn(NamedTuple):
+    """What takes the place of a node's function, or of the attribute that it gets."""
+
+    value: Any
+    name: str = ""
+    """The name of the call."""
 
 
 class _Hole(NamedTuple):
@@ -106,12 +116,14 @@ class _PythonCall:
         return [result[item] for item in self.items] if self.items else result
 
 
-def describe(module: fx.GraphModule, roots: Sequence[torch.SymInt] = ()) -> Graph:
+def describe(
+    module: fx.GraphModule, roots: Sequence[torch.SymInt] = (), stand_ins: Mapping[fx.Node, StandIn] | None = None
+) -> Graph:
     """Describes a graph whose nodes have fake values in their `meta`. Its results are flattened.
 
     `roots` are further symbols, which the inputs' shapes are functions of.
     """
-    return _Importer(module, roots).run()
+    return _Importer(module, roots, stand_ins or {}).run()
 
 
 def tensor_type(tensor: torch.Tensor, symbols: Symbols | None = None) -> TensorType | None:
@@ -127,11 +139,14 @@ def tensor_type(tensor: torch.Tensor, symbols: Symbols | None = None) -> TensorT
 
 
 class _Importer:
-    def __init__(self, module: fx.GraphModule, roots: Sequence[torch.SymInt]) -> None:
-        self.module = module
+    def __init__(
+        self, module: fx.GraphModule, roots: Sequence[torch.SymInt], stand_ins: Mapping[fx.Node, StandIn]
+    ) -> None:
+        self.module, self.stand_ins = module, stand_ins
         self.inputs = module.graph.find_nodes(op="placeholder")
-        self.symbols = Symbols([*(node.meta.get("val") for node in self.inputs), *roots])
-        self.graph = Graph(self.symbols.derived)
+        examples = [node.meta.get("val") for node in module.graph.nodes]
+        self.symbols = Symbols([*(node.meta.get("val") for node in self.inputs), *roots], examples)
+        self.graph = Graph(self.symbols.derived, self.symbols.unhinted)
         self.attrs: dict[fx.Node, Attr] = {}
 
     def run(self) -> Graph:
@@ -139,7 +154,8 @@ class _Importer:
             self.attrs[node] = self._param(node.name, node.meta.get("val"))
         for node in self._needed_nodes():
             if node.op == "get_attr":
-                self.attrs[node] = self._constant(node.name, operator.attrgetter(str(node.target))(self.module))
+                held = self.stand_ins[node].value if node in self.stand_ins else dataflow.attribute(node)
+                self.attrs[node] = self._constant(node.name, held)
             elif node.op == "call_function":
                 self.attrs[node] = self._call(node)
             elif node.op == "output":
@@ -205,16 +221,17 @@ class _Importer:
         example, name = node.meta.get("val"), operator_name(node.target)
         if (size := self._folded(node)) is not None:
             return ("size", size)
-        # The partitioner adds nodes with no example, though the items that are taken from them have one.
-        items = {} if "val" in node.meta else _items_taken(node)
+        # The partitioner adds nodes with no example, and a Triton kernel's is a dict. Their items have plain ones.
+        items = {} if "val" in node.meta and not isinstance(example, dict) else _items_taken(node)
         try:
             if name is None or items:
                 raise InexpressibleError
             args = [self._attr(arg) for arg in node.args]
             keywords = [(key, self._attr(arg)) for key, arg in node.kwargs.items()]
         except InexpressibleError:
-            label = name or re.sub(r"\W", "_", getattr(node.target, "__name__", "call"))
-            name, args, keywords = f"python.{label}", self._python_call(node, list(items)), []
+            label = operator_name(wrapped_target(node)) or re.sub(r"\W", "_", getattr(node.target, "__name__", "call"))
+            function, name = self.stand_ins.get(node) or StandIn(node.target, f"python.{label}")
+            args, keywords = self._python_call(node, function, list(items)), []
         values: list[int] = []
         if items:
             attr: Attr = {index: self._results(item, values) for index, item in items.items()}
@@ -225,7 +242,7 @@ class _Importer:
             for value in values:
                 self.graph.types[value] = None
         effects = self._effects(node, name, list(dataflow.leaves(list(items.values()) or example))[: len(values)])
-        source = _source(node.meta.get("stack_trace"))
+        source = source_line(node)
         self.graph.calls.append(Call(name, args, keywords, values, effects, node.name, source))
         return attr
 
@@ -247,12 +264,11 @@ class _Importer:
         values.append(self._new_value(self._type(example)))
         return ("value", values[-1])
 
-    def _python_call(self, node: fx.Node, items: list[object]) -> list[Attr]:
+    def _python_call(self, node: fx.Node, target: Callable[..., Any], items: list[object]) -> list[Attr]:
         used = node.all_input_nodes
         holes = {operand: _Hole(position) for position, operand in enumerate(used)}
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), holes.__getitem__)
-        assert callable(node.target)
-        function = self._constant("", _PythonCall(node.target, args, kwargs, items))
+        function = self._constant("", _PythonCall(target, args, kwargs, items))
         return [function, *(self.attrs[operand] for operand in used)]
 
     def _attr(self, arg: object) -> Attr:
@@ -282,6 +298,11 @@ def _ordinal(device: torch.device) -> int | None:
     if device.type == "cpu":
         return None
     return torch.cuda.current_device() if device.index is None else device.index
+
+
+def source_line(node: fx.Node) -> tuple[str, int] | None:
+    """The file and line where the user wrote the node."""
+    return _source(node.meta.get("stack_trace"))
 
 
 @functools.lru_cache(maxsize=4096)

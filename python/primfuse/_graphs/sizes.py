@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 import sympy
 import torch
 
-from .._torch.symbolic import hint_of, lower_bound, sympy_expr
+from .._torch.symbolic import depends_on_data, hint_of, lower_bound, sympy_expr
 from .._torch.tensors import is_addressable
+from .dataflow import leaves
 
 # A constant, a symbol's name, or an operator followed by its operands.
 Expr: TypeAlias = int | str | tuple[Any, ...]
@@ -22,7 +23,7 @@ _REMEMBERED_CALLS = 1024
 
 
 class InexpressibleError(Exception):
-    """The integer depends on data or on a symbol that no input gives, or needs more than 64 bits."""
+    """The integer depends on a symbol that no input gives, or needs more than 64 bits."""
 
 
 class _Source(NamedTuple):
@@ -30,6 +31,9 @@ class _Source(NamedTuple):
 
     position: int
     size: int
+
+    def read(self, inputs: Sequence[object]) -> int:
+        return int(sizes_of(inputs[self.position])[self.size])
 
 
 @dataclass
@@ -41,7 +45,7 @@ class DerivedSizes:
     _known: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
 
     def values(self, inputs: Sequence[object]) -> list[int]:
-        given = tuple(int(_sizes(inputs[source.position])[source.size]) for source in self.sources.values())
+        given = tuple(source.read(inputs) for source in self.sources.values())
         if (values := self._known.get(given)) is None:
             if len(self._known) >= _REMEMBERED_CALLS:
                 self._known.clear()
@@ -50,19 +54,35 @@ class DerivedSizes:
         return values
 
 
+@dataclass
+class UnhintedSizes:
+    """The symbols that depend on data, by name. Only a call can give them the hints that compiling needs."""
+
+    sources: dict[str, _Source] = field(default_factory=dict)
+
+    def values(self, inputs: Sequence[object]) -> dict[str, int]:
+        return {name: source.read(inputs) for name, source in self.sources.items()}
+
+
 class Symbols:
     """The symbols that a graph's inputs give values to."""
 
-    def __init__(self, examples: Sequence[object] = ()) -> None:
+    def __init__(self, examples: Sequence[object] = (), computed: Sequence[object] = ()) -> None:
+        """`examples` stand for the inputs, and `computed` for all else in the graph."""
         self.declared: dict[str, tuple[int | None, int]] = {}
         """The least value and the hint of each."""
         self.derived = DerivedSizes()
+        self.unhinted = UnhintedSizes()
         self._sources: dict[sympy.Symbol, _Source] = {}
         self._converted: dict[sympy.Expr, Expr] = {}
         for position, example in enumerate(examples):
-            for which, size in enumerate(_sizes(example)):
+            for which, size in enumerate(sizes_of(example)):
                 if isinstance(size, torch.SymInt):
                     self._declare(size, _Source(position, which))
+        self._unbounded = {symbol for symbol in self._sources if symbol.name in self.unhinted.sources}
+        """Those that may be any 64-bit integer. One that counts a tensor's elements is bounded by memory."""
+        for tensor in (x for x in leaves([*examples, *computed]) if self._unbounded and isinstance(x, torch.Tensor)):
+            self._unbounded -= {sympy_expr(size) for size in sizes_of(tensor) if isinstance(size, torch.SymInt)}
 
     def expr(self, size: int | torch.SymInt) -> Expr:
         """Raises `InexpressibleError` unless `size` is a function of the declared symbols."""
@@ -76,22 +96,25 @@ class Symbols:
         return self._converted[expr]
 
     def _hint(self, expr: sympy.Expr) -> int:
+        if any(symbol.name in self.unhinted.sources for symbol in expr.free_symbols):
+            return 0
         return _evaluate(expr, {symbol: self.declared[symbol.name][1] for symbol in expr.free_symbols})
 
     def _is_wide(self, expr: sympy.Expr) -> bool:
         """Whether any step towards its value is too large for a program. Slicing to the end compares with 2^63 - 1."""
         steps = (step for step in sympy.preorder_traversal(expr) if getattr(step, "is_integer", False))
         large = (step for step in steps if abs(self._hint(step)) >= COMPUTED_LIMIT)
-        return bool(expr.args) and any(step != PASSED_LIMIT - 1 for step in large)
+        is_unbounded = not self._unbounded.isdisjoint(expr.free_symbols)
+        return bool(expr.args) and (is_unbounded or any(step != PASSED_LIMIT - 1 for step in large))
 
     def _declare(self, size: torch.SymInt, source: _Source) -> None:
         symbol, hint = sympy_expr(size), hint_of(size)
-        if (
-            isinstance(symbol, sympy.Symbol)
-            and hint is not None
-            and abs(hint) < PASSED_LIMIT
-            and symbol not in self._sources
-        ):
+        if not isinstance(symbol, sympy.Symbol) or symbol in self._sources:
+            return
+        if depends_on_data(size):
+            self.unhinted.sources[symbol.name] = source
+            hint = lower_bound(size, symbol) or 0
+        if hint is not None and abs(hint) < PASSED_LIMIT:
             self._sources[symbol] = source
             self.declared[symbol.name] = (lower_bound(size, symbol), hint)
 
@@ -118,7 +141,7 @@ class Symbols:
         return self.derived.names[expr]
 
 
-def _sizes(value: object) -> Sequence[int | torch.SymInt]:
+def sizes_of(value: object) -> Sequence[int | torch.SymInt]:
     """Every integer that can be read off an input."""
     if isinstance(value, torch.Tensor):
         return (*value.shape, *value.stride(), value.storage_offset()) if is_addressable(value) else ()

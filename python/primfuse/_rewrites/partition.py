@@ -13,6 +13,7 @@ from .._torch.operators import is_random, operator_name, writes_argument
 from .._torch.partitioner import is_backward, is_recomputed, is_saved_with_version, mark_recomputed, min_cut_partition
 from .._torch.tensors import is_plain_fake
 from . import layouts
+from .dropout import seed_checkpointed_dropout
 from .flex import drop_idle_block_lists
 from .repairs import MENTION
 from .saved_layouts import save_channels_last
@@ -25,6 +26,8 @@ def partition(
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """The forward and the backward graph."""
     drop_idle_block_lists(joint.graph)
+    if not (compiled_with and compiled_with.eager_random):
+        seed_checkpointed_dropout(joint)
     _merge_repeated_calls(joint.graph)
     saved_by_eager = list(_saved_by_eager(joint.graph))
     for node in joint.graph.find_nodes(op="call_function", target=MENTION):

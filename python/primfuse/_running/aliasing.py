@@ -36,14 +36,17 @@ class Aliasing:
     """The inputs that must not overlap any other, if the program does not check that itself."""
 
     @classmethod
-    def of(cls, module: fx.GraphModule, role: str, updated_afterwards: Sequence[int]) -> "Aliasing":
-        """`updated_afterwards` are the inputs that AOTAutograd updates from the results."""
+    def of(cls, module: fx.GraphModule, role: str, updated_afterwards: Sequence[int], is_whole: bool) -> "Aliasing":
+        """`updated_afterwards` are the inputs that AOTAutograd updates from the results.
+
+        `is_whole` says that one program runs the graph, and so sees all its inputs at once.
+        """
         if role == "backward":
             return cls([], [])
         inputs = module.graph.find_nodes(op="placeholder")
         written = {target for node in module.graph.nodes for target in writes_argument(node)}
         updated = [*updated_afterwards, *(position for position, node in enumerate(inputs) if node in written)]
-        sees_all = all(is_addressable(node.meta["val"]) for node in inputs if dataflow.storages(node))
+        sees_all = is_whole and all(is_addressable(node.meta["val"]) for node in inputs if dataflow.storages(node))
         return cls(_ties(module, role), [] if sees_all and not updated_afterwards else updated)
 
     def wrap(self, run: Run) -> Run:

@@ -1,22 +1,19 @@
 """One graph of ATen ops, as AOTAutograd calls and caches it."""
 
-import dataclasses
 import pickle
 from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
 
-from .. import _primfuse
-from .._graphs.description import TensorType, describe
 from .._options import Settings
-from .._rewrites.flex import write_out_flex
 from .._rewrites.partition import reads_activations
 from .._torch.aot_cache import BypassAOTAutogradCache, OutputCode
 from .._torch.graph_trees import note_unrecorded_backward
 from . import Run, donation, gradients
 from .aliasing import Aliasing
 from .cuda_graphs import CudaGraph
+from .programs import Whole, prepare
 
 
 class CompiledGraph(OutputCode):
@@ -35,14 +32,12 @@ class CompiledGraph(OutputCode):
     ) -> None:
         self._boxed_call = True  # On the instance, from where the wrappers of AOTAutograd copy it.
         self.role = role
-        if settings.engine != "pytorch":
-            write_out_flex(module, settings.strict)
-        self._graph = describe(module)
-        self._settings = settings
-        self._cuda_graph = CudaGraph.plan(module, role, self._graph) if cuda_graphs else None
-        self._aliasing = Aliasing.of(module, role, updated_afterwards)
+        self.code = prepare(module, settings)
+        self._cuda_graph = CudaGraph.plan(module, role) if cuda_graphs else None
+        self._aliasing = Aliasing.of(module, role, updated_afterwards, isinstance(self.code, Whole))
         self._private_results = donation.private_results(module) if role == "forward" else []
         self._reads_activations = reads_activations(module)
+        self._tensors = gradients.tensor_inputs(module)
         self._load()
 
     @property
@@ -50,49 +45,34 @@ class CompiledGraph(OutputCode):
         return self._cuda_graph is not None and self._cuda_graph.capturable
 
     def _load(self) -> None:
-        self.program = _primfuse.Program.from_fx(self._graph, self._settings)
-        run = self._runner(self.program)
+        run = self.code.load()
         if self._cuda_graph:
             run = self._cuda_graph.wrap(run)
-        elif self.role == "backward":
-            run = donation.Donor(run, lambda donated: self._variant(donated_inputs=donated))
+        elif self.role == "backward" and isinstance(self.code, Whole):
+            run = donation.Donor(run, lambda donated: self.code.load(donated_inputs=donated))
         if self._private_results and not self.is_recorded:
             run = donation.marking(run, self._private_results)
         run = self._aliasing.wrap(run)
         if self.role == "backward":
-            types = [self._graph.types[value] for _, value in self._graph.params]
-            tensors = [position for position, ty in enumerate(types) if isinstance(ty, TensorType)]
-            run = gradients.taking_any_gradient(run, self._in_pytorch, tensors)
+            run = gradients.taking_any_gradient(run, self._in_pytorch, self._tensors)
         self.run = gradients.refusing_second_derivatives(run) if self._reads_activations else run
         self._uncompiled: Run | None = None
 
     def _in_pytorch(self) -> Run:
         if self._cuda_graph:
             note_unrecorded_backward(self._cuda_graph.gpu)
-        self._uncompiled = self._uncompiled or self._variant(engine="pytorch")
+        self._uncompiled = self._uncompiled or self.code.load(engine="pytorch")
         return self._uncompiled
-
-    def _variant(self, **changes: Any) -> Run:
-        return self._runner(_primfuse.Program.from_fx(self._graph, dataclasses.replace(self._settings, **changes)))
-
-    def _runner(self, program: _primfuse.Program) -> Run:
-        derived = self._graph.derived
-
-        def run_with_sizes(inputs: list[Any]) -> Any:
-            inputs.extend(derived.values(inputs))
-            return program.run(inputs)
-
-        return run_with_sizes if derived.names else program.run
 
     def __call__(self, inputs: Any) -> Any:
         return self.run(inputs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("program", "run", "_uncompiled")}
+        return {name: value for name, value in vars(self).items() if name not in ("run", "_uncompiled")}
 
     def prepare_for_serialization(self) -> None:
         try:
-            pickle.dumps(self._graph.constants)
+            pickle.dumps([piece.graph.constants for _, piece in self.code.pieces()])
         except (pickle.PickleError, TypeError, AttributeError) as failure:
             raise BypassAOTAutogradCache(str(failure)) from failure
 

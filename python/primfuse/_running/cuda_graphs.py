@@ -7,7 +7,6 @@ import torch
 from torch import fx
 
 from .._graphs import dataflow
-from .._graphs.description import Graph
 from .._torch import graph_trees
 from .._torch.operators import writes_argument
 from .._torch.trees import tree_flatten
@@ -30,7 +29,7 @@ class CudaGraph:
     constants: tuple[torch.Tensor, ...]
 
     @classmethod
-    def plan(cls, module: fx.GraphModule, role: str, graph: Graph) -> "CudaGraph | None":
+    def plan(cls, module: fx.GraphModule, role: str) -> "CudaGraph | None":
         """None if the graph does not use a GPU."""
         examples = tree_flatten([node.meta.get("val") for node in module.graph.nodes])[0]
         devices = {example.device for example in examples if isinstance(example, torch.Tensor)}
@@ -41,6 +40,7 @@ class CudaGraph:
         written = {target for node in module.graph.nodes for target in writes_argument(node)}
         # A recording would freeze a CPU tensor's value, and a float's.
         replayable = all(isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt | int) for node in inputs)
+        constants = map(dataflow.attribute, module.graph.find_nodes(op="get_attr"))
         return cls(
             gpu=gpus[0],
             role=role,
@@ -49,7 +49,7 @@ class CudaGraph:
             written_inputs=tuple(position for position, node in enumerate(inputs) if node in written),
             placeholders=graph_trees.placeholder_info(module),
             stack_traces=[getattr(result, "stack_trace", None) for result in dataflow.results(module)],
-            constants=tuple(constant for constant in graph.constants if isinstance(constant, torch.Tensor)),
+            constants=tuple(constant for constant in constants if isinstance(constant, torch.Tensor)),
         )
 
     def wrap(self, run: Run) -> Run:

@@ -4,11 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from .. import _primfuse
 from .._errors import UnsupportedError
-from .._torch.tensors import has_duals
+from .._torch.tensors import has_duals, is_addressable
 from . import Run
+
+
+def tensor_inputs(module: fx.GraphModule) -> list[int]:
+    """The positions of the inputs that kernels may address."""
+    examples = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+    return [position for position, x in enumerate(examples) if isinstance(x, torch.Tensor) and is_addressable(x)]
 
 
 def taking_any_gradient(run: Run, in_pytorch: Callable[[], Run], tensors: Sequence[int]) -> Run:

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 import torch._functorch.config
+import torch._inductor.config
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, SerializableAOTDispatchCompiler
@@ -124,6 +125,13 @@ def _keep_versions_of_saved_results(forward: fx.GraphModule) -> None:
 def replaying_no_views(applies: bool) -> Iterator[None]:
     """Has results that are views rebuilt from their strides. With overlapping inputs, a replay takes the wrong base."""
     with torch._functorch.config.patch({"view_replay_for_aliased_outputs": False} if applies else {}):
+        yield
+
+
+@contextlib.contextmanager
+def keeping_unused_draws(applies: bool) -> Iterator[None]:
+    """Has tracing keep the random ops whose results are unused, since they advance the generator."""
+    with torch._inductor.config.patch({"fallback_random": True} if applies else {}):
         yield
 
 

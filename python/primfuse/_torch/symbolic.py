@@ -22,6 +22,11 @@ def hint_of(size: int | torch.SymInt) -> int | None:
     return int(value) if isinstance(value, int | sympy.Integer) else None
 
 
+def depends_on_data(size: torch.SymInt) -> bool:
+    """Whether tracing has no value for `size`, as for a result of `item()` or the length of one of `nonzero`."""
+    return getattr(size.node, "hint", 0) is None
+
+
 def lower_bound(context: torch.SymInt, expr: sympy.Expr) -> int | None:
     """The least value of an expression over the symbols of the same trace as `context`."""
     lower = context.node.shape_env.bound_sympy(expr).lower
