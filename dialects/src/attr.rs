@@ -15,6 +15,8 @@ pub enum Attr {
     Int(Expr),
     /// A [`Scalar::Float`].
     Float(Scalar),
+    /// A complex number, as the [`Scalar::Float`] of each part.
+    Complex(Box<[Scalar; 2]>),
     /// A quoted string.
     Str(String),
     /// A bare word: a dtype, a memory format such as `channels_last`, or a layout such as `strided`.
@@ -75,6 +77,7 @@ impl Attr {
             Self::Bool(value) => value.to_string(),
             Self::Int(value) => value.to_string(),
             Self::Float(value) => value.to_string(),
+            Self::Complex(parts) => format!("complex({}, {})", parts[0], parts[1]),
             Self::Str(text) => format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")),
             Self::Word(word) => word.clone(),
             Self::Device(device) => device.to_string(),

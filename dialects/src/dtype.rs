@@ -38,6 +38,10 @@ keywords! {
         F8E5M2 "f8e5m2",
         /// A storage type for the powers of two from 2^-127 to 2^127, and NaN. It has no sign and no zero.
         F8E8M0FNU "f8e8m0fnu",
+        /// A complex number, as two `f32` with the real part first. Only programs have it: kernels work on the parts.
+        C64 "c64",
+        /// A complex number, as two `f64`.
+        C128 "c128",
     }
 }
 
@@ -50,6 +54,8 @@ pub enum Category {
     Int,
     /// Floating point.
     Float,
+    /// Pairs of floats.
+    Complex,
 }
 
 impl DType {
@@ -67,6 +73,8 @@ impl DType {
             5 => Self::F16,
             6 => Self::F32,
             7 => Self::F64,
+            9 => Self::C64,
+            10 => Self::C128,
             11 => Self::Bool,
             15 => Self::BF16,
             23 => Self::F8E5M2,
@@ -85,7 +93,8 @@ impl DType {
             Self::Bool | Self::U8 | Self::I8 | Self::F8E4M3FN | Self::F8E5M2 | Self::F8E8M0FNU => 1,
             Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
-            Self::I64 | Self::U64 | Self::F64 => 8,
+            Self::I64 | Self::U64 | Self::F64 | Self::C64 => 8,
+            Self::C128 => 16,
         }
     }
 
@@ -93,6 +102,7 @@ impl DType {
     pub fn category(self) -> Category {
         match self {
             Self::Bool => Category::Bool,
+            Self::C64 | Self::C128 => Category::Complex,
             Self::U8 | Self::U16 | Self::U32 | Self::U64 | Self::I8 | Self::I16 | Self::I32 | Self::I64 => {
                 Category::Int
             }
@@ -110,6 +120,30 @@ impl DType {
     /// Whether this is an integer type; `bool` is not.
     pub fn is_int(self) -> bool {
         self.category() == Category::Int
+    }
+
+    /// Whether this is a complex type.
+    pub fn is_complex(self) -> bool {
+        self.category() == Category::Complex
+    }
+
+    /// Whether this is a floating-point or a complex type.
+    pub fn is_inexact(self) -> bool {
+        self.category() >= Category::Float
+    }
+
+    /// The type of each part of a complex number. Any other type is its own.
+    pub fn part(self) -> Self {
+        match self {
+            Self::C64 => Self::F32,
+            Self::C128 => Self::F64,
+            real => real,
+        }
+    }
+
+    /// The complex type that a value of this one promotes to.
+    pub fn complex(self) -> Self {
+        if self.part() == Self::F64 { Self::C128 } else { Self::C64 }
     }
 
     /// Whether this is `f16` or `bf16`.
@@ -139,12 +173,13 @@ impl DType {
             Self::U16 => Self::I32,
             Self::U32 | Self::U64 => Self::I64,
             Self::Bool | Self::U8 | Self::I8 | Self::I16 | Self::I32 | Self::I64 | Self::F32 | Self::F64 => self,
+            Self::C64 | Self::C128 => self,
         }
     }
 
-    /// The integer type with arithmetic that holds the bits of an element.
+    /// The integer type with arithmetic that holds the bits of an element, or of one of its parts.
     pub fn bits(self) -> Self {
-        [Self::I8, Self::I16, Self::I32, Self::I64][self.size().ilog2() as usize]
+        [Self::I8, Self::I16, Self::I32, Self::I64][self.part().size().ilog2() as usize]
     }
 
     /// The format of a signed float of 8 bits.
@@ -163,7 +198,7 @@ impl DType {
             Category::Bool => Some((0, 1)),
             Category::Int if self.is_unsigned() => Some((0, values - 1)),
             Category::Int => Some((-values / 2, values / 2 - 1)),
-            Category::Float => None,
+            Category::Float | Category::Complex => None,
         }
     }
 
@@ -177,15 +212,8 @@ impl DType {
             Self::BF16 => Some((8, 8)),
             Self::F32 => Some((24, 8)),
             Self::F64 => Some((53, 11)),
-            Self::Bool
-            | Self::U8
-            | Self::U16
-            | Self::U32
-            | Self::U64
-            | Self::I8
-            | Self::I16
-            | Self::I32
-            | Self::I64 => None,
+            Self::Bool | Self::U8 | Self::U16 | Self::U32 | Self::U64 => None,
+            Self::I8 | Self::I16 | Self::I32 | Self::I64 | Self::C64 | Self::C128 => None,
         }
     }
 
@@ -193,6 +221,7 @@ impl DType {
     pub fn fits_in(self, other: Self) -> bool {
         match ((self.int_range(), self.float_bits()), (other.int_range(), other.float_bits())) {
             _ if self == other || other.is_float8() => self == other,
+            _ if other.is_complex() => self.part().fits_in(other.part()),
             ((Some((low, high)), _), (Some((other_low, other_high)), _)) => other_low <= low && high <= other_high,
             ((Some((_, high)), _), (_, Some((digits, _)))) => high < 1 << digits,
             ((_, Some(own)), (_, Some(wider))) => own.0 <= wider.0 && own.1 <= wider.1,
@@ -202,7 +231,9 @@ impl DType {
 
     /// PyTorch's `promote_types`. Where that refuses a pair, this is a dtype that holds both as well as any does.
     pub fn promote(self, other: Self) -> Self {
-        if self.category() != other.category() {
+        if self.is_complex() || other.is_complex() {
+            self.part().promote(other.part()).complex()
+        } else if self.category() != other.category() {
             std::cmp::max_by_key(self, other, |dtype| dtype.category())
         } else if self.fits_in(other) {
             other

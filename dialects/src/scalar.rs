@@ -15,7 +15,7 @@ pub enum Scalar {
     Bool(bool),
     /// A value of any integer type.
     Int(i64),
-    /// A value of any floating-point type.
+    /// A value of any floating-point type, or of a complex type with no imaginary part.
     Float(f64),
 }
 
@@ -49,7 +49,7 @@ impl Scalar {
         Self::from_bits(self.to_bits(dtype), dtype)
     }
 
-    /// The bits that store this value as `dtype`, in the low `dtype.size()` bytes.
+    /// The bits that store this value as `dtype`, in the low `dtype.size()` bytes; if that is complex, as one part.
     #[inline]
     pub fn to_bits(self, dtype: DType) -> u64 {
         let single = || match self {
@@ -60,8 +60,8 @@ impl Scalar {
             DType::Bool => self.as_bool().into(),
             DType::F16 => f16::from_f32(single()).to_bits().into(),
             DType::BF16 => bf16::from_f32(single()).to_bits().into(),
-            DType::F32 => single().to_bits().into(),
-            DType::F64 => self.as_f64().to_bits(),
+            DType::F32 | DType::C64 => single().to_bits().into(),
+            DType::F64 | DType::C128 => self.as_f64().to_bits(),
             DType::F8E4M3FN => Float8::E4M3FN.encode(single()).into(),
             DType::F8E5M2 => Float8::E5M2.encode(single()).into(),
             DType::F8E8M0FNU => e8m0::encode(single()).into(),
@@ -92,8 +92,8 @@ impl Scalar {
             DType::F8E8M0FNU => Self::Float(e8m0::decode(bits as u8)),
             DType::F16 => Self::Float(f16::from_bits(bits as u16).into()),
             DType::BF16 => Self::Float(bf16::from_bits(bits as u16).into()),
-            DType::F32 => Self::Float(f32::from_bits(bits as u32).into()),
-            DType::F64 => Self::Float(f64::from_bits(bits)),
+            DType::F32 | DType::C64 => Self::Float(f32::from_bits(bits as u32).into()),
+            DType::F64 | DType::C128 => Self::Float(f64::from_bits(bits)),
         }
     }
 

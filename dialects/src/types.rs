@@ -78,6 +78,30 @@ impl TensorType {
         self.with_layout(Layout::contiguous(&self.shape))
     }
 
+    /// A complex tensor as one of its parts, along a new last dimension. Any other stays as it is.
+    pub fn in_pairs(&self) -> Self {
+        if !self.dtype.is_complex() {
+            return self.clone();
+        }
+        let doubled = |layout: &Layout| Layout {
+            strides: layout.strides.iter().map(|stride| stride * 2).chain([Expr::ONE]).collect(),
+            offset: &layout.offset * 2,
+        };
+        let shape = [&self.shape[..], &[2.into()]].concat();
+        Self { dtype: self.dtype.part(), shape, device: self.device, layout: self.layout.as_ref().map(doubled) }
+    }
+
+    /// How far the first element lies from the start of the storage, in elements of `unit`, which is no wider.
+    pub fn offset_in(&self, unit: DType) -> Expr {
+        self.layout.as_ref().map_or(Expr::ZERO, |layout| &layout.offset * (self.dtype.size() / unit.size()) as i64)
+    }
+
+    /// How far the first element lies after that of `base`, in elements of the narrower of their dtypes.
+    pub fn distance_from(&self, base: &Self) -> Expr {
+        let unit = std::cmp::min_by_key(self.dtype, base.dtype, |dtype| dtype.size());
+        self.offset_in(unit) - base.offset_in(unit)
+    }
+
     /// The number of dimensions.
     pub fn rank(&self) -> usize {
         self.shape.len()
@@ -105,7 +129,7 @@ pub enum Type {
     Tensor(Arc<TensorType>),
     /// An integer on the host, equal to this expression.
     Size(Expr),
-    /// Something that only the host understands, such as a complex tensor. Ops that touch one stay opaque.
+    /// Something that only the host understands, such as a sparse tensor. Ops that touch one stay opaque.
     Object,
     /// The result of an aten op whose ref will infer it.
     Unknown,

@@ -4,7 +4,7 @@ use primfuse::ir::plan::SizeId;
 use primfuse::ir::{Attr, Call, Expr};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use pyo3::types::{PyComplex, PyDict, PyList, PyString, PyTuple};
 
 use crate::error::Error;
 use crate::host::Object;
@@ -97,6 +97,7 @@ pub fn constant<'py>(py: Python<'py>, attr: &Attr) -> PyResult<Object<'py>> {
         Attr::Bool(value) => value.into_bound_py_any(py),
         Attr::Int(size) => size.as_const().ok_or_else(unknown)?.into_bound_py_any(py),
         Attr::Float(value) => value.as_f64().into_bound_py_any(py),
+        Attr::Complex(parts) => Ok(PyComplex::from_doubles(py, parts[0].as_f64(), parts[1].as_f64()).into_any()),
         Attr::Str(text) => text.into_bound_py_any(py),
         Attr::Word(word) => Torch::get(py)?.module.bind(py).getattr("WORDS")?.get_item(word).map_err(|_| unknown()),
         Attr::Device(device) => py.import("torch")?.call_method1("device", (device.to_string(),)),

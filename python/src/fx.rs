@@ -7,7 +7,7 @@ use primfuse::ir::{
     Symbol, TensorType, Type, Value,
 };
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 
 use crate::error::Error;
@@ -99,6 +99,8 @@ impl Reader {
             Attr::Int(arg.extract::<i64>()?.into())
         } else if arg.is_instance_of::<PyFloat>() {
             Attr::Float(Scalar::Float(arg.extract()?))
+        } else if let Ok(number) = arg.cast::<PyComplex>() {
+            Attr::Complex([number.real().into(), number.imag().into()].into())
         } else if arg.is_instance_of::<PyString>() {
             Attr::Str(arg.extract()?)
         } else if let Ok(items) = arg.cast::<PyList>() {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use primfuse::Variant;
 use primfuse::ir::Device;
-use primfuse::ir::plan::OpaqueCall;
+use primfuse::ir::plan::{OpaqueCall, Slot};
 use primfuse::runtime::cuda::Stream;
 use primfuse::runtime::{Geometry, Host, Outcome, TensorInfo};
 use pyo3::IntoPyObjectExt;
@@ -22,6 +22,7 @@ pub struct TorchHost<'py, 'v> {
     py: Python<'py>,
     torch: &'static Torch,
     calls: &'v [PreparedCall],
+    slots: &'v [Slot],
     /// The GPU that allocations have made current, and the one that was current before them.
     gpus: Option<(u8, i64)>,
 }
@@ -29,7 +30,7 @@ pub struct TorchHost<'py, 'v> {
 impl<'py> TorchHost<'py, '_> {
     /// A host that has no opaque ops.
     pub fn new(py: Python<'py>) -> Result<Self> {
-        Ok(Self { py, torch: Torch::get(py)?, calls: &[], gpus: None })
+        Ok(Self { py, torch: Torch::get(py)?, calls: &[], slots: &[], gpus: None })
     }
 
     pub fn run(py: Python<'py>, variant: &Variant, inputs: &mut Vec<Object<'py>>) -> Result<Outcome<Object<'py>>> {
@@ -41,6 +42,7 @@ impl<'py> TorchHost<'py, '_> {
         let calls = variant.attachment().get().and_then(|calls| calls.downcast_ref::<Vec<PreparedCall>>());
         let mut host = TorchHost::new(py)?;
         host.calls = calls.map_or(&[], Vec::as_slice);
+        host.slots = &variant.plan().slots;
         variant.run(&mut host, inputs)
     }
 
@@ -108,6 +110,10 @@ unsafe impl<'py> Host for TorchHost<'py, '_> {
 
     fn view(&mut self, base: &Object<'py>, geometry: &Geometry, offset: i64) -> Result<Object<'py>> {
         let (shape, strides) = self.shape_and_strides(geometry)?;
+        if self.torch.dtype_of(base) != Some(geometry.dtype) {
+            let arguments = (base, self.torch.dtype_object(geometry.dtype), shape, strides, offset);
+            return Ok(self.torch.module.bind(self.py).call_method1("view_as_dtype", arguments)?);
+        }
         Ok(self.torch.reinterpret.bind(self.py).call1((base, shape, strides, offset))?)
     }
 
@@ -127,6 +133,13 @@ unsafe impl<'py> Host for TorchHost<'py, '_> {
         let returned = self.calls[index].run(self.py, operands, sizes)?;
         if !call.results.is_empty() {
             push_leaves(returned, results);
+        }
+        // Tracing does not foresee every result that a library leaves conjugated.
+        for (result, &slot) in results.iter_mut().zip(&call.results) {
+            let is_complex = matches!(self.slots.get(slot), Some(Slot::Tensor(own)) if own.ty.dtype.is_complex());
+            if is_complex && self.torch.is_lazy(result) {
+                *result = result.call_method0("resolve_conj")?;
+            }
         }
         Ok(())
     }

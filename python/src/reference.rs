@@ -92,9 +92,7 @@ impl<'py> Bridge<'py> {
             self.storages.insert(storage.start, (copy, whole));
         }
         let (base, same) = &self.storages[&storage.start];
-        if same.dtype() != tensor.dtype() {
-            return Err(Error::new_err("the interpreter cannot view one storage as two dtypes").into());
-        }
-        self.host.view(base, tensor.geometry(), tensor.offset() - same.offset())
+        let [own, other] = [tensor, same].map(|tensor| tensor.dtype().size() as i64);
+        self.host.view(base, tensor.geometry(), (tensor.offset() * own - same.offset() * other) / own.min(other))
     }
 }

@@ -119,7 +119,7 @@ impl Torch {
         if self.is_lazy(object) || self.read(object, self.layout, 0)? != 0 {
             return None;
         }
-        let dtype = DType::from_c10(self.read(object, self.dtype, 0)?.into())?;
+        let dtype = self.dtype_of(object)?;
         let device = match self.read(object, self.device_type, 0)? {
             0 => Device::Cpu,
             1 => Device::Cuda(self.read(object, self.device_index, 0)?.try_into().ok()?),
@@ -137,13 +137,17 @@ impl Torch {
         has_memory.then_some(TensorInfo { geometry, offset, address })
     }
 
+    pub fn dtype_of(&self, tensor: &Bound<PyAny>) -> Option<DType> {
+        DType::from_c10(self.read(tensor, self.dtype, 0)?.into())
+    }
+
     /// The address of a tensor's first element.
     pub fn address(&self, tensor: &Bound<PyAny>) -> Option<u64> {
         self.read(tensor, self.data, ptr::null()).map(|pointer| pointer as u64)
     }
 
     /// Whether `object` is a tensor that is negated, batched, all zeros or otherwise more than its memory.
-    fn is_lazy(&self, object: &Bound<PyAny>) -> bool {
+    pub fn is_lazy(&self, object: &Bound<PyAny>) -> bool {
         self.handle(object).is_some_and(|handle| {
             // SAFETY: an `at::Tensor` is a pointer to its `TensorImpl`, which holds its dispatch keys at that offset.
             let keys = unsafe { handle.cast::<*const u64>().read().byte_add(self.key_set_offset).read() };

@@ -22,11 +22,12 @@ impl Program {
 
 /// Overwrites the whole storage of the input `name` as [`Program::inputs`] does.
 pub fn fill_with_edge_values(input: &Tensor, name: &str, seed: u64) -> Result<()> {
-    let (storage, dtype) = (input.whole_storage(), input.dtype());
+    let (storage, dtype) = (input.whole_storage(), input.dtype().part());
+    let parts = storage.shape()[0] * (input.dtype().size() / dtype.size()) as i64;
     let mut random = Rng::with_seed(name.bytes().fold(seed, |seed, byte| seed.wrapping_mul(257) ^ u64::from(byte)));
     // Coarse floats tie and cancel. Fine ones show a rounding that was dropped or added.
     let (has_extremes, is_fine) = (random.usize(..5) == 0, random.usize(..3) == 0);
-    storage.write_scalars((0..storage.shape()[0]).map(|_| {
+    storage.write_scalars((0..parts).map(|_| {
         match (random.usize(..if has_extremes { 100 } else { 96 }), dtype.category()) {
             (96, _) => Scalar::lowest(dtype),
             (97, _) => Scalar::highest(dtype),
@@ -34,8 +35,8 @@ pub fn fill_with_edge_values(input: &Tensor, name: &str, seed: u64) -> Result<()
             (99, Category::Float) => Scalar::Float(-0.0),
             (_, Category::Bool) => Scalar::Bool(random.bool()),
             (_, Category::Int) => Scalar::Int(random.i64(-20..=20)),
-            (_, Category::Float) if is_fine => Scalar::Float(4.0 * random.f64() - 2.0),
-            (_, Category::Float) => Scalar::Float(f64::from(random.i32(-32..=32)) / 16.0),
+            _ if is_fine => Scalar::Float(4.0 * random.f64() - 2.0),
+            (_, Category::Float | Category::Complex) => Scalar::Float(f64::from(random.i32(-32..=32)) / 16.0),
         }
     }))
 }

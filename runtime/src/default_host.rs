@@ -134,7 +134,7 @@ unsafe impl Host for DefaultHost<'_> {
     }
 
     fn view(&mut self, base: &Argument, geometry: &Geometry, offset: i64) -> Result<Argument> {
-        Ok(base.tensor()?.as_strided(&geometry.shape, &geometry.strides, offset)?.into())
+        Ok(base.tensor()?.view(Geometry { device: base.tensor()?.device(), ..geometry.clone() }, offset)?.into())
     }
 
     fn copy(&mut self, target: &Argument, source: &Argument) -> Result<()> {

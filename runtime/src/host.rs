@@ -102,7 +102,8 @@ pub unsafe trait Host {
     /// A tensor in fresh storage that covers its whole span, and its address, which is a multiple of 16.
     fn allocate(&mut self, geometry: &Geometry) -> Result<(Self::Object, u64), Self::Error>;
 
-    /// A view of the storage of `base`, whose first element lies `offset` elements after that of `base`.
+    /// A view of the storage of `base`, whose first element lies `offset` elements after that of `base`. If their
+    /// dtypes differ, those are elements of the narrower.
     fn view(&mut self, base: &Self::Object, geometry: &Geometry, offset: i64) -> Result<Self::Object, Self::Error>;
 
     /// Copies `source` into `target`, which has its dtype, device and shape. This brings the result of an opaque op

@@ -62,6 +62,10 @@ pub fn export(function: &Function, options: &ExportOptions) -> Result<SavedProgr
         lowerings.standalone = true;
         let dimensions = dimensions(&function, &options.maxima)?;
         let (typed, note) = (decompose(&function, &lowerings)?, options.note.clone());
+        let is_complex = |&result: &ir::Value| typed.ty(result).dtype().is_some_and(ir::DType::is_complex);
+        if typed.body.results.iter().any(is_complex) {
+            return Err(ir::Error::unsupported("cannot export a complex result: return its `view_as_real`").into());
+        }
         let mut writer = Writer::new(Interface { function: &typed, dimensions: dimensions.clone(), weights, note })?;
         for guard in &function.sizes.guards {
             ensure!(function.sizes.hint(guard) >= 0, "the guard {guard} is negative at the example's sizes");

@@ -36,7 +36,13 @@ fn every_elementwise_prim_is_listed_with_its_operands_and_dtypes() {
             }
             op.result_dtype(&operands, dtype).is_ok()
         };
-        let kinds = [("bool", DType::Bool), ("integers", DType::I32), ("floats", DType::F32), ("storage", DType::F16)];
+        let kinds = [
+            ("bool", DType::Bool),
+            ("integers", DType::I32),
+            ("floats", DType::F32),
+            ("storage", DType::F16),
+            ("complex", DType::C64),
+        ];
         kinds.into_iter().filter(|&(_, dtype)| takes(dtype)).map(|(kind, _)| kind).collect::<Vec<_>>().join(", ")
     };
     let describe = |cells: &[&str]| (quoted(cells[0]).len(), cells[1].to_owned());

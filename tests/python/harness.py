@@ -116,6 +116,7 @@ def observe(fn, args):
 def seed_for(result):
     """A gradient for `result`, laid out as it is, with values that every float dtype holds exactly."""
     values = torch.arange(result.numel(), device=result.device).cos().bfloat16().view(result.shape)
+    values = torch.complex(values.float(), 1 - values.float()) if result.is_complex() else values
     return torch.empty_like(result).copy_(values)
 
 
@@ -127,7 +128,8 @@ def relocate(args, device, widen=False):
         key = tensor.untyped_storage()._cdata
         if key not in storages:
             whole = tensor.new_empty(0).set_(tensor.untyped_storage())
-            storages[key] = whole.to(device, torch.float64 if widen and whole.is_floating_point() else None, copy=True)
+            wide = torch.complex128 if whole.is_complex() else torch.float64 if whole.is_floating_point() else None
+            storages[key] = whole.to(device, wide if widen else None, copy=True)
         view = torch.empty(0, dtype=storages[key].dtype, device=device)
         view.set_(storages[key].untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
         return view.requires_grad_(tensor.requires_grad)
@@ -145,6 +147,8 @@ def assert_same(got, want, wide=None):
     same_strides = not want.numel() or significant_strides(got) == significant_strides(want)
     assert same_strides, f"the strides are {got.stride()}, not {want.stride()}"
     got, want, wide = got.cpu(), want.cpu(), None if wide is None else wide.cpu()
+    if want.is_complex():
+        got, want, wide = (x if x is None else torch.view_as_real(x.resolve_conj()) for x in (got, want, wide))
     if want.is_floating_point() and want.itemsize == 1:  # Eager can do little else with these.
         got, want, wide = got.float(), want.float(), None
     if want.is_floating_point():

@@ -56,12 +56,12 @@ EXCEPTIONS = [
     ),
     Excuse(
         "fallback",
-        "it is linear algebra, an FFT, or on complex or sparse tensors",
+        "it is linear algebra, an FFT, or on sparse or `complex32` tensors",
         ops=r"linalg\.(?!vector_norm|vecdot|cross|diagonal|vander).*|fft\.(?!i?fftshift).*|i?stft|cholesky.*|lu.*|qr|svd"
-        r"|geqrf|ormqr|pinverse|logdet|matrix_exp|triangular_solve|norm\.nuc|sparse\..*|to_sparse|view_as_complex"
-        r"|complex|polar|cdouble|cfloat|chalf",
+        r"|geqrf|ormqr|pinverse|logdet|matrix_exp|triangular_solve|norm\.nuc|sparse\..*|to_sparse|chalf",
     ),
-    Excuse("fallback", "an operand is complex", detail="^complex$"),
+    Excuse("fallback", "it is linear algebra, an FFT, or on sparse or `complex32` tensors", "(view_as_)?complex", "-float16-"),
+    Excuse("fallback", "only PyTorch can mark a view as conjugated or negated", detail=r"\._(conj|neg_view)$"),
     Excuse("fallback", "it copies between devices", ops="to", detail=r"\.(_to_copy|to)$"),
     Excuse(
         "fallback", "eager's own choice of kernel defines it", detail=r"upsample", ops=r".*(interpolate|upsample).*"

@@ -69,7 +69,7 @@ def test_complex_tensors(place):
     def fn(x):
         return (torch.fft.rfft(x * 2) * 1j).abs() + 1
 
-    check(place, fn, torch.randn(3, 16), launches=2, left=["aten._fft_r2c", "aten.mul.Tensor", "aten.abs"])
+    check(place, fn, torch.randn(3, 16), launches=2, left=["aten._fft_r2c"])
 
 
 def test_a_shape_that_depends_on_data(device):

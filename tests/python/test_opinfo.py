@@ -33,9 +33,10 @@ from primfuse._torch.tensors import is_addressable, storage_id
 
 SCOPE = os.environ.get("PRIMFUSE_OPINFO", "")
 SHARD, SHARDS = map(int, os.environ.get("PRIMFUSE_SHARD", "0/1").split("/"))
-QUICK_CASES, QUICK_SAMPLES = 320, 3
-# The database says little about the others, which test_float8.py covers.
-GENERAL_DTYPES = [dtype for name, dtype in DTYPES.items() if not re.match(r"f8|u\d\d", name)]
+QUICK_CASES, QUICK_COMPLEX_CASES, QUICK_SAMPLES = 320, 60, 3
+# The database says little about the 8-bit floats and the wide unsigned integers, which test_float8.py covers.
+GENERAL_DTYPES = [dtype for name, dtype in DTYPES.items() if not re.match(r"f8|u\d\d|c", name)]
+COMPLEX_DTYPES = [torch.complex64, torch.complex128]
 UPDATED_SAMPLES = 12
 LARGEST_SIMULATED = 5000
 TRACES = ("forward", "gradient", "torchscript", "update")
@@ -57,8 +58,8 @@ class Case:
         return is_excused(check, str(self), detail)
 
 
-def all_cases():
-    for op, dtype, place in itertools.product(op_db, GENERAL_DTYPES, PLACES):
+def all_cases(dtypes):
+    for op, dtype, place in itertools.product(op_db, dtypes, PLACES):
         is_supported, is_real = dtype in op.supported_dtypes(place.device), place.name != "simulator"
         differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(place.device)
         modes = ["forward"] + ["gradient"] * differentiable + ["torchscript"] * is_real
@@ -67,9 +68,12 @@ def all_cases():
 
 
 def chosen_cases():
-    cases = list(all_cases())
-    random.Random(0).shuffle(cases)
-    return cases[: None if SCOPE else QUICK_CASES][SHARD::SHARDS]
+    chosen = []
+    for dtypes, quick in ((GENERAL_DTYPES, QUICK_CASES), (COMPLEX_DTYPES, QUICK_COMPLEX_CASES)):
+        cases = list(all_cases(dtypes))
+        random.Random(0).shuffle(cases)
+        chosen += cases[: None if SCOPE else quick]
+    return chosen[SHARD::SHARDS]
 
 
 def samples(case):
@@ -153,14 +157,17 @@ def compare(case, actual, expected, wide):
         is_gradient = len(expected[0]) <= position < len(expected[0]) + len(expected[1])
         if case.excused("strides") or (is_gradient and case.excused("gradient strides")):
             got, want = got.contiguous(), want.contiguous()
+        truth = tree_leaves(wide)[position]
+        if want.is_complex():
+            assert (got.dtype, got.is_conj()) == (want.dtype, False)
+            got, want, truth = (torch.view_as_real(x.resolve_conj()) for x in (got, want, truth))
         if case.excused("zero signs") or position >= len(expected[0]):
             got, want = (x + 0 if x.is_floating_point() else x for x in (got, want))
         if case.excused("infinities") and want.is_floating_point():
             are_finite = got.isfinite() & want.isfinite()
             got, want = got.masked_fill(~are_finite, torch.nan), want.masked_fill(~are_finite, torch.nan)
         if case.excused("overflow"):
-            want = want.where(~want.isnan(), tree_leaves(wide)[position].to(want.dtype))
-        truth = tree_leaves(wide)[position]
+            want = want.where(~want.isnan(), truth.to(want.dtype))
         if want.dtype == torch.float64:
             assert_near(got, want, LOOSE if case.excused("accuracy") else FLOAT64)
         # An excuse is for what misses the contract. Being nearer to the truth than eager needs none.
@@ -209,8 +216,7 @@ def check_sample(case, sample):
             return False
         raise
 
-    is_complex = any(x.is_complex() for x in (*inputs, *expected[0]))
-    left = [name for name in counts.fallback_ops if not case.excused("fallback", "complex" if is_complex else name)]
+    left = [name for name in counts.fallback_ops if not case.excused("fallback", name)]
     assert not left, f"{left} ran in PyTorch"
     computed = [x for x in actual[0] if x.numel() and not aliased(x, actual[2])]
     assert counts.kernels_launched or counts.fallback_ops or not computed, "no generated code ran"

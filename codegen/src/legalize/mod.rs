@@ -7,6 +7,7 @@
 mod arithmetic;
 mod float8;
 mod math;
+mod quotients;
 
 use std::f64::consts::LOG2_E;
 
@@ -133,6 +134,7 @@ impl<'b> Legalizer<'b> {
             Div | Rem if dtype.is_int() => arithmetic::divide(op, x, last),
             Shl | Shr => arithmetic::shift(op, x, last),
             Div if approx => x * self.cheap_reciprocal(last)?,
+            Div if self.on_gpu => quotients::by_shared_divisor(x, last.splat_of?)?,
             Sqrt | Rsqrt if approx && self.on_gpu => hardware(op, &[x]),
             Exp2 if approx => exp2(x),
             Exp if approx => exp2(x * LOG2_E),

@@ -2,7 +2,7 @@
 
 use primfuse_dialects::{DType, Entry, OpKind, Scalar, ScalarOp, Target};
 
-use crate::harness::{Buffer, check_mlir, checked_ptx, cpus, elementwise, gpu, run};
+use crate::harness::{Buffer, check_mlir, checked_ptx, cpus, elementwise, gpu, kernel_dtypes, run};
 
 fn edge_values(dtype: DType) -> Vec<Scalar> {
     let magnitudes = [0.0, 5e-324, 1e-45, 1e-40, 6e-8, 1e-5, 0.1, 0.5, 1.0, 1.00390625, 1.5, 2.0, 2.5, 3.0, 7.7, 100.0];
@@ -29,7 +29,7 @@ fn cases(dtype: DType) -> Vec<Case> {
     for &op in ScalarOp::ALL {
         let operands = if op == ScalarOp::Select { vec![DType::Bool, dtype, dtype] } else { vec![dtype; op.arity()] };
         let results = DType::ALL.iter().filter_map(|&target| op.result_dtype(&operands, target).ok());
-        cases.extend(results.map(|result| (op, result)));
+        cases.extend(results.filter(|result| !result.is_complex()).map(|result| (op, result)));
     }
     cases.dedup();
     cases
@@ -94,7 +94,7 @@ fn check(target: &Target, dtype: DType, lanes: usize) {
 
 #[test]
 fn each_op_matches_its_definition() {
-    for &dtype in DType::ALL {
+    for dtype in kernel_dtypes() {
         for (target, lanes) in cpus().zip([16, 12, 4]).chain(cpus().zip([1])) {
             check(&target, dtype, lanes);
         }
@@ -126,7 +126,7 @@ fn constant_divisors_and_shift_counts_match_their_definitions() {
 #[test]
 fn the_stock_tools_accept_each_op() {
     let cpu = cpus().next().unwrap();
-    for &dtype in DType::ALL {
+    for dtype in kernel_dtypes() {
         check_mlir(&every_op(&cpu, dtype, 2, false), &cpu);
         checked_ptx(&every_op(&gpu(80), dtype, if dtype.is_storage() { 3 } else { 1 }, false), 80);
         if dtype.is_float8() {

@@ -2,7 +2,7 @@
 
 use primfuse_dialects::{DType, Entry, TableLayout};
 
-use crate::harness::{checked_ptx, elementwise, gpu, parse};
+use crate::harness::{checked_ptx, elementwise, gpu, kernel_dtypes, parse};
 
 /// Checks how often each instruction appears in the PTX.
 #[track_caller]
@@ -28,7 +28,7 @@ fn masked_copy(dtype: DType, lanes: usize) -> Entry {
 
 #[test]
 fn sixteen_bytes_of_any_dtype_move_in_one_instruction() {
-    for &dtype in DType::ALL {
+    for dtype in kernel_dtypes() {
         let lanes = 16 / dtype.size();
         let words = if dtype.size() == 8 { "v2.b64" } else { "v4.b32" };
         let (load, store) = (format!("ld.global.nc.{words}"), format!("st.global.{words}"));

@@ -16,6 +16,10 @@ pub fn cpus() -> impl Iterator<Item = Target> {
     widths.map(|vector_bytes| Target::Cpu(CpuTarget { vector_bytes }))
 }
 
+pub fn kernel_dtypes() -> impl Iterator<Item = DType> {
+    DType::ALL.iter().copied().filter(|dtype| !dtype.is_complex())
+}
+
 pub fn gpu(sm: u32) -> Target {
     Target::Gpu(GpuTarget::typical(sm))
 }

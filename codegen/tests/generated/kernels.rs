@@ -5,11 +5,11 @@ use primfuse_codegen::{Format, compile, emit};
 use primfuse_dialects::{DType, Fault, KernelOp, Target, Type};
 use primfuse_runtime::NativeCode;
 
-use crate::harness::{Buffer, check_mlir, cpus, elementwise, gpu, parse, run};
+use crate::harness::{Buffer, check_mlir, cpus, elementwise, gpu, kernel_dtypes, parse, run};
 
 #[test]
 fn loops_carry_values_and_masks_stop_at_the_end() {
-    for &dtype in DType::ALL {
+    for dtype in kernel_dtypes() {
         let entry = parse(&format!(
             "kernel @copy[n = 50](%x: ptr<{dtype}>, %y: ptr<{dtype}>, %count: ptr<i32>) grid(blocks = 1, threads = 1, cluster = 1) {{
               %n = prims.size(value = n) : i32

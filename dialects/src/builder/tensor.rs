@@ -185,6 +185,18 @@ impl<'b> Val<'b> {
         self.builder.op(Prim::Check { fault }, &operands, operands[0].ty().mapped(self.dtype()))
     }
 
+    /// This and `other` side by side, along a new last dimension.
+    pub fn paired_with(self, other: Self) -> Self {
+        let shape = [self.shape(), vec![Expr::ONE]].concat();
+        self.builder.cat(&[self.reshape(&shape), other.reshape(&shape)], self.rank())
+    }
+
+    /// The reverse of [`Val::paired_with`].
+    pub fn unpaired(self) -> [Self; 2] {
+        let last = self.rank().saturating_sub(1);
+        [0, 1].map(|side| self.slice(last, side, 1, 1).reshape(&self.shape()[..last]))
+    }
+
     /// A copy in fresh storage with these strides.
     pub fn materialize(self, strides: &[Expr]) -> Self {
         let layout = Layout { strides: strides.to_vec(), offset: Expr::ZERO };
@@ -193,7 +205,11 @@ impl<'b> Val<'b> {
 
     /// Another view of this tensor's storage. See [`Prim::AsStrided`].
     pub fn as_strided(self, shape: &[Expr], layout: Layout) -> Self {
-        let ty = self.reshaped_type(shape).with_layout(layout);
+        self.viewed_as(self.reshaped_type(shape).with_layout(layout))
+    }
+
+    /// As [`Val::as_strided`], where the dtype may change too.
+    pub fn viewed_as(self, ty: TensorType) -> Self {
         if *self.tensor() == ty { self } else { self.builder.op(Prim::AsStrided, &[self], ty) }
     }
 

@@ -90,8 +90,9 @@ macro_rules! binary_methods {
 impl<'b> Val<'b> {
     unary_methods!(abs Abs, sqrt Sqrt, rsqrt Rsqrt, exp Exp, exp2 Exp2, expm1 Expm1, log Log, log2 Log2, log1p Log1p);
     unary_methods!(sin Sin, cos Cos, tan Tan, tanh Tanh, erf Erf, erfc Erfc, lgamma Lgamma);
-    unary_methods!(floor Floor, ceil Ceil, trunc Trunc, round Round);
+    unary_methods!(floor Floor, ceil Ceil, trunc Trunc, round Round, imag Imag);
     binary_methods!(min Min, max Max, pow Pow, copysign CopySign, eq Eq, ne Ne, lt Lt, le Le);
+    binary_methods!(atan2 Atan2, hypot Hypot, complex Complex);
 
     /// The type.
     pub fn ty(self) -> Type {
@@ -111,6 +112,16 @@ impl<'b> Val<'b> {
     /// Converted to `dtype`.
     pub fn to(self, dtype: DType) -> Self {
         if self.dtype() == dtype { self } else { self.builder.op(ScalarOp::Convert, &[self], self.ty().mapped(dtype)) }
+    }
+
+    /// The real part of a complex number; any other as it is.
+    pub fn real(self) -> Self {
+        self.to(self.dtype().part())
+    }
+
+    /// The complex conjugate.
+    pub fn conj(self) -> Self {
+        if self.dtype().is_complex() { self.real().complex(-self.imag()) } else { self }
     }
 
     /// The same bits, read as `dtype`.

@@ -48,7 +48,8 @@ ops! {
         /// `(x)`: `x` in fresh storage, with the result's layout. Outputs and opaque ops need their operands in memory.
         Materialize "materialize",
         /// `(x)`: another view of the storage of `x`, which is in memory. The first element lies at the result's
-        /// offset less that of `x`, counted from the first element of `x`.
+        /// offset less that of `x`, counted from the first element of `x`. The dtype may change, but kernels take a
+        /// storage only in the dtype that it was made with, or in that of its complex numbers' parts.
         AsStrided "as_strided",
         /// `(target, x)`: overwrites `target`, an input or an `as_strided` of one, with `x`. It takes effect after
         /// every other op has read the old contents, and after earlier write-backs.

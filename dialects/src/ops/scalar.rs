@@ -15,6 +15,8 @@ enum Rule {
     Select,
     Convert,
     Bitcast,
+    Complex,
+    Part,
 }
 
 /// The meaning on floats, and on integers and `bool`. The result is then rounded or wrapped to its dtype.
@@ -120,6 +122,9 @@ scalar_ops! {
     Select "select" 3 Select cost 1;
     Convert "convert" 1 Convert cost 1;
     Bitcast "bitcast" 1 Bitcast cost 0;
+    // Decomposition ends by turning these, and every other op on complex numbers, into ops on their parts.
+    Complex "complex" 2 Complex cost 0;
+    Imag "imag" 1 Part cost 0;
 }
 
 fn fused_multiply_add(a: f64, b: f64, c: f64, dtype: DType) -> f64 {
@@ -143,6 +148,14 @@ impl ScalarOp {
         matches!(self, Div | Sqrt | Rsqrt | Exp | Exp2 | Erf | Tanh)
     }
 
+    /// Whether it is defined on complex numbers.
+    fn takes_complex(self) -> bool {
+        use ScalarOp::*;
+        matches!(self, Add | Sub | Mul | Div | Neg | Fma | Sqrt | Rsqrt | Eq | Ne | Select | Convert | Imag)
+            || matches!(self, Exp | Exp2 | Expm1 | Log | Log2 | Log10 | Log1p)
+            || matches!(self, Sin | Cos | Tan | Asin | Acos | Atan | Sinh | Cosh | Tanh | Asinh | Acosh | Atanh)
+    }
+
     /// The result's dtype, checking the operands'. `target` is the dtype that a conversion asks for.
     pub fn result_dtype(self, operands: &[DType], target: DType) -> Result<DType> {
         let Row { arity, rule, .. } = *self.row();
@@ -153,24 +166,31 @@ impl ScalarOp {
             return Err(Error::invalid(format!("the operands of `prims.{self}` differ in dtype: {dtype} and {other}")));
         }
         let accepted = match rule {
-            Rule::Float => dtype.is_float() && !dtype.is_storage(),
+            _ if dtype.is_complex() => self.takes_complex(),
+            Rule::Part => false,
+            Rule::Float | Rule::Complex => dtype.is_float() && !dtype.is_storage(),
             Rule::Number => dtype != DType::Bool && !dtype.is_storage(),
             Rule::Int => dtype.is_int() && !dtype.is_storage(),
             Rule::Bits => !dtype.is_float() && !dtype.is_storage(),
             Rule::Ordered | Rule::Compare => !dtype.is_storage(),
             Rule::Select | Rule::Convert => true,
-            Rule::Bitcast => dtype.size() == target.size() && dtype != DType::Bool && target != DType::Bool,
+            Rule::Bitcast => {
+                dtype.size() == target.size() && !target.is_complex() && dtype != DType::Bool && target != DType::Bool
+            }
         };
         ensure!(accepted, "`prims.{self}` is not defined on {dtype}");
         ensure!(rule != Rule::Select || operands[0] == DType::Bool, "the condition of `prims.select` must be bool");
         Ok(match rule {
             Rule::Compare => DType::Bool,
             Rule::Convert | Rule::Bitcast => target,
+            Rule::Complex => dtype.complex(),
+            Rule::Part => dtype.part(),
             _ => dtype,
         })
     }
 
     /// The value on `operands`, the last of which has the dtype `operand`, as a value of the dtype `result`.
+    /// Neither dtype may be complex.
     pub fn evaluate(self, operands: &[Scalar], operand: DType, result: DType) -> Scalar {
         let row = self.row();
         let lane = |position: usize| operands[position.min(operands.len() - 1)];

@@ -17,7 +17,7 @@ pub enum Step {
         slot: SlotId,
         /// Holds the storage.
         base: SlotId,
-        /// In elements, from the first element of `base`.
+        /// From the first element of `base`, in elements of the narrower of the two dtypes.
         offset: SizeId,
     },
     /// Fills the slot with the host's object for its size, for an opaque op or an output.

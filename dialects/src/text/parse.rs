@@ -245,6 +245,14 @@ impl<'t> Parser<'t> {
                 self.cursor.expect("@")?;
                 Attr::Word(format!("@{}", self.cursor.name("a function name")?))
             }
+            (_, "complex") if rest[word.len()..].starts_with('(') => {
+                self.cursor.advance(word.len());
+                let part = |parser: &mut Self| parser.float().ok_or_else(|| parser.cursor.expected("a float"));
+                match self.list("(", ")", part)?[..] {
+                    [real, imaginary] => Attr::Complex([real.into(), imaginary.into()].into()),
+                    _ => return Err(self.cursor.error("a complex number has two parts")),
+                }
+            }
             (_, "cpu" | "cuda") => Attr::Device(self.device()?),
             (Some(first), _)
                 if first.is_alphabetic()

@@ -83,7 +83,10 @@ fn check_block(functions: &Functions, function: &Function, block: &Block, visibl
 }
 
 fn check_type(function: &Function, ty: &Type) -> Result<()> {
-    let Type::Tensor(tensor) = ty else { return Ok(()) };
+    let Type::Tensor(tensor) = ty else {
+        ensure!(!ty.dtype().is_some_and(DType::is_complex), "only a tensor can be complex, not {ty}");
+        return Ok(());
+    };
     check_extents(function, &tensor.shape)?;
     let strides = tensor.layout.as_ref().map_or(tensor.rank(), |layout| layout.strides.len());
     ensure!(strides == tensor.rank(), "{ty} needs one stride for each dimension");

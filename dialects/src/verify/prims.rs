@@ -45,7 +45,10 @@ pub(super) fn check_tensor_prim(signature: &Signature, prim: &Prim) -> Result<()
     let are_indices = |indices: &[&TensorType], shape: &[Expr]| {
         indices.len() == x.rank() && indices.iter().all(|index| index.dtype == DType::I64 && index.shape == shape)
     };
-    let can_combine = |combine: Combine| combine.op().result_dtype(&[x.dtype; 2], x.dtype).map(drop);
+    let can_combine = |combine: Combine| {
+        require(combine == Combine::Sum || !x.dtype.is_complex(), "joins complex numbers only by their sum")?;
+        combine.op().result_dtype(&[x.dtype; 2], x.dtype).map(drop)
+    };
 
     if let Prim::Contract { alpha, beta } = prim {
         return check_contraction(signature, operands, result, alpha.is_some() || beta.is_some());
@@ -57,7 +60,8 @@ pub(super) fn check_tensor_prim(signature: &Signature, prim: &Prim) -> Result<()
     )?;
     require(*prim == Prim::Transfer || tensors.iter().all(|tensor| tensor.device == x.device), "needs one device")?;
     let positional = matches!(prim, Prim::Reduce { kind, .. } if kind.is_positional());
-    require(result.dtype == if positional { DType::I64 } else { x.dtype }, "gives another dtype")?;
+    let dtype = if positional { DType::I64 } else { x.dtype };
+    require(result.dtype == dtype || *prim == Prim::AsStrided, "gives another dtype")?;
     match prim {
         Prim::Constant { value } => require(value.cast(x.dtype) == *value, "needs a value of its dtype"),
         Prim::Size { value } => require(x.dtype == DType::I64 && !value.has_vars(), "gives an i64 size"),

@@ -10,6 +10,8 @@ use super::Lowerings;
 use crate::eager::{Context, Tensor, layout};
 use crate::refs::{self, Arguments, Output, Strides};
 
+const NOT_ON_COMPLEX: &str = "its ref does not take these complex numbers";
+
 /// A call whose tensors are handles ([`Tensor::as_argument`]).
 #[derive(Clone)]
 pub(super) struct Invocation<'c> {
@@ -86,10 +88,7 @@ impl<'c> Invocation<'c> {
     }
 
     pub fn run<'b>(&self, context: &'b Context) -> Result<Vec<Output<'b>>> {
-        let rows = match refs::rows(refs::STANDALONE, self.name) {
-            own @ [_, ..] if self.namespace == "aten" && context.standalone => own,
-            _ => refs::rows(self.namespace, self.name),
-        };
+        let (namespace, rows) = self.rows(context);
         let mut bindings = rows.iter().filter_map(|row| {
             // Without an overload, the call comes from TorchScript, which passes every argument by position.
             Some((row, row.signature.bind(&self.args, &self.keywords, self.overload.is_none())?))
@@ -104,19 +103,25 @@ impl<'c> Invocation<'c> {
         for (row, args) in bindings {
             let operands = operand_types(context, &args);
             let asked = row.signature.position("dtype").and_then(|position| refs::named_dtype(&args[position]));
-            if !self.is_taken_by_eager(context, &operands, asked) {
-                return Err(Error::unsupported("eager refuses these dtypes"));
+            let asked =
+                Vec::from_iter(asked.into_iter().chain(args.iter().any(is_complex_number).then_some(DType::C64)));
+            let is_complex = operands.iter().map(|operand| &operand.dtype).chain(&asked).any(|own| own.is_complex());
+            if !matches!(namespace, refs::OPAQUE | refs::COMPLEX) && !self.is_taken_by_eager(context, &operands, &asked)
+            {
+                return Err(Error::unsupported(if is_complex { NOT_ON_COMPLEX } else { "eager refuses these dtypes" }));
             }
             let takes_default_float = !operands.is_empty()
-                && operands.iter().all(|operand| !operand.dtype.is_float())
-                && self.args.iter().any(|arg| matches!(arg, Attr::Float(_)));
+                && operands.iter().all(|operand| !operand.dtype.is_inexact())
+                && self.args.iter().any(|arg| matches!(arg, Attr::Float(_) | Attr::Complex(_)));
             if takes_default_float && self.lowerings.has_other_default_float {
                 return Err(Error::unsupported("it computes in PyTorch's default dtype"));
             }
             match (row.build)(&mut Arguments::new(context, &args)) {
                 Err(error @ Error::Unsupported(..)) => refusal = error,
                 outputs => {
-                    context.builder.take_error()?;
+                    // A ref that serves real numbers too may have taken a way for which complex ones have no prim.
+                    let unserved = |error| if is_complex { Error::unsupported(NOT_ON_COMPLEX) } else { error };
+                    context.builder.take_error().map_err(unserved)?;
                     let format = row.signature.position("memory_format").map(|position| &args[position]);
                     let outputs = lay_out(context, outputs?, row.strides, &operands, format);
                     let fill = ["value", "fill_value"].into_iter().find_map(|name| row.signature.position(name));
@@ -138,15 +143,27 @@ impl<'c> Invocation<'c> {
         }
     }
 
-    /// `asked` is the dtype that an argument names.
-    fn is_taken_by_eager(&self, context: &Context, operands: &[Arc<TensorType>], asked: Option<DType>) -> bool {
+    /// The rows to try, and the namespace that they are from.
+    fn rows(&self, context: &Context) -> (&'c str, &'c [refs::Row]) {
+        let has_complex_operand =
+            || operand_types(context, &self.args).iter().any(|operand| operand.dtype.is_complex());
+        let has_rows = |namespace| self.namespace == "aten" && !refs::rows(namespace, self.name).is_empty();
+        let namespace = if has_rows(refs::COMPLEX) && has_complex_operand() {
+            refs::COMPLEX
+        } else if context.standalone && has_rows(refs::STANDALONE) {
+            refs::STANDALONE
+        } else {
+            self.namespace
+        };
+        (namespace, refs::rows(namespace, self.name))
+    }
+
+    /// `asked` are the dtypes that other arguments name or have.
+    fn is_taken_by_eager(&self, context: &Context, operands: &[Arc<TensorType>], asked: &[DType]) -> bool {
         let dtypes: Vec<DType> = operands.iter().map(|operand| operand.dtype).collect();
         let takes_limited = |own: &[DType]| refs::takes_limited(self.name, own, &dtypes);
-        match self.namespace {
-            refs::OPAQUE => return true,
-            _ if !takes_limited(asked.as_slice()) => return false,
-            "aten" => {}
-            _ => return takes_limited(&dtypes),
+        if !takes_limited(asked) || self.namespace != "aten" {
+            return takes_limited(asked) && takes_limited(&dtypes);
         }
         let takes = |device| refs::eager_takes(self.name, &dtypes, device);
         match context.standalone {
@@ -215,6 +232,10 @@ impl<'c> Invocation<'c> {
 fn check_fill(context: &Context, value: Option<Scalar>, outputs: &[Output]) -> Result<()> {
     let (Some(value), [Output::New(result)]) = (value, outputs) else { return Ok(()) };
     context.leave_to_eager_if(!refs::eager_fills_with(value, result.ty().dtype), "its value overflows the dtype")
+}
+
+fn is_complex_number(arg: &Attr) -> bool {
+    matches!(arg, Attr::Complex(_))
 }
 
 fn operand_types(context: &Context, args: &[Attr]) -> Vec<Arc<TensorType>> {

@@ -1,5 +1,6 @@
 //! From aten to prims: promotion, broadcasting, aliasing and mutation become explicit.
 
+mod complex;
 mod dispatch;
 mod lowerings;
 mod opaque;
@@ -10,7 +11,6 @@ pub use opaque::KeptCall;
 use primfuse_dialects::{
     Attr, Builder, Call, Error, Function, FunctionKind, Layout, Op, OpKind, Prim, Result, TensorType, Type, Val, Value,
 };
-use rustc_hash::FxHashMap;
 
 use self::dispatch::Invocation;
 use self::opaque::Loans;
@@ -20,7 +20,8 @@ use crate::refs::Output;
 /// Replaces every aten op that has a ref or a custom lowering by prims. The others stay, opaque.
 ///
 /// In the result, each tensor that is returned or given to an opaque op is in memory, with eager's layout and
-/// aliasing; inputs are mutated by `prims.write_back` at the end; and no type is `?`.
+/// aliasing; inputs are mutated by `prims.write_back` at the end; no type is `?`; and what is complex is only memory,
+/// whose parts the prims work on.
 pub fn decompose(function: &Function, lowerings: &Lowerings) -> Result<Function> {
     decompose_noting(function, lowerings, &mut Vec::new())
 }
@@ -38,7 +39,7 @@ pub(crate) fn decompose_noting(
     let uses = function.body.ops.iter().flat_map(|op| &op.operands).chain(&function.body.results);
     uses.for_each(|value| used[value.index()] = true);
     let (counterparts, loans) = (vec![None; function.types.len()], Loans::new(function));
-    Decomposer { context: &context, lowerings, function, used, counterparts, loans }.run(kept)
+    complex::split(Decomposer { context: &context, lowerings, function, used, counterparts, loans }.run(kept)?)
 }
 
 /// The types, with eager's layouts, of the results of `call` on tensors of constant shapes.
@@ -108,15 +109,9 @@ impl<'b> Decomposer<'b> {
         self.loans.check_unwritten()?;
         let counterparts =
             self.function.body.results.iter().map(|&result| self.counterpart(result)).collect::<Result<Vec<_>>>()?;
-        let mut returns: FxHashMap<usize, usize> = FxHashMap::default();
-        for &counterpart in &counterparts {
-            self.loans.check_returned(counterpart)?;
-            if let Counterpart::Tensor(tensor) = counterpart {
-                *returns.entry(tensor.storage_id()).or_default() += 1;
-            }
-        }
+        counterparts.iter().try_for_each(|&counterpart| self.loans.check_returned(counterpart))?;
         let results = counterparts.into_iter().map(|counterpart| match counterpart {
-            Counterpart::Tensor(tensor) => tensor.result(returns[&tensor.storage_id()] > 1),
+            Counterpart::Tensor(tensor) => tensor.result(),
             Counterpart::Host(val) => val,
         });
         Ok(results.collect())
@@ -183,6 +178,8 @@ impl<'b> Decomposer<'b> {
         let mismatch = || Error::unsupported(format!("its ref gives {inferred}, not {declared}"));
         let declared = match declared {
             Type::Unknown => return Ok(Counterpart::Tensor(tensor)),
+            // No tensor type says that a view is conjugated or negated.
+            Type::Object if tensor.is_lazy() => return Ok(Counterpart::Tensor(tensor)),
             other => other.as_tensor().ok_or_else(mismatch)?,
         };
         if declared.device != inferred.device || builder.hints(&declared.shape) != builder.hints(&inferred.shape) {

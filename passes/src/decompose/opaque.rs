@@ -148,8 +148,8 @@ impl<'b> Decomposer<'b> {
         // An update goes to a copy, because ops that read the old contents may be scheduled later.
         let operands = counterparts.iter().enumerate().map(|(position, counterpart)| match *counterpart {
             Counterpart::Tensor(tensor) if effects.writes.contains(&position) => tensor.cloned().in_memory(),
-            Counterpart::Tensor(tensor) if is_library_call(op) => tensor.for_library(),
-            Counterpart::Tensor(tensor) => tensor.in_memory(),
+            Counterpart::Tensor(tensor) if is_library_call(op) && !tensor.is_reinterpreted() => tensor.for_library(),
+            Counterpart::Tensor(tensor) => tensor.for_host(),
             Counterpart::Host(val) => val,
         });
         let operands: Vec<Val> = operands.collect();

@@ -1,6 +1,6 @@
 //! The lenses that views are made of: how each reads its parent, lies in memory, and takes a write.
 
-use primfuse_dialects::{Builder, DType, Device, Expr, Layout, Result, TensorType, Val, ensure};
+use primfuse_dialects::{Builder, DType, Device, Expr, Layout, Reduction, Result, TensorType, Val, ensure};
 
 use super::{SizeQueries, Tensor, layout};
 
@@ -18,11 +18,32 @@ pub(super) enum Lens {
     },
     /// For each dimension of the parent, its index: a start, plus a multiple of each of the view's indices.
     Affine(Vec<(Expr, Vec<Expr>)>),
-    /// The same bits, as another dtype of the same size.
+    /// The same bits as another real dtype, whose size may regroup the last dimension.
     Bitcast(DType),
+    /// The parts of complex numbers, along a new last dimension.
+    Pairs,
+    /// The reverse of `Pairs`.
+    Complex,
+    Conjugate,
+    Negate,
 }
 
 impl Lens {
+    /// Whether it only finds elements, and shows each as it is.
+    pub fn keeps_elements(&self) -> bool {
+        matches!(self, Self::Permute(_) | Self::Reshape | Self::Expand | Self::Slice { .. } | Self::Affine(_))
+    }
+
+    /// The view's dtype.
+    pub fn dtype(&self, parent: DType) -> DType {
+        match self {
+            Self::Bitcast(dtype) => *dtype,
+            Self::Pairs => parent.part(),
+            Self::Complex => parent.complex(),
+            _ => parent,
+        }
+    }
+
     pub fn read<'b>(&self, parent: Val<'b>, shape: &[Expr]) -> Val<'b> {
         match self {
             Self::Permute(dims) => parent.permute(dims),
@@ -30,7 +51,14 @@ impl Lens {
             Self::Expand => parent.expand(shape),
             Self::Slice { dim, start, step } => parent.slice(*dim, start, &shape[*dim], step),
             Self::Affine(map) => parent.gather(&affine_indices(parent.builder, map, shape, parent.device()), false),
-            Self::Bitcast(dtype) => parent.bitcast(*dtype),
+            Self::Bitcast(dtype) => regrouped(parent, *dtype, shape),
+            Self::Pairs => parent.real().paired_with(parent.imag()),
+            Self::Complex => {
+                let [real, imaginary] = parent.unpaired();
+                real.complex(imaginary)
+            }
+            Self::Conjugate => parent.conj(),
+            Self::Negate => (-parent.to(parent.dtype().computed_as())).to(parent.dtype()),
         }
     }
 
@@ -83,7 +111,10 @@ impl Lens {
             Self::Affine(map) => {
                 parent.scatter(update, &affine_indices(builder, map, &update.shape(), parent.device()), None)
             }
-            Self::Bitcast(_) => update.bitcast(parent.dtype()),
+            Self::Bitcast(_) => regrouped(update, parent.dtype(), &shape),
+            Self::Pairs => Self::Complex.read(update, &shape),
+            Self::Complex => Self::Pairs.read(update, &shape),
+            Self::Conjugate | Self::Negate => self.read(update, &shape),
         })
     }
 
@@ -112,10 +143,39 @@ impl Lens {
                 let stride = |dim: usize| parts().map(|((_, factors), stride)| &factors[dim] * stride).sum();
                 strides = (0..shape.len()).map(stride).collect();
             }
-            Self::Bitcast(_) => {}
+            Self::Bitcast(dtype) if dtype.size() != parent.dtype.size() => {
+                let outer = strides.split_last()?.1;
+                let scaled = |size: &Expr| (size * parent.dtype.size() as i64).floor_div(dtype.size() as i64);
+                (strides, offset) = (outer.iter().map(scaled).chain([Expr::ONE]).collect(), scaled(&offset));
+            }
+            Self::Pairs => return parent.in_pairs().layout,
+            Self::Complex => {
+                let outer = strides.split_last()?.1;
+                (strides, offset) = (outer.iter().map(|stride| stride.floor_div(2)).collect(), offset.floor_div(2));
+            }
+            Self::Bitcast(_) | Self::Conjugate | Self::Negate => {}
         }
         Some(Layout { strides, offset })
     }
+}
+
+/// The bytes of `x` as elements of `dtype` in `shape`. The low bits of an element come first in memory.
+fn regrouped<'b>(x: Val<'b>, dtype: DType, shape: &[Expr]) -> Val<'b> {
+    let (own, wanted) = (x.dtype().size() as i64, dtype.size() as i64);
+    if own == wanted {
+        return x.bitcast(dtype);
+    }
+    let (wide, wide_shape) = if own > wanted { (x.dtype().bits(), x.shape()) } else { (dtype.bits(), shape.to_vec()) };
+    let (last, narrow_bits) = (wide_shape.len(), 8 * own.min(wanted));
+    let pieces = [wide_shape, vec![(own.max(wanted) / own.min(wanted)).into()]].concat();
+    let shifts = (x.builder.iota(&pieces, last, x.device()) * narrow_bits).to(wide);
+    let bits = x.bitcast(x.dtype().bits());
+    let regrouped = if own > wanted {
+        (bits.broadcast(&pieces, &Vec::from_iter(0..last)) >> shifts).to(dtype.bits()).reshape(shape)
+    } else {
+        ((bits.reshape(&pieces).to(wide) & ((1i64 << narrow_bits) - 1)) << shifts).reduce(Reduction::Sum, &[last])
+    };
+    regrouped.bitcast(dtype)
 }
 
 fn affine_indices<'b>(builder: &'b Builder, map: &[(Expr, Vec<Expr>)], shape: &[Expr], device: Device) -> Vec<Val<'b>> {
@@ -134,9 +194,34 @@ impl Tensor<'_> {
         self.view(Lens::Permute(dims.to_vec()), dims.iter().map(|&dim| shape[dim].clone()).collect())
     }
 
-    /// The view of the same bits as `dtype`, which must have the same size.
+    /// The view of the same bits as `dtype`. Neither may be complex, and if their sizes differ, the last dimension must
+    /// be dense and each row must consist of whole elements of both.
     pub fn viewed_as(self, dtype: DType) -> Self {
-        if dtype == self.ty().dtype { self } else { self.view(Lens::Bitcast(dtype), self.shape()) }
+        let (own, mut shape) = (self.ty().dtype, self.shape());
+        if let Some(last) = shape.last_mut() {
+            *last = (&*last * own.size() as i64).floor_div(dtype.size() as i64);
+        }
+        if dtype == own { self } else { self.view(Lens::Bitcast(dtype), shape) }
+    }
+
+    /// The view of a complex tensor's parts, along a new last dimension.
+    pub fn in_pairs(self) -> Self {
+        self.view(Lens::Pairs, self.ty().in_pairs().shape)
+    }
+
+    /// The reverse of [`Tensor::in_pairs`]. Each pair must lie as a complex number does.
+    pub fn as_complex(self) -> Self {
+        self.view(Lens::Complex, self.shape()[..self.rank() - 1].to_vec())
+    }
+
+    /// The view that conjugates what is read or written through it.
+    pub fn conjugated(self) -> Self {
+        self.view(Lens::Conjugate, self.shape())
+    }
+
+    /// The view that negates what is read or written through it.
+    pub fn negated(self) -> Self {
+        self.view(Lens::Negate, self.shape())
     }
 
     /// A view with this shape where the strides allow one, and otherwise a row-major copy.

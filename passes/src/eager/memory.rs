@@ -6,11 +6,13 @@
 
 use std::sync::Arc;
 
-use primfuse_dialects::{Attr, Builder, Call, Expr, Layout, Location, Result, TensorType, Val, Value, ensure};
+use primfuse_dialects::{
+    Attr, Builder, Call, DType, Expr, Layout, Location, Result, TensorType, Type, Val, Value, ensure,
+};
 use rustc_hash::FxHashMap;
 
 use super::lens::Lens;
-use super::{Context, layout};
+use super::{Context, SizeQueries, layout};
 
 #[derive(Default)]
 pub(super) struct Memory {
@@ -38,6 +40,14 @@ struct Entry {
     parent: Option<(usize, Lens)>,
     /// The storage's contents when this view was last read, and what was read.
     cached: Option<(Value, Value)>,
+    signs: Signs,
+}
+
+/// How a view's elements differ from what memory holds. Eager keeps each as a bit of the tensor.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Signs {
+    pub is_conjugated: bool,
+    pub is_negated: bool,
 }
 
 /// A tensor as eager sees it: a view of a storage that may be updated.
@@ -83,7 +93,7 @@ impl Context {
         let (storage, owner) = (memory.storages.len(), memory.tensors.len());
         let location = self.builder.location();
         memory.storages.push(Storage { owner, contents: contents.value, stored, input, location });
-        memory.tensors.push(Entry { storage, ty: ty.into(), parent: None, cached: None });
+        memory.tensors.push(Entry { storage, ty: ty.into(), parent: None, cached: None, signs: Signs::default() });
         self.tensor(owner)
     }
 }
@@ -165,12 +175,9 @@ impl<'b> Tensor<'b> {
         self.context.fresh(self.read(), Layout::in_order(&self.shape(), &order))
     }
 
-    /// The current value in memory, with eager's strides.
+    /// The current value in memory that prims can read, with eager's strides where that takes no copy.
     pub fn in_memory(self) -> Val<'b> {
-        if self.is_reinterpreted() {
-            return self.cloned().in_memory();
-        }
-        self.within(self.stored(|contents| contents))
+        if self.is_reinterpreted() { self.cloned().in_memory() } else { self.for_host() }
     }
 
     /// As [`in_memory`](Self::in_memory), for a library op. That keeps nothing, so the memory may be updated later.
@@ -179,6 +186,18 @@ impl<'b> Tensor<'b> {
             return self.in_memory();
         }
         self.within(self.stored(|contents| self.context.for_memory(contents)))
+    }
+
+    /// The very view that eager would give an opaque op.
+    pub fn for_host(self) -> Val<'b> {
+        let (owner, size) = (self.owner().ty(), self.ty().dtype.size() as i64);
+        // Storing the owner drops its offset, which may leave wider elements askew.
+        let is_askew = || !self.builder().equal(&owner.offset_in(DType::U8).modulo(size), &Expr::ZERO);
+        let is_moved = self.with_storage(|storage| storage.stored != Some(storage.contents));
+        if self.is_reinterpreted() && (self.context.standalone || is_moved && is_askew()) {
+            return self.cloned().for_host();
+        }
+        self.with_signs(self.within(self.stored(|contents| contents)))
     }
 
     /// The current value of the storage's owner, in memory. If it is not there yet, it is stored in this `form`.
@@ -194,25 +213,22 @@ impl<'b> Tensor<'b> {
         builder.val(stored)
     }
 
-    /// What the caller receives. With `is_shared`, it also receives another view of the storage.
-    pub fn result(self, is_shared: bool) -> Val<'b> {
-        if !self.is_reinterpreted() {
-            return self.returned();
-        }
-        let (owner, dtype) = (self.owner(), self.ty().dtype);
-        match (is_shared || self.input().is_some(), self.context.standalone) {
-            (false, _) => self.within(owner.read().bitcast(dtype).materialize(&owner.layout().strides)),
-            (true, true) => self.in_memory(),
-            // A buffer has one dtype, so only the host can give it another.
-            (true, false) => {
-                let view = self.returned();
-                let call = Call::new("aten.view.dtype", vec![Attr::Operand(0), dtype.into()], Vec::new());
-                self.builder().op(call, &[view], TensorType { dtype, ..(*view.tensor()).clone() })
-            }
-        }
+    /// What the caller receives.
+    pub fn result(self) -> Val<'b> {
+        let is_copied = self.context.standalone && self.is_reinterpreted();
+        if is_copied || self.input().is_none() { self.for_host() } else { self.with_signs(self.returned()) }
     }
 
-    /// The memory that the caller will find this view in, with the owner's dtype. An input stays where it is.
+    /// `memory` with this view's [`Signs`], which only the host can give it.
+    fn with_signs(self, memory: Val<'b>) -> Val<'b> {
+        let Signs { is_conjugated, is_negated } = self.signs();
+        let views = [is_conjugated.then_some("aten._conj.default"), is_negated.then_some("aten._neg_view.default")];
+        views.into_iter().flatten().fold(memory, |base, name| {
+            self.builder().op(Call::new(name, vec![Attr::Operand(0)], Vec::new()), &[base], Type::Object)
+        })
+    }
+
+    /// The memory that the caller will find this view in. An input stays where it is.
     pub(super) fn returned(self) -> Val<'b> {
         self.within(self.input().map_or_else(|| self.stored(|contents| contents), |param| self.builder().val(param)))
     }
@@ -227,8 +243,18 @@ impl<'b> Tensor<'b> {
         self.context.memory.borrow().tensors[self.id].storage
     }
 
-    fn is_reinterpreted(self) -> bool {
-        self.ty().dtype != self.owner().ty().dtype
+    pub fn signs(self) -> Signs {
+        self.context.memory.borrow().tensors[self.id].signs
+    }
+
+    /// Whether it has either of the [`Signs`].
+    pub fn is_lazy(self) -> bool {
+        self.signs() != Signs::default()
+    }
+
+    /// Whether its elements are other than those of its storage.
+    pub fn is_reinterpreted(self) -> bool {
+        self.ty().dtype != self.owner().ty().dtype || self.is_lazy()
     }
 
     /// The argument that stands for this tensor in a call.
@@ -273,7 +299,7 @@ impl<'b> Tensor<'b> {
 
     pub(super) fn view(self, lens: Lens, shape: Vec<Expr>) -> Self {
         let ty = self.ty();
-        let dtype = if let Lens::Bitcast(dtype) = lens { dtype } else { ty.dtype };
+        let dtype = lens.dtype(ty.dtype);
         match lens.layout(self.builder(), &ty, &shape) {
             Some(layout) => self.child(lens, TensorType::new(dtype, shape, ty.device).with_layout(layout)),
             None => self.context.fresh(lens.read(self.read(), &shape), Layout::contiguous(&shape)),
@@ -282,18 +308,21 @@ impl<'b> Tensor<'b> {
 
     fn child(self, lens: Lens, ty: TensorType) -> Self {
         let tensors = &mut self.context.memory.borrow_mut().tensors;
-        let storage = tensors[self.id].storage;
+        let Entry { storage, mut signs, .. } = tensors[self.id];
+        signs.is_conjugated ^= matches!(lens, Lens::Conjugate);
+        signs.is_negated ^= matches!(lens, Lens::Negate);
         // A write passes every lens of its path, so a chain of views and updates needs the path kept short.
         let shortcut = tensors[self.id].parent.as_ref().and_then(|(parent, first)| Some((*parent, first.then(&lens)?)));
-        tensors.push(Entry { storage, ty: ty.into(), parent: shortcut.or(Some((self.id, lens))), cached: None });
+        tensors.push(Entry { storage, ty: ty.into(), parent: shortcut.or(Some((self.id, lens))), cached: None, signs });
         Self { id: tensors.len() - 1, ..self }
     }
 
     /// This view of `memory`, which is laid out as the storage's owner.
     fn within(self, memory: Val<'b>) -> Val<'b> {
-        let Layout { strides, offset } = self.layout();
-        let first = memory.tensor().layout.as_ref().map_or(Expr::ZERO, |layout| layout.offset.clone());
-        memory.as_strided(&self.shape(), Layout { strides, offset: offset - self.owner().layout().offset + first })
+        let (ty, Layout { strides, offset }) = (self.ty(), self.layout());
+        let moved_bytes = memory.tensor().offset_in(DType::U8) - self.owner().ty().offset_in(DType::U8);
+        let offset = offset + moved_bytes.floor_div(ty.dtype.size() as i64);
+        memory.viewed_as(ty.with_layout(Layout { strides, offset }))
     }
 
     fn entry(self) -> Entry {

@@ -55,7 +55,7 @@ impl Part {
 impl Context {
     /// Notes that `patched` is `base` with `update` written through `lens`.
     pub(super) fn note_patch(&self, patched: Val, base: Val, lens: Lens, update: Val) {
-        if patched.value > base.value.max(update.value) && !matches!(lens, Lens::Bitcast(_)) {
+        if patched.value > base.value.max(update.value) && lens.keeps_elements() {
             let patch = Patch { base: base.value, lens, update: update.value };
             self.patches.borrow_mut().by_result.insert(patched.value, patch);
         }

@@ -6,7 +6,7 @@ use indexmap::IndexSet;
 use primfuse_dialects::{
     Builder, Error, Expr, Function, HostOp, Layout, Member, Module, Result, Sizes, Type, Val, Value,
 };
-use primfuse_dialects::{Op, OpKind, Prim, ScalarOp, Stage};
+use primfuse_dialects::{DType, Op, OpKind, Prim, ScalarOp, Stage, TensorType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::graph::{Graph, Home, Origin, Work};
@@ -68,7 +68,7 @@ impl<'b> Emitter<'b, '_> {
         }
         let ty = &self.graph.buffers[buffer].ty;
         let val = match &self.graph.buffers[buffer].origin {
-            Origin::Given(value) => self.value(*value)?,
+            Origin::Given(value) => self.value(*value)?.viewed_as(ty.clone()),
             Origin::Fresh => self.builder.op(HostOp::Alloc, &[], ty.clone()),
             Origin::Part { whole, offset } => {
                 let strides = ty.layout.iter().flat_map(|layout| layout.strides.clone()).collect();
@@ -89,12 +89,23 @@ impl<'b> Emitter<'b, '_> {
         if let Some(&val) = self.values.get(&value) {
             return Ok(val);
         }
-        let kind = self.definitions[value.index()].map(|op| &op.kind);
-        match (self.graph.function.ty(value), &self.graph.homes[value.index()], kind) {
-            (Type::Tensor(ty), Some(home), Some(OpKind::Prim(_))) => self.view(home, &ty.shape),
+        let prim = self.definitions[value.index()].filter(|op| matches!(op.kind, OpKind::Prim(_)));
+        match (self.graph.function.ty(value), &self.graph.homes[value.index()], prim) {
+            (Type::Tensor(ty), _, Some(op)) if self.graph.is_retyped(value) => self.retyped(op.operands[0], ty),
+            (Type::Tensor(ty), Some(home), Some(_)) => self.view(home, &ty.shape),
             (ty @ Type::Size(size), ..) => Ok(self.builder.op(Prim::Size { value: size.clone() }, &[], ty.clone())),
             (ty, ..) => Err(Error::invalid(format!("{ty} is used before it is computed"))),
         }
+    }
+
+    /// The view `ty` of `source`, which may have come to lie elsewhere than its type says.
+    fn retyped(&mut self, source: Value, ty: &TensorType) -> Result<Val<'b>> {
+        let (base, mut ty) = (self.value(source)?, ty.clone());
+        if let (Some(stated), Some(layout)) = (self.graph.function.ty(source).as_tensor(), &mut ty.layout) {
+            let moved_bytes = base.tensor().offset_in(DType::U8) - stated.offset_in(DType::U8);
+            layout.offset = &layout.offset + moved_bytes.floor_div(ty.dtype.size() as i64);
+        }
+        Ok(base.viewed_as(ty))
     }
 
     fn opaque(&mut self, op: &Op) -> Result<()> {

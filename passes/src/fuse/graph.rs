@@ -108,6 +108,12 @@ impl<'f> Graph<'f> {
         Home { buffer: self.buffers.len() - 1, strides, offset: Expr::ZERO }
     }
 
+    /// Whether `value` shows a buffer in another dtype than the buffer's own.
+    pub fn is_retyped(&self, value: Value) -> bool {
+        let home = self.homes[value.index()].as_ref();
+        home.is_some_and(|home| self.function.ty(value).dtype() != Some(self.buffers[home.buffer].ty.dtype))
+    }
+
     /// The buffer that owns the storage of `buffer`.
     pub fn whole(&self, buffer: BufferId) -> BufferId {
         if let Origin::Part { whole, .. } = self.buffers[buffer].origin { self.whole(whole) } else { buffer }
@@ -141,7 +147,8 @@ impl<'f> Graph<'f> {
 
     pub fn add_group(&mut self, group: Group, device: Device, location: &Location) -> UnitId {
         let reads: BTreeSet<BufferId> = group.read_buffers().collect();
-        let writes: Vec<BufferId> = group.writes.iter().map(|write| write.buffer).collect();
+        let mut writes: Vec<BufferId> = group.writes.iter().map(|write| write.buffer).collect();
+        writes.dedup();
         self.add_unit(Work::Group(group, device), &Vec::from_iter(reads), &writes, location)
     }
 

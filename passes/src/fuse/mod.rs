@@ -33,6 +33,7 @@ mod recipe;
 mod reuse;
 mod roots;
 mod takeover;
+mod turns;
 mod versions;
 
 use primfuse_dialects::{Function, Location, Module, OpKind, Prim, Result, Targets};

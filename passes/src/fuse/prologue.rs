@@ -57,8 +57,9 @@ fn substitute(producer: &Group, consumer: &Group, hint: Hint) -> Option<Group> {
     let mut failed = false;
     Copier::new(consumer, &consumer.positions()).copy_writes(&mut joined, &mut |joined: &mut Group, _, node: &Node| {
         let Kind::Read { buffer, index, guard } = &node.kind else { return None };
-        let write = producer.writes.iter().find(|write| write.buffer == *buffer)?;
-        let is_plain = guard.is_empty() && !write.per_row;
+        let mut writes = producer.writes.iter().filter(|write| write.buffer == *buffer);
+        let write = writes.next()?;
+        let is_plain = guard.is_empty() && !write.per_row && writes.next().is_none();
         let positions =
             writer_of(producer, write, index, hint).filter(|at| is_plain && keeps_rows(producer, at, consumer));
         failed |= positions.is_none();

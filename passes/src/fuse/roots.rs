@@ -10,6 +10,7 @@ use super::lower::{Lowering, Values, interleave};
 use super::merge::merge_with_neighbours;
 use super::nests::{NestUnits, Nests, Outlet};
 use super::placement::{MAX_UNROLLED_REDUCTION, Placement, is_written_in_parts, place_values};
+use super::turns;
 use super::versions::scratch_scatters;
 use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Site, Write, nest};
 
@@ -63,10 +64,10 @@ impl<'f> Roots<'f> {
         })
     }
 
-    /// Gives a parameter or an opaque op's result a buffer.
+    /// Gives a parameter or an opaque op's result a buffer. That of a complex tensor holds its parts.
     fn adopt(&mut self, value: Value) -> Option<BufferId> {
         let ty = self.graph.function.ty(value).as_tensor().filter(|ty| ty.layout.is_some())?;
-        let home = self.graph.add_buffer((**ty).clone(), Origin::Given(value));
+        let home = self.graph.add_buffer(ty.in_pairs(), Origin::Given(value));
         Some(self.graph.homes[value.index()].insert(home).buffer)
     }
 
@@ -141,7 +142,16 @@ impl<'f> Roots<'f> {
         Ok(())
     }
 
+    /// Fails if one of `values` is memory in another dtype than kernels have it in.
+    fn check_addressable(&self, values: &[Value]) -> Result<()> {
+        let Some(&value) = values.iter().find(|&&value| self.graph.is_retyped(value)) else { return Ok(()) };
+        Err(Error::invalid(format!("only the host can take this memory as {}", self.graph.function.ty(value))))
+    }
+
     fn visit(&mut self, op: &'f Op) -> Result<()> {
+        if !matches!(op.kind, OpKind::Aten(_) | OpKind::Prim(Prim::AsStrided)) {
+            self.check_addressable(&op.operands)?;
+        }
         match &op.kind {
             OpKind::Aten(_) => {
                 let reads = self.escape(&op.operands)?;
@@ -151,8 +161,16 @@ impl<'f> Roots<'f> {
             }
             OpKind::Prim(Prim::AsStrided) => {
                 let (mut home, own) = (self.home(op.operands[0])?, self.tensor(op.results[0])?);
-                if let (Some(base), Some(view)) = (&self.tensor(op.operands[0])?.layout, &own.layout) {
-                    (home.strides, home.offset) = (view.strides.clone(), home.offset + &view.offset - &base.offset);
+                // Of a view in another dtype, which only the host takes, just the buffer matters.
+                if let Some(view) =
+                    own.layout.as_ref().filter(|_| own.dtype == self.graph.buffers[home.buffer].ty.dtype)
+                {
+                    if !matches!(self.graph.buffers[home.buffer].origin, Origin::Given(given) if given == op.operands[0])
+                    {
+                        self.check_addressable(&op.operands)?;
+                    }
+                    let distance = own.distance_from(self.tensor(op.operands[0])?);
+                    (home.strides, home.offset) = (view.strides.clone(), home.offset + distance);
                 }
                 self.graph.homes[op.results[0].index()] = Some(home);
                 Ok(())
@@ -225,6 +243,11 @@ impl<'f> Roots<'f> {
         }
         if let OpKind::Prim(Prim::Contract { .. }) = op.kind {
             return self.contract(op);
+        }
+        if let Some(home) = self.graph.homes[value.index()].clone().filter(|home| !home.strides.contains(&Expr::ZERO))
+            && let Some(sides) = turns::sides(self.graph.function, &self.values, value, true)
+        {
+            return self.write_in_turns(value, &home, sides, op);
         }
         let reduced_dims: &[usize] = match &op.kind {
             OpKind::Prim(Prim::Reduce { dims, .. }) if self.values.placements[value.index()] == Placement::Required => {
@@ -328,6 +351,11 @@ impl<'f> Roots<'f> {
 
     fn copy(&mut self, value: Value, home: &Home, op: &Op) -> Result<()> {
         let ty = self.tensor(value)?;
+        if let Some(sides) = turns::sides(self.graph.function, &self.values, value, false)
+            && !home.strides.contains(&Expr::ZERO)
+        {
+            return self.write_in_turns(value, home, sides, op);
+        }
         // Along a stride of zero every element would go to one place.
         let extent = |(extent, stride): (&Expr, &Expr)| if *stride == 0 { extent.minimum(1) } else { extent.clone() };
         let shape: Vec<Expr> = ty.shape.iter().zip(&home.strides).map(extent).collect();
@@ -336,6 +364,26 @@ impl<'f> Roots<'f> {
         let node = lowering.element(value, &point)?;
         let Lowering { mut group, captures, .. } = lowering;
         group.writes.push(Write::new(home.buffer, home.address(&point), node, false));
+        self.add_group(&group, &captures, ty, op);
+        Ok(())
+    }
+
+    /// Computes `value` into `home`, with `sides` neighbours along the last dimension at each point.
+    fn write_in_turns(&mut self, value: Value, home: &Home, sides: i64, op: &Op) -> Result<()> {
+        let ty = self.tensor(value)?;
+        if ty.numel() == 0 {
+            return Ok(());
+        }
+        let (mut shape, last) = (ty.shape.clone(), ty.rank() - 1);
+        shape[last] = shape[last].floor_div(sides);
+        let mut lowering = Lowering::new(&self.graph, &self.values, Group::new(&shape, &[]));
+        for side in 0..sides {
+            let mut point = lowering.group.positions();
+            point[last] = &point[last] * sides + side;
+            let node = lowering.computed_element(value, &point)?;
+            lowering.group.writes.push(Write::new(home.buffer, home.address(&point), node, false));
+        }
+        let Lowering { group, captures, .. } = lowering;
         self.add_group(&group, &captures, ty, op);
         Ok(())
     }

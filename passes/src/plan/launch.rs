@@ -160,7 +160,7 @@ impl<'m> Planner<'m> {
             for (&operand, used) in operands.iter().zip(&body.uses) {
                 let (slot, _) = self.place(operand)?;
                 let buffer = self.buffer(slot)?;
-                if used.alignment > buffer.ty.dtype.size() {
+                if used.alignment > buffer.ty.dtype.part().size() {
                     buffer.alignment = buffer.alignment.max(used.alignment.min(MAX_ALIGNMENT));
                 }
                 if let Some(input) = self.plan.inputs.get_mut(slot) {

@@ -88,12 +88,15 @@ impl<'m> Planner<'m> {
     fn add_view(&mut self, source: Value, view: Value) -> Result<()> {
         self.bases[view.index()] = self.bases[source.index()];
         let (base, offset) = self.place(view)?;
-        let span = span(self.tensor(view)?);
+        let (unit, span) = (self.unit(view)?, span(self.tensor(view)?));
+        let per_base = self.buffer(base)?.ty.dtype.size() as i64 / unit;
+        let per_view = self.tensor(view)?.dtype.size() as i64 / unit;
         // An empty view covers nothing, wherever it starts.
-        let start = offset * span.minimum(1);
+        let first = offset * span.minimum(1);
+        let (start, end) = (first.floor_div(per_base), (&first + span * per_view).ceil_div(per_base));
         let Range { start: low, end: high } = self.buffer(base)?.reach.clone();
         let (low, high) = (self.sizes.expr(low), self.sizes.expr(high));
-        let reach = self.sizes.id(&low.minimum(&start))?..self.sizes.id(&high.maximum(&start + span))?;
+        let reach = self.sizes.id(&low.minimum(&start))?..self.sizes.id(&high.maximum(end))?;
         let buffer = self.buffer(base)?;
         buffer.overreaches |= reach != buffer.reach;
         (buffer.reach, buffer.addressed) = (reach, true);
@@ -172,19 +175,22 @@ impl<'m> Planner<'m> {
     fn pointer(&mut self, value: Value) -> Result<Pointer> {
         let (slot, offset) = self.place(value)?;
         self.buffer(slot)?.addressed = true;
-        Ok(Pointer {
-            region: Region::Slot(slot),
-            offset: self.sizes.id(&(offset * self.tensor(value)?.dtype.size() as i64))?,
-        })
+        Ok(Pointer { region: Region::Slot(slot), offset: self.sizes.id(&(offset * self.unit(value)?))? })
     }
 
-    /// The slot whose storage `value` lies in, and the elements from that tensor's first to its own.
+    /// The slot whose storage `value` lies in, and the [units](Self::unit) from that tensor's first element to its own.
     fn place(&self, value: Value) -> Result<(SlotId, Expr)> {
         let base = self.bases[value.index()];
-        match (self.slots[base.index()], &self.tensor(base)?.layout, &self.tensor(value)?.layout) {
-            (Some(slot), Some(from), Some(to)) => Ok((slot, &to.offset - &from.offset)),
-            _ => Err(Error::invalid(format!("{} is not in memory", self.program.ty(value)))),
+        let (from, to) = (self.tensor(base)?, self.tensor(value)?);
+        match self.slots[base.index()].filter(|_| from.layout.is_some() && to.layout.is_some()) {
+            Some(slot) => Ok((slot, to.distance_from(from))),
+            None => Err(Error::invalid(format!("{} is not in memory", self.program.ty(value)))),
         }
+    }
+
+    /// The bytes in which the place of `value` is counted: an element of its own or of its base, whichever is smaller.
+    fn unit(&self, value: Value) -> Result<i64> {
+        Ok(self.tensor(value)?.dtype.size().min(self.tensor(self.bases[value.index()])?.dtype.size()) as i64)
     }
 
     fn tensor(&self, value: Value) -> Result<&'m TensorType> {

@@ -109,6 +109,7 @@ from_attr! {
     Val<'b> => |context, attr| Tensor::from_attr(context, attr).map(Tensor::read);
     Operand<'b> => |context, attr| match (attr, attr.as_scalar()) {
         (_, Some(number)) => Some(Operand::Number(&context.builder, number)),
+        (Attr::Complex(parts), _) => Some(Operand::Complex(&context.builder, **parts)),
         (Attr::Int(size), _) => {
             Some(Operand::Size(context.builder.op(Prim::Size { value: size.clone() }, &[], Type::Size(size.clone()))))
         }

@@ -147,6 +147,7 @@ pub(super) fn div<'b>(dividend: Operand<'b>, divisor: Operand<'b>, rounding: Opt
     };
     let result = match (rounding.as_deref(), dtype.is_float()) {
         (None, _) => quotient(),
+        _ if dtype.is_complex() => return Err(Error::unsupported("eager does not round a complex quotient")),
         (Some("trunc"), true) if divisor.is_host_scalar() => quotient().trunc(),
         (Some("trunc"), true) => widened(quotient().to(dtype)).trunc(),
         (Some("trunc"), false) => a / nonzero(b, divisor),

@@ -105,7 +105,7 @@ const RULES: &[(Rule, &str)] = &[
 ];
 
 /// The ops that return views, or only move or make elements, for which any dtype serves.
-pub(super) const MOVEMENTS: &str = "alias detach lift lift_fresh _assert_tensor_metadata view reshape _unsafe_view
+const MOVEMENTS: &str = "alias detach lift lift_fresh _assert_tensor_metadata view reshape _unsafe_view
     _reshape _reshape_alias view_as reshape_as flatten ravel unflatten squeeze unsqueeze permute transpose swapaxes
     swapdims t mT numpy_T movedim moveaxis expand broadcast_to expand_as broadcast_tensors slice narrow select unbind
     split unsafe_split split_with_sizes unsafe_split_with_sizes chunk unsafe_chunk diagonal unfold as_strided
@@ -114,6 +114,20 @@ pub(super) const MOVEMENTS: &str = "alias detach lift lift_fresh _assert_tensor_
     new_empty_strided full_like zeros_like empty_like ones_like fill zero clone copy contiguous _to_copy to type_as
     convert_element_type roll repeat index _unsafe_index embedding constant_pad_nd";
 
+/// The further ops whose refs, or whose decompositions by PyTorch, mean the same on complex numbers.
+const ON_COMPLEX: &str = "positive resolve_conj resolve_neg _neg_view eye cat concat concatenate stack hstack vstack
+    row_stack dstack flip flipud fliplr tile tril triu where masked_fill atleast_1d atleast_2d atleast_3d meshgrid pad
+    _pad_circular reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
+    replication_pad3d reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
+    replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward pixel_shuffle pixel_unshuffle
+    index_select gather take take_along_dim index_add index_copy index_fill index_put _unsafe_index_put _index_put_impl
+    scatter scatter_add add sub subtract rsub mul multiply div divide true_divide addcmul addcdiv neg negative reciprocal
+    square sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
+    sigmoid sinc eq ne not_equal logical_and logical_or logical_xor logical_not count_nonzero sum sum_to_size mean
+    cumsum outer
+    _chunk_cat _unsafe_masked_index _unsafe_masked_index_put_accumulate addr block_diag channel_shuffle diag_embed dist
+    linalg_cross rot90 trace unfold_backward";
+
 /// Whether eager takes a dtype that is not [general](DType::GENERAL), in a call whose operands have these dtypes.
 type LimitedRule = fn(DType, &[DType]) -> bool;
 
@@ -121,6 +135,7 @@ type LimitedRule = fn(DType, &[DType]) -> bool;
 const LIMITED: &[(LimitedRule, &str)] = &[
     (|_, _| true, MOVEMENTS),
     (|_, _| true, "isnan any all"),
+    (|own, _| own.is_complex(), ON_COMPLEX),
     (|_, dtypes| are_alike(dtypes), "cat concat concatenate stack eq ne"),
     (|own, dtypes| own.is_float8() && dtypes.iter().all(|&other| other == own || other == DType::Bool), "where eye"),
     (|own, _| own.is_float8(), "index_select"),

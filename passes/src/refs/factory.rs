@@ -27,7 +27,6 @@ pub(super) fn register(table: &mut Table) {
         logspace(start, end, steps, base = 10.0; options) => spaced;
         eye(context, n; options) => |cx, n: Expr, options| eye(cx, n.clone(), n, options);
         eye(context, n, m; options) => eye;
-        view(self, dtype) => reinterpret;
     }
     rows! { table, aten, Elementwise:
         full_like(self, fill_value; options, memory_format = None) => full_like;
@@ -161,14 +160,6 @@ fn eye(context: &Context, rows: Expr, columns: Expr, options: Options) -> Val<'_
     let ty = options.ty(vec![rows, columns], DType::F32);
     let [row, column] = [0, 1].map(|dim| context.builder.iota(&ty.shape, dim, ty.device));
     row.eq(column).to(ty.dtype)
-}
-
-fn reinterpret(x: Tensor, dtype: DType) -> Result<Tensor> {
-    let own = x.ty().dtype;
-    if dtype.size() != own.size() || (dtype == DType::Bool) != (own == DType::Bool) {
-        return Err(Error::unsupported("it regroups the bytes of its elements"));
-    }
-    Ok(x.viewed_as(dtype))
 }
 
 /// `x` on `device`, unless that takes a copy between devices.

@@ -144,7 +144,7 @@ pub(super) fn scattered<'b>(
     combine: Option<Combine>,
 ) -> Result<Val<'b>> {
     let dtype = base.dtype();
-    let depends_on_order = combine.is_none_or(|combine| dtype.is_float() && combine <= Combine::Prod);
+    let depends_on_order = combine.is_none_or(|combine| dtype.is_inexact() && combine <= Combine::Prod);
     if context.deterministic && depends_on_order && base.device() != Device::Cpu {
         return Err(Error::unsupported("its result would depend on the order of threads"));
     }

@@ -18,6 +18,7 @@ mod arithmetic;
 mod attention;
 mod bags;
 mod bessel;
+mod complex;
 mod composite;
 mod convolution;
 mod depthwise;
@@ -53,8 +54,8 @@ pub(crate) use attention::MAX_QUERIES;
 pub use attention::has_few_queries;
 pub use dtypes::eager_takes;
 pub(crate) use dtypes::{eager_fills_with, takes_limited};
-pub(crate) use table::Strides;
-use table::{Row, Table};
+use table::Table;
+pub(crate) use table::{Row, Strides};
 
 static TABLE: LazyLock<Table> = LazyLock::new(|| {
     // What is built at its first use must exist before a fork.
@@ -66,6 +67,7 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
     attention::register(&mut table);
     bags::register(&mut table);
     bessel::register(&mut table);
+    complex::register(&mut table);
     composite::register(&mut table);
     convolution::register(&mut table);
     factory::register(&mut table);
@@ -98,6 +100,9 @@ pub(crate) const OPAQUE: &str = "opaque";
 /// The namespace of the rows that replace those of aten ops where there is no PyTorch to run them.
 pub(crate) const STANDALONE: &str = "standalone";
 
+/// The namespace of the rows that replace those of aten ops where an operand is complex.
+pub(crate) const COMPLEX: &str = "complex";
+
 /// The rows of an op, in the order in which to try them.
 pub(crate) fn rows<'n>(namespace: &'n str, name: &'n str) -> &'n [Row] {
     TABLE.rows(namespace, name)
@@ -106,7 +111,7 @@ pub(crate) fn rows<'n>(namespace: &'n str, name: &'n str) -> &'n [Row] {
 /// The ops that have a ref of their own, as sorted `namespace.name`s. Their in-place, `_copy` and `_foreach_` forms
 /// are derived, and not listed.
 pub fn ref_names() -> Vec<String> {
-    let is_listed = |name: &String| !name.starts_with(OPAQUE) && !name.starts_with(STANDALONE);
+    let is_listed = |name: &String| ![OPAQUE, STANDALONE, COMPLEX].iter().any(|own| name.starts_with(own));
     let mut names: Vec<String> = TABLE.names().filter(is_listed).collect();
     names.sort();
     names

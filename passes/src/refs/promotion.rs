@@ -1,8 +1,6 @@
 //! PyTorch's rules for dtypes, broadcasting and dimension numbers.
 
-use primfuse_dialects::{
-    Builder, Category, DType, Device, Error, Expr, IntoVal, Result, Scalar, TensorType, Type, Val,
-};
+use primfuse_dialects::{Builder, DType, Device, Error, Expr, IntoVal, Result, Scalar, TensorType, Type, Val};
 
 use crate::eager::SizeQueries;
 
@@ -11,6 +9,8 @@ use crate::eager::SizeQueries;
 pub(super) enum Operand<'b> {
     Tensor(Val<'b>),
     Number(&'b Builder, Scalar),
+    /// The parts of a complex number.
+    Complex(&'b Builder, [Scalar; 2]),
     /// A symbolic integer: a value of type `size`.
     Size(Val<'b>),
 }
@@ -19,7 +19,7 @@ impl<'b> Operand<'b> {
     pub fn builder(self) -> &'b Builder {
         match self {
             Self::Tensor(val) | Self::Size(val) => val.builder,
-            Self::Number(builder, _) => builder,
+            Self::Number(builder, _) | Self::Complex(builder, _) => builder,
         }
     }
 
@@ -53,6 +53,7 @@ impl<'b> Operand<'b> {
             Self::Tensor(val) => val.dtype(),
             Self::Number(_, Scalar::Bool(_)) => DType::Bool,
             Self::Number(_, Scalar::Float(_)) => DType::F32,
+            Self::Complex(..) => DType::C64,
             Self::Number(..) | Self::Size(_) => DType::I64,
         }
     }
@@ -68,6 +69,13 @@ impl<'b> Operand<'b> {
         match (self, self.integer()) {
             (Self::Tensor(val), _) => val.transfer(ty.device).to(ty.dtype).expand(&ty.shape),
             (Self::Number(builder, number), _) => builder.constant(number, ty.clone()),
+            (Self::Complex(builder, [re, im]), _) => {
+                if !ty.dtype.is_complex() {
+                    builder.fail(Error::unsupported("a complex number meets a real tensor"));
+                }
+                let re = builder.constant(re, TensorType::new(ty.dtype.complex().part(), &ty.shape[..], ty.device));
+                re.complex(im).to(ty.dtype)
+            }
             (_, size) => size.unwrap_or_default().beside(like()),
         }
     }
@@ -94,13 +102,17 @@ pub(super) fn result_type(operands: &[Operand]) -> DType {
     let promoted = |wanted: usize| {
         operands.iter().filter(|operand| tier(operand) == wanted).map(|operand| operand.dtype()).reduce(DType::promote)
     };
-    let join = |strong: DType, weak: DType| if weak.category() > strong.category() { weak } else { strong };
+    let join = |strong: DType, weak: DType| match weak.category() > strong.category() {
+        true if strong.is_float() => strong.complex(),
+        true => weak,
+        false => strong,
+    };
     (0..3).filter_map(promoted).reduce(join).unwrap_or(DType::F32)
 }
 
 /// The dtype of a function that turns integers into floats.
 pub(super) fn float_type(dtype: DType) -> DType {
-    if dtype.category() == Category::Float { dtype } else { DType::F32 }
+    if dtype.is_inexact() { dtype } else { DType::F32 }
 }
 
 /// `x` in the dtype in which arithmetic on it is done. If it has 16 bits, the rest of the ref may approximate.

@@ -129,8 +129,8 @@ impl Axes {
 
 /// `x` ready to be summed or multiplied, and the dtype of the result. Integers accumulate in 64 bits.
 fn accumulated(x: Val, dtype: Option<DType>) -> (Val, DType) {
-    let dtype = dtype.unwrap_or(if x.dtype().is_float() { x.dtype() } else { DType::I64 });
-    (widened(if dtype.is_float() { x.to(dtype) } else { x.to(dtype).to(DType::I64) }), dtype)
+    let dtype = dtype.unwrap_or(if x.dtype().is_inexact() { x.dtype() } else { DType::I64 });
+    (widened(if dtype.is_inexact() { x.to(dtype) } else { x.to(dtype).to(DType::I64) }), dtype)
 }
 
 fn fold(x: Val, kind: Reduction, dims: Vec<i64>, keepdim: bool, dtype: Option<DType>) -> Result<Val> {
@@ -152,7 +152,7 @@ fn nansum(x: Val, dims: Vec<i64>, keepdim: bool, dtype: Option<DType>) -> Result
 
 pub(super) fn mean(x: Val, dims: Vec<i64>, keepdim: bool, dtype: Option<DType>) -> Result<Val> {
     let (axes, dtype) = (Axes::new(x, &dims)?, dtype.unwrap_or(x.dtype()));
-    ensure!(dtype.is_float(), "the mean is not defined on {dtype}");
+    ensure!(dtype.is_inexact(), "the mean is not defined on {dtype}");
     Ok(axes.keep(axes.mean(x.to(dtype.computed_as())).to(dtype), keepdim))
 }
 
@@ -189,7 +189,7 @@ fn logsumexp(x: Val, dims: Vec<i64>, keepdim: bool) -> Result<Val> {
     Ok(axes.keep(result.replace_where(is_infinite(largest), largest).to(dtype), keepdim))
 }
 
-type Measure<'b> = fn(Val<'b>, Val<'b>) -> Vec<Val<'b>>;
+pub(super) type Measure<'b> = fn(Val<'b>, Val<'b>) -> Vec<Val<'b>>;
 
 /// A function of the variance and the mean.
 pub(super) fn spread<'b>(
@@ -274,7 +274,8 @@ fn scan<'b>(combine: Combine) -> impl Fn(Tensor<'b>, i64, Option<DType>) -> Resu
         x.context.leave_to_eager_if(dtype == Some(DType::Bool), "eager does not scan in bool")?;
         let (dim, (x, dtype)) = (axis(dim, x.rank())?, accumulated(x.read(), dtype));
         // Eager's CPU kernel carries a running `f32` total in `f64`.
-        let x = if dtype == DType::F32 && x.device() == Device::Cpu { x.to(DType::F64) } else { x };
+        let carried = if dtype.part() == DType::F32 && x.device() == Device::Cpu { DType::F64 } else { x.dtype() };
+        let x = x.to(x.dtype().promote(carried));
         Ok(if x.rank() == 0 { x } else { x.scan(combine, dim) }.to(dtype))
     }
 }

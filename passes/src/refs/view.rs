@@ -9,10 +9,11 @@ use crate::eager::layout;
 pub(super) fn register(table: &mut Table) {
     rows! { table, aten, Contiguous:
         alias | detach | lift | lift_fresh | positive | real | conj | _conj(self) => |x: Tensor<'b>| x;
-        resolve_conj | resolve_neg | conj_physical(self) => |x: Tensor<'b>| x;
+        conj_physical(self) => |x: Tensor<'b>| x;
         _assert_tensor_metadata(a, size = None, stride = None, dtype = None; device = None, layout = None) =>
             |_: Ignored, _: Ignored, _: Ignored, _: Ignored, _: Ignored, _: Ignored| Vec::<Output>::new();
         view | reshape | _unsafe_view | _reshape(self, size) => reshape;
+        view(self, dtype) => reinterpret;
         _reshape_alias(self, size, stride) => |x, shape, _: Ignored| reshape(x, shape);
         view_as | reshape_as(self, other) => |x, other: Tensor<'b>| reshape(x, other.shape());
         flatten(self, start_dim = 0, end_dim = -1) => flatten;
@@ -54,6 +55,8 @@ pub(super) fn register(table: &mut Table) {
         };
     }
     rows! { table, aten, Elementwise:
+        resolve_conj(self) => |x: Tensor<'b>| copy_if(x.signs().is_conjugated, x);
+        resolve_neg(self) => |x: Tensor<'b>| copy_if(x.signs().is_negated, x);
         slice_scatter(self, src, dim = 0, start = None, end = None, step = 1) => |x, src, dim, start, end, step| {
             patched(x, src, |copy| slice(copy, dim, start, end, step))
         };
@@ -63,6 +66,54 @@ pub(super) fn register(table: &mut Table) {
         };
         as_strided_scatter(self, src, size, stride, storage_offset = None) => as_strided_scatter;
     }
+}
+
+fn copy_if(copies: bool, x: Tensor) -> Output {
+    if copies { Output::Fresh(x.read()) } else { Output::Alias(x) }
+}
+
+/// Whether the last dimension is dense, and each of its rows is whole groups of `size` elements of the storage.
+pub(super) fn has_dense_groups(x: Tensor, size: i64) -> bool {
+    let (Layout { strides, offset }, shape, builder) = (x.layout(), x.shape(), x.builder());
+    let (Some((last, outer)), Some(length)) = (strides.split_last(), shape.last()) else { return false };
+    let is_whole = |count: &Expr| builder.equal(&count.modulo(size), &Expr::ZERO);
+    // Eager's strides along extents of 1 are not tracked, and no element depends on them.
+    let mut moving = outer.iter().zip(&shape).filter(|(_, extent)| **extent != 1).map(|(stride, _)| stride);
+    (*length == 1 || builder.equal(last, &Expr::ONE)) && is_whole(length) && is_whole(&offset) && moving.all(is_whole)
+}
+
+/// The view of the same bytes as `dtype`.
+fn reinterpret(x: Tensor, dtype: DType) -> Result<Tensor> {
+    let own = x.ty().dtype;
+    if dtype == own {
+        return Ok(x);
+    } else if x.is_lazy() || [own, dtype].contains(&DType::Bool) {
+        return Err(Error::unsupported("its elements are not just their bytes"));
+    }
+    let group = (dtype.size() / own.size()).max(1) as i64;
+    if dtype.size() != own.size() && !has_dense_groups(x, group) {
+        return Err(Error::unsupported("eager refuses to regroup these bytes"));
+    } else if !own.is_complex() && !dtype.is_complex() {
+        return Ok(x.viewed_as(dtype));
+    }
+    // Each element of the wider dtype becomes a row, which is regrouped by way of the parts.
+    let rows = match group {
+        1 => unsqueeze(x, -1)?,
+        _ => unflatten(x, -1, vec![x.shape()[x.rank() - 1].floor_div(group), group.into()])?,
+    };
+    let parts = if own.is_complex() { flatten(rows.in_pairs(), -2, -1)? } else { rows }.viewed_as(dtype.part());
+    let rows = if dtype.is_complex() { unflatten(parts, -1, vec![(-1).into(), 2.into()])?.as_complex() } else { parts };
+    if x.rank() == 0 { rows.reshape(&[]) } else { flatten(rows, -2, -1) }
+}
+
+/// The tensor that owns the storage of `x`, with the elements that `x` sees.
+fn storage_of(x: Tensor) -> Result<Tensor> {
+    let (owner, dtype) = (x.owner(), x.ty().dtype);
+    let is_like = |own: DType| own == dtype || own.size() == dtype.size() && !own.is_complex() && !dtype.is_complex();
+    if x.is_lazy() || !is_like(owner.ty().dtype) {
+        return Err(Error::unsupported("its storage holds other elements"));
+    }
+    Ok(owner.viewed_as(dtype))
 }
 
 /// A copy of `x` with `update` written to a view of it.
@@ -282,7 +333,7 @@ fn unfold(x: Tensor, dim: i64, window: Expr, step: i64) -> Result<Tensor> {
 
 pub(super) fn as_strided(x: Tensor, shape: Vec<Expr>, strides: Vec<Expr>, offset: Option<Expr>) -> Result<Tensor> {
     ensure!(shape.len() == strides.len(), "each dimension needs one stride");
-    let (owner, builder) = (x.owner().viewed_as(x.ty().dtype), x.builder());
+    let (owner, builder) = (storage_of(x)?, x.builder());
     let (order, numel) = (layout::storage_order(builder, &owner.ty()), owner.ty().numel());
     let first = offset.unwrap_or(x.layout().offset) - owner.layout().offset;
     let last = &first + Layout::reach(&shape, &strides);
@@ -301,7 +352,7 @@ fn as_strided_scatter<'b>(
     strides: Vec<Expr>,
     offset: Option<Expr>,
 ) -> Result<Val<'b>> {
-    let storage = x.context.fresh(x.owner().viewed_as(x.ty().dtype).read(), x.owner().layout());
+    let storage = x.context.fresh(storage_of(x)?.read(), x.owner().layout());
     let own = x.layout();
     let result = as_strided(storage, x.shape(), own.strides, Some(own.offset.clone()))?;
     as_strided(storage, shape, strides, offset.or(Some(own.offset)))?.write(update.to(x.ty().dtype))?;

@@ -129,11 +129,11 @@ fn random_program(seed: u64) -> Function {
         (state >> 33) as usize % bound
     };
     let builder = builder();
-    let first = DType::ALL[below(DType::ALL.len())];
+    let first = DType::GENERAL[below(DType::GENERAL.len())];
     let mut x = builder.param("", tensor(first, [&[19][..], &[2, 3], &[4, 1, 5]][below(3)]).contiguous());
     let mut kind = 0;
     for _ in 0..6 {
-        let (shape, dim, dtype) = (x.shape(), below(x.rank()), DType::ALL[below(DType::ALL.len())]);
+        let (shape, dim, dtype) = (x.shape(), below(x.rank()), DType::GENERAL[below(DType::GENERAL.len())]);
         let extent = shape[dim].as_const().unwrap() as usize;
         let widened = |extent: i64| [&shape[..dim], &[extent.into()], &shape[dim..]].concat();
         let unchanged = |prim: Prim| builder.op(prim, &[x], x.ty().mapped(x.dtype()));
@@ -150,7 +150,10 @@ fn random_program(seed: u64) -> Function {
             8 => builder.op(ScalarOp::Convert, &[x], x.ty().mapped(dtype)),
             9 => x.to(DType::F64).reshape(&widened(1)).to(x.dtype()),
             10 => x.to(DType::F32).bitcast(DType::I32).bitcast(DType::F32),
-            11 => x.to(x.dtype().computed_as()).max(x.constant(2).to(x.dtype().computed_as())),
+            11 => {
+                let wide = x.dtype().computed_as();
+                x.to(wide).max(x.constant(2).to(wide)).to(x.dtype()).to(wide)
+            }
             12 => x.check(x.constant(true).to(DType::Bool).constant(true), Fault::Domain),
             _ => {
                 let size = builder.op(Prim::Size { value: 3.into() }, &[], tensor(DType::I64, &[]));
@@ -166,9 +169,11 @@ fn each_rule_pays_off_somewhere_and_keeps_results_everywhere() {
     let random: Vec<Function> = (0..300).map(random_program).collect();
     for rule in rules::all() {
         let programs = match &rule.form {
-            Form::Patterns { from, .. } => {
-                &DType::ALL.iter().flat_map(|&dtype| instances(from, dtype, rule.accuracy)).collect()
-            }
+            Form::Patterns { from, .. } => &DType::ALL
+                .iter()
+                .filter(|dtype| !dtype.is_complex())
+                .flat_map(|&dtype| instances(from, dtype, rule.accuracy))
+                .collect(),
             Form::Function(_) => &random,
         };
         // A pattern leaves arithmetic on its constants to folding, which finds none in the pattern's own instances.

@@ -7,7 +7,7 @@ use primfuse_dialects::{Cursor, DType, Device, Error, Expr, Layout, Location, Re
 /// PyTorch writes source positions after `#`. The other kind is what test files use.
 const COMMENTS: &[&str] = &["#", "//"];
 
-const DTYPES: [(&str, DType); 16] = [
+const DTYPES: [(&str, DType); 18] = [
     ("Bool", DType::Bool),
     ("Byte", DType::U8),
     ("Char", DType::I8),
@@ -18,6 +18,8 @@ const DTYPES: [(&str, DType); 16] = [
     ("BFloat16", DType::BF16),
     ("Float", DType::F32),
     ("Double", DType::F64),
+    ("ComplexFloat", DType::C64),
+    ("ComplexDouble", DType::C128),
     ("UInt16", DType::U16),
     ("UInt32", DType::U32),
     ("UInt64", DType::U64),

@@ -31,8 +31,8 @@ from .preconditions import preconditions, updated_overlaps
 Executor: TypeAlias = Literal["fused", "strict", "aten", "reference"]
 
 _ENGINES = {"fused": "native", "strict": "native", "aten": "pytorch", "reference": "interpreter"}
-# How compiled random ops draw their key from PyTorch's generator, and how a result gets a view of another dtype.
-_NO_WORK = ("aten.randint.low", "aten.view.dtype")
+# How compiled random ops draw their key from PyTorch's generator, and how a view is conjugated or negated.
+_NO_WORK = ("aten.randint.low", "aten._conj", "aten._neg_view")
 _aten = torch.ops.aten
 _traced_graphs: weakref.WeakKeyDictionary[fx.GraphModule, tuple[str, Callable[..., Any]]] = weakref.WeakKeyDictionary()
 

@@ -22,8 +22,7 @@ from .._torch.tensors import is_addressable, storage_id
 from . import dataflow
 from .sizes import DerivedSizes, Expr, InexpressibleError, Symbols, UnhintedSizes
 
-# None, a bool, an int, a float, a string, a list of these, or a pair that starts with "value", "size", "word" or
-# "device".
+# None, a number, a string, a list of these, or a pair that starts with "value", "size", "word" or "device".
 Attr: TypeAlias = Any
 
 _SIZE_QUERIES = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
@@ -274,7 +273,7 @@ class _Importer:
     def _attr(self, arg: object) -> Attr:
         if isinstance(arg, fx.Node):
             return self.attrs[arg]
-        if arg is None or isinstance(arg, float | str) or (isinstance(arg, int) and -(2**63) <= arg < 2**63):
+        if arg is None or isinstance(arg, float | complex | str) or (isinstance(arg, int) and -(2**63) <= arg < 2**63):
             return arg
         if isinstance(arg, list | tuple):
             return [self._attr(item) for item in arg]

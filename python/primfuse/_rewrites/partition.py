@@ -33,6 +33,10 @@ def partition(
     for node in joint.graph.find_nodes(op="call_function", target=MENTION):
         if _is_mention(node):
             joint.graph.erase_node(node)
+    # Kernels can conjugate or negate what is saved, but cannot take a view that has been.
+    for node in joint.graph.nodes:
+        if node.op == "call_function" and _has_lazy_sign(node):
+            mark_recomputed(node)
     while True:
         forward, backward = min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings)
         # Under a memory budget, the partitioner repeats random ops without restoring the generator.
@@ -61,9 +65,15 @@ def reads_activations(backward: fx.GraphModule) -> bool:
 
 
 def _is_activation(saved: object) -> bool:
-    if not isinstance(saved, fx.Node) or dataflow.storage(saved) is None or not saved.meta["val"].is_floating_point():
+    if not isinstance(saved, fx.Node) or dataflow.storage(saved) is None:
         return False
-    return dataflow.view_path(saved)[-1].op == "call_function"
+    is_differentiable = saved.meta["val"].is_floating_point() or saved.meta["val"].is_complex()
+    return is_differentiable and dataflow.view_path(saved)[-1].op == "call_function"
+
+
+def _has_lazy_sign(node: fx.Node) -> bool:
+    has_sign = dataflow.storage(node) is not None and (node.meta["val"].is_conj() or node.meta["val"].is_neg())
+    return has_sign and len(dataflow.view_path(node)) > 1
 
 
 def _draws(module: fx.GraphModule) -> set[str]:

@@ -81,7 +81,7 @@ def _ties(module: fx.GraphModule, role: str) -> list[_Tie]:
         path = dataflow.view_path(result)
         owner = path[-1]
         base = owner if owner in inputs or owner in positions else first_views.setdefault(owner, result)
-        if base is result or base.meta["val"].dtype != result.meta["val"].dtype:
+        if base is result or base.meta["val"].dtype != result.meta["val"].dtype or not is_addressable(base.meta["val"]):
             continue
         # Inside an autograd function, a view could not be updated later.
         is_detached = role == "forward" or base is not owner or any(map(_detaches, path[:-1]))

@@ -35,6 +35,17 @@ def copy(target: torch.Tensor, source: torch.Tensor) -> None:
     target.data.copy_(source.detach())
 
 
+def view_as_dtype(
+    base: torch.Tensor, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> torch.Tensor:
+    """As `reinterpret`, for another dtype. `offset` counts elements of the narrower of the two."""
+    start = int(base.storage_offset()) * base.itemsize + offset * min(base.itemsize, dtype.itemsize)
+    if start % dtype.itemsize:
+        raise RuntimeError(f"a view as {dtype} cannot start at byte {start} of its storage")
+    view = torch.empty(0, dtype=dtype, device=base.device)
+    return view.set_(base.untyped_storage(), start // dtype.itemsize, shape, strides)
+
+
 def c_function(name: str) -> int:
     """The address of a function of PyTorch's stable C interface."""
     return ctypes.cast(getattr(_libtorch(), name), ctypes.c_void_p).value or 0

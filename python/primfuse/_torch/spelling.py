@@ -19,6 +19,8 @@ DTYPES = {
     "f8e4m3fn": torch.float8_e4m3fn,
     "f8e5m2": torch.float8_e5m2,
     "f8e8m0fnu": torch.float8_e8m0fnu,
+    "c64": torch.complex64,
+    "c128": torch.complex128,
 }
 WORDS: dict[str, object] = {
     **DTYPES,

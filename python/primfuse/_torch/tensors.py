@@ -16,7 +16,7 @@ _DTYPES = frozenset(DTYPES.values())
 def is_addressable(tensor: torch.Tensor) -> bool:
     """Whether the tensor's elements are exactly what its strides find in its storage."""
     plain = tensor.layout == torch.strided and tensor.dtype in _DTYPES and tensor.device.type in ("cpu", "cuda")
-    return plain and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
+    return plain and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
 
 
 def storage_id(tensor: torch.Tensor) -> int:

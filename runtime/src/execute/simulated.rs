@@ -77,7 +77,7 @@ impl<H: Host> Frame<'_, H> {
         let buffer = self.buffer(slot)?;
         // SAFETY: the tensor is on the host, its reach has been checked against its storage, and the simulator
         // forgets it when it is freed.
-        unsafe { self.simulation.track(slot, self.reach(slot, buffer), buffer.ty.dtype, fresh) }
+        unsafe { self.simulation.track(slot, self.reach(slot, buffer), buffer.ty.dtype.part(), fresh) }
     }
 }
 

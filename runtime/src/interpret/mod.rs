@@ -6,13 +6,13 @@ mod symbols;
 use std::rc::Rc;
 
 use primfuse_dialects::{
-    Call, Expr, Function, Location, Module, Op, OpKind, Prim, Scalar, ScalarOp, TensorType, Type, Value,
+    Call, DType, Function, Location, Module, Op, OpKind, Prim, Scalar, ScalarOp, TensorType, Type, Value,
 };
 
 use self::array::{Array, fault};
 use self::symbols::Symbols;
 use crate::default_host::resolve;
-use crate::{Argument, Error, OpaqueOps, Refusal, Result, Tensor, bits};
+use crate::{Argument, Error, Geometry, OpaqueOps, Refusal, Result, Tensor, bits};
 
 /// Runs a program of prims on `inputs`, and hands its aten ops to `opaque`.
 ///
@@ -111,6 +111,10 @@ impl<'a> Interpreter<'a> {
     }
 
     fn compute(&self, op: &Op) -> Result<Array> {
+        let mut types = op.operands.iter().chain(&op.results).map(|&value| self.program.ty(value));
+        if types.any(|ty| ty.dtype().is_some_and(DType::is_complex)) {
+            return Err(Error::invalid("complex numbers must be decomposed before the interpreter can run them"));
+        }
         let ty = self.tensor_type(op.results[0])?;
         let (dtype, shape) = (ty.dtype, &self.symbols.values(&ty.shape)?);
         let operands = op.operands.iter().map(|&operand| self.array(operand)).collect::<Result<Vec<_>>>()?;
@@ -177,9 +181,8 @@ impl<'a> Interpreter<'a> {
 
     fn view(&self, source: Value, view: Value) -> Result<Tensor> {
         let (from, to) = (self.tensor_type(source)?, self.tensor_type(view)?);
-        let offset = |ty: &TensorType| ty.layout.as_ref().map_or(Expr::ZERO, |layout| layout.offset.clone());
-        let (geometry, distance) = (self.symbols.geometry(to)?, self.symbols.value(&(offset(to) - offset(from)))?);
-        self.tensor(source)?.as_strided(&geometry.shape, &geometry.strides, distance)
+        let (base, distance) = (self.tensor(source)?, self.symbols.value(&to.distance_from(from))?);
+        base.view(Geometry { device: base.device(), ..self.symbols.geometry(to)? }, distance)
     }
 
     /// The tensor and its type, if `argument` is one whose strides are not those of `ty`.

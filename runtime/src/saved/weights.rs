@@ -43,7 +43,8 @@ impl<'t> Section<'t> {
         weights.sort_by_key(|(_, tensor)| Reverse((bytes_of(tensor) | ALIGNMENT).trailing_zeros()));
         let mut end = 0;
         let infos = weights.iter().map(|&(name, tensor)| {
-            let shape = tensor.shape().iter().map(|&extent| extent as usize).collect();
+            let pair = tensor.dtype().is_complex().then_some(2);
+            let shape = tensor.shape().iter().map(|&extent| extent as usize).chain(pair).collect();
             let data_offsets = (end, end + bytes_of(tensor));
             end = data_offsets.1;
             (name.clone(), TensorInfo { dtype: stored_dtype(tensor.dtype()), shape, data_offsets })
@@ -78,6 +79,7 @@ fn bytes_of(tensor: &Tensor) -> usize {
     tensor.geometry().numel() as usize * tensor.dtype().size()
 }
 
+/// A complex tensor is stored as its parts, along a last dimension.
 fn stored_dtype(dtype: DType) -> Dtype {
     match dtype {
         DType::Bool => Dtype::BOOL,
@@ -88,8 +90,8 @@ fn stored_dtype(dtype: DType) -> Dtype {
         DType::I64 => Dtype::I64,
         DType::F16 => Dtype::F16,
         DType::BF16 => Dtype::BF16,
-        DType::F32 => Dtype::F32,
-        DType::F64 => Dtype::F64,
+        DType::F32 | DType::C64 => Dtype::F32,
+        DType::F64 | DType::C128 => Dtype::F64,
         DType::U16 => Dtype::U16,
         DType::U32 => Dtype::U32,
         DType::U64 => Dtype::U64,

@@ -72,9 +72,18 @@ impl Tensor {
 
     /// Another view of this storage, whose first element lies `offset` elements after this tensor's.
     pub fn as_strided(&self, shape: &[i64], strides: &[i64], offset: i64) -> Result<Self> {
-        let geometry = Geometry { shape: shape.into(), strides: strides.into(), ..self.geometry };
-        let (span, offset) = (span_bytes(&geometry)?, self.offset.saturating_add(offset));
-        let end = (offset as usize).saturating_mul(self.dtype().size()).saturating_add(span);
+        self.view(Geometry { shape: shape.into(), strides: strides.into(), ..self.geometry }, offset)
+    }
+
+    /// As [`as_strided`](Self::as_strided), for any dtype. `offset` counts elements of the narrower of the two.
+    pub(crate) fn view(&self, geometry: Geometry, offset: i64) -> Result<Self> {
+        let [own, size] = [self.dtype(), geometry.dtype].map(|dtype| dtype.size() as i64);
+        let start = self.offset.saturating_mul(own).saturating_add(offset.saturating_mul(own.min(size)));
+        if start % size != 0 {
+            return Err(Error::invalid(format!("{geometry} cannot start at byte {start} of its storage")));
+        }
+        let (span, offset) = (span_bytes(&geometry)?, start / size);
+        let end = (start as usize).saturating_add(span);
         if offset < 0 || (span > 0 && end > self.storage.bytes) {
             return Err(Error::invalid(format!("{geometry} at offset {offset} lies outside its storage")));
         }
@@ -149,7 +158,7 @@ impl Tensor {
         Ok(self.to_bytes()?.chunks(T::DTYPE.size()).map(T::load).collect())
     }
 
-    /// The elements in row-major order, whatever their dtype.
+    /// The elements in row-major order, whatever their dtype. A complex one gives its two parts.
     pub fn to_scalars(&self) -> Result<Vec<Scalar>> {
         Ok(self.to_bits()?.into_iter().map(|bits| Scalar::from_bits(bits, self.dtype())).collect())
     }
@@ -175,7 +184,7 @@ impl Tensor {
         self.write_bytes(&source.to_bytes()?)
     }
 
-    /// Overwrites the elements, in row-major order, with `values` cast to the tensor's dtype.
+    /// Overwrites the elements, in row-major order, with `values` cast to the tensor's dtype. A complex one takes two.
     pub fn write_scalars(&self, values: impl IntoIterator<Item = Scalar>) -> Result<()> {
         let mut elements = reserve(self.geometry.numel() as usize)?;
         elements.extend(values.into_iter().map(|value| value.to_bits(self.dtype())));
@@ -185,11 +194,11 @@ impl Tensor {
     /// The bits that store each element, in row-major order.
     pub(crate) fn to_bits(&self) -> Result<Vec<u64>> {
         let widen = |bytes: &[u8]| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
-        Ok(self.to_bytes()?.chunks(self.dtype().size()).map(widen).collect())
+        Ok(self.to_bytes()?.chunks(self.dtype().part().size()).map(widen).collect())
     }
 
     pub(crate) fn write_bits(&self, elements: &[u64]) -> Result<()> {
-        let (mut bytes, size) = (Vec::new(), self.dtype().size());
+        let (mut bytes, size) = (Vec::new(), self.dtype().part().size());
         elements.iter().for_each(|bits| bytes.extend_from_slice(&bits.to_le_bytes()[..size]));
         self.write_bytes(&bytes)
     }

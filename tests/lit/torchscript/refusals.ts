@@ -11,7 +11,7 @@ graph(%x : Float(*, 4)): # expected-error {{the shape of the input %x is not kno
 
 // -----
 
-graph(%x : ComplexFloat(2, strides=[1])): # expected-error {{must be a tensor of a supported dtype}}
+graph(%x : ComplexHalf(2, strides=[1])): # expected-error {{must be a tensor of a supported dtype}}
   return (%x)
 
 // -----

@@ -30,7 +30,7 @@ pub(super) fn check(program: &Function, actual: Run, expected: Run) -> Result<f6
 
 /// The relative error that values which pass through `dtype` may pick up.
 fn tolerance(dtype: DType) -> f64 {
-    match dtype {
+    match dtype.part() {
         // One step of each format, which a last bit before the rounding may decide.
         DType::F8E8M0FNU => 1.0,
         DType::F8E5M2 => 0.25,

@@ -15,7 +15,7 @@ use crate::{Failure, Result};
 pub(super) type FileResult<T> = Result<T, Box<dyn Error>>;
 
 /// Each dtype in safetensors, and its kind in NumPy if it has one.
-pub(super) const DTYPES: [(DType, Dtype, Option<TypeChar>); 16] = [
+pub(super) const DTYPES: [(DType, Dtype, Option<TypeChar>); 17] = [
     (DType::Bool, Dtype::BOOL, Some(TypeChar::Bool)),
     (DType::U8, Dtype::U8, Some(TypeChar::Uint)),
     (DType::I8, Dtype::I8, Some(TypeChar::Int)),
@@ -32,6 +32,7 @@ pub(super) const DTYPES: [(DType, Dtype, Option<TypeChar>); 16] = [
     (DType::F8E4M3FN, Dtype::F8_E4M3, None),
     (DType::F8E5M2, Dtype::F8_E5M2, None),
     (DType::F8E8M0FNU, Dtype::F8_E8M0, None),
+    (DType::C64, Dtype::C64, None),
 ];
 
 /// Writes `outputs` in the format that the extension of `path` names.
@@ -67,6 +68,7 @@ fn to_npy(tensor: &Tensor) -> FileResult<Vec<u8>> {
         DType::I32 => write::<i32>(tensor),
         DType::I64 => write::<i64>(tensor),
         DType::F16 => write::<half::f16>(tensor),
+        DType::C64 | DType::C128 => Err("complex numbers are not written to .npy files: use .safetensors".into()),
         DType::U16 => write::<u16>(tensor),
         DType::U32 => write::<u32>(tensor),
         DType::U64 => write::<u64>(tensor),
@@ -82,7 +84,10 @@ fn to_safetensors(tensors: &[Tensor]) -> FileResult<Vec<u8>> {
     let contents = tensors.iter().map(Tensor::to_bytes).collect::<Result<Vec<_>, _>>()?;
     let mut views = Vec::new();
     for (position, (tensor, bytes)) in tensors.iter().zip(&contents).enumerate() {
-        let &(_, dtype, _) = DTYPES.iter().find(|(own, ..)| *own == tensor.dtype()).ok_or("unknown dtype")?;
+        let &(_, dtype, _) = DTYPES
+            .iter()
+            .find(|(own, ..)| *own == tensor.dtype())
+            .ok_or_else(|| format!("safetensors has no {}", tensor.dtype()))?;
         let shape = tensor.shape().iter().map(|&extent| extent as usize).collect();
         views.push((format!("output{position}"), TensorView::new(dtype, shape, bytes)?));
     }

@@ -119,10 +119,11 @@ pub(super) fn make(
             }
             (Type::Tensor(ty), None) => {
                 let tensor = allocate(program, ty)?;
-                tensor.write_scalars((0..tensor.geometry().numel()).map(|_| match ty.dtype.category() {
+                let parts = tensor.geometry().numel() * (ty.dtype.size() / ty.dtype.part().size()) as i64;
+                tensor.write_scalars((0..parts).map(|_| match ty.dtype.category() {
                     Category::Bool => Scalar::Bool(random.bool()),
                     Category::Int => Scalar::Int(random.i64(integers.clone())),
-                    Category::Float => Scalar::Float(4.0 * random.f64() - 2.0),
+                    Category::Float | Category::Complex => Scalar::Float(4.0 * random.f64() - 2.0),
                 }))?;
                 tensor.into()
             }

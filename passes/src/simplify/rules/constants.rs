@@ -16,7 +16,9 @@ pub fn rules() -> Vec<Rule> {
 
 fn fold(graph: &mut Graph, node: &Node) -> Option<Id> {
     let operands = node.operands.iter().map(|&operand| graph.constant(operand)).collect::<Option<Vec<_>>>()?;
-    let value = node.scalar_op()?.evaluate(&operands, graph.ty(*node.operands.last()?).dtype, node.ty.dtype);
+    let dtypes = [graph.ty(*node.operands.last()?).dtype, node.ty.dtype];
+    let op = node.scalar_op().filter(|_| !dtypes.iter().any(|dtype| dtype.is_complex()))?;
+    let value = op.evaluate(&operands, dtypes[0], dtypes[1]);
     Some(graph.add_constant(value, &node.ty))
 }
 

@@ -12,6 +12,7 @@ pub fn rules() -> Vec<Rule> {
         function("convert twice", ["convert"], |graph, node| skip_step(graph, node, loses_nothing)),
         function("bitcast twice", ["bitcast"], |graph, node| skip_step(graph, node, |_| true)),
         function("convert back through a view", ["convert"], undo_through_view),
+        function("round what is round already", ["convert"], undo_idle_rounding),
         function("drop a rounding", ["convert"], |graph, node| skip_step(graph, node, only_rounds)).fast_math(),
     ]
 }
@@ -47,4 +48,26 @@ fn undo_through_view(graph: &mut Graph, node: &Node) -> Option<Id> {
         (dtype == node.ty.dtype && dtype.fits_in(view.ty.dtype)).then(|| (view.clone(), source))
     })?;
     Some(graph.add(view.kind()?.clone(), &[source], &with_dtype(&view.ty, node.ty.dtype)))
+}
+
+/// `widen(narrow(x))` is `x` if that is a narrow number, with its sign changed or held between others.
+fn undo_idle_rounding(graph: &mut Graph, node: &Node) -> Option<Id> {
+    const DEPTH: usize = 3;
+    let rounding = graph.defined_by(node.operands[0], ScalarOp::Convert.name())?;
+    let (x, narrow) = (rounding.operands[0], rounding.ty.dtype);
+    (narrow.is_half() && graph.ty(x).dtype == node.ty.dtype && is_held_by(graph, x, narrow, DEPTH)).then_some(x)
+}
+
+/// Whether each element of a class of floats is a value of `dtype`, as far as `depth` ops show.
+fn is_held_by(graph: &Graph, id: Id, dtype: DType, depth: usize) -> bool {
+    use ScalarOp::*;
+    let shows_it = |node: &Node| match node.scalar_op() {
+        Some(Convert) => graph.ty(node.operands[0]).dtype.fits_in(dtype),
+        Some(Abs | Neg | Min | Max) => node.operands.iter().all(|&own| is_held_by(graph, own, dtype, depth - 1)),
+        _ => false,
+    };
+    match graph.constant(id) {
+        Some(value) => value.cast(dtype) == value,
+        None => depth > 0 && graph.ty(id).dtype.is_float() && graph.alternatives(id).any(shows_it),
+    }
 }

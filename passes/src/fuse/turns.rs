@@ -1,0 +1,37 @@
+//! Values whose neighbouring elements take turns between a few formulas, as the parts of complex numbers do.
+//!
+//! With a point for each element, every point of `stack([re, im], -1)` holds both formulas and chooses between them, and
+//! what they share is needed at two points. With a point for each *turn* there is no choice, and the group merges as any
+//! pointwise one does.
+
+use primfuse_dialects::{Expr, Function, OpKind, Prim, Value};
+
+use super::lower::Values;
+
+const MAX_SIDES: usize = 4;
+/// How many values one question may look at.
+const MAX_VISITS: usize = 16;
+
+/// The elements of each turn along the last dimension of `value`, which is computed here if it `is_computed`.
+pub(super) fn sides(function: &Function, values: &Values, value: Value, is_computed: bool) -> Option<i64> {
+    let last_extent = |value: Value| function.ty(value).as_tensor()?.shape.last();
+    let mut pending = Vec::from_iter((is_computed || !values.is_stored(value)).then_some(value));
+    for _ in 0..MAX_VISITS {
+        let op = values.definitions[pending.pop()?.index()]?;
+        match op.kind {
+            OpKind::Prim(Prim::Cat { .. }) if (2..=MAX_SIDES).contains(&op.operands.len()) => {
+                let sides = Expr::from(op.operands.len() as i64);
+                if op.operands.iter().all(|&part| last_extent(part) == Some(&Expr::ONE))
+                    && last_extent(op.results[0]) == Some(&sides)
+                {
+                    return last_extent(value)?.exact_div(&sides).and(sides.as_const());
+                }
+            }
+            OpKind::Scalar { .. } | OpKind::Prim(Prim::Reshape) => {
+                pending.extend(op.operands.iter().filter(|&&operand| !values.is_stored(operand)));
+            }
+            _ => {}
+        }
+    }
+    None
+}
