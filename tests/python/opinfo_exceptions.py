@@ -60,7 +60,12 @@ EXCEPTIONS = [
         ops=r"linalg\.(?!vector_norm|vecdot|cross|diagonal|vander).*|fft\.(?!i?fftshift).*|i?stft|cholesky.*|lu.*|qr|svd"
         r"|geqrf|ormqr|pinverse|logdet|matrix_exp|triangular_solve|norm\.nuc|sparse\..*|to_sparse|chalf",
     ),
-    Excuse("fallback", "it is linear algebra, an FFT, or on sparse or `complex32` tensors", "(view_as_)?complex", "-float16-"),
+    Excuse(
+        "fallback",
+        "it is linear algebra, an FFT, or on sparse or `complex32` tensors",
+        "(view_as_)?complex",
+        "-float16-",
+    ),
     Excuse("fallback", "only PyTorch can mark a view as conjugated or negated", detail=r"\._(conj|neg_view)$"),
     Excuse("fallback", "it copies between devices", ops="to", detail=r"\.(_to_copy|to)$"),
     Excuse(

@@ -44,7 +44,17 @@ def test_functions_on_axes_cuts_and_near_zero(place, name):
 
 def test_infinities_and_signs_of_zero(place):
     def fn(z):
-        return z.abs(), z.angle(), z.conj_physical(), z * z, z.isnan(), z.isinf(), z.isfinite(), z.bool(), z == z.flip(0)
+        return (
+            z.abs(),
+            z.angle(),
+            z.conj_physical(),
+            z * z,
+            z.isnan(),
+            z.isinf(),
+            z.isfinite(),
+            z.bool(),
+            z == z.flip(0),
+        )
 
     check(place, fn, grid([0.0, 1.0, torch.inf, torch.nan]))
     check(place, lambda z: (z.log(), z.sqrt(), 1 / z, z.exp()), grid([0.0, 2.0]))
@@ -131,7 +141,12 @@ def test_updates_through_parts_and_conjugates(place):
     check(place, fn, numbers(6, 20), torch.randn(6, 20, 2))
 
 
-LAZY = {"conj": torch.conj, "adjoint": lambda z: z.mH, "imag": lambda z: z.conj().imag, "twice": lambda z: z.conj().conj()}
+LAZY = {
+    "conj": torch.conj,
+    "adjoint": lambda z: z.mH,
+    "imag": lambda z: z.conj().imag,
+    "twice": lambda z: z.conj().conj(),
+}
 
 
 @pytest.mark.parametrize("name", LAZY)
