@@ -10,8 +10,8 @@ from harness import assert_same, check, scenario
 
 COMPLEX = [torch.complex64, torch.complex128]
 FUNCTIONS = """
-    abs angle sgn neg reciprocal square sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh asin acos
-    atan asinh acosh atanh sigmoid conj_physical isnan isinf isfinite isreal
+    abs angle sgn neg reciprocal square sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh asin
+    acos atan asinh acosh atanh sigmoid conj_physical isnan isinf isfinite isreal
 """
 
 
@@ -120,7 +120,7 @@ def test_dynamic_sizes(place):
         lambda z, x: (z * z.exp() / (z + 3j)) * x,
         lambda z, x: z.abs() + z.angle() * x,
         lambda z, x: torch.polar(x.exp(), z.real) + torch.complex(z.imag, x),
-        lambda z, x: (z.conj() * x).sum(0),
+        lambda z, x: (z.conj() * x * z).sum(0),
         lambda z, x: torch.view_as_real(z * torch.view_as_complex(torch.stack([x, x * x], -1))),
         lambda z, x: z.conj().imag * x,
     ],
@@ -220,3 +220,8 @@ def test_bytes_are_viewed_as_any_dtype(place, source):
 
     x = torch.randint(0, 256, (4, 96), dtype=torch.uint8) & 0xB7  # No exponent is all ones.
     check(place, fn, x.view(source), exact=True)
+
+
+def test_a_gradient_that_eager_leaves_conjugated_is_marked_by_pytorch(place):
+    z, x = numbers(6, 20, requires_grad=True), torch.randn(6, 20, requires_grad=True)
+    check(place, lambda z, x: (z.conj() * x).sum(0), z, x, left={"aten._conj"})

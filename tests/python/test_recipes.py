@@ -12,8 +12,8 @@ from torch._dynamo.utils import counters
 import primfuse
 
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
-SETUP, TRAINER, GENERATE, TORCHAO, DIFFUSERS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-LIBRARY_CALL = re.compile(r"aten\.((add|b)?mm|convolution|_scaled_dot_product_\w+)")
+SETUP, TRAINER, GENERATE, TORCHAO, FLOAT8, DIFFUSERS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+LIBRARY_CALL = re.compile(r"aten\.((add|b|_scaled_)?mm|convolution|_scaled_dot_product_\w+)")
 
 pytestmark = pytest.mark.filterwarnings("error::primfuse.FallbackWarning")
 
@@ -121,6 +121,14 @@ def test_generate(cook):
 def test_torchao(cook):
     eager, fused = cook(TORCHAO, "torchao")
     torch.testing.assert_close(fused["logits"], eager["logits"])
+
+
+def test_float8_training_tracks_eager(cook):
+    eager, fused = cook(FLOAT8, "torchao")
+    assert "aten._scaled_mm" in primfuse.stats().fallback_ops
+    # A last bit before a cast to float8 can move an element by an eighth.
+    assert fused["losses"] == pytest.approx(eager["losses"], rel=1e-3)
+    assert fused["losses"][-1] < 0.97 * fused["losses"][0]
 
 
 def test_diffusers(cook):

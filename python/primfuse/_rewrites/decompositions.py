@@ -12,6 +12,7 @@ import torch
 
 from .. import _primfuse
 from .._torch.operators import stock_decompositions
+from .._torch.quantization import quantization_kernels
 from .._torch.spelling import NAMES
 from .._torch.symbolic import hint_of
 from .._torch.trees import tree_flatten
@@ -54,9 +55,13 @@ def _unless_refused(op: Any, decomposition: Callable[..., Any], /, *args: Any, *
     return decomposition(*args, **kwargs) if eager_takes(op, args) else NotImplemented
 
 
-@functools.cache
 def decomposition_table(training: bool) -> dict[Any, Callable[..., Any]]:
     """The decompositions for a graph that will be differentiated, or for one that will not."""
+    return _aten_table(training) | quantization_kernels()
+
+
+@functools.cache
+def _aten_table(training: bool) -> dict[Any, Callable[..., Any]]:
     decompositions: dict[Any, Callable[..., Any]]
     decompositions = {op: functools.partial(_unless_refused, op, rule) for op, rule in long_tail().items()}
     decompositions |= stock_decompositions(_OPENED_FOR_TRAINING if training else "")
