@@ -24,6 +24,16 @@ impl Location {
     pub fn is_known(&self) -> bool {
         self.file.is_some() || self.node.is_some()
     }
+
+    /// The op as users know it, read off its node's name: `layer_norm` for `native_layer_norm_3`.
+    pub fn op(&self) -> Option<&str> {
+        let name = self.node.as_deref()?;
+        let name = name.rsplit_once('_').filter(|(_, count)| count.parse::<u32>().is_ok()).map_or(name, |(op, _)| op);
+        let name = name.trim_start_matches('_').trim_start_matches("native_");
+        let variants = ["_default", "_functional", "_no_training", "_legit", "_data", "_with_indices", "_forward"];
+        let name = variants.iter().fold(name, |name, variant| name.trim_end_matches(variant));
+        Some(name).filter(|name| !name.is_empty() && name.bytes().all(|own| own.is_ascii_alphanumeric() || own == b'_'))
+    }
 }
 
 impl fmt::Display for Location {

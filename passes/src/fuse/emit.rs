@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
-use indexmap::IndexSet;
 use primfuse_dialects::{
     Builder, Error, Expr, Function, HostOp, Layout, Member, Module, Result, Sizes, Type, Val, Value,
 };
-use primfuse_dialects::{DType, Op, OpKind, Prim, ScalarOp, Stage, TensorType};
+use primfuse_dialects::{DType, Op, OpKind, Prim, Stage, TensorType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::graph::{Graph, Home, Origin, Work};
+use super::names::kernel_name;
 use super::outline::{Body, Outlined};
 use super::pack::Action;
 use super::rebase::elements_from;
-use crate::group::{BufferId, Group, Kind, Reducer, Sites};
+use crate::group::{BufferId, Sites};
 
 pub(super) fn emit(graph: &Graph, actions: Vec<Action>) -> Result<Module> {
     let function = graph.function;
@@ -139,38 +139,21 @@ impl<'b> Emitter<'b, '_> {
             return Ok(name.clone());
         }
         let group = body.group();
-        let stem = describe(&group);
+        let location = self.builder.location();
+        let sites = Sites { definitions: &self.definitions, otherwise: &location };
+        let stem = kernel_name(&group, sites);
         let mut name: Arc<str> = stem.as_str().into();
         if self.names.contains(&name) {
             name = format!("{stem}_{}", self.groups.len()).into();
         }
         self.names.insert(name.clone());
         let symbols = body.symbols.iter().cloned().zip(sizes.iter().map(|size| self.graph.sizes.hint(size))).collect();
-        let (sizes, location) = (Sizes { symbols, guards: Vec::new() }, self.builder.location());
+        let (sizes, location) = (Sizes { symbols, guards: Vec::new() }, location.clone());
         let header = Function { sizes, location, ..Function::new(&name, group.function_kind(None, Stage::Fused)) };
         let builder = Builder::new(&header);
-        group.write_into(&builder, Sites { definitions: &self.definitions, otherwise: &header.location });
+        group.write_into(&builder, sites);
         self.groups.push(builder.finish(&[])?);
         self.bodies.insert(body, name.clone());
         Ok(name)
     }
-}
-
-/// A name from the group's reductions and its costliest ops, for profilers to show.
-fn describe(group: &Group) -> String {
-    const WORDS: usize = 4;
-    let weighted = group.nodes.iter().filter_map(|node| match node.kind {
-        Kind::Reduce { reducer: Reducer::Plain(kind), .. } => Some((u32::MAX, kind.name())),
-        Kind::Reduce { reducer: Reducer::Dot, .. } => Some((u32::MAX, "dot")),
-        Kind::Inner { .. } => Some((u32::MAX, "nest")),
-        Kind::Scan(_) => Some((u32::MAX, "scan")),
-        Kind::Map { op: ScalarOp::Convert | ScalarOp::Bitcast, .. } => None,
-        Kind::Map { op, .. } => Some((op.cost(), op.name())),
-        _ => None,
-    });
-    let mut words: Vec<(u32, &str)> = weighted.collect();
-    words.sort_by_key(|(weight, _)| std::cmp::Reverse(*weight));
-    let distinct: IndexSet<&str> = words.into_iter().map(|(_, word)| word).collect();
-    let words: Vec<&str> = distinct.into_iter().take(WORDS).collect();
-    format!("fused_{}", if words.is_empty() { "copy".into() } else { words.join("_") })
 }

@@ -21,6 +21,7 @@ mod in_place;
 mod library;
 mod lower;
 mod merge;
+mod names;
 mod nests;
 mod outline;
 mod overwrite;
