@@ -4,10 +4,11 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-use primfuse_dialects::{Function, Plan};
-use primfuse_passes::KeptCall;
-use primfuse_runtime::{Executable, Host, Outcome};
+use primfuse_dialects::{Device, Function, Plan};
+use primfuse_passes::{KeptCall, gather_temporaries, take_suitable_products};
+use primfuse_runtime::{Executable, Host, Outcome, Refusal, cuda};
 
+use crate::fork::delaying_forks;
 use crate::stats::{self, Counter};
 use crate::{Engine, Options, Result, cache, dump, pipeline};
 
@@ -24,6 +25,8 @@ pub struct Assumptions {
 pub struct Variant {
     pub(crate) assumptions: Assumptions,
     executable: Executable,
+    /// The same, but that the runtime runs the products that it can.
+    multiplying: Option<Executable>,
     /// The counter of each opaque op, and how often one call runs that op.
     opaque_ops: Vec<(Arc<Counter>, usize)>,
     kept_calls: Vec<KeptCall>,
@@ -45,14 +48,26 @@ impl Variant {
         let names = plan.calls.iter().map(|opaque| &*opaque.call.name).filter(|name| !stats::runs_bodies(name));
         names.for_each(|name| *calls.entry(stats::op_label(name)).or_default() += 1);
         let opaque_ops = calls.into_iter().map(|(name, count)| (stats::op_counter(name), count)).collect();
-        let executable = if options.engine == Engine::Simulator {
-            Executable::simulated(plan)?
-        } else {
-            let kernels = cache::kernels(&plan.entries)?;
-            // SAFETY: the scheduler made the entries, and each kernel was generated from one of the same structure.
-            unsafe { Executable::new(plan, kernels) }?
+        let (executable, multiplying) = match options.engine {
+            // It checks each access against the tensor's own bounds, which a block of temporaries would blur.
+            Engine::Simulator => (Executable::simulated(plan)?, None),
+            engine => {
+                let kernels = cache::kernels(&plan.entries)?;
+                let serves = |device| match device {
+                    _ if engine == Engine::Host => false,
+                    Device::Cpu => options.multiplies_on_cpu,
+                    Device::Cuda(ordinal) => delaying_forks(|| cuda::prepare_blas(ordinal)).is_ok(),
+                };
+                let load = |plan| -> Result<_> {
+                    // SAFETY: the scheduler made the entries, and each kernel was generated from one of the same
+                    // structure.
+                    Ok(unsafe { Executable::new(gather_temporaries(plan)?, kernels.clone()) }?)
+                };
+                let multiplying = take_suitable_products(&plan, serves)?.map(load).transpose()?;
+                (load(plan)?, multiplying)
+            }
         };
-        Ok(Self { assumptions, executable, opaque_ops, kept_calls, attachment: OnceLock::new() })
+        Ok(Self { assumptions, executable, multiplying, opaque_ops, kept_calls, attachment: OnceLock::new() })
     }
 
     /// What a call does.
@@ -73,11 +88,36 @@ impl Variant {
 
     /// Runs on `host`. Unless the variant refuses `inputs`, it takes them.
     pub fn run<H: Host>(&self, host: &mut H, inputs: &mut Vec<H::Object>) -> Result<Outcome<H::Object>, H::Error> {
-        let outcome = self.executable.run(host, inputs)?;
+        Ok(self.counted(self.executable.run(host, inputs)?))
+    }
+
+    /// Whether [`Variant::run_multiplying`] takes any call from the host.
+    #[doc(hidden)]
+    pub fn multiplies(&self) -> bool {
+        self.multiplying.is_some()
+    }
+
+    /// As [`Variant::run`], but the runtime runs the products that it can. They still count as opaque ops.
+    #[doc(hidden)]
+    pub fn run_multiplying<H: Host>(
+        &self,
+        host: &mut H,
+        inputs: &mut Vec<H::Object>,
+    ) -> Result<Outcome<H::Object>, H::Error> {
+        match self.multiplying.as_ref().map(|own| own.run(host, inputs)).transpose()? {
+            Some(outcome @ (Outcome::Done { .. } | Outcome::Refused(Refusal::Guard { .. }))) => {
+                Ok(self.counted(outcome))
+            }
+            // The host's products take inputs that the runtime cannot read.
+            _ => self.run(host, inputs),
+        }
+    }
+
+    fn counted<T>(&self, outcome: Outcome<T>) -> Outcome<T> {
         if let Outcome::Done { launches, .. } = outcome {
             stats::KERNELS_LAUNCHED.add(launches);
             self.opaque_ops.iter().for_each(|(counter, calls)| counter.add(*calls));
         }
-        Ok(outcome)
+        outcome
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use primfuse::Variant;
 use primfuse::ir::Device;
-use primfuse::ir::plan::{OpaqueCall, Slot};
+use primfuse::ir::plan::{OpaqueCall, Slot, Step};
 use primfuse::runtime::cuda::Stream;
 use primfuse::runtime::{Geometry, Host, Outcome, TensorInfo};
 use pyo3::IntoPyObjectExt;
@@ -13,6 +13,7 @@ use pyo3::types::PyTuple;
 
 use crate::calls::{PreparedCall, push_leaves};
 use crate::error::{Error, Exception, Result};
+use crate::ranges::Ranges;
 use crate::torch::Torch;
 
 pub type Object<'py> = Bound<'py, PyAny>;
@@ -23,6 +24,8 @@ pub struct TorchHost<'py, 'v> {
     torch: &'static Torch,
     calls: &'v [PreparedCall],
     slots: &'v [Slot],
+    ranges: Option<Ranges<'py, 'v>>,
+    allows_tf32: bool,
     /// The GPU that allocations have made current, and the one that was current before them.
     gpus: Option<(u8, i64)>,
 }
@@ -30,10 +33,16 @@ pub struct TorchHost<'py, 'v> {
 impl<'py> TorchHost<'py, '_> {
     /// A host that has no opaque ops.
     pub fn new(py: Python<'py>) -> Result<Self> {
-        Ok(Self { py, torch: Torch::get(py)?, calls: &[], slots: &[], gpus: None })
+        Ok(Self { py, torch: Torch::get(py)?, calls: &[], slots: &[], ranges: None, allows_tf32: false, gpus: None })
     }
 
-    pub fn run(py: Python<'py>, variant: &Variant, inputs: &mut Vec<Object<'py>>) -> Result<Outcome<Object<'py>>> {
+    /// Runs a variant of `program`.
+    pub fn run(
+        program: &Object<'py>,
+        variant: &Variant,
+        inputs: &mut Vec<Object<'py>>,
+    ) -> Result<Outcome<Object<'py>>> {
+        let py = program.py();
         // Preparing runs Python, which may switch threads: so it must not happen inside the cell's lock.
         if variant.attachment().get().is_none() {
             let calls = variant.plan().calls.iter().map(|opaque| PreparedCall::new(py, &opaque.call, &opaque.sizes));
@@ -42,7 +51,14 @@ impl<'py> TorchHost<'py, '_> {
         let calls = variant.attachment().get().and_then(|calls| calls.downcast_ref::<Vec<PreparedCall>>());
         let mut host = TorchHost::new(py)?;
         host.calls = calls.map_or(&[], Vec::as_slice);
-        host.slots = &variant.plan().slots;
+        (host.slots, host.ranges) = (&variant.plan().slots, Ranges::of(program, variant.plan())?);
+        if variant.multiplies() {
+            let are_usual;
+            (are_usual, host.allows_tf32) = host.torch.product_switches.bind(py).call0()?.extract()?;
+            if are_usual {
+                return variant.run_multiplying(&mut host, inputs);
+            }
+        }
         variant.run(&mut host, inputs)
     }
 
@@ -160,5 +176,13 @@ unsafe impl<'py> Host for TorchHost<'py, '_> {
 
     fn check_interrupt(&mut self) -> Result<()> {
         Ok(self.py.check_signals()?)
+    }
+
+    fn begin(&mut self, step: &Step) -> Result<()> {
+        Ok(self.ranges.as_mut().map_or(Ok(()), |ranges| ranges.begin(step))?)
+    }
+
+    fn allows_tf32(&mut self) -> bool {
+        self.allows_tf32
     }
 }

@@ -9,6 +9,7 @@ mod interrupt;
 mod lowerings;
 mod program;
 mod random_programs;
+mod ranges;
 mod reference;
 mod report;
 mod saved;
@@ -48,6 +49,12 @@ fn eager_takes(name: &str, dtypes: Vec<String>, on_gpu: bool) -> bool {
 #[pyfunction]
 fn has_few_queries(queries: i64, sharing_heads: i64) -> bool {
     primfuse::passes::has_few_queries(queries, sharing_heads)
+}
+
+/// See [`primfuse::passes::is_brief_attention`].
+#[pyfunction]
+fn is_brief_attention(sides: [i64; 6]) -> bool {
+    primfuse::passes::is_brief_attention(sides)
 }
 
 /// See [`MatrixProduct::padding`].
@@ -112,6 +119,7 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(has_ref, module)?)?;
     module.add_function(wrap_pyfunction!(eager_takes, module)?)?;
     module.add_function(wrap_pyfunction!(has_few_queries, module)?)?;
+    module.add_function(wrap_pyfunction!(is_brief_attention, module)?)?;
     module.add_function(wrap_pyfunction!(product_padding, module)?)?;
     module.add_function(wrap_pyfunction!(best_saved_channels_last, module)?)?;
     module.add_function(wrap_pyfunction!(torch::any_is_lazy, module)?)?;

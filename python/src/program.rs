@@ -28,6 +28,7 @@ pub struct Settings<'py> {
     has_cudnn: bool,
     convolves_in_tf32: bool,
     multiplies_in_tf32: bool,
+    multiplies_on_cpu: bool,
     strict: bool,
     lowerings: Bound<'py, PyDict>,
     donated_inputs: Vec<usize>,
@@ -117,14 +118,14 @@ impl Program {
     }
 
     /// Runs the program, and empties `inputs` so that each is freed at its last use.
-    fn run<'py>(&self, inputs: &Bound<'py, PyList>) -> Result<Vec<Object<'py>>> {
-        let py = inputs.py();
-        let constants = self.constants.iter().map(|constant| constant.bind(py).clone());
+    fn run<'py>(program: &Bound<'py, Self>, inputs: &Bound<'py, PyList>) -> Result<Vec<Object<'py>>> {
+        let (py, this) = (inputs.py(), program.get());
+        let constants = this.constants.iter().map(|constant| constant.bind(py).clone());
         let objects: Vec<_> = inputs.iter().chain(constants).collect();
         inputs.del_slice(0, inputs.len())?;
-        catch_panic(|| match &self.interpreted {
+        catch_panic(|| match &this.interpreted {
             Some(prims) => reference::interpret(py, prims, &objects),
-            None => self.call(py, objects),
+            None => this.call(program, objects),
         })
     }
 
@@ -157,6 +158,7 @@ impl Program {
         let mut options = Options::default();
         (options.fast_math, options.engine, options.lowerings) = (settings.fast_math, engine, lowerings);
         options.donated_inputs.extend(&settings.donated_inputs);
+        options.multiplies_on_cpu = settings.multiplies_on_cpu;
         let program = primfuse::Program::new(function, options)?;
         Ok(Self {
             program,
@@ -175,14 +177,16 @@ impl Program {
         self.fallback.get().is_none().then(|| interruptible(compiled)).transpose()
     }
 
-    fn call<'py>(&self, py: Python<'py>, mut inputs: Vec<Object<'py>>) -> Result<Vec<Object<'py>>> {
+    /// `object` is this program's own.
+    fn call<'py>(&self, object: &Object<'py>, mut inputs: Vec<Object<'py>>) -> Result<Vec<Object<'py>>> {
+        let py = object.py();
         // Each written input that a copy stands in for, with that copy.
         let mut stand_ins = Vec::new();
         loop {
             let program = self.fallback.get().unwrap_or(&self.program);
             let mut written = None;
             let dispatch = program.dispatch(|variant| {
-                let outcome = TorchHost::run(py, variant, &mut inputs);
+                let outcome = TorchHost::run(object, variant, &mut inputs);
                 if let Ok(runtime::Outcome::Refused(Refusal::Input { position, .. })) = &outcome {
                     written = Some(variant.plan().inputs[*position].written);
                 }

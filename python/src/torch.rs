@@ -9,7 +9,7 @@ use primfuse::ir::{DType, Device};
 use primfuse::runtime::{Dims, Geometry, TensorInfo};
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyType};
+use pyo3::types::{PyList, PyString, PyType};
 
 /// The address of an `at::Tensor`.
 type Handle = *const c_void;
@@ -43,6 +43,10 @@ pub struct Torch {
     pub current_stream: Py<PyAny>,
     pub exchange_gpu: Py<PyAny>,
     pub restore_gpu: Py<PyAny>,
+    pub product_switches: Py<PyAny>,
+    /// A module, and its attribute that says whether the profiler is on.
+    pub profiler: Py<PyAny>,
+    pub profiling_flag: Py<PyString>,
     /// In the order of [`DType::ALL`].
     dtypes: Vec<Py<PyAny>>,
     tensor_class: Py<PyType>,
@@ -88,6 +92,9 @@ impl Torch {
             current_stream: item("current_stream")?,
             exchange_gpu: item("exchange_gpu")?,
             restore_gpu: item("restore_gpu")?,
+            product_switches: item("product_switches")?,
+            profiler: item("PROFILER")?,
+            profiling_flag: module.getattr("PROFILING_FLAG")?.cast_into()?.unbind(),
             dtypes: DType::ALL.iter().map(dtype).collect::<PyResult<_>>()?,
             tensor_class: py.import("torch")?.getattr("Tensor")?.cast_into()?.unbind(),
             handle_offset: module.call_method0("handle_offset")?.extract()?,

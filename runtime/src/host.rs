@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use primfuse_dialects::plan::OpaqueCall;
+use primfuse_dialects::plan::{OpaqueCall, Step};
 use primfuse_dialects::{DType, Device};
 use smallvec::SmallVec;
 
@@ -134,5 +134,15 @@ pub unsafe trait Host {
     /// Asked before each launch, matrix product and opaque op. An error ends the call there, as on Ctrl-C.
     fn check_interrupt(&mut self) -> Result<(), Self::Error> {
         Ok(())
+    }
+
+    /// Told which of those is about to run, for a profiler. The one before it is then done, or queued on its GPU.
+    fn begin(&mut self, _step: &Step) -> Result<(), Self::Error> {
+        Ok(())
+    }
+
+    /// Whether the runtime's products on a GPU may round `f32` factors to TF32.
+    fn allows_tf32(&mut self) -> bool {
+        false
     }
 }

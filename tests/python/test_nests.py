@@ -200,3 +200,15 @@ def test_attention_that_pytorch_would_write_out(place, name):
             return F.scaled_dot_product_attention(q, k, v, mask, is_causal=name == "causal", enable_gqa=True)
 
     check(place, attend, *heads(), randn(80, 96), launches=range(1, 3))
+
+
+@pytest.mark.parametrize("name", ["plain", "causal", "hidden_rows", "bias", "shared_heads"])
+def test_brief_attention_does_not_wait_for_a_library(place, name):
+    def attend(q, k, v, bias):
+        mask = {"hidden_rows": (bias > -1) & (bias[:, :1] > -1), "bias": bias}.get(name)
+        k, v = (x[:, :1] if name == "shared_heads" else x for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=name == "causal", enable_gqa=True)
+
+    if place.name == "cpu":
+        pytest.skip("only a GPU can be left waiting")
+    check(place, attend, *heads(), randn(80, 96), launches=range(1, 3))

@@ -28,6 +28,9 @@ pub struct Product {
     pub right: Factor,
     /// The results, which are row-major with no gaps.
     pub result: Pointer,
+    /// One element for each column, added to every row before the sums are rounded. No standalone plan has one.
+    #[serde(skip)]
+    pub bias: Option<Pointer>,
 }
 
 /// A batch of matrices in memory.

@@ -113,6 +113,11 @@ pub enum Reference<'s> {
 }
 
 impl Step {
+    /// Whether it computes, where the others only keep the books.
+    pub fn is_work(&self) -> bool {
+        matches!(self, Self::Launch(_) | Self::Product(_) | Self::Call(_))
+    }
+
     /// Every slot, pointer and size that it names. Checks and rewrites go through this, and so need not know each
     /// kind of step.
     pub fn references(&mut self) -> Vec<Reference<'_>> {
@@ -127,10 +132,11 @@ impl Step {
                 each.chain([Size(elements)]).collect()
             }
             Self::Product(product) => {
-                let Product { batch, rows, columns, depth, left, right, result, .. } = &mut **product;
+                let Product { batch, rows, columns, depth, left, right, result, bias, .. } = &mut **product;
                 let sizes =
                     [batch, rows, columns, depth].into_iter().chain(&mut left.strides).chain(&mut right.strides);
-                [&mut left.start, &mut right.start, result].map(Pointer).into_iter().chain(sizes.map(Size)).collect()
+                let pointers = [&mut left.start, &mut right.start, result].into_iter().chain(bias);
+                pointers.map(Pointer).chain(sizes.map(Size)).collect()
             }
             Self::Call(_) => Vec::new(),
             Self::Capture { from, guards, .. } => guards.iter_mut().map(Size).chain([Pointer(from)]).collect(),

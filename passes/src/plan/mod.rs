@@ -6,6 +6,7 @@ mod products;
 mod scratch;
 mod standalone;
 mod symbols;
+mod temporaries;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -17,9 +18,10 @@ use primfuse_dialects::{
 };
 
 use self::launch::Entries;
-pub use self::products::take_products;
+pub use self::products::{take_products, take_suitable_products};
 pub use self::standalone::{check_standalone, standalone};
 use self::symbols::Solver;
+pub use self::temporaries::gather_temporaries;
 
 /// Plans the calls of a module that has been fused and scheduled for `targets`.
 pub fn plan(module: &Module, targets: &Targets) -> Result<Plan> {

@@ -23,7 +23,7 @@ struct Block {
 }
 
 /// The offset of each request, and the bytes that they take together. They come in the order of their first uses.
-pub(super) fn place(requests: &[Request], example: &Sizes) -> (Vec<Expr>, Expr) {
+pub(super) fn place<'r>(requests: impl IntoIterator<Item = &'r Request>, example: &Sizes) -> (Vec<Expr>, Expr) {
     let (mut blocks, mut chosen) = (Vec::<Block>::new(), Vec::new());
     for Request { bytes, life } in requests {
         let typical = example.hint(bytes);

@@ -28,6 +28,20 @@ pub fn has_few_queries(queries: i64, sharing_heads: i64) -> bool {
     queries <= MAX_QUERIES && queries.saturating_mul(sharing_heads) <= MAX_ROWS
 }
 
+/// Whether tensor cores finish this attention sooner than the host would have called a library for it. The sides are
+/// the batch, the heads, the queries, their width, the keys and the values' width.
+pub fn is_brief_attention([batch, heads, queries, width, keys, value_width]: [i64; 6]) -> bool {
+    /// A few microseconds' worth, where a call of the library takes some tens.
+    const MAX_MULTIPLICATIONS: i64 = 1 << 29;
+    /// Anything shorter or wider is no nest.
+    const MIN_LENGTH: i64 = 32;
+    const MAX_WIDTH: i64 = 128;
+    let is_nest =
+        queries.min(keys) >= MIN_LENGTH && [width, value_width].iter().all(|own| (16..=MAX_WIDTH).contains(own));
+    let scores = [batch, heads, queries, keys].into_iter().fold(1, i64::saturating_mul);
+    is_nest && (1..=MAX_MULTIPLICATIONS / (width + value_width)).contains(&scores)
+}
+
 fn attention<'b>(
     query: Tensor<'b>,
     key: Tensor<'b>,

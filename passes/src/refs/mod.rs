@@ -51,7 +51,7 @@ use std::sync::LazyLock;
 
 pub(crate) use arguments::{Arguments, Output, named_dtype};
 pub(crate) use attention::MAX_QUERIES;
-pub use attention::has_few_queries;
+pub use attention::{has_few_queries, is_brief_attention};
 pub use dtypes::eager_takes;
 pub(crate) use dtypes::{eager_fills_with, takes_limited};
 use table::Table;

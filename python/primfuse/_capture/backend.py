@@ -14,9 +14,9 @@ from .._options import Options
 from .._rewrites.attention import drop_redundant_masks
 from .._rewrites.composites import as_in_eager
 from .._rewrites.decompositions import decomposition_table
-from .._rewrites.few_queries import claim_few_queries
 from .._rewrites.partition import partition
 from .._rewrites.repairs import repair
+from .._rewrites.small_attention import claim_small_attention
 from .._running.compiled import CompiledGraph
 from .._torch.aot import (
     compile_dynamo_graph,
@@ -70,7 +70,7 @@ def compile_graph(
     repair(module)
     assumed, overlaps = preconditions(module, examples), bool(updated_overlaps(module, examples))
     drop_redundant_masks(module)
-    claim_few_queries(module)
+    claim_small_attention(module, options.simulate)
     if _has_attention(module):
         guard_attention_switches()
     tag = cache_tag(module, options, training) if made is None else None

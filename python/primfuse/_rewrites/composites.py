@@ -11,7 +11,7 @@ from .._errors import Error
 from .._torch.operators import native_definition
 from .._torch.patches import keeping_unused, replaced_kernels, updating_through_copies
 from .._torch.version import is_older_than
-from . import few_queries, layouts, margin_losses, math_attention, running_products
+from . import layouts, margin_losses, math_attention, running_products, small_attention
 from .decompositions import eager_takes
 
 _aten = torch.ops.aten
@@ -37,7 +37,7 @@ def as_in_eager() -> Iterator[None]:
 def _stand_ins() -> tuple[dict[Any, Callable[..., Any] | None], dict[Any, Callable[..., Any]]]:
     """Each op's definition, or None to keep it whole for its ref; and the shape rules that whole ops then need."""
     definitions: dict[Any, Callable[..., Any] | None] = {_aten.hardshrink.default: None, _aten.softshrink.default: None}
-    definitions[few_queries.COMPOSITE] = few_queries.WHOLE
+    definitions[small_attention.COMPOSITE] = small_attention.WHOLE
     definitions[math_attention.OP] = math_attention.define
     definitions[running_products.OP] = running_products.gradient
     shape_rules: dict[Any, Callable[..., Any]] = {}

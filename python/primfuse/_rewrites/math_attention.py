@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .._torch.operators import native_definition
-from .few_queries import WHOLE
+from .small_attention import WHOLE
 
 OP: Any = torch.ops.aten._scaled_dot_product_attention_math.default
 

@@ -11,6 +11,10 @@ from typing import Any
 import torch
 
 from .modes import outside_tracing
+from .products import product_switches as product_switches
+from .profiler import PROFILER as PROFILER
+from .profiler import PROFILING_FLAG as PROFILING_FLAG
+from .profiler import Ranges as Ranges
 from .spelling import DTYPES as DTYPES
 from .spelling import WORDS as WORDS
 

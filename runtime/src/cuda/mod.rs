@@ -2,6 +2,7 @@
 //! CUDA runtime also use.
 
 mod blas;
+mod blas_algorithm;
 mod blas_library;
 mod context;
 mod kernel;
@@ -14,7 +15,8 @@ use std::ffi::c_void;
 use cudarc::driver::{result, sys};
 use primfuse_dialects::GpuTarget;
 
-pub(crate) use self::blas::{WORKSPACE_BYTES, multiply, prepare_blas};
+pub use self::blas::prepare_blas;
+pub(crate) use self::blas::{Terms, WORKSPACE_BYTES, multiply};
 use self::context::{Context, Describe};
 pub(crate) use self::kernel::{BlockShape, CudaKernel};
 pub(crate) use self::memory::{DeviceMemory, download, finish_uploads, upload};

@@ -82,8 +82,9 @@ impl<'a, H: Host> Frame<'a, H> {
 
     pub(super) fn walk(&mut self) -> Result<(), H::Error> {
         for step in &self.plan.steps {
-            if matches!(step, Step::Launch(_) | Step::Product(_) | Step::Call(_)) {
+            if step.is_work() {
                 self.host.check_interrupt()?;
+                self.host.begin(step)?;
             }
             #[cfg(feature = "interpreters")]
             if self.is_simulated {

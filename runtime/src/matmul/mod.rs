@@ -1,6 +1,6 @@
 //! Matrix products: the one kind of op that the runtime leaves to a library, `gemm` on the CPU and cuBLASLt on a GPU.
 //!
-//! Only the bare product is done here. Scaling, biases and conversions fuse into the kernels around it.
+//! Only the product and a bias are done here. Scaling and conversions fuse into the kernels around it.
 
 mod cpu;
 
@@ -32,6 +32,8 @@ pub(crate) struct Matmul {
     pub right: Factor,
     /// The address of the results, which are row-major with no gaps.
     pub result: u64,
+    /// The address of one element for each column, which is added to every row. Then `depth` is not zero.
+    pub bias: Option<u64>,
 }
 
 impl Matmul {
@@ -72,14 +74,15 @@ pub(crate) fn multiply_tensors(left: &Tensor, right: &Tensor, result_dtype: Opti
         Factor { address: tensor.address(), batch_stride: stride(2), row_stride: stride(1), column_stride: stride(0) }
     });
     let (batch, result) = (batch.unwrap_or(1), product.address());
-    let matmul = Matmul { dtype, result_dtype, batch, rows, columns, depth, left, right, result };
+    let matmul = Matmul { dtype, result_dtype, batch, rows, columns, depth, left, right, result, bias: None };
     match device {
         // SAFETY: the shapes and strides are those of three live tensors, and the result is new.
         Device::Cpu => unsafe { multiply_on_cpu(&mut DefaultHost::default(), &matmul) },
         Device::Cuda(ordinal) => {
             let workspace = DeviceMemory::allocate(ordinal, cuda::WORKSPACE_BYTES)?;
+            let terms = cuda::Terms { ordinal, workspace_bytes: cuda::WORKSPACE_BYTES, allows_tf32: false };
             // SAFETY: as on the CPU. All of this memory is freed in the order of the default stream.
-            unsafe { cuda::multiply(ordinal, Stream::DEFAULT, &matmul, workspace.address) }?;
+            unsafe { cuda::multiply(&matmul, terms, Stream::DEFAULT, |_| Ok::<_, Error>(workspace.address)) }?;
         }
     }
     Ok(product)

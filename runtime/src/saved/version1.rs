@@ -187,7 +187,8 @@ impl Converter {
                 let ([batch, rows, columns, depth], result) = (extents, result.into());
                 let [left, right] =
                     [left, right].map(|Factor(start, strides)| plan::Factor { start: start.into(), strides });
-                let product = plan::Product { dtype, result_dtype, batch, rows, columns, depth, left, right, result };
+                let product =
+                    plan::Product { dtype, result_dtype, batch, rows, columns, depth, left, right, result, bias: None };
                 Step::Product(product.into())
             }
         };

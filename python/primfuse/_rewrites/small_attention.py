@@ -1,4 +1,4 @@
-"""Keeps attention of a few queries whole, for primfuse to generate. Tracing would pick a library's kernel for it."""
+"""Keeps small attention whole, for primfuse to generate. Tracing would pick a library's kernel for it."""
 
 from typing import Any
 
@@ -40,10 +40,10 @@ COMPOSITE: Any = torch.ops.primfuse.attention.default
 WHOLE: Any = torch.ops.primfuse.attention.whole
 
 
-def claim_few_queries(module: fx.GraphModule) -> None:
+def claim_small_attention(module: fx.GraphModule, simulates_gpu: bool) -> None:
     """Gives primfuse's own name to each attention that it runs faster than a library does."""
     calls = module.graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention)
-    claimed = [call for call in calls if _is_claimed(call)]
+    claimed = [call for call in calls if _is_claimed(call, simulates_gpu)]
     for call in claimed:
         arguments, example = arguments_of(call), example_of(call)
         with module.graph.inserting_before(call):
@@ -57,7 +57,7 @@ def claim_few_queries(module: fx.GraphModule) -> None:
         module.recompile()
 
 
-def _is_claimed(call: fx.Node) -> bool:
+def _is_claimed(call: fx.Node, simulates_gpu: bool) -> bool:
     arguments, result = arguments_of(call), example_of(call)
     names = [name for name in ("query", "key", "value", "attn_mask") if arguments.get(name) is not None]
     tensors = [example_of(arguments[name]) for name in names]
@@ -73,9 +73,13 @@ def _is_claimed(call: fx.Node) -> bool:
     if any(tensor.dim() != 4 for tensor in tensors[:3]) or _sizes(query, 3) != _sizes(result, 3):
         return False
     sizes = query.shape[2], query.shape[1], key.shape[1]
-    return all(isinstance(size, int) and size > 0 for size in sizes) and _primfuse.has_few_queries(
-        sizes[0], sizes[1] // sizes[2]
-    )
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        return False
+    sides = [*query.shape, key.shape[2], result.shape[3]]
+    has_tensor_cores = (result.is_cuda or simulates_gpu) and result.dtype.itemsize == 2
+    if has_tensor_cores and all(isinstance(side, int) for side in sides) and _primfuse.is_brief_attention(sides):
+        return True
+    return _primfuse.has_few_queries(sizes[0], sizes[1] // sizes[2])
 
 
 def _sizes(tensor: torch.Tensor, count: int) -> list[str]:

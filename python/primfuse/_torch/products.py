@@ -1,0 +1,36 @@
+"""When the runtime may run matrix products in PyTorch's place."""
+
+import functools
+
+import torch
+from torch._C import _get_fp32_precision_getter, _len_torch_dispatch_stack
+
+from .switches import multiplies_in_tf32
+
+
+def runtime_is_faster_on_cpu() -> bool:
+    """A rule and not a measurement, so that every process on a machine rounds alike."""
+    return _has_narrow_library()
+
+
+@functools.cache
+def _has_narrow_library() -> bool:
+    """Whether PyTorch's products on this CPU use half the width of its vectors: MKL keeps AVX-512 for Intel's."""
+    if not torch.backends.mkl.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return "AuthenticAMD" in next((line for line in lines if line.startswith("vendor_id")), "")
+    except OSError:
+        return False
+
+
+def product_switches() -> tuple[bool, bool]:
+    """Whether nothing watches PyTorch's products or asks what only it provides, and whether they may use TF32."""
+    are_usual = (
+        not _len_torch_dispatch_stack()
+        and _get_fp32_precision_getter("mkldnn", "matmul") != "bf16"
+        and not torch._C._get_cublas_allow_fp16_accumulation()
+        and torch._C._get_sm_carveout_experimental() is None
+    )
+    return are_usual, multiplies_in_tf32()

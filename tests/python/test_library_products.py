@@ -1,0 +1,145 @@
+"""The runtime runs large products itself, as PyTorch would have, and small temporaries share one allocation."""
+
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.flop_counter import FlopCounterMode
+
+import primfuse
+from harness import Place, check
+from primfuse._torch import products
+
+
+@pytest.fixture
+def place(device, monkeypatch):
+    monkeypatch.setattr(products, "_has_narrow_library", lambda: True)
+    return Place(device, device)
+
+
+def pytorchs_products(call):
+    """The ranges that stand for the runtime's products have no shapes."""
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as trace:
+        call()
+    return [event.name for event in trace.events() if event.name.endswith("mm") and event.input_shapes]
+
+
+def randn(*shape, dtype=torch.float32, start=0):
+    return torch.randn(start + torch.Size(shape).numel()).to(dtype)[start:].view(shape)
+
+
+CASES = {
+    "plain": (lambda x, w, b: x @ w.T, "aten.mm"),
+    "transposed": (lambda x, w, b: x.T.contiguous().T @ w.T, "aten.mm"),
+    "bias": (F.linear, "aten.addmm"),
+    "slices": (lambda x, w, b: F.linear(x[1:, 3:], w[2:, :-3], b[2:]), "aten.addmm"),
+    "batch": (lambda x, w, b: torch.bmm(x.unflatten(0, (2, -1)), w.T.expand(2, -1, -1)), "aten.bmm"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("sides", "start"), [((256, 104, 128), 0), ((38, 131, 277), 1), ((40, 2000, 104), 0)], ids=str)
+def test_products(place, name, dtype, sides, start):
+    if place.device == "cpu" and dtype.itemsize == 2:
+        pytest.skip("the runtime has no 16-bit products on a CPU")
+    (product, op), (rows, depth, columns) = CASES[name], sides
+    args = [randn(*shape, dtype=dtype, start=start) for shape in ((rows, depth), (columns, depth), (columns,))]
+
+    def fn(*args):
+        return product(*args) * 2
+
+    compiled = place.compile(fn)
+    check(place, fn, *args, left={op}, compiled=compiled)
+    assert not pytorchs_products(lambda: compiled(*(x.to(place.device) for x in args)))
+
+
+def layers(x, weight, bias):
+    for _ in range(4):
+        x = F.layer_norm(F.linear(x, weight, bias).relu() + x, x.shape[-1:])
+    return x
+
+
+def test_layers_at_many_sizes_with_gradients(place):
+    compiled = place.compile(layers, dynamic=True)
+    for rows in (40, 333, 41, 2000):
+        args = [x.requires_grad_() for x in (randn(rows, 96), randn(96, 96) / 10, randn(96))]
+        check(place, layers, *args, left={"aten.addmm", "aten.mm"}, compiled=compiled)
+
+
+def test_small_temporaries_are_allocated_together(place):
+    compiled, args = place.compile(layers), [x.to(place.device) for x in (randn(40, 96), randn(96, 96), randn(96))]
+    torch.testing.assert_close(compiled(*args), layers(*args))
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        compiled(*args)
+    allocations = [event for event in trace.profiler.kineto_results.events() if event.nbytes() > 0]
+    # The block and the result, and on a GPU the library's workspace.
+    assert len(allocations) in (2, 3)
+
+
+def test_the_profiler_sees_every_step(place):
+    compiled, args = place.compile(layers), [x.to(place.device) for x in (randn(40, 96), randn(96, 96), randn(96))]
+    compiled(*args)
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        compiled(*args)
+    names = [event.name for event in trace.events()]
+    assert (names.count("aten::addmm"), sum("layer_norm" in name for name in names)) == (4, 4)
+
+
+def test_a_dispatch_mode_sees_the_products(place):
+    x = randn(40, 96).to(place.device).requires_grad_()
+    result = place.compile(lambda x: (x.sin() @ x.T).sum())(x)
+    with FlopCounterMode(display=False) as counter:
+        result.backward()
+    assert counter.get_total_flops() == 2 * (2 * 40 * 40 * 96)
+
+
+def test_factors_that_the_library_must_copy_stay_with_pytorch(place):
+    def fn(x):
+        return (x[:, ::2] @ x[::2, ::2].T) * 2
+
+    check(place, fn, randn(256, 256), left={"aten.mm"})
+
+
+def test_threads_do_not_share_a_bias(place):
+    compiled, x, weight = place.compile(F.linear), *(torch.ones(96, 96, device=place.device) for _ in range(2))
+    compiled(x, weight, x[0].clone())
+    wrong = []
+
+    def work(value):
+        bias = torch.full((96,), value, device=place.device)
+        wrong.extend(value for _ in range(200) if not (compiled(x, weight, bias) == 96 + value).all())
+
+    threads = [threading.Thread(target=work, args=(float(value),)) for value in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert not wrong
+    assert primfuse.stats().fallback_ops == {"aten.addmm": 801}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_the_tf32_switch_is_followed(precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", precision == "tf32")
+    x = torch.randn(256, 256, device="cuda")
+    truth = x.double() @ x.double() * 2
+    error = (torch.compile(lambda x: x @ x * 2, backend="primfuse")(x) - truth).norm() / truth.norm()
+    assert error < 1e-6 if precision == "ieee" else 1e-5 < error < 1e-3
+
+
+@pytest.mark.cuda
+def test_products_join_the_users_stream_and_capture():
+    compiled, args = (
+        torch.compile(layers, backend="primfuse"),
+        [x.cuda() for x in (randn(40, 96), randn(96, 96), randn(96))],
+    )
+    compiled(*args)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = compiled(*args)
+    args[0].normal_()
+    graph.replay()
+    torch.testing.assert_close(result, layers(*args), rtol=1e-4, atol=1e-4)
