@@ -34,7 +34,7 @@ mod stats;
 mod variant;
 
 #[doc(hidden)]
-pub use cache::build_id;
+pub use cache::{KeptKernel, build_id, keep_kernels, kept_kernels};
 #[doc(hidden)]
 pub use error::catch_panic;
 pub use error::{Error, Result};

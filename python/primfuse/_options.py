@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from ._errors import Error
-from ._torch.products import runtime_is_faster_on_cpu
+from ._torch.products import has_narrow_library
 from ._torch.switches import convolves_in_tf32, multiplies_in_tf32
 
 # Inductor's modes, and whether each uses CUDA graphs. primfuse has nothing to autotune.
@@ -69,9 +69,12 @@ class Settings:
     has_cudnn: bool = dataclasses.field(default_factory=lambda: bool(torch.backends.cudnn.enabled))
     convolves_in_tf32: bool = dataclasses.field(default_factory=convolves_in_tf32)
     multiplies_in_tf32: bool = dataclasses.field(default_factory=multiplies_in_tf32)
-    multiplies_on_cpu: bool = dataclasses.field(default_factory=runtime_is_faster_on_cpu)
-    """Whether the runtime's products take the place of PyTorch's on the CPU, as they do on a GPU."""
     strict: bool = dataclasses.field(default_factory=is_strict)
     lowerings: dict[str, Callable[..., object]] = dataclasses.field(default_factory=dict)
     donated_inputs: tuple[int, ...] = ()
     """The positions of the inputs that the program may overwrite."""
+
+    @property
+    def multiplies_on_cpu(self) -> bool:
+        """Whether the runtime's products take the place of PyTorch's. No field, since saved settings travel."""
+        return has_narrow_library()

@@ -78,6 +78,12 @@ fn best_saved_channels_last(
     })
 }
 
+/// See [`primfuse::keep_kernels`].
+#[pyfunction]
+fn keep_kernels(kernels: Vec<primfuse::KeptKernel>) {
+    primfuse::keep_kernels(&kernels);
+}
+
 fn device(on_gpu: bool) -> Device {
     if on_gpu { Device::Cuda(0) } else { Device::Cpu }
 }
@@ -120,6 +126,7 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(eager_takes, module)?)?;
     module.add_function(wrap_pyfunction!(has_few_queries, module)?)?;
     module.add_function(wrap_pyfunction!(is_brief_attention, module)?)?;
+    module.add_function(wrap_pyfunction!(keep_kernels, module)?)?;
     module.add_function(wrap_pyfunction!(product_padding, module)?)?;
     module.add_function(wrap_pyfunction!(best_saved_channels_last, module)?)?;
     module.add_function(wrap_pyfunction!(torch::any_is_lazy, module)?)?;

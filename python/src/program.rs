@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use primfuse::ir::{Expr, Function, TensorType, Type};
 use primfuse::passes::{ConvolutionLibrary, Lowerings, decompose, import_torchscript};
 use primfuse::runtime::{self, Host, Refusal};
-use primfuse::{Assumptions, Dispatch, Engine, Options, Variant, catch_panic};
+use primfuse::{Assumptions, Dispatch, Engine, KeptKernel, Options, Variant, catch_panic};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 
@@ -134,6 +134,11 @@ impl Program {
         let Some(variant) = self.first_variant(py)? else { return Ok(Vec::new()) };
         let inputs = variant.plan().inputs.iter().enumerate();
         Ok(inputs.filter(|(_, input)| input.written).map(|(position, _)| position).collect())
+    }
+
+    /// Compiles, and returns the kernels as the cache on disk has them.
+    fn kept_kernels(&self, py: Python) -> Result<Vec<KeptKernel>> {
+        Ok(self.first_variant(py)?.map_or(Vec::new(), |variant| primfuse::kept_kernels(variant.plan())))
     }
 
     /// Compiles, and returns whether that made any kernel, and the name and place of each op left to PyTorch.

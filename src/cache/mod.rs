@@ -14,7 +14,7 @@ use std::sync::{Arc, PoisonError};
 
 use primfuse_codegen::{Format, compile_numbered, emit, quoted_locations, resolve_lines};
 use primfuse_dialects::plan::PlacedEntry;
-use primfuse_dialects::{Block, Entry, Location};
+use primfuse_dialects::{Block, Entry, Location, Plan};
 use primfuse_runtime::Kernel;
 use primfuse_runtime::saved::Code;
 
@@ -42,6 +42,21 @@ pub(crate) fn code(entries: &[&PlacedEntry]) -> Result<Vec<Code>> {
         };
         Ok(Code { name, bytes })
     })
+}
+
+/// One kernel as the disk has it: its key, its name and its code.
+pub type KeptKernel = ([u8; blake3::OUT_LEN], String, Vec<u8>);
+
+/// What the disk has of a plan's kernels, for [`keep_kernels`] to put on another.
+pub fn kept_kernels(plan: &Plan) -> Vec<KeptKernel> {
+    let keys = plan.entries.iter().map(|placed| disk_key(placed, &key(placed)));
+    keys.filter_map(|key| disk::read(&key).map(|(name, code)| (key.into(), name, code))).collect()
+}
+
+/// Their keys hold their build and their target, so those of another are never found.
+pub fn keep_kernels(kernels: &[KeptKernel]) {
+    let missing = kernels.iter().filter(|(key, ..)| disk::read(&(*key).into()).is_none());
+    missing.for_each(|(key, name, code)| disk::write(&(*key).into(), name, code));
 }
 
 fn without_folders(placed: &PlacedEntry) -> PlacedEntry {

@@ -95,7 +95,7 @@ def test_a_trace_is_not_reused_once_a_module_has_changed(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "traces"))
 
     def finds_a_trace():
-        monkeypatch.setattr(trace_cache, "_SOURCES", trace_cache._digest(tmp_path / "package"))
+        monkeypatch.setattr(trace_cache, "SOURCES", trace_cache._digest(tmp_path / "package"))
         torch.compiler.reset()
         torch._dynamo.utils.counters.clear()
         torch.compile(long_enough_to_cache, backend="primfuse")(torch.eye(3))

@@ -10,12 +10,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import primfuse
 from harness import Place, check
-from primfuse._torch import products
+from primfuse._options import Settings
 
 
 @pytest.fixture
 def place(device, monkeypatch):
-    monkeypatch.setattr(products, "_has_narrow_library", lambda: True)
+    monkeypatch.setattr(Settings, "multiplies_on_cpu", True)
     return Place(device, device)
 
 

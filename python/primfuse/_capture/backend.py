@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._errors import Error, FallbackWarning, OverlapError
+from .._errors import Error, FallbackWarning
 from .._graphs.dataflow import op_name
 from .._options import Options
 from .._rewrites.attention import drop_redundant_masks
@@ -25,10 +25,12 @@ from .._torch.aot import (
     needs_no_wrapper,
     replaying_no_views,
 )
+from .._torch.precompile import is_to_be_saved
 from .._torch.switches import guard_attention_switches, is_autocasting
 from .._torch.tensors import has_duals
-from .identities import keeping_identities
-from .preconditions import preconditions, updated_overlaps
+from .identities import keeping_identities, repeated_results
+from .preconditions import preconditions, same_attention_switches, unless_broken, updated_overlaps
+from .saving import SavableGraph
 from .trace_cache import cache_tag
 
 
@@ -71,7 +73,9 @@ def compile_graph(
     assumed, overlaps = preconditions(module, examples), bool(updated_overlaps(module, examples))
     drop_redundant_masks(module)
     claim_small_attention(module, options.simulate)
-    if _has_attention(module):
+    if _has_attention(module) and is_to_be_saved(module):
+        assumed.append(same_attention_switches())
+    elif _has_attention(module):
         guard_attention_switches()
     tag = cache_tag(module, options, training) if made is None else None
     try:
@@ -85,22 +89,15 @@ def compile_graph(
         if not is_ours and not (type(failure) in (RuntimeError, AssertionError) and overlaps):
             raise
         warnings.warn(f"primfuse left a graph to PyTorch: {failure}", FallbackWarning, stacklevel=2)
-        return module.forward
+        return SavableGraph.of(module, None, []) if is_to_be_saved(module) else module.forward
 
+    if is_to_be_saved(module):
+        return SavableGraph.of(module, compiled, assumed)
+    repeats = repeated_results(module)
     if unwrapped and not assumed:
         run_graph = unwrapped[0].run
-        return keeping_identities(module, lambda *args: module(*args) if has_duals(args) else run_graph([*args]))
-
-    def run(*args: Any) -> Any:
-        if has_duals(args) or (assumed and not all(holds(args) for holds in assumed)):
-            return module(*args)
-        try:
-            return compiled(*args)
-        except OverlapError:
-            # The functional graph assumed separate inputs. Only Dynamo's still has the writes in their order.
-            return module(*args)
-
-    return keeping_identities(module, run)
+        return keeping_identities(repeats, lambda *args: module(*args) if has_duals(args) else run_graph([*args]))
+    return keeping_identities(repeats, unless_broken(assumed, compiled, module))
 
 
 def _has_attention(module: fx.GraphModule) -> bool:

@@ -3,7 +3,7 @@
 AOTAutograd returns a new view for some of them, and the whole base for one of several inputs that overlap.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,11 @@ from torch import fx
 from .._graphs.effects import is_known
 
 
-def keeping_identities(module: fx.GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:
-    """`run`, which computes the graph from Dynamo, with each such result put in its place."""
+def repeated_results(module: fx.GraphModule) -> list[tuple[int, int]]:
+    """The position of each such result of a graph from Dynamo, and that of the object which it repeats."""
     inputs, returned = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args[0]
     if not isinstance(returned, list | tuple):
-        return run
+        return []
     # Positions count through the inputs, and on through the results.
     first_positions = {node: position for position, node in enumerate(inputs)}
     repeats = []
@@ -25,6 +25,11 @@ def keeping_identities(module: fx.GraphModule, run: Callable[..., Any]) -> Calla
             first = first_positions.setdefault(_origin(result), len(inputs) + position)
             if first != len(inputs) + position:
                 repeats.append((position, first))
+    return repeats
+
+
+def keeping_identities(repeats: Sequence[tuple[int, int]], run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run`, with each of its repeated results put in its place."""
     if not repeats:
         return run
 

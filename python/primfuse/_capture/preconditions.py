@@ -1,5 +1,6 @@
 """What a trace assumes of its inputs, and no tracer guards. A call that breaks an assumption runs in eager."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
@@ -7,13 +8,16 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
+from .._errors import OverlapError
 from .._graphs.dataflow import op_name
 from .._graphs.effects import Effects
 from .._graphs.sizes import COMPUTED_LIMIT, PASSED_LIMIT
 from .._running.aliasing import overlap, span
-from .._torch.symbolic import hint_of, magnitude_check, sympy_expr
-from .._torch.tensors import base_of, has_memory, storage_id, was_written
+from .._torch.switches import attention_switches
+from .._torch.symbolic import hint_of, MagnitudeCheck, sympy_expr
+from .._torch.tensors import base_of, has_duals, has_memory, storage_id, was_written
 
+# Each can be pickled, to go with a saved function.
 Precondition: TypeAlias = Callable[[Sequence[Any]], bool]
 
 # The ops that can name an absolute position in a storage, with how many arguments come before it.
@@ -24,6 +28,32 @@ def preconditions(module: fx.GraphModule, examples: Sequence[object]) -> list[Pr
     """Those of a graph from Dynamo or `make_fx`. Most graphs have none."""
     found = (find(module, examples) for find in (_same_offsets, _same_overlap, _own_versions, _narrow_integers))
     return [precondition for precondition in found if precondition is not None]
+
+
+def unless_broken(
+    assumed: Sequence[Precondition], compiled: Callable[..., Any], in_eager: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Runs `compiled` on the inputs that its trace holds for, and `in_eager` on others."""
+
+    def run(*args: Any) -> Any:
+        if has_duals(args) or (assumed and not all(holds(args) for holds in assumed)):
+            return in_eager(*args)
+        try:
+            return compiled(*args)
+        except OverlapError:
+            # The functional graph assumed separate inputs. Only Dynamo's still has the writes in their order.
+            return in_eager(*args)
+
+    return run
+
+
+def same_attention_switches() -> Precondition:
+    """For a graph that is saved. Others have guards for these, which Dynamo cannot read back."""
+    return functools.partial(_are_switched, attention_switches())
+
+
+def _are_switched(traced: list[object], _inputs: Sequence[Any]) -> bool:
+    return attention_switches() == traced
 
 
 def _same_offsets(module: fx.GraphModule, examples: Sequence[object]) -> Precondition | None:
@@ -38,7 +68,11 @@ def _same_offsets(module: fx.GraphModule, examples: Sequence[object]) -> Precond
         return None
     dense = [(at, x) for at, x in enumerate(examples) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
     offsets = [(at, offset) for at, x in dense if isinstance(offset := x.storage_offset(), int)]
-    return lambda inputs: all(inputs[position].storage_offset() == offset for position, offset in offsets)
+    return functools.partial(_have_offsets, offsets)
+
+
+def _have_offsets(offsets: Sequence[tuple[int, int]], inputs: Sequence[Any]) -> bool:
+    return all(inputs[position].storage_offset() == offset for position, offset in offsets)
 
 
 def updated_overlaps(module: fx.GraphModule, examples: Sequence[Any]) -> list[list[int]]:
@@ -58,15 +92,19 @@ def _same_overlap(module: fx.GraphModule, examples: Sequence[Any]) -> Preconditi
     """AOTAutograd replaces updated inputs that overlap by their base, and fixes where each lies in that."""
     updated, nodes = updated_overlaps(module, examples), module.graph.find_nodes(op="placeholder")
     if any(_has_another_base(examples[group[0]], nodes[group[0]]) for group in updated):
-        return lambda _inputs: False
+        return _never
     if updated and _returns_views_of_one_result(module):
-        return lambda _inputs: False
+        return _never
     placements = [(group, _placement([examples[at] for at in group])) for group in updated]
+    return functools.partial(_are_placed, placements) if placements else None
 
-    def holds(inputs: Sequence[Any]) -> bool:
-        return all(_placement([inputs[at] for at in group]) == placement for group, placement in placements)
 
-    return holds if placements else None
+def _never(_inputs: Sequence[Any]) -> bool:
+    return False
+
+
+def _are_placed(placements: Sequence[tuple[list[int], Hashable]], inputs: Sequence[Any]) -> bool:
+    return all(_placement([inputs[at] for at in group]) == placement for group, placement in placements)
 
 
 def _own_versions(module: fx.GraphModule, examples: Sequence[Any]) -> Precondition | None:
@@ -81,7 +119,11 @@ def _own_versions(module: fx.GraphModule, examples: Sequence[Any]) -> Preconditi
         return None
     merged = {(at, other) for group in updated_overlaps(module, examples) for at in group for other in group}
     pairs = [(at, other) for at in updated for other in tensors if other != at and (at, other) not in merged]
-    return lambda inputs: all(base_of(inputs[at]) is not base_of(inputs[other]) for at, other in pairs)
+    return functools.partial(_have_other_bases, pairs)
+
+
+def _have_other_bases(pairs: Sequence[tuple[int, int]], inputs: Sequence[Any]) -> bool:
+    return all(base_of(inputs[at]) is not base_of(inputs[other]) for at, other in pairs)
 
 
 def _returns_views_of_one_result(module: fx.GraphModule) -> bool:
@@ -129,4 +171,4 @@ def _narrow_integers(module: fx.GraphModule, examples: Sequence[object]) -> Prec
         limit = COMPUTED_LIMIT if is_computed_with and abs(hint) < COMPUTED_LIMIT else PASSED_LIMIT
         if expr.free_symbols and abs(hint) < limit:
             conditions.append((expr, limit))
-    return magnitude_check(conditions, symbols) if conditions else None
+    return MagnitudeCheck(conditions, symbols) if conditions else None

@@ -8,14 +8,12 @@ from torch._C import _get_fp32_precision_getter, _len_torch_dispatch_stack
 from .switches import multiplies_in_tf32
 
 
-def runtime_is_faster_on_cpu() -> bool:
-    """A rule and not a measurement, so that every process on a machine rounds alike."""
-    return _has_narrow_library()
-
-
 @functools.cache
-def _has_narrow_library() -> bool:
-    """Whether PyTorch's products on this CPU use half the width of its vectors: MKL keeps AVX-512 for Intel's."""
+def has_narrow_library() -> bool:
+    """Whether PyTorch's products on this CPU use half the width of its vectors: MKL keeps AVX-512 for Intel's.
+
+    This is a rule and not a measurement, so that every process on a machine rounds alike.
+    """
     if not torch.backends.mkl.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
     try:

@@ -39,6 +39,10 @@ def global_state() -> tuple[object, ...]:
     return tuple([tuple(value) if isinstance(value, list) else value for value in values])
 
 
+def attention_switches() -> list[object]:
+    return [getattr(torch._C, name)() for name in _ATTENTION_SWITCHES]
+
+
 def guard_attention_switches() -> None:
     """Has Dynamo compile the current frame again when another attention kernel would be chosen."""
     if torch._guards.CompileContext.try_get() is None or torch._guards.TracingContext.try_get() is None:

@@ -1,5 +1,6 @@
 """Symbolic sizes: their expressions, their values while tracing, and what a trace assumed of them."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,15 +34,22 @@ def lower_bound(context: torch.SymInt, expr: sympy.Expr) -> int | None:
     return int(lower) if isinstance(lower, sympy.Integer) else None
 
 
-def magnitude_check(
-    limits: Sequence[tuple[sympy.Expr, int]], positions: dict[sympy.Expr, int]
-) -> Callable[[Sequence[Any]], bool]:
+class MagnitudeCheck:
     """Whether each expression is of less than its limit's magnitude, given inputs with the symbols at `positions`."""
-    printer = PythonPrinter()
-    printer._print_Symbol = lambda symbol: f"inputs[{positions[symbol]}]"
-    tests = " and ".join(f"{-limit} < ({printer.doprint(expr)}) < {limit}" for expr, limit in limits)
-    check: Callable[[Sequence[Any]], bool] = eval(f"lambda inputs: {tests}", {"math": math, "torch": torch})
-    return check
+
+    def __init__(self, limits: Sequence[tuple[sympy.Expr, int]], positions: dict[sympy.Expr, int]) -> None:
+        printer = PythonPrinter()
+        printer._print_Symbol = lambda symbol: f"inputs[{positions[symbol]}]"
+        self._tests = " and ".join(f"{-limit} < ({printer.doprint(expr)}) < {limit}" for expr, limit in limits)
+
+    def __call__(self, inputs: Sequence[Any]) -> bool:
+        return _function_of_inputs(self._tests)(inputs)
+
+
+@functools.cache
+def _function_of_inputs(expression: str) -> Callable[[Sequence[Any]], bool]:
+    function: Callable[[Sequence[Any]], bool] = eval(f"lambda inputs: {expression}", {"math": math, "torch": torch})
+    return function
 
 
 def root_size(size: torch.SymInt) -> torch.SymInt:
