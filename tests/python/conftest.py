@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import primfuse
+from exporting import Function
 from harness import PLACES
 
 
@@ -31,6 +32,17 @@ def place(request):
 def device(request):
     """Each real device, for what is too large for the simulator or has no option to reach it."""
     return request.param
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def export_and_load(module, args, dynamic_shapes=None, **options):
+        if not isinstance(module, torch.nn.Module):
+            module, dynamic_shapes = Function(module), dynamic_shapes and (dynamic_shapes,)
+        primfuse.export(module, args, tmp_path / "model.pfx", dynamic_shapes, **options)
+        return primfuse.load(tmp_path / "model.pfx")
+
+    return export_and_load
 
 
 def pytest_runtest_setup(item):

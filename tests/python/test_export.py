@@ -1,6 +1,5 @@
 """`primfuse.export` and `primfuse.load`: saved programs give eager's answers over their whole range, or say why not."""
 
-import copy
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,44 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.export import Dim
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import primfuse
-from harness import assert_same, run_script
-
-
-class Function(torch.nn.Module):
-    def __init__(self, fn):
-        super().__init__()
-        self.fn = fn
-
-    def forward(self, *args):
-        return self.fn(*args)
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def export_and_load(module, args, dynamic_shapes=None, **options):
-        if not isinstance(module, torch.nn.Module):
-            module, dynamic_shapes = Function(module), dynamic_shapes and (dynamic_shapes,)
-        primfuse.export(module, args, tmp_path / "model.pfx", dynamic_shapes, **options)
-        return primfuse.load(tmp_path / "model.pfx")
-
-    return export_and_load
-
-
-@torch.no_grad()
-def check(program, eager, *args):
-    """Holds `program` to the numerics contract, and asserts that generated code and nothing of PyTorch's ran."""
-    wide_args = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, args)
-    wide = (copy.deepcopy(eager).double() if isinstance(eager, torch.nn.Module) else eager)(*wide_args)
-    primfuse.reset_stats()
-    results = program(*args)
-    counts = primfuse.stats()
-    assert counts.kernels_launched > 0
-    assert (counts.kernels_compiled, counts.fallback_ops) == (0, {})
-    for got, want, truth in zip(*map(tree_leaves, (results, eager(*args), wide)), strict=True):
-        assert_same(got, want.contiguous(), truth)
+from exporting import Function, check
+from harness import run_script
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)

@@ -7,6 +7,7 @@
 use primfuse_dialects::{Attr, Call, Type};
 
 use super::depthwise::Depthwise;
+use super::patches;
 use super::prelude::*;
 
 pub(super) fn register(table: &mut Table) {
@@ -52,6 +53,9 @@ impl Window {
 fn convolution<'b>(x: Tensor<'b>, weight: Tensor<'b>, bias: Option<Val<'b>>, window: &Window) -> Result<Val<'b>> {
     if let Some(depthwise) = Depthwise::new(x, weight, window).filter(|own| bias.is_none_or(|bias| own.takes(bias))) {
         return Ok(depthwise.forward(bias));
+    }
+    if x.context.standalone {
+        return patches::convolve(x, weight, bias, window);
     }
     check_runs_in_cudnn(&[x, weight])?;
     let bias = bias.ok_or_else(left_to_library)?;

@@ -33,6 +33,8 @@ mod loss;
 mod movement;
 mod normalization;
 mod order;
+mod patches;
+mod pivots;
 mod pooling;
 mod promotion;
 mod random;
@@ -80,6 +82,7 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
     movement::register(&mut table);
     normalization::register(&mut table);
     order::register(&mut table);
+    pivots::register(&mut table);
     pooling::register(&mut table);
     random::register(&mut table);
     reduction::register(&mut table);

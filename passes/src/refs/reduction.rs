@@ -249,10 +249,13 @@ fn distances_within<'b>(x: Val<'b>, order: f64) -> Result<Val<'b>> {
     /// Finding each pair's rows costs more than a launch beyond this.
     const MAX_TERMS: i64 = 1 << 20;
     let is_plain = x.rank() == 2 && matches!(x.dtype(), DType::F32 | DType::F64) && order >= 0.0;
-    if !is_plain || x.builder.at_most(&((x.extent(0) - 1) * x.extent(1)), &Expr::ZERO) {
-        return Err(Error::unsupported("its ref needs several rows of floats of 32 or 64 bits"));
+    if !is_plain {
+        return Err(Error::unsupported("its ref needs rows of floats of 32 or 64 bits"));
     }
     let rows = x.extent(0);
+    if x.builder.at_most(&((&rows - 1) * x.extent(1)), &Expr::ZERO) {
+        return Ok(x.builder.constant(0, TensorType::new(x.dtype(), [(&rows * (&rows - 1)).floor_div(2)], x.device())));
+    }
     if !x.builder.at_most(&(x.tensor().numel() * &rows), &MAX_TERMS.into()) {
         return Err(Error::unsupported("the library's kernel is the faster"));
     }

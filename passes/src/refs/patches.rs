@@ -1,0 +1,112 @@
+//! Convolutions where there is no PyTorch to run them, as one matrix product for each group of channels.
+//!
+//! The weights multiply the *patches*: a matrix with a row for each channel and tap, and a column for each image and
+//! output. A transposed convolution multiplies first, and then each output sums the taps that reach it. Either way the
+//! copy is generated code, which takes the ops before it along, and the bias joins those after.
+
+use super::convolution::Window;
+use super::indexing::coordinates;
+use super::prelude::*;
+use super::standalone::{multiply, row_major};
+use super::windows::{Sliding, Windows};
+
+/// How the weights move along one spatial dimension.
+struct Slide {
+    taps: i64,
+    stride: i64,
+    padding: i64,
+    dilation: i64,
+    outputs: Expr,
+}
+
+pub(super) fn convolve<'b>(
+    x: Tensor<'b>,
+    weight: Tensor<'b>,
+    bias: Option<Val<'b>>,
+    window: &Window,
+) -> Result<Val<'b>> {
+    let (builder, dtype) = (x.builder(), x.ty().dtype);
+    ensure!((3..=5).contains(&x.rank()) && weight.rank() == x.rank(), "it takes batches of one to three dimensions");
+    let are_alike = weight.ty().dtype == dtype && bias.is_none_or(|bias| bias.dtype() == dtype);
+    if !dtype.is_float() || !are_alike {
+        return Err(Error::unsupported("it is not a convolution of floats of one dtype"));
+    }
+    let (groups, [first, second]) = (builder.pin(&window.groups), [0, 1].map(|dim| builder.pin(&weight.shape()[dim])));
+    ensure!(groups > 0 && first % groups == 0, "{groups} groups do not divide the weights");
+    let (inputs, outputs) = if window.transposed { (first, second * groups) } else { (second * groups, first) };
+    ensure!(builder.equal(&x.shape()[1], &inputs.into()), "the weights take {inputs} channels, not {}", x.shape()[1]);
+    let slides = (2..x.rank()).map(|dim| Slide::new(x, weight, window, dim)).collect::<Result<Vec<_>>>()?;
+    let taps: i64 = slides.iter().map(|slide| slide.taps).product();
+    let matrices = weight.reshape(&[groups, first / groups, second * taps].map(Expr::from))?;
+    let sums = if window.transposed { spread(x, matrices, &slides)? } else { gather(x, matrices, &slides)? };
+    let Some(bias) = bias else { return Ok(sums.to(dtype)) };
+    ensure!(bias.shape() == [Expr::from(outputs)], "the bias must have {outputs} elements");
+    Ok((sums + widened(bias).broadcast(&sums.shape(), &[1])).to(dtype))
+}
+
+impl Slide {
+    fn new(x: Tensor, weight: Tensor, window: &Window, dim: usize) -> Result<Self> {
+        let (builder, inputs) = (x.builder(), &x.shape()[dim]);
+        let setting = |list: &[Expr]| {
+            let own = if list.len() == 1 { list.first() } else { list.get(dim - 2) };
+            own.map(|size| builder.pin(size)).ok_or_else(|| Error::invalid("a setting lacks a dimension"))
+        };
+        let (stride, padding, dilation) =
+            (setting(&window.stride)?, setting(&window.padding)?, setting(&window.dilation)?);
+        let taps = builder.pin(&weight.shape()[dim]);
+        ensure!(stride.min(dilation).min(taps) > 0 && padding >= 0, "its window is empty, or moves backwards");
+        let reach = Expr::from(taps - 1) * dilation + 1;
+        let outputs = match window.transposed {
+            true => (inputs - 1) * stride + reach - padding - padding + setting(&window.output_padding)?,
+            false => (inputs + padding + padding - reach).floor_div(stride) + 1,
+        };
+        ensure!(builder.at_most(&Expr::ONE, &outputs), "the input is smaller than the window");
+        Ok(Self { taps, stride, padding, dilation, outputs })
+    }
+}
+
+/// `matrices` has, for each group, a row for each output channel.
+fn gather<'b>(x: Tensor<'b>, matrices: Tensor<'b>, slides: &[Slide]) -> Result<Val<'b>> {
+    let (rank, images) = (x.rank(), x.shape()[0].clone());
+    let windows = (2..).zip(slides).fold(x.read(), |x, (dim, slide)| {
+        let sliding = Some(Sliding { stride: slide.stride.into(), padding: slide.padding, dilation: slide.dilation });
+        let windows =
+            Windows { inputs: x.extent(dim), outputs: slide.outputs.clone(), taps: slide.taps.into(), sliding };
+        windows.taps_of(x, dim, Scalar::Int(0))
+    });
+    let order: Vec<usize> = [1].into_iter().chain(rank..windows.rank()).chain([0]).chain(2..rank).collect();
+    let columns: Vec<Expr> = [images].into_iter().chain(slides.iter().map(|slide| slide.outputs.clone())).collect();
+    let [groups, rows, depth] = [0, 1, 2].map(|dim| matrices.shape()[dim].clone());
+    // In its own shape first, so that the kernel that writes it has an axis for each.
+    let patches = row_major(x, windows.permute(&order)).reshape(&[groups.clone(), depth, Expr::product(&columns)])?;
+    let sums = multiply(matrices, patches, x.ty().dtype.computed_as())?;
+    Ok(images_first(sums.reshape(&[vec![groups * rows], columns].concat())?.read()))
+}
+
+/// `matrices` has, for each group, a row for each input channel.
+fn spread<'b>(x: Tensor<'b>, matrices: Tensor<'b>, slides: &[Slide]) -> Result<Val<'b>> {
+    let [groups, depth, _] = [0, 1, 2].map(|dim| matrices.shape()[dim].clone());
+    let columns = [&x.shape()[..1], &x.shape()[2..]].concat();
+    let lines = row_major(x, images_first(x.read())).reshape(&[groups.clone(), depth, Expr::product(&columns)])?;
+    let terms = multiply(super::view::transpose(matrices, 1, 2)?, lines, x.ty().dtype.computed_as())?;
+    let taps: Vec<Expr> = slides.iter().map(|slide| slide.taps.into()).collect();
+    let channels = (groups * &matrices.shape()[2]).floor_div(slides.iter().map(|slide| slide.taps).product::<i64>());
+    let terms = terms.reshape(&[vec![channels], taps, columns].concat())?.read();
+    // The first dimension of taps that is left is always the second, and its positions lie this far from it.
+    let dim = slides.len() + 2;
+    let sums = slides.iter().fold(terms, |terms, slide| {
+        let mut shape = terms.shape();
+        shape[dim] = slide.outputs.clone();
+        let mut at = coordinates(terms, &shape);
+        let distance = at[dim] + slide.padding - at[1] * slide.dilation;
+        at[dim] = distance.max(0) / slide.stride;
+        let reaches = (at[dim] * slide.stride).eq(distance) & at[dim].lt(&terms.extent(dim));
+        reaches.select(terms.gather(&at, true), 0.0).reduce(Reduction::Sum, &[1])
+    });
+    Ok(images_first(sums))
+}
+
+/// Exchanges the channels and the images.
+fn images_first(x: Val) -> Val {
+    x.permute(&[1, 0].into_iter().chain(2..x.rank()).collect::<Vec<_>>())
+}

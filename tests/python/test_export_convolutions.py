@@ -1,0 +1,60 @@
+"""Convolutions in saved programs, where generated code and a bare product do all the work."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import primfuse
+from exporting import check
+
+
+def random_layer(draw):
+    rank, groups, is_transposed = draw.randint(1, 3), draw.choice([1, 1, 2, 3]), draw.random() < 0.4
+    taps, stride, padding, dilation = (
+        [draw.randint(*ends) for _ in range(rank)] for ends in ((1, 4), (1, 3), (0, 2), (1, 2))
+    )
+    settings = {
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "bias": draw.random() < 0.7,
+    }
+    if is_transposed:
+        settings["output_padding"] = [draw.randrange(step) for step in stride]
+    channels = [groups * draw.choice([1, 3, 40 // rank]) for _ in range(2)]
+    layer = getattr(nn, f"Conv{'Transpose' * is_transposed}{rank}d")(*channels, taps, **settings)
+    return layer, torch.randn(draw.randint(1, 3), channels[0], *(draw.randint(7, 11) for _ in range(rank)))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_window(saved, device, seed, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    layer, x = random_layer(random.Random(seed))
+    model, x = nn.Sequential(nn.Tanh(), layer, nn.Softplus()).to(device), x.to(device)
+    check(saved(model, (x,)), model, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_network_at_any_size(saved, device, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    layers = (
+        nn.Conv2d(3, 48, 3, 2, 1),
+        nn.BatchNorm2d(48),
+        nn.ReLU(),
+        nn.Conv2d(48, 40, 1),
+        nn.ConvTranspose2d(40, 4, 2, 2),
+    )
+    model = nn.Sequential(*layers).to(device, dtype).eval()
+    shapes = ({0: Dim("images", max=4), 2: Dim.DYNAMIC(min=8, max=40)},)
+    program = saved(model, (torch.randn(2, 3, 20, 16, device=device, dtype=dtype),), shapes)
+    for images, height in ((1, 9), (4, 40), (2, 20)):
+        check(program, model, torch.randn(images, 3, height, 16, device=device, dtype=dtype))
+
+
+def test_integers_are_refused_with_their_line(saved):
+    with pytest.raises(primfuse.UnsupportedError, match=r"\.py:\d+.*cannot export `aten.convolution"):
+        saved(lambda x: nn.functional.conv1d(x, x), (torch.ones(2, 2, 3, dtype=torch.int64),))
