@@ -52,7 +52,7 @@ pub use primfuse_runtime::{self as runtime, Tensor};
 pub use program::{Dispatch, Program};
 pub use stats::{Stats, reset_stats, stats};
 #[doc(hidden)]
-pub use stats::{count_launches, count_opaque_call, op_label, runs_bodies};
+pub use stats::{count_launches, count_opaque_call, is_library_work, op_label, runs_bodies};
 pub use variant::{Assumptions, Variant};
 
 /// Reads a function from the IR's text, or from TorchScript IR. `file` names the text in errors.

@@ -59,6 +59,12 @@ pub fn runs_bodies(name: &str) -> bool {
     name.starts_with(BODIES_NAMESPACE)
 }
 
+/// Whether the op of this name is a product, a convolution or attention, which belong to a library by design.
+pub fn is_library_work(name: &str) -> bool {
+    let is_product = |word| matches!(word, "mm" | "bmm" | "addmm" | "addbmm" | "baddbmm");
+    name.split(['.', '_']).any(is_product) || name.contains("convolution") || name.contains("attention")
+}
+
 /// An opaque op's name as users know it. The namespace `python` only marks how PyTorch's host makes the call.
 pub fn op_label(name: &str) -> &str {
     let name = name.strip_prefix("python.").or(name.strip_prefix(BODIES_NAMESPACE)).unwrap_or(name);

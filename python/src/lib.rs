@@ -84,6 +84,12 @@ fn keep_kernels(kernels: Vec<primfuse::KeptKernel>) {
     primfuse::keep_kernels(&kernels);
 }
 
+/// See [`primfuse::is_library_work`].
+#[pyfunction]
+fn is_library_work(name: &str) -> bool {
+    primfuse::is_library_work(name)
+}
+
 fn device(on_gpu: bool) -> Device {
     if on_gpu { Device::Cuda(0) } else { Device::Cpu }
 }
@@ -116,6 +122,7 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     let py = module.py();
     module.add_class::<program::Program>()?;
     module.add_class::<report::Report>()?;
+    module.add_function(wrap_pyfunction!(report::account, module)?)?;
     module.add_class::<saved::SavedProgram>()?;
     module.add_function(wrap_pyfunction!(saved::export, module)?)?;
     module.add_class::<lowerings::Node>()?;
@@ -127,6 +134,7 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(has_few_queries, module)?)?;
     module.add_function(wrap_pyfunction!(is_brief_attention, module)?)?;
     module.add_function(wrap_pyfunction!(keep_kernels, module)?)?;
+    module.add_function(wrap_pyfunction!(is_library_work, module)?)?;
     module.add_function(wrap_pyfunction!(product_padding, module)?)?;
     module.add_function(wrap_pyfunction!(best_saved_channels_last, module)?)?;
     module.add_function(wrap_pyfunction!(torch::any_is_lazy, module)?)?;

@@ -3,31 +3,50 @@
 use std::collections::{BTreeSet, HashMap};
 
 use primfuse_dialects::{
-    Function, FunctionKind, GroupOp, HostOp, KernelOp, Location, Member, Op, OpKind, Prim, Reducer, Space, Type, Value,
-    interrupt,
+    Function, FunctionKind, GroupOp, HostOp, KernelOp, Location, Member, Op, OpKind, Prim, Reducer, Space, TensorType,
+    Type, Value, interrupt,
 };
 
+use super::traffic::{Traffic, bytes, member_sizes};
 use crate::pipeline::Stages;
-use crate::{Result, op_label, runs_bodies};
+use crate::{Result, is_library_work, op_label, runs_bodies};
 
 /// One launch or opaque op.
 pub(super) struct Node {
     pub work: Work,
     pub location: Location,
+    /// Those of the tensors that it reads, and of those that it writes.
+    pub shapes: String,
+    /// Read and written. A tensor of which it takes a few rows counts only those.
+    pub bytes: [i64; 2],
     /// The positions of the earlier nodes whose results it reads.
     pub sources: BTreeSet<usize>,
 }
 
 pub(super) enum Work {
-    Launch { kernels: Vec<String>, ops: String, schedule: String, bytes_read: i64, bytes_written: i64 },
-    Opaque { name: String, reason: String },
-    Bodies { name: String },
+    Launch {
+        kernels: Vec<String>,
+        ops: String,
+        schedule: String,
+    },
+    /// A product, convolution or attention.
+    Library {
+        name: String,
+    },
+    Opaque {
+        name: String,
+        reason: String,
+    },
+    Bodies {
+        name: String,
+    },
 }
 
 impl Node {
     pub fn title(&self) -> String {
         match &self.work {
             Work::Launch { kernels, .. } => format!("kernel {}", kernels.join(" + ")),
+            Work::Library { name } => format!("a library runs {name}"),
             Work::Opaque { name, .. } => format!("PyTorch runs {name}"),
             Work::Bodies { name } => format!("{name} calls compiled bodies"),
         }
@@ -35,16 +54,24 @@ impl Node {
 
     pub fn details(&self) -> Vec<(&'static str, String)> {
         let mut details = match &self.work {
-            Work::Launch { ops, schedule, bytes_read, bytes_written, .. } => vec![
-                ("ops", ops.clone()),
-                ("schedule", schedule.clone()),
-                ("bytes", format!("{bytes_read} read, {bytes_written} written")),
-            ],
+            Work::Launch { ops, schedule, .. } => vec![("ops", ops.clone()), ("schedule", schedule.clone())],
             Work::Opaque { reason, .. } => vec![("reason", reason.clone())],
-            Work::Bodies { .. } => Vec::new(),
+            Work::Library { .. } | Work::Bodies { .. } => Vec::new(),
         };
-        details.extend(self.location.is_known().then(|| ("source", self.location.to_string())));
+        details.extend(self.location.is_known().then(|| ("source", line(&self.location))));
+        let [read, written] = self.bytes;
+        details.extend([("shapes", self.shapes.clone()), ("bytes", format!("{read} read, {written} written"))]);
         details
+    }
+}
+
+/// A place without the number of its node, so that it is the same in every layer.
+pub(super) fn line(location: &Location) -> String {
+    let within_package = |file: &str| file.rsplit("site-packages/").next().map(Into::into);
+    let place = Location { file: location.file.as_deref().and_then(within_package), node: None, ..location.clone() };
+    match location.op() {
+        Some(op) if place.is_known() => format!("{place} ({op})"),
+        op => op.map_or_else(|| place.to_string(), String::from),
     }
 }
 
@@ -57,20 +84,24 @@ pub(super) fn nodes(stages: &Stages) -> Result<Vec<Node>> {
     let mut writers: Vec<BTreeSet<usize>> = vec![BTreeSet::new(); program.types.len()];
     let kept = stages.kept_calls.iter();
     let reasons: HashMap<_, _> = kept.map(|kept| ((&kept.name, kept.location.to_string()), &*kept.reason)).collect();
-    let mut nodes = Vec::new();
+    let (traffic, mut nodes) = (Traffic::new(&stages.fused, &stages.scheduled)?, Vec::new());
     for op in &program.body.ops {
         interrupt::checkpoint();
-        let (work, read, written): (_, Vec<Value>, Vec<Value>) = match &op.kind {
+        let (work, touched) = match &op.kind {
             OpKind::Host(HostOp::Launch { members }) => launch(program, op, members, &kernels),
             OpKind::Aten(call) => {
-                let name = op_label(&call.name).into();
+                let name: String = op_label(&call.name).into();
                 let reason = reasons.get(&(&call.name, op.location.to_string())).copied();
-                let reason = match primfuse_passes::has_ref(op_label(&call.name)) {
+                let reason = match primfuse_passes::has_ref(&name) {
                     true => reason.unwrap_or("its ref leaves this call to PyTorch").into(),
                     false => "it has no ref".into(),
                 };
-                let work = if runs_bodies(&call.name) { Work::Bodies { name } } else { Work::Opaque { name, reason } };
-                (work, op.operands.to_vec(), op.results.to_vec())
+                let work = match name {
+                    name if runs_bodies(&call.name) => Work::Bodies { name },
+                    name if is_library_work(&name) => Work::Library { name },
+                    name => Work::Opaque { name, reason },
+                };
+                (work, [op.operands.iter().copied().collect(), op.results.iter().copied().collect()])
             }
             OpKind::Prim(Prim::AsStrided) => {
                 bases[op.results[0].index()] = bases[op.operands[0].index()];
@@ -78,37 +109,38 @@ pub(super) fn nodes(stages: &Stages) -> Result<Vec<Node>> {
             }
             _ => continue,
         };
+        let [read, written]: &[Touched; 2] = &touched;
         let sources = read.iter().flat_map(|value| &writers[bases[value.index()]]).copied().collect();
         for value in written {
             let writers = &mut writers[bases[value.index()]];
             // An update in place stands for the earlier writers, which are its own sources.
-            if read.contains(&value) {
+            if read.contains(value) {
                 writers.clear();
             }
             writers.insert(nodes.len());
         }
-        nodes.push(Node { work, location: op.location.clone(), sources });
+        let shapes = format!("{} -> {}", shapes(program, read), shapes(program, written));
+        let most = traffic.of(op);
+        let bytes =
+            [0, 1].map(|side| touched[side].iter().map(|&value| bytes(program, value)).sum::<i64>().min(most[side]));
+        nodes.push(Node { work, location: op.location.clone(), shapes, bytes, sources });
     }
     Ok(nodes)
 }
 
-/// The launch's description, and the tensors that it reads and writes.
-fn launch(
-    program: &Function,
-    op: &Op,
-    members: &[Member],
-    kernels: &HashMap<&str, Summary>,
-) -> (Work, Vec<Value>, Vec<Value>) {
-    let (mut read, mut written, mut blocks) = (BTreeSet::new(), BTreeSet::new(), 0);
+type Touched = BTreeSet<Value>;
+
+/// The launch's description, and what it reads and writes.
+fn launch(program: &Function, op: &Op, members: &[Member], kernels: &HashMap<&str, Summary>) -> (Work, [Touched; 2]) {
+    let (mut touched, mut blocks) = ([Touched::new(), Touched::new()], 0);
     let mut operands = op.operands.iter();
     for member in members {
         let kernel = &kernels[&*member.function];
         for (param, &operand) in kernel.function.body.params.iter().zip(&mut operands) {
-            read.extend(kernel.loaded.contains(param).then_some(operand));
-            written.extend(kernel.stored.contains(param).then_some(operand));
+            touched[0].extend(kernel.loaded.contains(param).then_some(operand));
+            touched[1].extend(kernel.stored.contains(param).then_some(operand));
         }
-        let mut sizes = kernel.function.sizes.clone();
-        sizes.symbols.iter_mut().zip(&member.sizes).for_each(|((_, hint), size)| *hint = program.sizes.hint(size));
+        let sizes = member_sizes(program, member, kernel.function);
         if let FunctionKind::Kernel { blocks: own, .. } = &kernel.function.kind {
             blocks += sizes.hint(own);
         }
@@ -119,23 +151,19 @@ fn launch(
     if members.len() > 1 {
         schedule += &format!(", for {} members", members.len());
     }
-    let bytes = |values: &BTreeSet<Value>| values.iter().map(|&value| bytes(program, value)).sum();
-    let work = Work::Launch {
-        kernels: names.iter().map(|&name| name.into()).collect(),
-        ops: ops.join("; "),
-        schedule,
-        bytes_read: bytes(&read),
-        bytes_written: bytes(&written),
-    };
-    (work, read.into_iter().collect(), written.into_iter().collect())
+    (Work::Launch { kernels: names.iter().map(|&name| name.into()).collect(), ops: ops.join("; "), schedule }, touched)
 }
 
-/// The size of a tensor's distinct elements.
-fn bytes(program: &Function, value: Value) -> i64 {
-    let Type::Tensor(tensor) = program.ty(value) else { return 0 };
-    let strides = tensor.layout.iter().flat_map(|layout| &layout.strides);
-    let extents = tensor.shape.iter().zip(strides).filter(|(_, stride)| **stride != 0);
-    extents.map(|(extent, _)| program.sizes.hint(extent)).product::<i64>() * tensor.dtype.size() as i64
+/// The types of the first few tensors.
+fn shapes(program: &Function, tensors: &Touched) -> String {
+    const MAX_SHOWN: usize = 4;
+    let spell = |ty: &TensorType| {
+        let extents: Vec<i64> = ty.shape.iter().map(|extent| program.sizes.hint(extent)).collect();
+        format!("{}{extents:?}", ty.dtype)
+    };
+    let types: Vec<&TensorType> = tensors.iter().filter_map(|&value| Some(&**program.ty(value).as_tensor()?)).collect();
+    let more = (types.len() > MAX_SHOWN).then(|| format!("and {} more", types.len() - MAX_SHOWN));
+    types.into_iter().take(MAX_SHOWN).map(spell).chain(more).collect::<Vec<_>>().join(" ")
 }
 
 /// What a report says of one scheduled kernel.

@@ -1,12 +1,17 @@
 //! What became of a program: its kernels, the ops left to the host, the fusions refused, and the IR of each stage.
 
+mod account;
 mod graph;
 mod html;
+mod text;
+mod traffic;
 
 use std::fmt;
 
-use self::graph::{Node, Work};
-pub use self::html::page;
+use primfuse_passes::Refusal;
+
+pub use self::account::{Account, Event, Profile, Section};
+use self::graph::{Node, Work, line};
 use crate::pipeline::{self, Stages};
 use crate::{Program, Result, catch_panic};
 
@@ -36,7 +41,7 @@ impl Stage {
     ];
 }
 
-/// An account of one compilation. It prints as text, and [`page`] draws it.
+/// An account of one compilation. It prints as text. An [`Account`] joins several, with their times.
 pub struct Report {
     stages: Stages,
     nodes: Vec<Node>,
@@ -69,21 +74,34 @@ impl Report {
         let counts = [
             ("launches", count(|work| matches!(work, Work::Launch { .. }))),
             ("distinct kernels", self.stages.plan.entries.len()),
+            ("library calls", count(|work| matches!(work, Work::Library { .. }))),
             ("ops left to PyTorch", count(|work| matches!(work, Work::Opaque { .. }))),
             ("fusions refused", self.stages.refusals.len()),
         ];
         counts.map(|(what, count)| format!("{what}: {count}")).join(", ")
     }
+
+    /// Each refused fusion, with those of repeated layers as one.
+    fn refusals(&self) -> Vec<String> {
+        let spell = |refusal: &Refusal| {
+            let [producer, between] =
+                [(" with ", &refusal.producer), (", at ", &refusal.between)].map(|(word, place)| {
+                    place
+                        .iter()
+                        .filter(|own| own.is_known())
+                        .map(|own| format!("{word}{}", line(own)))
+                        .collect::<String>()
+                });
+            (format!("not fused at {}{producer}: {}{between}", line(&refusal.location), refusal.reason), ())
+        };
+        let folded = account::fold(self.stages.refusals.iter().map(spell));
+        folded.into_iter().map(|(text, members)| text + &account::times(members.len())).collect()
+    }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(f, "{}", self.summary())?;
-        for (number, node) in (1..).zip(&self.nodes) {
-            writeln!(f, "{number:>4}. {}", node.title())?;
-            node.details().iter().try_for_each(|(label, text)| writeln!(f, "        {label:<9}{text}"))?;
-        }
-        let mut refusals = self.stages.refusals.iter();
-        refusals.try_for_each(|refusal| writeln!(f, "not fused at {}: {}", refusal.location, refusal.reason))
+        let section = Section { title: String::new(), report: self, modules: Default::default() };
+        Account { sections: vec![section], findings: Vec::new(), profile: None }.fmt(f)
     }
 }

@@ -1,6 +1,8 @@
 """`explain`, and the dump of every stage."""
 
+import copy
 import inspect
+import re
 
 import pytest
 import torch
@@ -30,6 +32,58 @@ def test_the_text_lists_kernels_fallbacks_and_refusals(report):
     assert "reduce max" in text
     assert "25600 read, 25600 written" in text
     assert f"not fused at {line_of('sum')}" in text
+    assert "kernel fused_softmax" in text
+
+
+def test_a_refusal_names_both_sides_and_what_stands_between():
+    def fn(x):
+        y = x.exp()
+        z = y.sort().values
+        return y, y.sin() * z
+
+    text = str(primfuse.explain(fn, torch.randn(4, 200)))
+    assert re.search(r"not fused at \S+ \(mul\) with \S+ \(exp\): another step .*, at \S+ \(sort\)", text)
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(10_000, 64)
+        layer = torch.nn.Linear(64, 64), torch.nn.LayerNorm(64)
+        self.layers = torch.nn.Sequential(*(copy.deepcopy(torch.nn.Sequential(*layer)) for _ in range(6)))
+
+    def forward(self, ids):
+        hidden = self.layers(self.table(ids))
+        print(end="")
+        return hidden.T.sort().values.sum()
+
+
+def test_a_profile_opens_with_the_times_and_what_to_change(device, tmp_path):
+    model, ids = Model().to(device), torch.arange(200, device=device)
+    report = primfuse.explain(model, ids, profile=True)
+    opening, advice, forward, *others = str(report).split("\n\n")[1:]
+    assert re.match(r"A call takes [\d.]+ [mµ]?s: \d+% ", str(report))
+    assert re.search(r"\d+% +[\d.]+ [mµ]s +\d+%  a library runs aten.addmm .6 +layers\.\*\.0\n", opening)
+    assert re.search(rf"breaks the graph at {__file__}:\d+: .*builtin", advice)
+    assert re.search(r"PyTorch runs aten.sort at .*, for \d+% of the time: it orders more", advice)
+    assert f"{200 * (8 + 64 * 4)} read, {200 * 64 * 4} written" in forward
+    assert forward.count("a library runs") == 1
+    assert "each, at" in next(text for text in others if "(backward)" in text)
+    assert model.table.weight.grad is None
+    report.save(tmp_path / "page.html")
+    assert (tmp_path / "page.html").read_text().count("<i style") > 30
+
+
+def test_recompilations_are_named():
+    def fn(x, kind):
+        return x.sin() if kind == "sin" else x.cos()
+
+    for kind in ("sin", "cos"):
+        torch.compile(fn, backend="primfuse")(torch.ones(3), kind)
+    assert re.search(
+        r"compiled fn at \S+ again, last because this failed: kind == 'sin'",
+        str(primfuse.explain(fn, torch.ones(3), "sin")),
+    )
 
 
 def test_each_stage(report):

@@ -107,7 +107,7 @@ impl<'b> Chooser<'_, 'b> {
         match self.factors_to_generate(op, &product) {
             Ok(factors) => ty.layout.is_some().then(|| product.stored(product.as_value(factors))),
             Err(reason) => {
-                refusals.push(Refusal { location: op.location.clone(), reason });
+                refusals.push(Refusal { location: op.location.clone(), producer: None, between: None, reason });
                 Some(if ty.layout.is_some() { product.in_library() } else { product.of_values_in_library() })
             }
         }

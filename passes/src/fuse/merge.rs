@@ -39,6 +39,8 @@ const MAX_SIBLING_DISTANCE: usize = 4;
 
 type Reason = &'static str;
 
+const STEP_BETWEEN: Reason = "another step has to run between them";
+
 /// Merges the newest unit with its producers, and with groups that read what it reads, most bytes saved first.
 pub(super) fn merge_with_neighbours(graph: &mut Graph, unit: UnitId) {
     let mut pending = candidates(graph, unit);
@@ -56,7 +58,15 @@ pub(super) fn merge_with_neighbours(graph: &mut Graph, unit: UnitId) {
     }
     for (other, reason) in refused {
         if graph.units[unit].predecessors.contains(&other) {
-            let refusal = Refusal { location: graph.units[unit].location.clone(), reason: reason.into() };
+            let follows = |&step: &UnitId| {
+                step != other
+                    && (graph.units[step].predecessors.contains(&other) || graph.has_indirect_path(other, step))
+            };
+            let steps = graph.units[unit].predecessors.iter().copied().take(MAX_SIBLINGS);
+            let between = steps.filter(|_| reason == STEP_BETWEEN).find(follows);
+            let locate = |own: UnitId| graph.units[own].location.clone();
+            let (producer, between) = (Some(locate(other)), between.map(locate));
+            let refusal = Refusal { location: locate(unit), producer, between, reason: reason.into() };
             graph.refusals.push((other, refusal));
         }
     }
@@ -126,7 +136,7 @@ pub(super) fn join_groups(
         return Err("its input is written in several parts");
     }
     if graph.has_indirect_path(first, second) || graph.has_indirect_path(second, first) {
-        return Err("another step has to run between them");
+        return Err(STEP_BETWEEN);
     }
 
     let hint = |size: &Expr| graph.sizes.hint(size);

@@ -53,6 +53,10 @@ pub struct Fused {
 pub struct Refusal {
     /// The op that could not join its producer.
     pub location: Location,
+    /// That producer. A product that stays with the library has none.
+    pub producer: Option<Location>,
+    /// A step that needs the producer and that the op needs, if that is the reason.
+    pub between: Option<Location>,
     /// Why not.
     pub reason: String,
 }

@@ -7,6 +7,7 @@ mod copy;
 mod function;
 pub(crate) mod nest;
 mod product;
+pub(crate) mod traffic;
 
 use std::hash::{Hash, Hasher};
 

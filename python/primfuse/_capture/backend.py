@@ -60,7 +60,7 @@ def compile_graph(
 
     def compiler(aten_module: fx.GraphModule, role: str) -> CompiledGraph:
         nonlocal records
-        graph = CompiledGraph(aten_module, role, settings, records, inputs_updated_afterwards(role))
+        graph = CompiledGraph(aten_module, role, settings, records, inputs_updated_afterwards(role), made is not None)
         # A backward graph is recorded for saved tensors at the addresses that a recorded forward graph gives them.
         records = graph.is_recorded
         if made is not None:

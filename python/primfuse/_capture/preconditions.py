@@ -14,7 +14,7 @@ from .._graphs.effects import Effects
 from .._graphs.sizes import COMPUTED_LIMIT, PASSED_LIMIT
 from .._running.aliasing import overlap, span
 from .._torch.switches import attention_switches
-from .._torch.symbolic import hint_of, MagnitudeCheck, sympy_expr
+from .._torch.symbolic import MagnitudeCheck, hint_of, sympy_expr
 from .._torch.tensors import base_of, has_duals, has_memory, storage_id, was_written
 
 # Each can be pickled, to go with a saved function.

@@ -299,6 +299,21 @@ def _ordinal(device: torch.device) -> int | None:
     return torch.cuda.current_device() if device.index is None else device.index
 
 
+def module_paths(module: fx.GraphModule) -> dict[str, str]:
+    """For each node that came from a module, that module's path, as in `encoder.layer.3.output`."""
+    stacks = {
+        node.name: node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+        for node in module.graph.nodes
+    }
+    return {name: _path(list(stack.values())[-1][0]) for name, stack in stacks.items() if stack}
+
+
+def _path(source: str) -> str:
+    """Dynamo's name for a module, without the frame that it starts from."""
+    parts = re.findall(r"\w+", source)[1:]
+    return ".".join(part for part in parts if part not in ("self", "fn", "_modules", "getattr"))
+
+
 def source_line(node: fx.Node) -> tuple[str, int] | None:
     """The file and line where the user wrote the node."""
     return _source(node.meta.get("stack_trace"))

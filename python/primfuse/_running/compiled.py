@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from .._graphs.description import module_paths
 from .._options import Settings
 from .._rewrites.partition import reads_activations
 from .._torch.aot_cache import BypassAOTAutogradCache, OutputCode
@@ -29,13 +30,16 @@ class CompiledGraph(OutputCode):
         settings: Settings,
         cuda_graphs: bool = False,
         updated_afterwards: Sequence[int] = (),
+        is_explained: bool = False,
     ) -> None:
         self._boxed_call = True  # On the instance, from where the wrappers of AOTAutograd copy it.
         self.role = role
         self.code = prepare(module, settings)
         self._cuda_graph = CudaGraph.plan(module, role) if cuda_graphs else None
         self._aliasing = Aliasing.of(module, role, updated_afterwards, isinstance(self.code, Whole))
-        self._private_results = donation.private_results(module) if role == "forward" else []
+        self.modules = module_paths(module) if is_explained else {}
+        # A report describes the backward program that overwrites nothing, so that is the one to measure.
+        self._private_results = donation.private_results(module) if role == "forward" and not is_explained else []
         self._reads_activations = reads_activations(module)
         self._tensors = gradients.tensor_inputs(module)
         self._load()

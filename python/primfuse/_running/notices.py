@@ -1,7 +1,6 @@
 """Telling the user, once, of each body of code or costly op that is left to PyTorch."""
 
 import math
-import re
 import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,8 +20,6 @@ from .._torch.tensors import is_addressable
 
 # With fewer elements in its largest tensor, an op takes about as long as a launch.
 _COSTLY_ELEMENTS = 1 << 16
-# Products, convolutions and attention belong to a library by design.
-_LIBRARY_CALL = re.compile(r"[._](add|badd)?b?mm[._]|convolution|attention")
 
 _given: set[str] = set()
 
@@ -49,7 +46,7 @@ class Notices:
                 continue
             target = wrapped_target(node)
             name = (operator_name(target) or higher_order_name(target) or "").removesuffix(".default")
-            if _LIBRARY_CALL.search(f"{name}.") or (settings.eager_random and is_random(target)):
+            if _primfuse.is_library_work(name) or (settings.eager_random and is_random(target)):
                 continue
             if higher_order_name(target) and dataflow.bodies(node):
                 notices[node.name] = _Notice(f"the body of {name}{_place(node)}", _reason_for_body(node, name))
