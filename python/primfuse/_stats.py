@@ -16,7 +16,7 @@ class Stats:
     cache_hits: int
     """Kernels that a program needed and found in memory or on disk."""
     fallback_ops: dict[str, int]
-    """How often PyTorch ran each operator, library calls such as `aten.mm` included."""
+    """How often PyTorch or a library ran each operator, such as `aten.mm`."""
 
 
 def stats() -> Stats:
