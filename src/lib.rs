@@ -38,7 +38,7 @@ pub use cache::{KeptKernel, build_id, keep_kernels, kept_kernels};
 #[doc(hidden)]
 pub use error::catch_panic;
 pub use error::{Error, Result};
-pub use export::{ExportOptions, export};
+pub use export::{ExportOptions, export, export_to_file};
 #[doc(hidden)]
 pub use fork::{prepare_for_forks, wait_for_workers};
 pub use options::{Engine, Options};

@@ -63,15 +63,12 @@ pub(crate) fn plan_for_host(function: Function) -> Result<Plan> {
 }
 
 fn targets(function: &Function, engine: Engine) -> Result<Targets> {
-    let allows_warp_groups = std::env::var_os("PRIMFUSE_WARP_GROUPS").is_none_or(|value| value != "0");
-    let as_allowed =
-        |gpu: GpuTarget| Target::Gpu(GpuTarget { has_warp_groups: gpu.has_warp_groups && allows_warp_groups, ..gpu });
     let ordinal = function.types.iter().find_map(|ty| match ty.as_tensor()?.device {
         Device::Cuda(ordinal) => Some(ordinal),
         Device::Cpu => None,
     });
     let gpu = ordinal.map(primfuse_runtime::cuda::target).transpose()?;
-    let cpu =
-        if engine == Engine::Simulator { as_allowed(GpuTarget::default()) } else { Target::Cpu(CpuTarget::host()) };
-    Ok(Targets { cpu, cuda: as_allowed(gpu.unwrap_or_default()) })
+    let absent = GpuTarget::default().as_allowed();
+    let cpu = if engine == Engine::Simulator { Target::Gpu(absent.clone()) } else { Target::Cpu(CpuTarget::host()) };
+    Ok(Targets { cpu, cuda: Target::Gpu(gpu.unwrap_or(absent)) })
 }

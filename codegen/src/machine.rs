@@ -11,7 +11,7 @@ const CPU_PIPELINE: &str = "always-inline,\
     function(sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(loop-rotate,licm),simplifycfg)";
 
 /// The GPU architectures, each with the PTX version used for it. PTX 8.1 brought parameters beyond 4 KiB.
-const GPUS: &[(u32, u32)] = &[(80, 81), (86, 81), (87, 81), (89, 81), (90, 81), (100, 86), (120, 87)];
+const GPUS: &[(u32, u32)] = &[(75, 81), (80, 81), (86, 81), (87, 81), (89, 81), (90, 81), (100, 86), (120, 87)];
 
 /// A target in LLVM's terms.
 pub(crate) struct Machine {
@@ -34,7 +34,7 @@ impl Machine {
     /// The driver compiles PTX for any later GPU, so an architecture that is not listed takes the one before it.
     fn gpu(&GpuTarget { sm, has_warp_groups, .. }: &GpuTarget) -> Result<Self> {
         let known = GPUS.iter().rfind(|(known, _)| *known <= sm);
-        let (sm, ptx) = known.ok_or_else(|| Error::unsupported(format!("sm_{sm} is older than sm_80")))?;
+        let (sm, ptx) = known.ok_or_else(|| Error::unsupported(format!("sm_{sm} is older than sm_{}", GPUS[0].0)))?;
         let (cpu, features) = (format!("sm_{sm}{}", if has_warp_groups { "a" } else { "" }), format!("+ptx{ptx}"));
         Ok(Self { triple: "nvptx64-nvidia-cuda", cpu, features, attributes: Vec::new(), pipeline: GPU_PIPELINE })
     }

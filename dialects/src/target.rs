@@ -35,7 +35,7 @@ impl CpuTarget {
 /// An NVIDIA GPU.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct GpuTarget {
-    /// The compute capability, as in `sm_90`. At least 80.
+    /// The compute capability, as in `sm_90`. At least [`GpuTarget::OLDEST`].
     pub sm: u32,
     /// The number of streaming multiprocessors.
     pub multiprocessors: usize,
@@ -51,14 +51,39 @@ impl Default for GpuTarget {
 }
 
 impl GpuTarget {
+    /// The least compute capability.
+    pub const OLDEST: u32 = 75;
+
     /// A typical data-centre GPU of this compute capability, whose code runs on later ones too.
     pub fn typical(sm: u32) -> Self {
-        Self { sm, multiprocessors: if sm >= 90 { 132 } else { 108 }, has_warp_groups: false }
+        let multiprocessors = match sm {
+            ..80 => 40,
+            80..90 => 108,
+            90.. => 132,
+        };
+        Self { sm, multiprocessors, has_warp_groups: false }
+    }
+
+    /// This GPU, or the older one that `PRIMFUSE_GPU` names, whose code it can run too. With `PRIMFUSE_WARP_GROUPS=0`
+    /// it has no warp groups.
+    pub fn as_allowed(self) -> Self {
+        let setting = |name| std::env::var(name).unwrap_or_default();
+        match setting("PRIMFUSE_GPU").parse() {
+            Ok(Target::Gpu(older)) if older.sm < self.sm => Self { sm: older.sm, has_warp_groups: false, ..self },
+            _ => Self { has_warp_groups: self.has_warp_groups && setting("PRIMFUSE_WARP_GROUPS") != "0", ..self },
+        }
+    }
+
+    /// Whether it has what came with sm_80: `kernel.mma` in its shapes and dtypes, asynchronous copies, and conversions
+    /// of pairs and of `bf16`.
+    pub fn has_ampere_instructions(&self) -> bool {
+        self.sm >= 80
     }
 
     /// The shared memory of one multiprocessor, in bytes. A block may have all but 1 KiB of it.
     pub fn shared_bytes(&self) -> usize {
         match self.sm {
+            ..80 => 64 << 10,
             80 | 87 => 164 << 10,
             90..=110 => 228 << 10,
             _ => 100 << 10,
@@ -92,10 +117,10 @@ impl FromStr for Target {
             _ if name == "cpu" => Ok(Self::Cpu(CpuTarget::host())),
             _ if name == "sm_90a" => Ok(Self::Gpu(GpuTarget::default())),
             (Some(&(_, vector_bytes)), _) => Ok(Self::Cpu(CpuTarget { vector_bytes })),
-            (_, Some(Ok(sm @ 80..1000))) => Ok(Self::Gpu(GpuTarget::typical(sm))),
+            (_, Some(Ok(sm @ GpuTarget::OLDEST..1000))) => Ok(Self::Gpu(GpuTarget::typical(sm))),
             _ => {
                 let cpus: Vec<&str> = CPU_NAMES.iter().map(|&(name, _)| name).collect();
-                Err(format!("a target is cpu, {}, or sm_80 or later", cpus.join(", ")))
+                Err(format!("a target is cpu, {}, or sm_{} or later", cpus.join(", "), GpuTarget::OLDEST))
             }
         }
     }

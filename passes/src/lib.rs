@@ -22,7 +22,9 @@ pub use group::traffic::bytes_touched;
 pub use layouts::{best_saved_channels_last, choose_layouts};
 pub use manager::{Pass, PassManager, initialize};
 pub use padding::MatrixProduct;
-pub use plan::{check_standalone, gather_temporaries, plan, standalone, take_products, take_suitable_products};
+pub use plan::{
+    BodyOperand, gather_temporaries, is_seed, place_bodies, plan, standalone, take_products, take_suitable_products,
+};
 pub use refs::{eager_takes, has_few_queries, is_brief_attention, ref_names};
 pub use schedule::{Scheduling, overlap, schedule};
 pub use simplify::simplify;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use primfuse::ir::{Device, GpuTarget, Target};
 use primfuse::runtime::saved::{self, LoadedProgram};
@@ -20,19 +20,29 @@ use crate::program::Settings;
 /// What GPU kernels assume of an input's address.
 const ALIGNMENT: u64 = 16;
 
-/// Compiles `graph`, with `weights` on the CPU, into the file at `path`. A target may also be a GPU, as in `cuda:0`.
-#[pyfunction]
-pub fn export<'py>(
-    #[pyo3(from_py_with = fork::extract)] graph: Graph<'py>,
+/// `primfuse._export.export.Module`.
+#[derive(FromPyObject)]
+pub struct Module<'py> {
+    graph: Graph<'py>,
+    bodies: Vec<Graph<'py>>,
     weights: Vec<(String, Object<'py>)>,
     maxima: BTreeMap<String, i64>,
+    may_be_zero: Vec<String>,
+    note: String,
+}
+
+/// Compiles `module`, whose weights are on the CPU, into the file at `path`. A target may also be a GPU, as in `cuda:0`.
+#[pyfunction]
+pub fn export<'py>(
+    #[pyo3(from_py_with = fork::extract)] module: Module<'py>,
     targets: Vec<String>,
     #[pyo3(from_py_with = fork::extract)] settings: Settings<'py>,
-    note: String,
     path: Object<'py>,
 ) -> Result<()> {
     let (py, path): (_, PathBuf) = (path.py(), path.extract()?);
+    let Module { graph, bodies, weights, maxima, may_be_zero, note } = module;
     let function = interruptible(|| Ok(graph.function()?))?;
+    let bodies = interruptible(|| Ok(bodies.iter().map(Graph::function).collect::<PyResult<_>>()?))?;
     let targets = targets.iter().map(|name| target(name)).collect::<Result<_>>()?;
     let mut host = TorchHost::new(py)?;
     let inspected = weights.iter().map(|(name, weight)| {
@@ -48,9 +58,10 @@ pub fn export<'py>(
         };
         let mut options = ExportOptions::default();
         (options.targets, options.maxima, options.note) = (targets, maxima, note);
+        (options.bodies, options.may_be_zero) = (bodies, may_be_zero);
         (options.fast_math, options.lowerings.deterministic) = (fast_math, deterministic);
         options.weights = inspected.into_iter().map(borrow).collect::<std::result::Result<_, _>>()?;
-        Ok(primfuse::export(&function, &options)?.save(path)?)
+        primfuse::export_to_file(&function, &options, path)
     };
     interruptible(|| Ok(py.detach(export)?))
 }
@@ -65,7 +76,7 @@ fn target(name: &str) -> Result<Target> {
 #[pyclass(frozen, module = "primfuse._primfuse")]
 pub struct SavedProgram {
     saved: saved::SavedProgram,
-    /// The program on each device that a call has used.
+    /// The program on each device that a call has used. One with state is on a single device.
     loaded: Mutex<HashMap<Device, Arc<LoadedProgram>>>,
 }
 
@@ -84,6 +95,32 @@ impl SavedProgram {
     #[getter]
     fn targets(&self) -> Vec<&str> {
         self.saved.targets().collect()
+    }
+
+    #[getter]
+    fn has_state(&self) -> bool {
+        !self.saved.state().is_empty()
+    }
+
+    #[getter]
+    fn is_seeded(&self) -> bool {
+        self.saved.is_seeded()
+    }
+
+    fn __str__(&self) -> String {
+        self.saved.to_string()
+    }
+
+    fn reset(&self, py: Python) -> Result<()> {
+        let loaded = self.loaded().clone();
+        Ok(py.detach(|| loaded.values().try_for_each(|program| program.reset()))?)
+    }
+
+    fn fork(&self, py: Python) -> Result<Self> {
+        let loaded = self.loaded().clone();
+        let fork = |(&device, program): (&Device, &Arc<LoadedProgram>)| program.fork().map(|own| (device, own.into()));
+        let forks = py.detach(|| loaded.iter().map(fork).collect::<std::result::Result<_, _>>())?;
+        Ok(Self { saved: self.saved.clone(), loaded: Mutex::new(forks) })
     }
 
     /// Runs on the device of the inputs, with PyTorch's allocator for the outputs, and its threads or current stream.
@@ -142,10 +179,18 @@ impl SavedProgram {
         }
     }
 
+    fn loaded(&self) -> MutexGuard<'_, HashMap<Device, Arc<LoadedProgram>>> {
+        self.loaded.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn on(&self, device: Device) -> Result<Arc<LoadedProgram>> {
-        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loaded = self.loaded();
         if let Some(program) = loaded.get(&device) {
             return Ok(program.clone());
+        }
+        if let Some(home) = loaded.keys().next().filter(|_| self.has_state()) {
+            let advice = "load the file again for another device";
+            return Err(Error::new_err(format!("the program's state is on {home}, not {device}: {advice}")).into());
         }
         // SAFETY: `primfuse.load` tells its callers to trust a file as they would a shared library.
         let program = Arc::new(unsafe { self.saved.load(device) }?);

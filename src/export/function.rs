@@ -1,8 +1,9 @@
 //! The changes that make a function fit to be saved.
 
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use primfuse_dialects::{Attr, Call, Device, Function, Op, OpKind, Type};
+use primfuse_dialects::{Atom, Attr, Call, Device, Expr, Function, Op, OpKind, Prim, Type, Value};
 
 /// Makes each result a new row-major tensor, which the caller can then allocate. A copy fuses into its producer.
 pub(super) fn copy_results(function: &mut Function) {
@@ -35,11 +36,64 @@ pub(super) fn placed_on(function: &Function, device: Device) -> Function {
             function.types[param.index()] = tensor.contiguous().into();
         }
     }
+    let attrs = function.body.ops.iter_mut().flat_map(attrs_of);
+    attrs.filter(|attr| matches!(attr, Attr::Device(_))).for_each(|attr| *attr = Attr::Device(device));
+    function
+}
+
+/// The positions of the parameters that a function of prims writes to.
+pub(super) fn updated_params(function: &Function) -> BTreeSet<usize> {
+    let mut params: HashMap<Value, usize> = function.body.params.iter().copied().zip(0..).collect();
+    let mut updated = BTreeSet::new();
+    for op in &function.body.ops {
+        match (&op.kind, op.operands.first().and_then(|base| params.get(base))) {
+            (OpKind::Prim(Prim::AsStrided), Some(&param)) => _ = params.insert(op.results[0], param),
+            (OpKind::Prim(Prim::WriteBack), Some(&param)) => _ = updated.insert(param),
+            _ => {}
+        }
+    }
+    updated
+}
+
+/// `function` with the hints at `point`. A symbol that is 0 there, beneath its declared minimum, becomes that constant.
+pub(super) fn at_sizes(mut function: Function, point: &[i64]) -> Function {
+    let mut zeros = Vec::new();
+    for ((symbol, hint), &value) in function.sizes.symbols.iter_mut().zip(point) {
+        if symbol.min > Some(value) { zeros.push(symbol.clone()) } else { *hint = value }
+    }
+    if zeros.is_empty() {
+        return function;
+    }
+    let zero = |atom: &Atom| matches!(atom, Atom::Symbol(symbol) if zeros.contains(symbol)).then_some(Expr::ZERO);
+    let pin = |size: &mut Expr| *size = size.substitute(&mut |atom| zero(atom));
+    function.sizes.guards.iter_mut().for_each(pin);
+    for ty in &mut function.types {
+        match ty {
+            Type::Size(size) => pin(size),
+            Type::Tensor(tensor) => {
+                let tensor = Arc::make_mut(tensor);
+                let layout = tensor.layout.iter_mut().flat_map(|own| own.strides.iter_mut().chain([&mut own.offset]));
+                tensor.shape.iter_mut().chain(layout).for_each(pin);
+            }
+            _ => {}
+        }
+    }
     for op in &mut function.body.ops {
-        let OpKind::Aten(call) = &mut op.kind else { continue };
-        let Call { args, keywords, .. } = Arc::make_mut(call);
-        let attrs = args.iter_mut().chain(keywords.iter_mut().map(|(_, attr)| attr));
-        attrs.filter(|attr| matches!(attr, Attr::Device(_))).for_each(|attr| *attr = Attr::Device(device));
+        let mut attrs = attrs_of(op);
+        while let Some(attr) = attrs.pop() {
+            match attr {
+                Attr::Int(size) => pin(size),
+                Attr::List(items) => attrs.extend(items),
+                _ => {}
+            }
+        }
     }
     function
+}
+
+/// The arguments of an aten op.
+fn attrs_of(op: &mut Op) -> Vec<&mut Attr> {
+    let OpKind::Aten(call) = &mut op.kind else { return Vec::new() };
+    let Call { args, keywords, .. } = Arc::make_mut(call);
+    args.iter_mut().chain(keywords.iter_mut().map(|(_, attr)| attr)).collect()
 }

@@ -42,11 +42,11 @@ fn store(function: &mut Function, value: Value, name: &str, tensor: &Tensor, tra
         function.types[value.index()] = ty.with_layout(Layout::in_order(&shape, &[1, 0])).into();
         let [shape, strides] = [tensor.shape(), tensor.strides()].map(|sizes| [sizes[1], sizes[0]]);
         let tensor = tensor.as_strided(&shape, &strides, 0).map_err(|error| Error::invalid(error.to_string()))?;
-        return Ok(Weight { param, name: format!("{name}.T"), tensor });
+        return Ok(Weight { param, name: format!("{name}.T"), tensor, is_updated: false });
     }
     ensure!(**ty == ty.contiguous() || !addresses_memory(function), "`as_strided` needs `{name}` to be contiguous");
     function.types[value.index()] = ty.contiguous().into();
-    Ok(Weight { param, name: name.into(), tensor: tensor.clone() })
+    Ok(Weight { param, name: name.into(), tensor: tensor.clone(), is_updated: false })
 }
 
 /// Whether some op's meaning depends on the strides of its operand.

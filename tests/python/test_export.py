@@ -79,7 +79,7 @@ def test_one_file_serves_every_size_class(saved, device):
     program = saved(statistics, (torch.randn(8, 32, device=device),), dims)
     for shape in [(1, 1), (8, 32), (3, 64), (33, 65), (1, 199), (700, 3), (5000, 200)]:
         check(program, statistics, torch.randn(shape, device=device))
-    with pytest.raises(primfuse.Error, match="exported for width from 1 to 200, but was given rows = 2, width = 201"):
+    with pytest.raises(primfuse.Error, match="exported for width from 0 to 200, but was given rows = 2, width = 201"):
         program(torch.randn(2, 201, device=device))
 
 
@@ -209,6 +209,76 @@ def test_an_extent_may_be_a_multiple_of_a_dimension(saved):
         program(torch.randn(7))
 
 
+def test_extents_that_depend_on_each_other(saved):
+    def both(x, y):
+        return x.view(-1, 2).sum(1) + y[1:]
+
+    n = Dim("n", max=40)
+    for dims in (({0: 2 * n}, {0: n + 1}), ({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC})):
+        program = saved(both, (torch.randn(8), torch.randn(5)), dims)
+        for count in (2, 3, 40):
+            check(program, both, torch.randn(2 * count), torch.randn(count + 1))
+        with pytest.raises(primfuse.Error, match=r"must be|exported for"):
+            program(torch.randn(8), torch.randn(6))
+
+
+def test_dynamic_extents_that_must_be_equal(saved):
+    def joined(x, y):
+        return x + y, torch.cat([x, y], 1)
+
+    program = saved(joined, (torch.randn(5, 3), torch.randn(5, 3)), ({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}))
+    for count in (1, 300):
+        check(program, joined, torch.randn(count, 3), torch.randn(count, 3))
+    with pytest.raises(primfuse.Error, match=r"must be|exported for"):
+        program(torch.randn(4, 3), torch.randn(6, 3))
+
+
+def test_results_with_named_fields(saved):
+    def extremes(x):
+        return x.max(-1), {"best": x.topk(2)}
+
+    x = torch.randn(4, 9)
+    got, want = saved(extremes, (x,))(x), extremes(x)
+    torch.testing.assert_close(got, want)
+    assert (type(got[0]), type(got[1]["best"])) == (type(want[0]), type(want[1]["best"]))
+
+
+def test_a_size_of_zero_is_served_where_the_module_takes_it(saved, device):
+    def pooled(x):
+        return (x @ x.new_ones(32, 40)).softmax(1), x.sum(0), x.mean(0)
+
+    program = saved(pooled, (torch.randn(4, 32, device=device),), ({0: Dim("n", min=0, max=99)},))
+    for count in (0, 1, 50):
+        check(program, pooled, torch.randn(count, 32, device=device))
+    assert "range: n from 1 to 99" in str(saved(lambda x: x.amax(0), (torch.ones(4),), ({0: Dim("n", max=99)},)))
+    with pytest.warns(UserWarning, match="will not take n = 0, where the module differs"):
+        saved(lambda x: x.sum() + (1 if x.shape[0] else 2), (torch.ones(4),), ({0: Dim("n", max=99)},))
+
+
+@pytest.mark.parametrize(("factor", "mode"), [(2.0, "nearest"), (1.5, "bilinear"), (0.5, "bicubic"), (1.3, "bilinear")])
+def test_resizing_a_dynamic_size_by_a_float(saved, device, factor, mode):
+    def resize(x):
+        return F.interpolate(x, scale_factor=factor, mode=mode)
+
+    side = Dim.DYNAMIC(min=4, max=64)
+    program = saved(resize, (torch.randn(1, 2, 16, 12, device=device),), ({2: side, 3: side},))
+    for sides in ((16, 12), (5, 64), (30, 7)):
+        check(program, resize, torch.randn(1, 2, *sides, device=device))
+
+
+def test_a_factor_that_no_fraction_matches_is_refused(saved):
+    with pytest.raises(primfuse.UnsupportedError, match=r"90 \* 0.7 rounds to 62 .* write `size \* 7 // 10`"):
+        saved(lambda x: F.interpolate(x, scale_factor=0.7), (torch.ones(1, 1, 9),), ({2: Dim.DYNAMIC(max=99)},))
+
+
+def test_large_weights_are_mapped_and_outlive_a_new_export(saved, tmp_path):
+    module, x = torch.nn.Linear(2100, 2100), torch.randn(40, 2100)
+    program = saved(module, (x,))
+    assert str(tmp_path / "model.pfx") in Path("/proc/self/maps").read_text()
+    saved(torch.neg, (x,))
+    check(program, module, x)
+
+
 def test_a_size_of_one_is_served_only_where_the_trace_holds(saved):
     def branch(x):
         return x + 1 if x.shape[0] == 1 else x - 1
@@ -226,20 +296,18 @@ def test_a_size_of_one_is_served_only_where_the_trace_holds(saved):
 
 def test_a_fault_names_its_line(saved):
     program = saved(lambda table, ids: F.embedding(ids, table), (torch.randn(5, 3), torch.tensor([1, 2])))
-    with pytest.raises(IndexError, match=r"test_export.py:\d+: index out of range"):
+    with pytest.raises(IndexError, match=r"exporting.py:\d+: index out of range"):
         program(torch.randn(5, 3), torch.tensor([1, 5]))
 
 
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (Function(lambda x: x.repeat(1, 50).sort().values), r"test_export.py:\d+ .*cannot export `aten.sort"),
-        (Function(lambda x: x.nonzero()), r"test_export.py:\d+ .*cannot export `aten.nonzero"),
+        (Function(lambda x: x.repeat(1, 50).sort().values), r"exporting.py:\d+ .*cannot export `aten.sort"),
+        (Function(lambda x: x.nonzero()), r"exporting.py:\d+ .*cannot export `aten.nonzero"),
         (Function(lambda x: x.add_(1)), "cannot export a module that updates `args_0`"),
-        (torch.nn.BatchNorm1d(4), "updates `running_mean`; is it in eval"),
-        (torch.nn.Dropout(), "cannot export random numbers"),
     ],
-    ids=["opaque", "data-dependent", "update", "statistics", "random"],
+    ids=["opaque", "data-dependent", "update"],
 )
 def test_refusals_name_their_cause_and_keep_the_old_file(tmp_path, module, message):
     path = tmp_path / "model.pfx"

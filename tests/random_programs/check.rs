@@ -53,9 +53,10 @@ impl Subject {
 
     fn target(self, seed: u64) -> Target {
         match self.0 {
-            Stage::Simulator if seed.is_multiple_of(4) => {
-                Target::Gpu(GpuTarget { multiprocessors: 2, ..GpuTarget::typical(80) })
-            }
+            Stage::Simulator if seed.is_multiple_of(4) => Target::Gpu(GpuTarget {
+                multiprocessors: 2,
+                ..GpuTarget::typical(if seed.is_multiple_of(8) { 75 } else { 80 })
+            }),
             Stage::Simulator => Target::Gpu(GpuTarget::default()),
             _ => Target::Cpu(CpuTarget { vector_bytes: CpuTarget::host().vector_bytes.min(16 << (seed % 3)) }),
         }

@@ -28,13 +28,15 @@ pub(super) fn shift<'b>(op: ScalarOp, x: Val<'b>, count: Operand<'b>) -> Val<'b>
 }
 
 /// `x` as `dtype`, by way of `f32` where either is a 16-bit float.
-pub(super) fn convert(x: Val, dtype: DType, on_gpu: bool) -> Val {
+pub(super) fn convert(x: Val, dtype: DType, converts_bf16: bool) -> Val {
     match (x.dtype(), dtype) {
         (from, to) if from == to => x,
-        (DType::BF16, DType::F32) if !on_gpu => (x.bitcast(DType::I16).to(DType::I32) << 16).bitcast(DType::F32),
-        (DType::F32, DType::BF16) if !on_gpu => round_to_bf16(x),
+        (DType::BF16, DType::F32) if !converts_bf16 => (x.bitcast(DType::I16).to(DType::I32) << 16).bitcast(DType::F32),
+        (DType::F32, DType::BF16) if !converts_bf16 => round_to_bf16(x),
         (DType::F32, _) | (_, DType::F32) => x.to(dtype),
-        (from, to) if from.is_half() || to.is_half() => convert(convert(x, DType::F32, on_gpu), to, on_gpu),
+        (from, to) if from.is_half() || to.is_half() => {
+            convert(convert(x, DType::F32, converts_bf16), to, converts_bf16)
+        }
         _ => x.to(dtype),
     }
 }

@@ -41,6 +41,7 @@ struct Legalizer<'b> {
     on_gpu: bool,
     /// Whether the machine has instructions that convert 8-bit floats.
     converts_float8: bool,
+    converts_bf16: bool,
     rewritten: Vec<Option<Operand<'b>>>,
 }
 
@@ -49,8 +50,9 @@ pub(crate) fn legalize(kernel: &Function, target: &Target) -> Result<Function> {
     let builder = Builder::new(kernel);
     let on_gpu = matches!(target, Target::Gpu(_));
     let converts_float8 = matches!(target, Target::Gpu(gpu) if gpu.sm >= 89);
+    let converts_bf16 = matches!(target, Target::Gpu(gpu) if gpu.has_ampere_instructions());
     let rewritten = vec![None; kernel.types.len()];
-    let mut legalizer = Legalizer { builder: &builder, kernel, on_gpu, converts_float8, rewritten };
+    let mut legalizer = Legalizer { builder: &builder, kernel, on_gpu, converts_float8, converts_bf16, rewritten };
     let params: Vec<Val> =
         kernel.body.params.iter().map(|&param| builder.param("", kernel.ty(param).clone())).collect();
     legalizer.block(&kernel.body, &params)?;
@@ -183,7 +185,7 @@ impl<'b> Legalizer<'b> {
             (from, to) if from.is_float8() => self.convert(float8::widen(x.val, self.converts_float8).into(), to),
             (DType::F32, to) if to.is_float8() => float8::narrow(x, to, self.converts_float8),
             (_, to) if to.is_float8() => self.convert(self.convert(x, DType::F32).into(), to),
-            _ => arithmetic::convert(x.val, dtype, self.on_gpu),
+            _ => arithmetic::convert(x.val, dtype, self.converts_bf16),
         }
     }
 

@@ -39,7 +39,7 @@ enum AtomicOp {
 struct Gpu<'a, 'c> {
     mlir: &'a MlirBuilder<'c>,
     entry_name: &'a str,
-    sm: u32,
+    target: &'a GpuTarget,
     grid: Grid,
     uses_warp_groups: bool,
     shared_alignment: usize,
@@ -63,9 +63,9 @@ fn build_symbols(mlir: &MlirBuilder, locator: Locator, entry: &Entry, target: &G
         let params = [body::argument_types(kernel, GLOBAL), vec![Ty::I32]].concat();
         let (uses_warp_groups, shared_alignment) = (kernel.uses_warp_groups(), kernel.shared_alignment());
         ensure!(!uses_warp_groups || target.has_warp_groups, "`kernel.group_mma` needs sm_90a, not sm_{}", target.sm);
-        let (entry_name, sm) = (&*entry.name, target.sm);
+        let entry_name = &*entry.name;
         let backend =
-            |_: &[Reg]| Gpu { mlir, entry_name, sm, grid, uses_warp_groups, shared_alignment, shared_bytes: 0 };
+            |_: &[Reg]| Gpu { mlir, entry_name, target, grid, uses_warp_groups, shared_alignment, shared_bytes: 0 };
         let gpu = body::build_function(mlir, locator, kernel, number, &params, backend)?;
         shared_bytes = gpu.shared_bytes.max(shared_bytes);
     }
@@ -240,12 +240,15 @@ impl Backend for Gpu<'_, '_> {
     }
 
     fn copy_async(&self, to: Access, from: Access) -> Result<()> {
+        ensure!(self.target.has_ampere_instructions(), "`kernel.copy_async` needs sm_80, not sm_{}", self.target.sm);
         gpu_memory::copy_async(self.mlir, to, from);
         Ok(())
     }
 
     fn await_copies(&self) {
-        inline_ptx(self.mlir, "cp.async.wait_all;", "~{memory}", &[]).flag("has_side_effects", true).effect();
+        if self.target.has_ampere_instructions() {
+            inline_ptx(self.mlir, "cp.async.wait_all;", "~{memory}", &[]).flag("has_side_effects", true).effect();
+        }
     }
 
     /// Other warps hide a GPU's latency.
@@ -253,7 +256,7 @@ impl Backend for Gpu<'_, '_> {
 
     fn atomic(&self, access: Access, x: Reg, combine: Combine, dtype: DType) -> Result<()> {
         let (mlir, lanes) = (self.mlir, self.mlir.split(x));
-        if lanes.len() > 1 && self.sm < 90 {
+        if lanes.len() > 1 && self.target.sm < 90 {
             return lanes.into_iter().zip(0..).try_for_each(|(lane, offset)| {
                 let index = mlir.uniform("arith.addi", &[access.index, mlir.constant(access.index.ty, offset)]);
                 self.atomic(Access { index, ..access }, lane, combine, dtype)
@@ -305,6 +308,7 @@ impl Backend for Gpu<'_, '_> {
 
     /// Inline PTX with side effects, which LLVM cannot sink into a branch that only some of the warp takes.
     fn mma(&self, a: Reg, b: Reg, c: Reg, dtype: DType) -> Result<Reg> {
+        ensure!(self.target.has_ampere_instructions(), "`kernel.mma` needs sm_80, not sm_{}", self.target.sm);
         let mlir = self.mlir;
         let registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}";
         let (depth, factor) = if dtype == DType::F32 { (8, "tf32".into()) } else { (16, dtype.to_string()) };
@@ -319,7 +323,7 @@ impl Backend for Gpu<'_, '_> {
     }
 
     fn await_previous(&self) -> Result<()> {
-        ensure!(self.sm >= 90, "`kernel.await` needs sm_90, not sm_{}", self.sm);
+        ensure!(self.target.sm >= 90, "`kernel.await` needs sm_90, not sm_{}", self.target.sm);
         for ptx in ["griddepcontrol.wait;", "griddepcontrol.launch_dependents;"] {
             inline_ptx(self.mlir, ptx, "~{memory}", &[]).flag("has_side_effects", true).effect();
         }
@@ -373,7 +377,9 @@ impl Backend for Gpu<'_, '_> {
         let name = match op {
             ScalarOp::Convert if to.is_float8() => return Some(gpu_float8::narrow(self.mlir, x, to.float8()?, approx)),
             ScalarOp::Convert if from.is_float8() => return Some(gpu_float8::widen(self.mlir, x, from.float8()?)),
-            ScalarOp::Convert if to.is_half() => return Some(self.narrow(x, to)),
+            ScalarOp::Convert if to.is_half() && self.target.has_ampere_instructions() => {
+                return Some(self.narrow(x, to));
+            }
             ScalarOp::Convert if from == DType::BF16 => return Some(self.widen_bf16(x)),
             ScalarOp::Div if approx => "llvm.nvvm.rcp.approx.ftz.f",
             ScalarOp::Sqrt if approx => "llvm.nvvm.sqrt.approx.ftz.f",

@@ -131,7 +131,7 @@ fn what_a_target_cannot_run_is_an_error_with_a_location() {
         refusal("threads = 32, cluster = 2", "", &gpu(80)),
         "test.mlir:1:1: error: clusters need sm_90, not sm_80"
     );
-    assert_eq!(refusal("threads = 32, cluster = 1", "", &gpu(75)), "error: sm_75 is older than sm_80");
+    assert_eq!(refusal("threads = 32, cluster = 1", "", &gpu(70)), "error: sm_70 is older than sm_75");
     assert_eq!(
         refusal("threads = 32, cluster = 1", hoard, &gpu(90)),
         "test.mlir:1:1: error: sm_90 has less than 240000 bytes of shared memory for a block"

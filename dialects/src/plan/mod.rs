@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::product::{Factor, Product, ProductCall};
 pub use self::sizes::{Size, SizeId, SizeTable};
-pub use self::step::{Invocation, Launch, Pointer, Reference, Region, Step};
+pub use self::step::{Body, Invocation, Launch, Pointer, Reference, Region, Step};
 use crate::{Call, Device, Entry, Expr, Location, Symbol, Target, TensorType};
 
 /// A position in [`Plan::slots`].

@@ -26,6 +26,8 @@ pub enum Step {
     Launch(Launch),
     /// Multiplies matrices, with the runtime's own library.
     Product(Box<Product>),
+    /// Runs other steps if a condition holds, or while it does.
+    Body(Body),
     /// Has the host run this one of [`Plan::calls`](super::Plan::calls).
     Call(usize),
     /// Reads one element of host memory into a symbol.
@@ -41,6 +43,17 @@ pub enum Step {
     },
     /// Lets go of the slot's object, after its last use.
     Free(SlotId),
+}
+
+/// The steps of a branch or a loop.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Body {
+    /// The boolean that says whether they run.
+    pub flag: Pointer,
+    /// Whether it is read again after each run.
+    pub repeats: bool,
+    /// What to do, in order.
+    pub steps: Vec<Step>,
 }
 
 /// Independent kernels that run together: one parallel region on a CPU, and one entry on a GPU.
@@ -91,6 +104,8 @@ pub enum Region {
     Output(usize),
     /// The weight at this position.
     Weight(usize),
+    /// The tensor at this position among those that last from call to call.
+    State(usize),
     /// The one block that holds all temporaries.
     Scratch,
 }
@@ -110,24 +125,36 @@ pub enum Reference<'s> {
     Pointer(&'s mut Pointer),
     /// To a size.
     Size(&'s mut SizeId),
+    /// To one of the entries.
+    Entry(&'s mut usize),
 }
 
 impl Step {
     /// Whether it computes, where the others only keep the books.
     pub fn is_work(&self) -> bool {
-        matches!(self, Self::Launch(_) | Self::Product(_) | Self::Call(_))
+        matches!(self, Self::Launch(_) | Self::Product(_) | Self::Body(_) | Self::Call(_))
     }
 
-    /// Every slot, pointer and size that it names. Checks and rewrites go through this, and so need not know each
+    /// How many steps pass `test`, of this one and those inside it.
+    pub fn count(&self, test: fn(&Self) -> bool) -> usize {
+        let inner = if let Self::Body(body) = self { &body.steps[..] } else { &[] };
+        usize::from(test(self)) + inner.iter().map(|step| step.count(test)).sum::<usize>()
+    }
+
+    /// Every slot, pointer, size and entry that it names. Checks and rewrites go through this, and so need not know each
     /// kind of step.
     pub fn references(&mut self) -> Vec<Reference<'_>> {
-        use Reference::{Pointer, Size, Slot};
+        use Reference::{Entry, Pointer, Size, Slot};
         match self {
             Self::Allocate(slot) | Self::Size(slot) | Self::Free(slot) => vec![Slot(slot)],
             Self::View { slot, base, offset } => vec![Slot(slot), Slot(base), Size(offset)],
             Self::Launch(Launch { invocations, elements, location: _ }) => {
-                let each = invocations.iter_mut().flat_map(|Invocation { blocks, pointers, sizes, .. }| {
-                    pointers.iter_mut().map(Pointer).chain(sizes.iter_mut().chain([blocks]).map(Size))
+                let each = invocations.iter_mut().flat_map(|Invocation { entry, blocks, pointers, sizes, .. }| {
+                    pointers
+                        .iter_mut()
+                        .map(Pointer)
+                        .chain(sizes.iter_mut().chain([blocks]).map(Size))
+                        .chain([Entry(entry)])
                 });
                 each.chain([Size(elements)]).collect()
             }
@@ -137,6 +164,9 @@ impl Step {
                     [batch, rows, columns, depth].into_iter().chain(&mut left.strides).chain(&mut right.strides);
                 let pointers = [&mut left.start, &mut right.start, result].into_iter().chain(bias);
                 pointers.map(Pointer).chain(sizes.map(Size)).collect()
+            }
+            Self::Body(Body { flag, steps, .. }) => {
+                steps.iter_mut().flat_map(Self::references).chain([Pointer(flag)]).collect()
             }
             Self::Call(_) => Vec::new(),
             Self::Capture { from, guards, .. } => guards.iter_mut().map(Size).chain([Pointer(from)]).collect(),
@@ -151,7 +181,7 @@ impl Step {
         let slot = |reference| match reference {
             Reference::Slot(slot) => Some(*slot),
             Reference::Pointer(pointer) => pointer.region.slot(),
-            Reference::Size(_) => None,
+            Reference::Size(_) | Reference::Entry(_) => None,
         };
         self.clone().references().into_iter().filter_map(slot).collect()
     }

@@ -24,7 +24,7 @@ pub(super) fn inline_prologues(graph: &mut Graph, targets: &Targets) {
 fn inlined(graph: &mut Graph, targets: &Targets, producer: UnitId) -> Option<Vec<(UnitId, Group)>> {
     let Work::Group(group, device) = &graph.units[producer].work else { return None };
     let Target::Gpu(gpu) = targets.of(*device) else { return None };
-    let readers = private_readers(graph, producer)?;
+    let readers = private_readers(graph, producer).filter(|_| gpu.has_ampere_instructions())?;
     let is_product = |&reader: &UnitId| graph.group(reader).is_some_and(Group::has_dots);
     if !readers.iter().all(is_product) || group.has_dots() || group.has_scan() {
         return None;

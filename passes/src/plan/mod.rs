@@ -1,5 +1,6 @@
 //! From a scheduled module to the [`Plan`] that the runtime walks, and from one plan to another.
 
+mod bodies;
 mod launch;
 mod lifetimes;
 mod products;
@@ -11,15 +12,16 @@ mod temporaries;
 use std::ops::Range;
 use std::sync::Arc;
 
-use primfuse_dialects::plan::{Buffer, Input, OpaqueCall, Pointer, Region, Slot, SlotId, Step};
+use primfuse_dialects::plan::{Buffer, Input, OpaqueCall, Pointer, Region, SizeTable, Slot, SlotId, Step};
 use primfuse_dialects::{
-    Attr, Call, Error, Expr, Function, HostOp, Layout, Module, Op, OpKind, Plan, Prim, Result, Targets, TensorType,
-    Type, Value, interrupt,
+    Attr, Call, DType, Device, Error, Expr, Function, HostOp, Layout, Module, Op, OpKind, Plan, Prim, Result, Targets,
+    TensorType, Type, Value, interrupt,
 };
 
+pub use self::bodies::{BodyOperand, place_bodies};
 use self::launch::Entries;
 pub use self::products::{take_products, take_suitable_products};
-pub use self::standalone::{check_standalone, standalone};
+pub use self::standalone::{is_seed, standalone};
 use self::symbols::Solver;
 pub use self::temporaries::gather_temporaries;
 
@@ -213,6 +215,21 @@ fn buffer(plan: &Plan, slot: SlotId) -> Result<&Buffer> {
         Slot::Tensor(buffer) => Ok(buffer),
         _ => Err(Error::invalid("expected a tensor")),
     }
+}
+
+/// Adds a slot for so many bytes.
+fn add_block(plan: &mut Plan, sizes: &mut SizeTable, bytes: Expr, device: Device) -> Result<SlotId> {
+    let (zero, one, length) = (sizes.id(&Expr::ZERO)?, sizes.id(&Expr::ONE)?, sizes.id(&bytes)?);
+    plan.slots.push(Slot::Tensor(Buffer {
+        ty: TensorType::new(DType::U8, vec![bytes], device).contiguous().into(),
+        shape: vec![length],
+        strides: vec![one],
+        reach: zero..length,
+        overreaches: false,
+        addressed: true,
+        alignment: 1,
+    }));
+    Ok(plan.slots.len() - 1)
 }
 
 fn is_row_major(ty: &TensorType) -> bool {

@@ -1,39 +1,41 @@
 //! Rewriting a plan so that it needs no host's objects, and can be saved.
 //!
 //! Products become steps, and each tensor becomes a fixed place in memory that the caller lends: an input, a weight,
-//! an output, or the scratch block.
+//! the state, an output, or the scratch block.
 
 use std::path::Path;
 
-use primfuse_dialects::plan::{Binding, Buffer, ProductCall, Reference, Region, SizeId, SizeTable, Slot, SlotId, Step};
-use primfuse_dialects::{Error, Expr, Location, Plan, Result, Sizes, Symbol};
+use primfuse_dialects::plan::{Binding, Buffer, OpaqueCall, Reference, Region, SizeId, SizeTable, Slot, SlotId, Step};
+use primfuse_dialects::{Attr, Call, Error, Expr, Location, Plan, Result, Sizes, Symbol};
 
 use super::scratch::{self, Request};
 use super::{buffer, is_row_major, take_products};
 
-/// Refuses a plan that needs more than generated kernels and matrix products, or that changes its inputs.
-pub fn check_standalone(plan: &Plan) -> Result<()> {
-    if let Some(opaque) = plan.calls.iter().find(|opaque| ProductCall::recognize(&opaque.call).is_none()) {
-        let refusal = match &*opaque.call.name {
-            // Every random op, dropout too, starts by drawing a seed.
-            "aten.randint.low" => "cannot export random numbers, which need PyTorch's generator".into(),
-            name => format!("cannot export `{name}`: only PyTorch can run it"),
-        };
-        return Err(Error::unsupported(refusal).at(&opaque.location));
-    }
-    match plan.inputs.iter().find(|input| input.written) {
-        Some(input) => Err(Error::unsupported(format!("cannot export a program that updates `{}`", input.name))),
-        None => Ok(()),
-    }
+/// Whether the call draws the seed that all of a program's random numbers come from.
+pub fn is_seed(call: &Call) -> bool {
+    let [Attr::Int(low), Attr::Int(high), Attr::List(shape)] = &call.args[..] else { return false };
+    &*call.name == "aten.randint.low" && *low == i64::MIN && *high == i64::MAX && shape.is_empty()
 }
 
-/// The plan that does what `plan` does in lent memory. Its parameters lie in `params`, and the caller gives the values
-/// of `symbols`.
-pub fn standalone(plan: Plan, params: &[Region], symbols: &[(Symbol, i64)]) -> Result<Plan> {
-    check_standalone(&plan)?;
+/// The plan that does what `plan` does in lent memory. Its parameters lie in `params`, its seed in `seed`, and the
+/// caller gives the values of `symbols`. It may need only generated kernels, matrix products and placed bodies.
+pub fn standalone(plan: Plan, params: &[Region], seed: Option<Region>, symbols: &[(Symbol, i64)]) -> Result<Plan> {
     let plan = take_products(plan)?;
     let mut places: Vec<_> = params.iter().map(|&region| Some((region, Expr::ZERO))).collect();
     places.resize(plan.slots.len(), None);
+    for step in &plan.steps {
+        let Step::Call(index) = *step else { continue };
+        let OpaqueCall { call, results, location, .. } = &plan.calls[index];
+        let refusal = match (is_seed(call), seed) {
+            (true, Some(region)) => {
+                places[results[0]] = Some((region, Expr::ZERO));
+                continue;
+            }
+            (true, None) => "cannot export random numbers inside a branch or a loop: draw them before it".into(),
+            (false, _) => format!("cannot export `{}`: only PyTorch can run it; do that outside the module", call.name),
+        };
+        return Err(Error::unsupported(refusal).at(location));
+    }
     let mut placer = Placer { plan: &plan, sizes: SizeTable::new(symbols), places };
     // First, so that choosing among variants evaluates only the start of each table.
     let binding = Binding { solutions: Vec::new(), guards: placer.ids(&plan.binding.guards)? };
@@ -42,7 +44,7 @@ pub fn standalone(plan: Plan, params: &[Region], symbols: &[(Symbol, i64)]) -> R
     let mut steps = Vec::new();
     for step in &plan.steps {
         match step {
-            Step::Allocate(_) | Step::View { .. } | Step::Size(_) | Step::Free(_) => {}
+            Step::Allocate(_) | Step::View { .. } | Step::Size(_) | Step::Call(_) | Step::Free(_) => {}
             Step::Capture { .. } => return Err(Error::unsupported("cannot export a program on two devices")),
             _ => steps.push(placer.relocated(step.clone())?),
         }
@@ -115,6 +117,7 @@ impl Placer<'_> {
                     pointer.offset = self.sizes.id(&(start + self.plan.expr(pointer.offset)))?;
                     pointer.region = *region;
                 }
+                Reference::Entry(_) => {}
                 Reference::Slot(_) => return Err(misplaced()),
             }
         }
@@ -127,6 +130,7 @@ impl Placer<'_> {
     /// What must not be negative for every view to lie inside its tensor, where the compiler could not prove it.
     fn bounds(&mut self) -> Result<Vec<SizeId>> {
         let (plan, mut slacks) = (self.plan, Vec::new());
+        slacks.extend(plan.bounds.iter().map(|&slack| plan.expr(slack)));
         for (slot, place) in plan.slots.iter().zip(&self.places) {
             if let (Slot::Tensor(buffer @ Buffer { overreaches: true, .. }), Some((region, _))) = (slot, place) {
                 slacks.push(plan.expr(buffer.reach.start));

@@ -5,12 +5,12 @@
 
 use std::collections::BTreeMap;
 
-use primfuse_dialects::plan::{Buffer, Reference, Region, SizeTable, Slot, SlotId, Step};
-use primfuse_dialects::{Atom, DType, Device, Expr, Plan, Result, Sizes, TensorType};
+use primfuse_dialects::plan::{Reference, Region, SizeTable, SlotId, Step};
+use primfuse_dialects::{Atom, Device, Expr, Plan, Result, Sizes};
 use rustc_hash::FxHashMap;
 
 use super::scratch::{self, Request};
-use super::{buffer, lifetimes};
+use super::{add_block, buffer, lifetimes};
 
 /// A GPU moves a tensor of this size in about the time that its host takes to allocate and free it.
 const MAX_MEMBER_BYTES: i64 = 8 << 20;
@@ -25,17 +25,8 @@ pub fn gather_temporaries(mut plan: Plan) -> Result<Plan> {
     let mut places = FxHashMap::default();
     for (device, members) in temporaries(&plan)? {
         let Some(Block { members, bytes }) = Block::of(members, &example) else { continue };
-        places.extend(members.into_iter().map(|(slot, offset)| (slot, (plan.slots.len(), offset))));
-        let [zero, one, length] = [&Expr::ZERO, &Expr::ONE, &bytes].map(|size| sizes.id(size));
-        plan.slots.push(Slot::Tensor(Buffer {
-            ty: TensorType::new(DType::U8, vec![bytes], device).contiguous().into(),
-            shape: vec![length.clone()?],
-            strides: vec![one?],
-            reach: zero?..length?,
-            overreaches: false,
-            addressed: true,
-            alignment: 1,
-        }));
+        let block = add_block(&mut plan, &mut sizes, bytes, device)?;
+        places.extend(members.into_iter().map(|(slot, offset)| (slot, (block, offset))));
     }
     if places.is_empty() {
         return Ok(plan);
@@ -51,7 +42,7 @@ pub fn gather_temporaries(mut plan: Plan) -> Result<Plan> {
                         pointer.region = Region::Slot(*block);
                     }
                 }
-                Reference::Size(_) => {}
+                Reference::Size(_) | Reference::Entry(_) => {}
             }
         }
         match step {

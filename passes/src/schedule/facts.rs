@@ -44,6 +44,10 @@ impl<'a> Facts<'a> {
         Self { function, members, program, largest, target, alignments, launch_factor: 1.0 }
     }
 
+    pub fn has_ampere_instructions(&self) -> bool {
+        matches!(self.target, Target::Gpu(gpu) if gpu.has_ampere_instructions())
+    }
+
     pub fn is_gpu(&self) -> bool {
         matches!(self.target, Target::Gpu(_))
     }

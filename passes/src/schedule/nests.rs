@@ -122,7 +122,7 @@ fn fits_on_chip(group: &Group, nest: &Nest, gpu: &GpuTarget, [rows, columns]: [i
 }
 
 fn warp_tiles(group: &Group, nest: &Nest, facts: &Facts, gpu: &GpuTarget) -> Option<(NestTiles, i64, i64)> {
-    can_multiply(Multiplier::Warps, group, nest).then_some(())?;
+    (gpu.has_ampere_instructions() && can_multiply(Multiplier::Warps, group, nest)).then_some(())?;
     let (threads, of_rows) = (WARPS * WARP, nest.row_factors());
     let registers = |[rows, columns]: [i64; 2], holds_rows: bool| {
         let point =

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -13,18 +14,32 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .. import _primfuse
 from .._errors import Error, UnsupportedError
 from .._graphs import dataflow
-from .._graphs.description import Graph, describe
+from .._graphs.description import Graph
 from .._options import Settings
 from .._rewrites.composites import as_in_eager
 from .._rewrites.decompositions import long_tail
-from .._rewrites.flex import write_out_flex
-from .._torch.operators import is_composite, operator_name
+from .._torch.operators import is_composite
+from .._torch.tensors import is_addressable
 from .._torch.trees import tree_flatten, tree_map_only
+from .aliases import aliases_following_buffers
+from .control import take_bodies
 from .dimensions import Dimensions
 from .saved import Nesting
+from .updates import write_back
 
 # These stay whole, for refs that need no library beyond a bare matrix product.
 _PRODUCTS = ("aten.linear", "aten.addmm", "aten.baddbmm", "aten.scaled_dot_product_attention")
+
+
+class Module(NamedTuple):
+    """What the extension makes a file of."""
+
+    graph: Graph
+    bodies: list[Graph]
+    weights: list[tuple[str, torch.Tensor]]
+    maxima: dict[str, int]
+    may_be_zero: list[str]
+    note: str
 
 
 def export(
@@ -41,7 +56,8 @@ def export(
 
     `dynamic_shapes` is as for `torch.export.export`. `target` names one or more machines, which need not be present:
     `"cpu"`, an instruction set such as `"x86-64-v3"`, or a GPU such as `"sm_90"`. By default it is the device of the
-    tensors. An op that cannot run without PyTorch raises `UnsupportedError`.
+    tensors. The buffers that the module updates become the program's state, and start as they are now. An op that cannot
+    run without PyTorch raises `UnsupportedError`.
     """
     if not isinstance(module, torch.nn.Module) or not isinstance(args, tuple):
         raise Error("export takes a torch.nn.Module and a tuple of its arguments")
@@ -52,22 +68,29 @@ def export(
     args, kwargs = tree_map_only(
         torch.Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), (args, kwargs)
     )
-    with as_in_eager():
+    with as_in_eager(), aliases_following_buffers(module):
         program = _trace(module, args, kwargs, dynamic_shapes)
-    write_out_flex(program.graph_module, strict=True)
     leaves, arguments = tree_flatten((args, kwargs))
-    nesting = Nesting(arguments, program.call_spec.out_spec, _fixed(leaves), _keep_only_tensors(program))
-    asserted = _take_assertions(program.graph_module.graph)
-    dimensions = Dimensions(module, args, kwargs, program)
-    graph = describe(program.graph_module, dimensions.roots)
-    _refuse_untyped_calls(graph)
-    weights = _name_weights(program, graph)
-    maxima = dimensions.describe(graph, dynamic_shapes, asserted)
+    dimensions = Dimensions(module, args, kwargs, program, dynamic_shapes)
+    results = _keep_only_tensors(program)
+    nesting, weights = Nesting(arguments, program.call_spec.out_spec, _fixed(leaves), results), _weights(program)
+    bodies: list[torch.fx.GraphModule] = []
+    take_bodies(program.graph_module, bodies)
+    graph, *inner = dimensions.describe([program.graph_module, *bodies])
+    for own in (graph, *inner):
+        _refuse_untyped_calls(own)
 
     gpus = [str(x.device) for x in (*leaves, *weights.values()) if isinstance(x, torch.Tensor) and x.is_cuda]
     targets = [target] if isinstance(target, str) else list(target or gpus[:1])
-    stored = [(name, weight.detach().resolve_neg().cpu()) for name, weight in weights.items()]
-    _primfuse.export(graph, stored, maxima, targets, Settings(fast_math=fast_math), nesting.dumps(), path)
+    stored = [(name, weight.detach().resolve_neg().cpu()) for name, weight in _named(program, graph, weights).items()]
+    described = Module(graph, inner, stored, dimensions.maxima, dimensions.may_be_zero, nesting.dumps())
+    try:
+        _primfuse.export(described, targets, Settings(fast_math=fast_math), path)
+    except UnsupportedError as failure:
+        if not any(f"{name} = 0" in str(failure) for name in described.may_be_zero):
+            raise
+        _primfuse.export(described._replace(may_be_zero=[]), targets, Settings(fast_math=fast_math), path)
+        warnings.warn(f"the saved program will not take sizes of 0: {failure}", stacklevel=2)
 
 
 def _trace(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
@@ -88,7 +111,9 @@ def _trace(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any)
             )
             program = program.run_decompositions({target: rule for target, rule in table.items() if not stays(target)})
     except Exception as failure:
-        raise Error(f"torch.export could not trace the module: {failure}") from failure
+        # That is all that PyTorch says of an update of a tensor that it has taken for a constant.
+        advice = "; register each tensor that it updates as a buffer" if "to be GraphModule" in str(failure) else ""
+        raise Error(f"torch.export could not trace the module: {failure}{advice}") from failure
     return program
 
 
@@ -97,53 +122,62 @@ def _fixed(leaves: Sequence[object]) -> list[tuple[int, object]]:
 
 
 def _keep_only_tensors(program: ExportedProgram) -> list[tuple[int, object]]:
-    """Removes the constant inputs and outputs from the graph, and returns the latter."""
-    for spec in program.graph_signature.output_specs:
-        if spec.kind != OutputKind.USER_OUTPUT:
-            raise UnsupportedError(f"cannot export a module that updates `{spec.target}`; is it in eval() mode?")
-    graph = program.graph_module.graph
-    for node in graph.find_nodes(op="placeholder"):
+    """Leaves the graph only tensors as inputs and the user's as outputs, and returns the outputs that were constants."""
+    graph, signature = program.graph_module.graph, program.graph_signature
+    params = graph.find_nodes(op="placeholder")
+    held = {spec.target: node for spec, node in zip(signature.input_specs, params, strict=True)}
+    updates: dict[torch.fx.Node, Any] = {}
+    results = []
+    for spec, result in zip(signature.output_specs, dataflow.results(program.graph_module), strict=True):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            results.append(result)
+        elif spec.kind != OutputKind.USER_INPUT_MUTATION and spec.target and spec.target in held:
+            updates[held[spec.target]] = result
+        else:
+            advice = "return the new value, or keep it in a buffer of the module"
+            raise UnsupportedError(f"cannot export a module that updates `{spec.target}`: {advice}")
+    graph.output_node().args = (tuple(result for result in results if isinstance(result, torch.fx.Node)),)
+    write_back(program.graph_module, updates)
+    for node in params:
         if not isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt):
             node.replace_all_uses_with(node.meta.get("val"))
             graph.erase_node(node)
-    results = dataflow.results(program.graph_module)
-    graph.output_node().args = (tuple(result for result in results if isinstance(result, torch.fx.Node)),)
     return [(position, result) for position, result in enumerate(results) if not isinstance(result, torch.fx.Node)]
-
-
-def _take_assertions(graph: torch.fx.Graph) -> list[torch.SymBool]:
-    """Removes the assertions about sizes and dtypes from the graph, and returns those that a call could break."""
-    asserted = []
-    for node in reversed(list(graph.nodes)):
-        name = operator_name(node.target)
-        if name == "aten._assert_scalar.default" and isinstance(node.args[0], torch.fx.Node):
-            asserted.append(node.args[0].meta["val"])
-        elif name != "aten._assert_tensor_metadata.default":
-            is_condition = node.op == "call_function" and isinstance(node.meta.get("val"), torch.SymBool | bool)
-            if node.users or not is_condition or name is not None:
-                continue
-        graph.erase_node(node)
-    return [fact for fact in asserted if isinstance(fact, torch.SymBool)]
 
 
 def _refuse_untyped_calls(graph: Graph) -> None:
     for call in graph.calls:
         if call.name.startswith("python."):
-            reason = "only Python can run it"
+            reason = "only Python can run it; do that outside the module"
         elif call.results and graph.types[call.results[0]] is None:
-            reason = "its result is not a dense tensor of real numbers whose shape follows from the inputs' shapes"
+            reason = "its result is no dense tensor whose shape follows from the inputs' shapes; use a mask instead"
         else:
             continue
         place = f"{call.source[0]}:{call.source[1]} (node {call.node})" if call.source else f"node {call.node}"
         raise UnsupportedError(f"{place}: error: cannot export `{call.name.removeprefix('python.')}`: {reason}")
 
 
-def _name_weights(program: ExportedProgram, graph: Graph) -> dict[str, torch.Tensor]:
-    """The module's tensors, under names that the graph's parameters take too."""
+def _weights(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    """The module's tensors, by the names of their nodes. The graph reads tied ones through the first."""
     held: dict[str, Any] = {**program.state_dict, **program.constants}
-    specs = program.graph_signature.input_specs
-    names = {spec.arg.name: spec.target for spec in specs if spec.kind != InputKind.USER_INPUT and spec.target}
+    nodes = {node.name: node for node in program.graph_module.graph.find_nodes(op="placeholder")}
+    specs = (spec for spec in program.graph_signature.input_specs if spec.kind != InputKind.USER_INPUT)
+    weights = {spec.arg.name: x for spec in specs if isinstance(x := held.get(spec.target or ""), torch.Tensor)}
+    first: dict[object, torch.fx.Node] = {}
+    for name, x in weights.items():
+        if nodes[name].users and is_addressable(x):
+            same = first.setdefault((x.device, x.data_ptr(), x.dtype, x.shape, x.stride()), nodes[name])
+            if same is not nodes[name]:
+                nodes[name].replace_all_uses_with(same)
+    return weights
+
+
+def _named(program: ExportedProgram, graph: Graph, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The weights under their names in the module, which the graph's parameters take too."""
+    names = {
+        spec.arg.name: spec.target or "" for spec in program.graph_signature.input_specs if spec.arg.name in weights
+    }
     taken = {name for name, _ in graph.params}
     labels = {node: node if name in taken else name for node, name in names.items()}
     graph.params = [(labels.get(name, name), value) for name, value in graph.params]
-    return {labels[node]: held[name] for node, name in names.items() if isinstance(held[name], torch.Tensor)}
+    return {labels[node]: weight for node, weight in weights.items()}

@@ -20,7 +20,7 @@ from .._torch.operators import has_dynamic_results, operator_name, writes_argume
 from .._torch.spelling import NAMES
 from .._torch.tensors import is_addressable, storage_id
 from . import dataflow
-from .sizes import DerivedSizes, Expr, InexpressibleError, Symbols, UnhintedSizes
+from .sizes import DerivedSizes, Expr, InexpressibleError, Respelling, Symbols, UnhintedSizes
 
 # None, a number, a string, a list of these, or a pair that starts with "value", "size", "word" or "device".
 Attr: TypeAlias = Any
@@ -116,13 +116,16 @@ class _PythonCall:
 
 
 def describe(
-    module: fx.GraphModule, roots: Sequence[torch.SymInt] = (), stand_ins: Mapping[fx.Node, StandIn] | None = None
+    module: fx.GraphModule,
+    roots: Sequence[torch.SymInt] = (),
+    stand_ins: Mapping[fx.Node, StandIn] | None = None,
+    respell: Respelling | None = None,
 ) -> Graph:
     """Describes a graph whose nodes have fake values in their `meta`. Its results are flattened.
 
     `roots` are further symbols, which the inputs' shapes are functions of.
     """
-    return _Importer(module, roots, stand_ins or {}).run()
+    return _Importer(module, roots, stand_ins or {}, respell).run()
 
 
 def tensor_type(tensor: torch.Tensor, symbols: Symbols | None = None) -> TensorType | None:
@@ -139,12 +142,16 @@ def tensor_type(tensor: torch.Tensor, symbols: Symbols | None = None) -> TensorT
 
 class _Importer:
     def __init__(
-        self, module: fx.GraphModule, roots: Sequence[torch.SymInt], stand_ins: Mapping[fx.Node, StandIn]
+        self,
+        module: fx.GraphModule,
+        roots: Sequence[torch.SymInt],
+        stand_ins: Mapping[fx.Node, StandIn],
+        respell: Respelling | None,
     ) -> None:
         self.module, self.stand_ins = module, stand_ins
         self.inputs = module.graph.find_nodes(op="placeholder")
         examples = [node.meta.get("val") for node in module.graph.nodes]
-        self.symbols = Symbols([*(node.meta.get("val") for node in self.inputs), *roots], examples)
+        self.symbols = Symbols([*(node.meta.get("val") for node in self.inputs), *roots], examples, respell)
         self.graph = Graph(self.symbols.derived, self.symbols.unhinted)
         self.attrs: dict[fx.Node, Attr] = {}
 
@@ -323,5 +330,5 @@ def source_line(node: fx.Node) -> tuple[str, int] | None:
 def _source(stack_trace: str | None) -> tuple[str, int] | None:
     """The innermost frame that is the user's."""
     frames = [(file, int(line)) for file, line in _FRAME.findall(stack_trace or "")]
-    own = [frame for frame in frames if not frame[0].startswith(_TORCH_SOURCES)] or frames
+    own = [frame for frame in frames if not frame[0].startswith((_TORCH_SOURCES, "<eval_with_key>"))] or frames
     return own[-1] if own else None

@@ -1,6 +1,6 @@
 """PyTorch's symbolic integers, as expressions that the extension reads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +16,9 @@ Expr: TypeAlias = int | str | tuple[Any, ...]
 
 _ASSOCIATIVE = {"Add": "add", "Mul": "mul", "Min": "min", "Max": "max"}
 _DIVISIONS = {"FloorDiv": "div", "CleanDiv": "div", "Mod": "mod", "PythonMod": "mod"}
+
+# Gives an equal expression. The size is any of the same trace.
+Respelling: TypeAlias = Callable[[sympy.Expr, torch.SymInt], sympy.Expr]
 
 # The magnitudes below which a program can compute with an integer, and can be handed one. Python has no limit.
 COMPUTED_LIMIT, PASSED_LIMIT = 2**48, 2**63
@@ -67,12 +70,15 @@ class UnhintedSizes:
 class Symbols:
     """The symbols that a graph's inputs give values to."""
 
-    def __init__(self, examples: Sequence[object] = (), computed: Sequence[object] = ()) -> None:
+    def __init__(
+        self, examples: Sequence[object] = (), computed: Sequence[object] = (), respell: Respelling | None = None
+    ) -> None:
         """`examples` stand for the inputs, and `computed` for all else in the graph."""
         self.declared: dict[str, tuple[int | None, int]] = {}
         """The least value and the hint of each."""
         self.derived = DerivedSizes()
         self.unhinted = UnhintedSizes()
+        self._respell = respell
         self._sources: dict[sympy.Symbol, _Source] = {}
         self._converted: dict[sympy.Expr, Expr] = {}
         for position, example in enumerate(examples):
@@ -92,7 +98,8 @@ class Symbols:
         if expr not in self._converted:
             if not expr.free_symbols <= self._sources.keys() or abs(self._hint(expr)) >= PASSED_LIMIT:
                 raise InexpressibleError
-            self._converted[expr] = self._derive(expr, size) if self._is_wide(expr) else self._convert(expr, size)
+            own = self._respell(expr, size) if self._respell else expr
+            self._converted[expr] = self._derive(own, size) if self._is_wide(own) else self._convert(own, size)
         return self._converted[expr]
 
     def _hint(self, expr: sympy.Expr) -> int:

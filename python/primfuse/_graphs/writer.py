@@ -20,6 +20,10 @@ class Writer:
         given, named = fx.node.map_arg((args, kwargs), example)
         return self._add("call_function", target, args, kwargs, target(*given, **named))
 
+    def in_place(self, target: Any, x: fx.Node, *args: Any) -> fx.Node:
+        """A call that updates `x` and returns it."""
+        return self._add("call_function", target, (x, *args), {}, example(x))
+
     def to(self, x: fx.Node, dtype: torch.dtype) -> fx.Node:
         return x if example(x).dtype == dtype else self(_aten._to_copy.default, x, dtype=dtype)
 

@@ -42,18 +42,24 @@ def _scan(combine: fx.GraphModule, count: int, promised: Sequence[torch.Tensor],
     return [torch.empty_like(like).copy_(result) for result, like in zip(results, promised, strict=True)]
 
 
-def _inline(module: fx.GraphModule, call: fx.Node, body: fx.GraphModule, operands: Sequence[Any]) -> None:
+def copy_body(module: fx.GraphModule, call: fx.Node, body: fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
+    """Writes out `body` before `call`, and returns its results."""
     copies = dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
     with module.graph.inserting_before(call):
         for node in body.graph.nodes:
             if node.op in ("placeholder", "output"):
                 continue
             copy = copies[node] = module.graph.node_copy(node, copies.__getitem__)
-            copy.meta["stack_trace"] = node.meta.get("stack_trace") or call.meta.get("stack_trace")
+            copy.meta["stack_trace"] = "".join(own.meta.get("stack_trace") or "" for own in (call, node))
             if node.op == "get_attr":
                 copy.target = f"_inlined_{copy.name}"
                 setattr(module, copy.target, dataflow.attribute(node))
     results: Any = fx.node.map_arg(dataflow.results(body), copies.__getitem__)  # type: ignore[type-var]
+    return list(results)
+
+
+def _inline(module: fx.GraphModule, call: fx.Node, body: fx.GraphModule, operands: Sequence[Any]) -> None:
+    results: Any = copy_body(module, call, body, operands)
     # A result may be a number.
     items = {item: results[item.args[1]] for item in call.users}
     for user in {user for item in items for user in item.users}:

@@ -3,13 +3,13 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use cudarc::driver::result;
 use primfuse_dialects::DType;
 use rustc_hash::FxHashMap;
 
 use super::Stream;
 use super::blas_algorithm::{Addresses, Algorithm, Handle, Matrices, Problem};
-use super::context::{Context, Describe};
+use super::context::Context;
+use super::driver;
 use crate::matmul::{Factor, Matmul};
 use crate::{Error, Result};
 
@@ -56,7 +56,7 @@ pub(crate) unsafe fn multiply<E: From<Error>>(
     if matmul.depth == 0 {
         let _current = context.enter()?;
         // SAFETY: the caller vouches for the result and the stream.
-        let cleared = unsafe { result::memset_d8_async(matmul.result, 0, matmul.result_bytes(), stream.0.cast()) };
+        let cleared = unsafe { driver::cuMemsetD8Async(matmul.result, 0, matmul.result_bytes(), stream.0.cast()) };
         return Ok(cleared.describe("multiplying matrices")?);
     }
     let Matmul { rows, columns, depth, bias, .. } = *matmul;

@@ -4,12 +4,12 @@ use std::ffi::{CStr, CString, c_void};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cudarc::driver::{DriverError, result, sys};
+use cudarc::driver::sys;
 use primfuse_dialects::{Entry, FunctionKind, TableLayout};
 use smallvec::SmallVec;
 
-use super::context::{Context, Describe, driver_version, outside_capture};
-use super::{Stream, is_capturing};
+use super::context::{Context, driver_version, outside_capture};
+use super::{Stream, driver, is_capturing};
 use crate::{Error, Result};
 
 /// CUDA 12.3, the first whose stream capture can record a launch that overlaps with the one before it.
@@ -78,11 +78,12 @@ impl CudaKernel {
                 is_captured: false.into(),
             };
             // SAFETY: the module has just been loaded in the current context.
-            kernel.function = unsafe { result::module::get_function(module, symbol) }.describe("loading a kernel")?;
+            unsafe { driver::cuModuleGetFunction(&mut kernel.function, module, symbol.as_ptr()) }
+                .describe("loading a kernel")?;
             if shared_bytes > 0 {
                 let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
                 // SAFETY: the function has just been found in a loaded module.
-                unsafe { result::function::set_function_attribute(kernel.function, limit, shared_bytes as i32) }
+                unsafe { driver::cuFuncSetAttribute(kernel.function, limit, shared_bytes as i32) }
                     .describe("reserving shared memory")?;
             }
             Ok(kernel)
@@ -106,29 +107,7 @@ impl CudaKernel {
         if unsafe { is_capturing(stream) } {
             self.is_captured.store(true, Ordering::Relaxed);
         }
-        let (grid, block) = ((blocks, 1, 1), (self.shape.threads, 1, 1));
-        // SAFETY: the caller vouches for the words and the stream. The PTX declares its cluster.
-        let launched = unsafe {
-            if self.overlaps {
-                self.launch_overlapping(stream, blocks, &mut params)
-            } else {
-                result::launch_kernel(self.function, grid, block, self.shape.shared_bytes, stream.0.cast(), &mut params)
-            }
-        };
-        launched.or_else(|error| Err(error).describe(&format!("launching {}", self.name)))
-    }
-
-    /// A programmatic dependent launch.
-    ///
-    /// # Safety
-    ///
-    /// As for [`CudaKernel::launch`], with the address of each parameter. The context must be current.
-    unsafe fn launch_overlapping(
-        &self,
-        stream: Stream,
-        blocks: u32,
-        params: &mut [*mut c_void],
-    ) -> Result<(), DriverError> {
+        // Only with this attribute is it a programmatic dependent launch.
         let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
         value.programmaticStreamSerializationAllowed = 1;
         let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -143,10 +122,12 @@ impl CudaKernel {
             sharedMemBytes: self.shape.shared_bytes,
             hStream: stream.0.cast(),
             attrs: &raw mut attribute,
-            numAttrs: 1,
+            numAttrs: self.overlaps.into(),
         };
-        // SAFETY: the caller vouches for the parameters and the stream, and the attribute outlives the call.
-        unsafe { sys::cuLaunchKernelEx(&config, self.function, params.as_mut_ptr(), std::ptr::null_mut()) }.result()
+        // SAFETY: the caller vouches for the words and the stream, and the attribute outlives the call. The PTX declares
+        // its cluster.
+        unsafe { driver::cuLaunchKernelEx(&config, self.function, params.as_mut_ptr(), std::ptr::null_mut()) }
+            .describe(format_args!("launching {}", self.name))
     }
 }
 
@@ -160,9 +141,9 @@ fn load_module(ptx: &CStr, name: &str) -> Result<sys::CUmodule> {
     let mut module = std::ptr::null_mut();
     // SAFETY: the text ends in a NUL, both arrays have two items, and the log is as long as they say.
     let status = unsafe {
-        sys::cuModuleLoadDataEx(&mut module, ptx.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr())
+        driver::cuModuleLoadDataEx(&mut module, ptx.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr())
     };
-    status.result().describe(&format!("loading {name}")).map(|()| module).map_err(|error| {
+    status.describe(format_args!("loading {name}")).map(|()| module).map_err(|error| {
         let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
         Error::Cuda(format!("{error}\n{log}").trim_end().into())
     })
@@ -175,7 +156,7 @@ impl Drop for CudaKernel {
             && let Ok(_current) = self.context.enter()
         {
             // SAFETY: only this kernel holds the module, and the driver lets queued launches finish first.
-            let _ = outside_capture(|| unsafe { result::module::unload(self.module) });
+            let _ = outside_capture(|| unsafe { driver::cuModuleUnload(self.module) });
         }
     }
 }

@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use primfuse_dialects::Plan;
-use primfuse_dialects::plan::{Buffer, Pointer, Region, SizeId, Slot, SlotId, Step};
+use primfuse_dialects::plan::{Body, Buffer, Pointer, Region, SizeId, Slot, SlotId, Step};
 use smallvec::SmallVec;
 
 use super::product::Workspace;
 use super::{Sizes, malformed};
-use crate::cuda::Stream;
+use crate::cuda::{self, Stream};
 use crate::{Error, Geometry, Host, Kernel, Result};
 
 /// The address of each [`Region`] that is lent to a call.
@@ -19,6 +19,7 @@ pub(crate) struct Loan<'a> {
     pub inputs: &'a [u64],
     pub outputs: &'a [u64],
     pub weights: &'a [u64],
+    pub state: &'a [u64],
     pub scratch: u64,
     /// Present if that memory is a GPU's.
     pub gpu: Option<GpuLoan>,
@@ -80,8 +81,8 @@ impl<'a, H: Host> Frame<'a, H> {
         }
     }
 
-    pub(super) fn walk(&mut self) -> Result<(), H::Error> {
-        for step in &self.plan.steps {
+    pub(super) fn walk(&mut self, steps: &[Step]) -> Result<(), H::Error> {
+        for step in steps {
             if step.is_work() {
                 self.host.check_interrupt()?;
                 self.host.begin(step)?;
@@ -110,6 +111,7 @@ impl<'a, H: Host> Frame<'a, H> {
             }
             Step::Launch(ref launch) => self.launch(launch)?,
             Step::Product(ref product) => self.multiply(product)?,
+            Step::Body(ref body) => self.run_body(body)?,
             Step::Call(index) => self.call(index)?,
             Step::Capture { from, bytes, symbol, ref guards } => {
                 let mut bits = [0; 8];
@@ -123,6 +125,27 @@ impl<'a, H: Host> Frame<'a, H> {
             Step::Free(slot) => self.objects[slot] = None,
         }
         Ok(())
+    }
+
+    fn run_body(&mut self, Body { flag, repeats, steps }: &Body) -> Result<(), H::Error> {
+        while self.is_set(*flag)? {
+            self.walk(steps)?;
+            if !repeats {
+                break;
+            }
+            self.host.check_interrupt()?;
+        }
+        Ok(())
+    }
+
+    fn is_set(&self, flag: Pointer) -> Result<bool> {
+        // SAFETY: the plan points at a boolean in the lent memory, and the lender vouches for the stream.
+        unsafe {
+            match self.loan.gpu {
+                Some(GpuLoan { ordinal, stream, .. }) => cuda::read_flag(ordinal, self.address(flag), stream),
+                None => Ok((self.address(flag) as *const u8).read() != 0),
+            }
+        }
     }
 
     pub(super) fn allocate(&mut self, slot: SlotId) -> Result<(), H::Error> {
@@ -174,6 +197,7 @@ impl<'a, H: Host> Frame<'a, H> {
             Region::Input(position) => self.loan.inputs[position],
             Region::Output(position) => self.loan.outputs[position],
             Region::Weight(position) => self.loan.weights[position],
+            Region::State(position) => self.loan.state[position],
             Region::Scratch => self.loan.scratch,
         };
         start.wrapping_add_signed(self.sizes[offset])

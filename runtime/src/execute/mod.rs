@@ -103,7 +103,7 @@ impl Executable {
         frame.objects.reserve_exact(self.plan.slots.len());
         frame.objects.extend(inputs.drain(..).map(Some));
         frame.objects.resize(self.plan.slots.len(), None);
-        frame.walk()?;
+        frame.walk(&self.plan.steps)?;
         let outputs = self.plan.outputs.iter().map(|&slot| object(&frame.objects, slot).cloned());
         Ok(Outcome::Done { outputs: outputs.collect::<Result<_>>()?, launches: frame.launches })
     }
@@ -132,7 +132,7 @@ pub(crate) unsafe fn run_standalone<H: Host>(
 ) -> Result<(), H::Error> {
     let mut frame = Frame::new(plan, kernels, Cow::Borrowed(sizes), host);
     frame.loan = loan;
-    frame.walk()
+    frame.walk(&plan.steps)
 }
 
 /// The symbols, in the order in which a call learns their values.

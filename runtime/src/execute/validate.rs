@@ -33,6 +33,7 @@ pub(crate) struct EntryShape {
 pub(crate) struct Lender {
     pub inputs: usize,
     pub weights: usize,
+    pub state: usize,
     pub on_gpu: bool,
 }
 
@@ -66,12 +67,17 @@ impl Validator<'_> {
         step.clone().references().into_iter().try_for_each(|reference| match reference {
             Reference::Slot(slot) => self.slots([&*slot]),
             Reference::Size(size) => self.sizes([&*size]),
+            Reference::Entry(entry) => require(*entry < self.surroundings.entries.len(), "a kernel does not exist"),
             Reference::Pointer(pointer) => self.is_on_gpu(pointer.region).and(self.sizes([&pointer.offset])),
         })?;
         match *step {
             Step::Allocate(_) | Step::View { .. } | Step::Size(_) | Step::Free(_) => Ok(()),
             Step::Launch(ref launch) => self.launch(launch),
             Step::Product(ref product) => self.product(product),
+            Step::Body(ref body) => {
+                require(self.surroundings.lender.is_some(), "only a standalone plan may have a body")?;
+                body.steps.iter().try_for_each(|step| self.step(step))
+            }
             Step::Call(index) => {
                 let call = self.plan.calls.get(index).ok_or("an opaque op does not exist")?;
                 self.slots(call.operands.iter().chain(&call.results))?;
@@ -88,7 +94,7 @@ impl Validator<'_> {
     fn launch(&self, launch: &Launch) -> Checked {
         let first = launch.invocations.first().ok_or("a launch is empty")?;
         for invocation in &launch.invocations {
-            let entry = self.surroundings.entries.get(invocation.entry).ok_or("a kernel does not exist")?;
+            let entry = &self.surroundings.entries[invocation.entry];
             let words = invocation.pointers.len() + invocation.sizes.len();
             require(entry.table.is_none_or(|table| words < table.row_words), "a launch does not fit its table")?;
             require(!entry.for_gpu || invocation.entry == first.entry, "a launch has several kernels")?;
@@ -122,6 +128,7 @@ impl Validator<'_> {
             (Region::Input(at), Some(lender)) => (at < lender.inputs).then_some(lender.on_gpu),
             (Region::Output(at), Some(lender)) => (at < self.plan.output_shapes.len()).then_some(lender.on_gpu),
             (Region::Weight(at), Some(lender)) => (at < lender.weights).then_some(lender.on_gpu),
+            (Region::State(at), Some(lender)) => (at < lender.state).then_some(lender.on_gpu),
             (Region::Scratch, Some(lender)) => self.plan.scratch_bytes.map(|_| lender.on_gpu),
         };
         on_gpu.ok_or("a step uses a tensor that does not exist")

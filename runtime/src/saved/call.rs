@@ -15,8 +15,9 @@ use crate::{DefaultHost, Dims, Error, Geometry, Host, Kernel, Refusal, Result};
 /// What GPU kernels assume of every input and output, in bytes.
 const KERNEL_ALIGNMENT: usize = 16;
 
-/// A program with less scratch memory than this is over before another thread could take it up.
+/// A program with less scratch memory and fewer steps than these is over before another thread could take it up.
 const MIN_POOLED_BYTES: usize = 64 << 10;
+const MIN_POOLED_STEPS: usize = 32;
 
 /// A [`LoadedProgram`] for inputs of given shapes. It may be run any number of times, and by several threads at once.
 pub struct PreparedCall<'p> {
@@ -36,7 +37,7 @@ impl<'p> PreparedCall<'p> {
         if let Some(broken) = manifest.conditions.iter().find(|condition| conditions[condition.size] < 0) {
             return Err(manifest.out_of_range(&broken.text, &dimensions).into());
         }
-        let chosen = program.chooser.choose(&dimensions);
+        let chosen = program.shared.chooser.choose(&dimensions);
         let chosen = chosen.ok_or_else(|| manifest.out_of_range("other sizes", &dimensions))?;
         let Variant { entries, plan } = &program.build().variants[chosen];
         let sizes = Sizes::evaluate(&plan.sizes, &dimensions);
@@ -62,9 +63,10 @@ impl<'p> PreparedCall<'p> {
         &self.outputs
     }
 
-    /// How many GPU launches or CPU regions of generated code one run takes. Matrix products are not among them.
+    /// How many GPU launches or CPU regions of generated code one run takes. Matrix products are not among them, and
+    /// the body of a branch or a loop counts once.
     pub fn launches(&self) -> usize {
-        self.plan.steps.iter().filter(|step| matches!(step, Step::Launch(_))).count()
+        self.plan.steps.iter().map(|step| step.count(|step| matches!(step, Step::Launch(_)))).sum()
     }
 
     /// Runs on the tensors at these addresses.
@@ -79,14 +81,14 @@ impl<'p> PreparedCall<'p> {
     /// primary context.
     pub unsafe fn run(&self, inputs: &[u64], outputs: &[u64], stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        let on_cpu = || unsafe { self.run_on(&mut DefaultHost::default(), inputs, outputs, Stream::DEFAULT) };
-        match self.program.device() {
+        let walk = |stream| unsafe { self.walk(&mut DefaultHost::default(), inputs, outputs, stream) };
+        let call = || match self.program.device() {
             // Threads inside the pool spin between steps, where one outside it would sleep at each.
-            Device::Cpu if self.scratch_bytes() >= MIN_POOLED_BYTES => rayon::scope(|_| on_cpu()),
-            Device::Cpu => on_cpu(),
-            // SAFETY: the caller's promise is the same.
-            Device::Cuda(_) => unsafe { self.run_on(&mut DefaultHost::default(), inputs, outputs, stream) },
-        }
+            Device::Cpu if self.is_long() => rayon::scope(|_| walk(Stream::DEFAULT)),
+            _ => walk(stream),
+        };
+        // SAFETY: the caller vouches for the stream.
+        unsafe { self.in_turn(stream, call) }
     }
 
     /// As [`run`](Self::run), with the threads or the current stream of another framework.
@@ -100,11 +102,20 @@ impl<'p> PreparedCall<'p> {
             Device::Cuda(ordinal) => host.stream(ordinal)?,
         };
         // SAFETY: the caller vouches for the addresses, and the host for its stream.
-        unsafe { self.run_on(host, inputs, outputs, stream) }
+        unsafe { self.in_turn(stream, || self.walk(host, inputs, outputs, stream)) }
+    }
+
+    /// Runs `call` once the state is its own. On a GPU, `stream` must be the one that it queues its work on.
+    unsafe fn in_turn<E: From<Error>>(&self, stream: Stream, call: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
+        match &self.program.state {
+            // SAFETY: the caller vouches for the stream.
+            Some(state) => unsafe { state.in_turn(stream, call) }?,
+            None => call(),
+        }
     }
 
     /// Finds scratch memory and walks the steps, under the conditions of [`run`](Self::run).
-    unsafe fn run_on<H: Host>(
+    unsafe fn walk<H: Host>(
         &self,
         host: &mut H,
         inputs: &[u64],
@@ -112,14 +123,15 @@ impl<'p> PreparedCall<'p> {
         stream: Stream,
     ) -> Result<(), H::Error> {
         self.check_addresses(inputs, outputs)?;
-        let bytes = self.scratch_bytes();
+        let (bytes, shared) = (self.scratch_bytes(), &self.program.shared);
+        let state = self.program.state.as_ref().map_or(&[][..], |state| &state.addresses);
         let mut walk = |scratch, gpu| {
-            let loan = Loan { inputs, outputs, weights: &self.program.weights, scratch, gpu };
+            let loan = Loan { inputs, outputs, weights: &shared.weights, state, scratch, gpu };
             // SAFETY: the plan was validated when it was read, and whoever loaded it vouched for its steps. The caller
             // vouches for the addresses and the stream, and only this call has the scratch memory.
             unsafe { run_standalone(self.plan, &self.kernels, &self.sizes, loan, host) }
         };
-        match &self.program.memory {
+        match &shared.memory {
             Memory::Host(spare) => {
                 let spare = || spare.lock().unwrap_or_else(PoisonError::into_inner);
                 let reused = spare().pop().filter(|memory| memory.len() >= bytes);
@@ -136,7 +148,6 @@ impl<'p> PreparedCall<'p> {
                         let workspace = address.next_multiple_of(BUFFER_ALIGNMENT as u64);
                         let gpu = GpuLoan { ordinal: *ordinal, stream, workspace };
                         outcome = walk(workspace + cuda::WORKSPACE_BYTES as u64, Some(gpu));
-                        Ok(())
                     })
                 };
                 outcome.and(lent.map_err(Into::into))
@@ -166,6 +177,10 @@ impl<'p> PreparedCall<'p> {
         }
         let mut outputs = outputs.iter().zip(&self.outputs).enumerate();
         outputs.try_for_each(|(at, (&address, output))| check(address, output.dtype, &|| format!("output {at}")))
+    }
+
+    fn is_long(&self) -> bool {
+        self.scratch_bytes() >= MIN_POOLED_BYTES || self.plan.steps.len() >= MIN_POOLED_STEPS
     }
 
     fn scratch_bytes(&self) -> usize {

@@ -1,8 +1,12 @@
 //! The envelope of a `.pfx` file: a header, then the manifest, the code and the weights.
 
+use std::fs::{File, Permissions};
+use std::io::{self, Write};
 use std::ops::Range;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
 
-use memmap2::MmapMut;
+use memmap2::{Mmap, MmapMut};
 
 use super::{FORMAT_VERSION, FileError, MAGIC};
 use crate::{Error, Result};
@@ -15,6 +19,8 @@ pub(super) const HEADER_BYTES: usize = LENGTHS.end;
 
 /// Each section starts at a multiple of this, so that weights can be used where they lie.
 pub(super) const ALIGNMENT: usize = 64;
+
+const PIECE_BYTES: usize = 64 << 20;
 
 /// Where the parts of a file lie.
 pub(super) struct Sections {
@@ -59,15 +65,87 @@ impl Sections {
         }
     }
 
-    /// Writes the header of `file`, whose sections are in place.
-    pub(super) fn seal(&self, file: &mut [u8]) {
+    /// Writes a file with these sections to `sink`. `weights` hands over the bytes of the last.
+    pub(super) fn write(
+        &self,
+        sink: &mut dyn Sink,
+        [manifest, code]: [&[u8]; 2],
+        weights: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
+        sink.put(&[&MAGIC[..], &self.version.to_le_bytes(), &[0; blake3::OUT_LEN]].concat())?;
+        let mut hasher = blake3::Hasher::new();
+        let mut put = |bytes: &[u8]| {
+            hasher.update(bytes);
+            sink.put(bytes)
+        };
         let lengths = [&self.manifest, &self.code, &self.weights].map(|section| (section.len() as u64).to_le_bytes());
-        file[..MAGIC.len()].copy_from_slice(&MAGIC);
-        file[VERSION].copy_from_slice(&self.version.to_le_bytes());
-        file[LENGTHS].copy_from_slice(lengths.as_flattened());
-        let checksum = checksum(file);
-        file[CHECKSUM].copy_from_slice(checksum.as_bytes());
+        let gap = |end: usize| &[0; ALIGNMENT][..end.next_multiple_of(ALIGNMENT) - end];
+        let parts =
+            [lengths.as_flattened(), gap(HEADER_BYTES), manifest, gap(self.manifest.end), code, gap(self.code.end)];
+        parts.into_iter().try_for_each(&mut put)?;
+        weights(&mut put)?;
+        sink.amend(CHECKSUM.start, hasher.finalize().as_bytes())
     }
+}
+
+/// Where a file's bytes go.
+pub(super) trait Sink {
+    fn put(&mut self, bytes: &[u8]) -> Result<()>;
+
+    /// Overwrites some that were put before.
+    fn amend(&mut self, start: usize, bytes: &[u8]) -> Result<()>;
+}
+
+/// Memory with room for the whole file, and how much of it is used.
+impl Sink for (&mut [u8], usize) {
+    fn put(&mut self, bytes: &[u8]) -> Result<()> {
+        self.1 += bytes.len();
+        self.amend(self.1 - bytes.len(), bytes)
+    }
+
+    fn amend(&mut self, start: usize, bytes: &[u8]) -> Result<()> {
+        self.0[start..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+}
+
+/// A file that will take the place of `path`.
+struct Replacement<'f> {
+    file: &'f File,
+    path: &'f Path,
+    unsynced: usize,
+}
+
+impl Sink for Replacement<'_> {
+    fn put(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).map_err(|error| cannot_write(self.path, error))?;
+        self.unsynced += bytes.len();
+        // A single wait for all of a large file could not be interrupted.
+        if self.unsynced >= PIECE_BYTES {
+            self.unsynced = 0;
+            self.file.sync_all().map_err(|error| cannot_write(self.path, error))?;
+        }
+        Ok(())
+    }
+
+    fn amend(&mut self, start: usize, bytes: &[u8]) -> Result<()> {
+        self.file.write_all_at(bytes, start as u64).map_err(|error| cannot_write(self.path, error))
+    }
+}
+
+/// Leaves at `path` either what was there before, or all that `write` gives.
+pub(super) fn replace(path: &Path, write: impl FnOnce(&mut dyn Sink) -> Result<()>) -> Result<()> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    // The umask narrows these permissions, as it does for any new file.
+    let file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
+    let file = file.map_err(|error| cannot_write(path, error))?;
+    write(&mut Replacement { file: file.as_file(), path, unsynced: 0 })?;
+    let kept = file.as_file().sync_all().and_then(|()| Ok(file.persist(path)?));
+    kept.map(drop).map_err(|error| cannot_write(path, error))
+}
+
+fn cannot_write(path: &Path, error: io::Error) -> Error {
+    FileError::Io(format!("cannot write {}: {error}", path.display())).into()
 }
 
 /// Checks a file whose [`Sections`] have been read.
@@ -83,7 +161,14 @@ fn checksum(file: &[u8]) -> blake3::Hash {
 
 /// `bytes` in pieces, between which the work on a large file can be interrupted.
 pub(super) fn pieces(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
-    bytes.chunks(64 << 20).inspect(|_| primfuse_dialects::interrupt::poll())
+    bytes.chunks(PIECE_BYTES).inspect(|_| primfuse_dialects::interrupt::poll())
+}
+
+/// Memory that starts on a page, and holds what `fill` writes.
+pub(super) fn filled(bytes: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Mmap> {
+    let mut memory = pages(bytes)?;
+    fill(&mut memory)?;
+    memory.make_read_only().map_err(|_| Error::OutOfMemory(bytes))
 }
 
 /// Zeroed memory that starts on a page. Huge pages are not asked for: in a virtual machine, they made loading four

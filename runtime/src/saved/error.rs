@@ -43,6 +43,21 @@ pub enum FileError {
         /// The target that describes the device.
         device: String,
     },
+    /// The GPU has the instructions of some of the file's code, but not the shared memory.
+    #[error(
+        "the code for {target} needs {needed} bytes of shared memory, but this {device} has {available}: \
+         export it with that target"
+    )]
+    TooLittleSharedMemory {
+        /// The earliest that the file has code for.
+        target: String,
+        /// What a block of that code needs.
+        needed: usize,
+        /// The target that describes the GPU.
+        device: String,
+        /// What a block may have on it.
+        available: usize,
+    },
 }
 
 impl FileError {

@@ -5,10 +5,12 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use memmap2::MmapMut;
 use primfuse_dialects::plan::{BUFFER_ALIGNMENT, Step};
-use primfuse_dialects::{CpuTarget, DType, Device, Target};
+use primfuse_dialects::{DType, Device};
 
-use super::chooser::Chooser;
+use super::builds::best_build;
 use super::manifest::{Build, Manifest};
+use super::state::State;
+use super::variants::Chooser;
 use super::{FileError, PreparedCall, SavedProgram};
 use crate::cpu::NativeCode;
 use crate::cuda::{self, CudaKernel, DeviceMemory, Pool, Stream};
@@ -42,7 +44,16 @@ impl<'a> HostSlice<'a> {
 }
 
 /// A saved program, ready to run on one device. Any number of threads may call it at once.
+///
+/// If it has [state](SavedProgram::state), each call advances that, and calls take turns. Give each of
+/// rayon's tasks a [fork](Self::fork) then: a thread that waits inside a call may take up another of those tasks.
 pub struct LoadedProgram {
+    pub(super) state: Option<State>,
+    pub(super) shared: Arc<Shared>,
+}
+
+/// What a program has in common with its forks.
+pub(super) struct Shared {
     saved: SavedProgram,
     /// A position in the manifest's builds.
     build: usize,
@@ -75,7 +86,7 @@ impl SavedProgram {
     /// A `.pfx` file holds machine code, which runs unchecked. Trust it as you would a shared library: the checksum
     /// finds damage, but does not say who wrote the file.
     pub unsafe fn load(&self, device: Device) -> Result<LoadedProgram> {
-        let position = self.best_build(device)?;
+        let position = best_build(&self.0.manifest.builds, device)?;
         let build = &self.0.manifest.builds[position];
         let (weights, memory) = match device {
             Device::Cpu => {
@@ -83,7 +94,8 @@ impl SavedProgram {
                 (addresses.collect(), Memory::Host(Mutex::default()))
             }
             Device::Cuda(ordinal) => {
-                if build.variants.iter().flat_map(|own| &own.plan.steps).any(|step| matches!(step, Step::Product(_))) {
+                let mut steps = build.variants.iter().flat_map(|own| &own.plan.steps);
+                if steps.any(|step| step.count(|step| matches!(step, Step::Product(_))) > 0) {
                     cuda::prepare_blas(ordinal)?;
                 }
                 let (addresses, weights) = self.upload_weights(ordinal)?;
@@ -92,24 +104,8 @@ impl SavedProgram {
         };
         let kernels = build.entries.iter().map(|_| OnceLock::new()).collect();
         let chooser = Chooser::new(&build.variants);
-        Ok(LoadedProgram { saved: self.clone(), build: position, chooser, kernels, weights, memory })
-    }
-
-    fn best_build(&self, device: Device) -> Result<usize> {
-        let machine = match device {
-            Device::Cpu => Target::Cpu(CpuTarget::host()),
-            Device::Cuda(ordinal) => Target::Gpu(cuda::target(ordinal)?),
-        };
-        let level = |name: &str| match (name.parse().ok().filter(|_| name != "cpu")?, &machine) {
-            (Target::Cpu(own), Target::Cpu(cpu)) if own.vector_bytes <= cpu.vector_bytes => Some(own.vector_bytes),
-            (Target::Gpu(own), Target::Gpu(gpu)) if own.has_warp_groups => gpu.has_warp_groups.then_some(usize::MAX),
-            // The driver compiles other PTX for any later GPU.
-            (Target::Gpu(own), Target::Gpu(gpu)) if own.sm <= gpu.sm => Some(own.sm as usize),
-            _ => None,
-        };
-        let best = self.targets().enumerate().filter_map(|(position, name)| Some((level(name)?, position))).max();
-        let targets = || self.targets().map(String::from).collect();
-        Ok(best.ok_or_else(|| FileError::WrongMachine { targets: targets(), device: machine.to_string() })?.1)
+        let shared = Arc::new(Shared { saved: self.clone(), build: position, chooser, kernels, weights, memory });
+        Ok(LoadedProgram { state: State::new(self, device)?, shared })
     }
 
     fn upload_weights(&self, ordinal: u8) -> Result<(Vec<u64>, DeviceMemory)> {
@@ -133,12 +129,23 @@ impl SavedProgram {
 impl LoadedProgram {
     /// The file that it was loaded from.
     pub fn saved(&self) -> &SavedProgram {
-        &self.saved
+        &self.shared.saved
+    }
+
+    /// Returns the state to what was exported, once the calls so far are done.
+    pub fn reset(&self) -> Result<()> {
+        self.state.as_ref().map_or(Ok(()), |state| state.reset(self.saved()))
+    }
+
+    /// A program with the same code and weights, and a copy of the state that the calls so far have left.
+    pub fn fork(&self) -> Result<Self> {
+        let state = self.state.as_ref().map(|state| state.duplicate(self.saved(), self.device())).transpose()?;
+        Ok(Self { state, shared: self.shared.clone() })
     }
 
     /// Where it runs.
     pub fn device(&self) -> Device {
-        if let Memory::Gpu { ordinal, .. } = self.memory { Device::Cuda(ordinal) } else { Device::Cpu }
+        if let Memory::Gpu { ordinal, .. } = self.shared.memory { Device::Cuda(ordinal) } else { Device::Cpu }
     }
 
     /// Runs the program, and returns its outputs in host memory.
@@ -166,24 +173,24 @@ impl LoadedProgram {
     }
 
     pub(super) fn manifest(&self) -> &Manifest {
-        &self.saved.0.manifest
+        &self.saved().0.manifest
     }
 
     pub(super) fn build(&self) -> &Build {
-        &self.manifest().builds[self.build]
+        &self.manifest().builds[self.shared.build]
     }
 
     /// The kernel of the build's entry at `position`.
     pub(super) fn kernel(&self, position: usize) -> Result<Arc<Kernel>> {
         let load = || {
             let entry = &self.build().entries[position];
-            let code = &self.saved.0.file[self.saved.0.code.clone()][entry.code.clone()];
+            let code = &self.saved().0.file[self.saved().0.code.clone()][entry.code.clone()];
             Ok(Arc::new(Kernel(match self.device() {
                 Device::Cpu => Code::Native(NativeCode::load(code, &entry.name).map_err(FileError::malformed)?),
                 Device::Cuda(ordinal) => Code::Cuda(CudaKernel::load(&entry.name, entry.block_shape(), code, ordinal)?),
             })))
         };
-        self.kernels[position].get_or_init(load).clone()
+        self.shared.kernels[position].get_or_init(load).clone()
     }
 }
 

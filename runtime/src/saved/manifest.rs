@@ -9,7 +9,7 @@ use primfuse_dialects::plan::{Size, SizeId};
 use primfuse_dialects::{Plan, TableLayout};
 use serde::{Deserialize, Serialize};
 
-use super::{Dimension, FileError, InputSpec, OutputSpec, version1};
+use super::{Dimension, FileError, InputSpec, OutputSpec, StateSpec, version1};
 use crate::cuda::BlockShape;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -18,6 +18,11 @@ pub(super) struct Manifest {
     pub dimensions: Vec<Dimension>,
     pub inputs: Vec<InputSpec>,
     pub outputs: Vec<OutputSpec>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub state: Vec<StateSpec>,
+    /// Whether the last input is the seed of random numbers.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_seeded: bool,
     /// The names of tensors in the weights' section.
     pub weights: Vec<String>,
     /// Those of the conditions. Each plan has a table of its own.

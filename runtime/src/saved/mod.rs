@@ -15,33 +15,35 @@
 //! A [`SavedProgram`] is checked data, and reading one runs nothing. A [`LoadedProgram`] is ready on one device. A
 //! [`PreparedCall`] is one for given shapes, and runs on the caller's own memory and stream.
 
+mod builds;
 mod call;
-mod chooser;
 mod container;
+mod describe;
 mod error;
 mod loaded;
 mod manifest;
 mod signature;
+mod state;
 mod validate;
+mod variants;
 mod version1;
 mod weights;
 mod write;
 
-use std::fs::{File, Permissions};
-use std::io::{self, Read, Write};
+use std::fs::File;
+use std::io::{self, Read};
 use std::ops::Range;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::MmapMut;
+use memmap2::Mmap;
 
 pub use self::call::PreparedCall;
 use self::container::{HEADER_BYTES, Sections};
 pub use self::error::FileError;
 pub use self::loaded::{HostSlice, LoadedProgram};
 use self::manifest::Manifest;
-pub use self::signature::{Dimension, Extent, InputSpec, OutputSpec};
+pub use self::signature::{Dimension, Extent, InputSpec, OutputSpec, StateSpec};
 #[doc(hidden)]
 pub use self::write::{Code, Interface, Weight, Writer};
 use crate::Result;
@@ -52,13 +54,16 @@ pub const MAGIC: [u8; 8] = *b"\x89PFX\r\n\x1a\n";
 /// The version of the format that this release writes, and the newest that it reads.
 pub const FORMAT_VERSION: u64 = 2;
 
-/// The checked contents of a `.pfx` file. Clones share them.
+/// A smaller file is copied, which costs little and leaves a running program safe from whatever happens to it.
+const MIN_MAPPED_BYTES: usize = 16 << 20;
+
+/// The checked contents of a `.pfx` file. Clones share them, and [`Display`](std::fmt::Display) describes them.
 #[derive(Clone)]
 pub struct SavedProgram(Arc<Contents>);
 
 struct Contents {
-    /// A copy of the file, not a mapping, so that whatever happens to the file cannot reach a running program.
-    file: MmapMut,
+    file: Mmap,
+    version: u64,
     manifest: Manifest,
     code: Range<usize>,
     /// Where each of the manifest's weights lies in the file.
@@ -67,32 +72,48 @@ struct Contents {
 
 impl SavedProgram {
     /// Reads and checks a file. None of its code runs.
+    ///
+    /// A file of 16 MiB or more is mapped, so processes share its weights. As with a shared library, do not write into
+    /// it while it is open. Replacing it, as an export does, is safe.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let failure = |error: io::Error| FileError::Io(format!("cannot read {}: {error}", path.as_ref().display()));
         let (file, mut header) = (File::open(&path).map_err(failure)?, Vec::new());
         (&file).take(HEADER_BYTES as u64).read_to_end(&mut header).map_err(failure)?;
         let length = (file.metadata().map_err(failure)?.len() as usize).max(header.len());
-        let sections = Sections::read(&header, length)?;
-        let mut bytes = container::pages(length)?;
-        header.chain(file).read_exact(&mut bytes).map_err(failure)?;
-        Self::parse(bytes, sections)
+        Sections::read(&header, length)?;
+        // SAFETY: the file is not written while it is open, as the documentation asks.
+        let bytes = match (length >= MIN_MAPPED_BYTES).then(|| unsafe { Mmap::map(&file) }) {
+            Some(Ok(mapped)) => mapped,
+            _ => container::filled(length, |bytes| Ok(header.chain(file).read_exact(bytes).map_err(failure)?))?,
+        };
+        Self::in_memory(bytes)
     }
 
     /// Copies and checks the contents of a file. None of its code runs, and no bytes can cause a panic.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let sections = Sections::read(bytes, bytes.len())?;
-        let mut copy = container::pages(bytes.len())?;
-        copy.copy_from_slice(bytes);
-        Self::parse(copy, sections)
+        Sections::read(bytes, bytes.len())?;
+        let copy = container::filled(bytes.len(), |copy| {
+            copy.copy_from_slice(bytes);
+            Ok(())
+        });
+        Self::in_memory(copy?)
     }
 
-    fn parse(file: MmapMut, Sections { version, manifest, code, weights }: Sections) -> Result<Self> {
+    fn in_memory(file: Mmap) -> Result<Self> {
+        let Sections { version, manifest, code, weights } = Sections::read(&file, file.len())?;
         container::verify_checksum(&file)?;
         let manifest = Manifest::read(version, &file[manifest])?;
         manifest.validate(code.len()).map_err(FileError::malformed)?;
         let located = weights::locate(&file[weights.clone()], &manifest.weights)?;
-        let weights = located.iter().map(|bytes| weights.start + bytes.start..weights.start + bytes.end).collect();
-        Ok(Self(Arc::new(Contents { file, manifest, code, weights })))
+        let weights: Vec<_> =
+            located.iter().map(|bytes| weights.start + bytes.start..weights.start + bytes.end).collect();
+        manifest.validate_state(&weights).map_err(FileError::malformed)?;
+        Ok(Self(Arc::new(Contents { file, version, manifest, code, weights })))
+    }
+
+    /// The bytes of the manifest's weight at `position`.
+    fn weight(&self, position: usize) -> &[u8] {
+        &self.0.file[self.0.weights[position].clone()]
     }
 
     /// The contents of the file, in the version of the format that it was written in.
@@ -102,18 +123,9 @@ impl SavedProgram {
 
     /// Writes the file atomically: `path` holds either what it held before, or the whole program.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        let write = || {
-            let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-            // The umask narrows these permissions, as it does for any new file.
-            let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-            for piece in container::pieces(self.as_bytes()) {
-                file.write_all(piece)?;
-                file.as_file().sync_all()?;
-            }
-            file.persist(path).map(drop).map_err(io::Error::from)
-        };
-        write().map_err(|error| FileError::Io(format!("cannot write {}: {error}", path.display())).into())
+        container::replace(path.as_ref(), |file| {
+            container::pieces(self.as_bytes()).try_for_each(|piece| file.put(piece))
+        })
     }
 
     /// The inputs, in the order in which a call takes them.
@@ -124,6 +136,16 @@ impl SavedProgram {
     /// The outputs, in the order in which a call returns them.
     pub fn outputs(&self) -> &[OutputSpec] {
         &self.0.manifest.outputs
+    }
+
+    /// The tensors that calls update, and that last from one to the next.
+    pub fn state(&self) -> &[StateSpec] {
+        &self.0.manifest.state
+    }
+
+    /// Whether it draws random numbers. Its last input is then their seed: any `i64`, with no dimensions.
+    pub fn is_seeded(&self) -> bool {
+        self.0.manifest.is_seeded
     }
 
     /// The sizes that may differ from call to call.

@@ -88,6 +88,26 @@ pub struct OutputSpec {
     pub dtype: DType,
 }
 
+/// A tensor that calls update, and that lasts from one to the next.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StateSpec {
+    /// Its name in the module.
+    pub name: String,
+    /// Its element type.
+    #[serde(with = "spelling::dtype")]
+    pub dtype: DType,
+    /// The extent of each axis.
+    pub shape: Vec<i64>,
+    /// The weight that holds its first elements, unless they are zeros.
+    pub(super) initial: Option<usize>,
+}
+
+impl StateSpec {
+    pub(super) fn bytes(&self) -> usize {
+        self.shape.iter().fold(self.dtype.size() as i64, |bytes, &extent| bytes.saturating_mul(extent)) as usize
+    }
+}
+
 impl Manifest {
     /// The value of each dimension, if `inputs` are what the program takes.
     pub(super) fn bind(&self, inputs: &[(DType, &[i64])]) -> Result<Vec<i64>, Refusal> {
@@ -127,7 +147,7 @@ impl Manifest {
     }
 
     /// As in `i64[batch = 2, length]`.
-    fn describe(&self, spec: &InputSpec, value: impl Fn(usize) -> Option<i64>) -> String {
+    pub(super) fn describe(&self, spec: &InputSpec, value: impl Fn(usize) -> Option<i64>) -> String {
         let extents = spec.shape.iter().map(|extent| match *extent {
             Extent::Fixed(extent) => extent.to_string(),
             Extent::Dynamic { dimension, scale, offset } => {

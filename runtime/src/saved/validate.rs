@@ -1,5 +1,7 @@
 //! Checking that every position in a manifest refers to something, so that no later lookup can fail.
 
+use std::ops::Range;
+
 use super::Extent;
 use super::manifest::{Build, Manifest, StoredEntry, Variant};
 use crate::execute::validate::{Checked, EntryShape, Lender, Surroundings, require, validate, validate_sizes};
@@ -20,7 +22,17 @@ impl Manifest {
         Ok(())
     }
 
+    /// `weights` are where the weights lie.
+    pub(super) fn validate_state(&self, weights: &[Range<usize>]) -> Checked {
+        self.state.iter().try_for_each(|spec| {
+            require(spec.shape.iter().all(|&extent| extent >= 0), "the state has a negative extent")?;
+            let fits = |at: usize| weights.get(at).is_some_and(|bytes| bytes.len() == spec.bytes());
+            require(spec.initial.is_none_or(fits), "the state does not fit its first elements")
+        })
+    }
+
     fn check_signature(&self) -> Checked {
+        require(!self.is_seeded || !self.inputs.is_empty(), "its seed is missing")?;
         for dimension in &self.dimensions {
             let range = dimension.min..=dimension.max.unwrap_or(i64::MAX);
             require(dimension.min >= 0 && range.contains(&dimension.example), "a dimension's range is not valid")?;
@@ -43,7 +55,8 @@ impl Manifest {
         let for_gpu = build.is_for_gpu();
         let shape = |&at: &usize| Some(EntryShape { for_gpu, table: build.entries.get(at)?.block_shape().table });
         let entries = entries.iter().map(shape).collect::<Option<_>>().ok_or("a kernel does not exist")?;
-        let lender = Lender { inputs: self.inputs.len(), weights: self.weights.len(), on_gpu: for_gpu };
+        let lender =
+            Lender { inputs: self.inputs.len(), weights: self.weights.len(), state: self.state.len(), on_gpu: for_gpu };
         validate(plan, &Surroundings { symbols: self.dimensions.len(), entries, lender: Some(lender) })
     }
 }

@@ -138,7 +138,17 @@ pub(super) fn convert(old: Manifest) -> Converted<manifest::Manifest> {
         Ok(manifest::Build { target, entries, variants })
     });
     let builds = builds.collect::<Converted<_>>()?;
-    Ok(manifest::Manifest { dimensions, inputs, outputs, weights, sizes, conditions, builds, note })
+    Ok(manifest::Manifest {
+        dimensions,
+        inputs,
+        outputs,
+        weights,
+        sizes,
+        conditions,
+        builds,
+        note,
+        ..Default::default()
+    })
 }
 
 #[derive(Default)]

@@ -61,17 +61,10 @@ impl<'t> Section<'t> {
         self.header.len() + self.tensors.iter().copied().map(bytes_of).sum::<usize>()
     }
 
-    /// Fills `section`, which has [`Self::len`] bytes.
-    pub(super) fn write(&self, section: &mut [u8]) -> Result<()> {
-        let (header, mut rest) = section.split_at_mut(self.header.len());
-        header.copy_from_slice(&self.header);
-        for tensor in &self.tensors {
-            primfuse_dialects::interrupt::poll();
-            let own;
-            (own, rest) = rest.split_at_mut(bytes_of(tensor));
-            own.copy_from_slice(&tensor.to_bytes()?);
-        }
-        Ok(())
+    /// Hands over its [`Self::len`] bytes.
+    pub(super) fn write(&self, put: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        put(&self.header)?;
+        self.tensors.iter().try_for_each(|tensor| tensor.for_each_piece(put))
     }
 }
 

@@ -1,12 +1,14 @@
 //! Making a `.pfx` file from standalone plans. This serves the `primfuse` crate, and is not a stable interface.
 
+use std::path::Path;
+
 use primfuse_dialects::plan::{PlacedEntry, Region, SizeTable};
-use primfuse_dialects::{self as ir, Expr, Plan, Target, TensorType};
+use primfuse_dialects::{self as ir, DType, Expr, Plan, Target, TensorType};
 use rustc_hash::FxHashMap;
 
-use super::container::{self, Sections};
+use super::container::{self, Sections, Sink};
 use super::manifest::{Build, Condition, Manifest, StoredEntry, Variant};
-use super::{Dimension, Extent, InputSpec, OutputSpec, SavedProgram, weights};
+use super::{Dimension, Extent, FileError, InputSpec, OutputSpec, SavedProgram, StateSpec, weights};
 use crate::cuda::BlockShape;
 use crate::{Error, Result, Tensor};
 
@@ -18,6 +20,8 @@ pub struct Weight {
     pub name: String,
     /// Its elements, in row-major order, are what the parameter's memory holds.
     pub tensor: Tensor,
+    /// Whether the function updates it, which makes it part of the state.
+    pub is_updated: bool,
 }
 
 /// What all the plans of a file have in common.
@@ -28,6 +32,8 @@ pub struct Interface<'a> {
     pub dimensions: Vec<Dimension>,
     /// The other parameters are the inputs.
     pub weights: Vec<Weight>,
+    /// See [`SavedProgram::is_seeded`].
+    pub is_seeded: bool,
     /// See [`SavedProgram::note`].
     pub note: String,
 }
@@ -53,18 +59,39 @@ pub struct Writer {
 
 impl Writer {
     /// Starts a file, or says why the function's parameters cannot be those of one.
-    pub fn new(Interface { function, dimensions, weights, note }: Interface) -> ir::Result<Self> {
+    pub fn new(Interface { function, dimensions, weights, is_seeded, note }: Interface) -> ir::Result<Self> {
         let sizes = SizeTable::new(&function.sizes.symbols[..dimensions.len()]);
-        let mut manifest = Manifest { dimensions, note, ..Manifest::default() };
-        let stored: FxHashMap<usize, usize> = (0..).zip(&weights).map(|(at, weight)| (weight.param, at)).collect();
-        let mut params = Vec::new();
+        let mut manifest = Manifest { dimensions, is_seeded, note, ..Manifest::default() };
+        let mut stored: FxHashMap<usize, Weight> = weights.into_iter().map(|weight| (weight.param, weight)).collect();
+        let (mut params, mut tensors) = (Vec::new(), Vec::new());
         for (position, &param) in function.body.params.iter().enumerate() {
-            params.push(stored.get(&position).map_or(Region::Input(manifest.inputs.len()), |&at| Region::Weight(at)));
-            if !stored.contains_key(&position) {
-                let name = function.param_label(position);
-                manifest.inputs.push(input_spec(name, function.ty(param), &sizes)?);
+            let Some(Weight { name, tensor, is_updated, .. }) = stored.remove(&position) else {
+                params.push(Region::Input(manifest.inputs.len()));
+                manifest.inputs.push(input_spec(function.param_label(position), function.ty(param), &sizes)?);
+                continue;
+            };
+            let initial = (!is_updated || !is_zero(&tensor)).then_some(tensors.len());
+            if is_updated {
+                params.push(Region::State(manifest.state.len()));
+                manifest.state.push(StateSpec {
+                    name: name.clone(),
+                    dtype: tensor.dtype(),
+                    shape: tensor.shape().into(),
+                    initial,
+                });
+            } else {
+                params.push(Region::Weight(tensors.len()));
+            }
+            if initial.is_some() {
+                manifest.weights.push(name);
+                tensors.push(tensor);
             }
         }
+        manifest.inputs.extend(is_seeded.then(|| InputSpec {
+            name: "seed".into(),
+            dtype: DType::I64,
+            shape: Vec::new(),
+        }));
         let given: Vec<_> =
             manifest.inputs.iter().flat_map(|input| &input.shape).filter_map(|own| own.solve(0)).collect();
         if let Some(missing) = (0..manifest.dimensions.len()).find(|&at| given.iter().all(|&(own, _)| own != at)) {
@@ -75,8 +102,6 @@ impl Writer {
             let refusal = || ir::Error::unsupported(format!("cannot export output {position}: it is not a tensor"));
             manifest.outputs.push(OutputSpec { dtype: function.ty(result).dtype().ok_or_else(refusal)? });
         }
-        let tensors;
-        (manifest.weights, tensors) = weights.into_iter().map(|weight| (weight.name, weight.tensor)).unzip();
         Ok(Self { manifest, sizes, params, weights: tensors, code: Vec::new() })
     }
 
@@ -94,6 +119,11 @@ impl Writer {
         &self.params
     }
 
+    /// Where the seed lies, if there is one.
+    pub fn seed(&self) -> Option<Region> {
+        self.manifest.is_seeded.then(|| Region::Input(self.manifest.inputs.len() - 1))
+    }
+
     /// Adds the program for one machine, with the best plans first. They are standalone, over [`Writer::params`] and
     /// the dimensions. Beside each is, for each of its entries, a position in `entries`.
     pub fn add_build(
@@ -109,17 +139,23 @@ impl Writer {
     }
 
     /// The file, which has been checked as any other would be.
-    pub fn finish(mut self) -> Result<SavedProgram> {
+    pub fn finish(self) -> Result<SavedProgram> {
+        self.write(|length, write| SavedProgram::in_memory(container::filled(length, |room| write(&mut (room, 0)))?))
+    }
+
+    /// Writes the file atomically, and never holds it whole in memory.
+    pub fn save(self, path: &Path) -> Result<()> {
+        self.write(|_, write| container::replace(path, write))
+    }
+
+    /// Gives `receive` the file's length, and a function that writes it.
+    fn write<T>(mut self, receive: impl FnOnce(usize, &dyn Fn(&mut dyn Sink) -> Result<()>) -> Result<T>) -> Result<T> {
         self.manifest.sizes = self.sizes.into_sizes();
+        self.manifest.validate(self.code.len()).map_err(FileError::malformed)?;
         let manifest = serde_json::to_vec(&self.manifest).map_err(|error| Error::invalid(error.to_string()))?;
         let weights = weights::Section::new(self.manifest.weights.iter().zip(&self.weights))?;
         let sections = Sections::with_lengths([manifest.len(), self.code.len(), weights.len()]);
-        let mut file = container::pages(sections.weights.end)?;
-        file[sections.manifest.clone()].copy_from_slice(&manifest);
-        file[sections.code.clone()].copy_from_slice(&self.code);
-        weights.write(&mut file[sections.weights.clone()])?;
-        sections.seal(&mut file);
-        SavedProgram::parse(file, sections)
+        receive(sections.weights.end, &|sink| sections.write(sink, [&manifest, &self.code], |put| weights.write(put)))
     }
 
     fn add_entry(&mut self, placed: &PlacedEntry, Code { name, bytes }: &Code) -> Result<StoredEntry> {
@@ -129,6 +165,16 @@ impl Writer {
         self.code.extend_from_slice(bytes);
         Ok(StoredEntry { name: name.clone(), code: start..self.code.len(), threads, shared_bytes, table, awaits })
     }
+}
+
+/// A cache starts so, and would otherwise take up much of a file.
+fn is_zero(tensor: &Tensor) -> bool {
+    let mut any = 0;
+    let read = tensor.for_each_piece(&mut |piece| {
+        any = piece.iter().fold(any, |any, byte| any | byte);
+        Ok(())
+    });
+    read.is_ok() && any == 0
 }
 
 fn input_spec(name: String, ty: &ir::Type, sizes: &SizeTable) -> ir::Result<InputSpec> {

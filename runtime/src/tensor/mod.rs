@@ -1,6 +1,7 @@
 //! Plain strided tensors, for the Rust API and the tools.
 
 mod element;
+mod pieces;
 mod storage;
 
 use std::fmt;

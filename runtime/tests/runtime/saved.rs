@@ -162,6 +162,25 @@ mod running {
     }
 
     #[test]
+    fn state_advances_forks_and_resets() {
+        let gpu = primfuse_runtime::cuda::target(0).ok().map(|_| Device::Cuda(0));
+        for device in gpu.into_iter().chain([Device::Cpu]) {
+            let first = load(SavedProgram::from_bytes(include_bytes!("../data/version2-state.pfx")), device).unwrap();
+            let advance = |program: &LoadedProgram, seed: i64| {
+                let outputs =
+                    program.run(&[HostSlice::new(&[1], &[1f32]).unwrap(), HostSlice::new(&[], &[seed]).unwrap()]);
+                [0, 1].map(|at| outputs.as_ref().unwrap()[at].to_vec::<f32>().unwrap()[0])
+            };
+            let [total, drawn] = advance(&first, 3);
+            let second = first.fork().unwrap();
+            std::thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(|| advance(&first, 3)))));
+            assert_eq!((total, advance(&first, 3), advance(&second, 3)), (11.0, [20.0, drawn], [12.0, drawn]));
+            first.reset().unwrap();
+            assert!(matches!(advance(&first, 4), [11.0, other] if other != drawn));
+        }
+    }
+
+    #[test]
     fn no_changed_position_in_a_manifest_causes_a_panic() {
         for file in BRANCHES {
             let length = u64::from_le_bytes(*file[48..].first_chunk().unwrap()) as usize;

@@ -35,11 +35,10 @@ pub(super) fn save(args: &Args, source: &Source) -> Result<()> {
         let size = size.parse().map_err(|_| Failure::new(format!("`--max {text}` must end in an integer")))?;
         options.maxima.insert(name.into(), size);
     }
-    let saved = args.timed("export", || primfuse::export(function, &options)).map_err(|error| match error {
+    args.timed("export", || primfuse::export_to_file(function, &options, path)).map_err(|error| match error {
         primfuse::Error::Program(located) => Failure::from(located),
         other => other.into(),
-    })?;
-    Ok(saved.save(path)?)
+    })
 }
 
 fn assignment<'t>(text: &'t str, option: &str, form: &str) -> Result<(&'t str, &'t str)> {

@@ -50,6 +50,9 @@ pub(crate) struct Args {
     /// Run nothing, and print what the simulator counts for each of the GPU's launches
     #[arg(long, conflicts_with_all = ["device", "output", "check", "bench"])]
     costs: bool,
+    /// Run nothing, and print a .pfx file's inputs, ranges, outputs, state, targets and sizes
+    #[arg(long, conflicts_with_all = ["device", "input", "output", "check", "bench", "costs"])]
+    describe: bool,
     /// The seed of the random inputs
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -60,6 +63,9 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: &Args) -> Result<()> {
     let given = || args.input.iter().map(|text| Given::load(text)).collect::<Result<Vec<_>>>();
+    if args.describe {
+        return print(format_args!("{}", saved::open(&args.file)?));
+    }
     if saved::is_saved(&args.file) {
         return run_saved(args, &given()?);
     }

@@ -19,12 +19,19 @@ pub(super) fn is_saved(path: &Path) -> bool {
     path.extension() == Some("pfx".as_ref()) || (path.is_file() && starts_so())
 }
 
-pub(super) fn load(path: &Path, machine: Machine) -> Result<LoadedProgram> {
-    let in_file = |error| match error {
+fn in_file(path: &Path, error: runtime::Error) -> Failure {
+    match error {
         runtime::Error::File(FileError::Io(_)) | runtime::Error::Cuda(_) => Failure::from(error),
         _ => Failure::in_file(path, error),
-    };
-    let saved = SavedProgram::open(path).map_err(in_file)?;
+    }
+}
+
+pub(super) fn open(path: &Path) -> Result<SavedProgram> {
+    SavedProgram::open(path).map_err(|error| in_file(path, error))
+}
+
+pub(super) fn load(path: &Path, machine: Machine) -> Result<LoadedProgram> {
+    let saved = open(path)?;
     let has_code = |for_gpu: bool| saved.targets().any(|target| target.starts_with("sm_") == for_gpu);
     let device = match machine {
         Machine::Auto if has_code(true) && (!has_code(false) || cuda::target(0).is_ok()) => Device::Cuda(0),
@@ -35,7 +42,7 @@ pub(super) fn load(path: &Path, machine: Machine) -> Result<LoadedProgram> {
         }
     };
     // SAFETY: whoever runs a file vouches for it, as for any other program.
-    unsafe { saved.load(device) }.map_err(in_file)
+    unsafe { saved.load(device) }.map_err(|error| in_file(path, error))
 }
 
 /// A function with the program's parameters and no ops, to make inputs for.

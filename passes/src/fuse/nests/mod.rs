@@ -159,7 +159,10 @@ fn too_few(flow: &Flow, scores: &Scores, target: &Target, allows_tf32: bool) -> 
         product.operands[..2].iter().all(is_narrow)
             || allows_tf32 && flow.tensor(product.operands[0]).dtype == DType::F32
     };
-    let is_fast = !is_gpu || scores.products().all(has_tensor_cores);
+    let is_fast = match target {
+        Target::Cpu(_) => true,
+        Target::Gpu(gpu) => gpu.has_ampere_instructions() && scores.products().all(has_tensor_cores),
+    };
     // Two layers of a network have neither a batch of weights nor reductions between them, and suit the library.
     let is_layers = source.rank() == 2 && scores.exits.iter().all(|exit| is_product(exit.op));
     // Sums along both sides would compute the scores twice, and read any stored ones across their rows.

@@ -48,7 +48,9 @@ const MAX_DEPTH_LANES: i64 = 32;
 pub(in crate::schedule) fn product_of(job: &Job, facts: &Facts) -> Option<Product> {
     let group = &job.group;
     let product = group.as_product(&|size| facts.hint(size))?;
-    let has_tiles = product.dtype.is_half() && facts.hint(&group.count(&product.many)) >= TILE_ROWS / 2;
+    let has_tiles = facts.has_ampere_instructions()
+        && product.dtype.is_half()
+        && facts.hint(&group.count(&product.many)) >= TILE_ROWS / 2;
     let narrow_is_direct = || {
         let timings = group.timings();
         product.dots.iter().all(|dot| timings[dot.narrow].level == 0)

@@ -110,7 +110,8 @@ impl<'b> Tiling<'_, '_, 'b> {
         let Kind::Read { buffer, index, guard } = &node.kind else { return None };
         let (source, frame, lane) =
             (&emitter.pointers[buffer], emitter.frame(point), Counter::Lane.up_to(point.lanes.inner));
-        (node.dtype == staged.pointer.val.dtype() && node.inputs().is_empty()).then_some(())?;
+        (emitter.can_copy_asynchronously && node.dtype == staged.pointer.val.dtype() && node.inputs().is_empty())
+            .then_some(())?;
         let (first, mask) = emitter.as_chunks(source, &emitter.address(source, index, guard, &frame), &frame)?;
         let operands =
             [staged.pointer.val, emitter.index(&(to - lane), &frame), source.val, emitter.index(&first, &frame)];
