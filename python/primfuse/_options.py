@@ -8,7 +8,8 @@ import torch
 
 from ._errors import Error
 from ._torch.products import has_narrow_library
-from ._torch.switches import convolves_in_tf32, multiplies_in_tf32
+from ._torch.products import multiplies_in_tf32
+from ._torch.switches import convolves_in_tf32
 
 # Inductor's modes, and whether each uses CUDA graphs. primfuse has nothing to autotune.
 _MODES = {

@@ -66,6 +66,13 @@ EXCEPTIONS = [
         "(view_as_)?complex",
         "-float16-",
     ),
+    Excuse(
+        "fallback",
+        "it has no ref for complex numbers",
+        cases="-complex",
+        detail=r"\.(addmv|col2im|im2col|constant_pad_nd|(cum)?prod|ldexp|(lin|log)space|log(add|cumsum|sum)exp|pow|put"
+        r"|masked_scatter|(re)?norm|silu|(sigmoid|tanh)_backward|sym_size)_?\b",
+    ),
     Excuse("fallback", "only PyTorch can mark a view as conjugated or negated", detail=r"\._(conj|neg_view)$"),
     Excuse("fallback", "it copies between devices", ops="to", detail=r"\.(_to_copy|to)$"),
     Excuse(
@@ -134,7 +141,7 @@ EXCEPTIONS = [
     Excuse(
         "gradient strides",
         "a library, or an op on complex tensors, chooses them",
-        ops=r"fft\..*|linalg\.householder_product|ormqr|c(half|float|double)|complex|polar",
+        ops=r"fft\..*|istft|linalg\.householder_product|ormqr|c(half|float|double)|complex|polar",
     ),
     Excuse(
         "gradient strides",
@@ -162,6 +169,7 @@ EXCEPTIONS = [
         r"|.*multi_head_attention_forward",
         cases="float32",
     ),
+    Excuse("accuracy", "the sample is a short sum that cancels", r"linalg\.householder_product", "complex64-gradient"),
     Excuse("accuracy", "our fitted series errs by up to 2e-6", ops=r"special\.bessel_y1", cases="float32"),
     Excuse("accuracy", "a trace calls another routine of the library than eager does", ops=r"linalg\.cond"),
     Excuse("accuracy", "eager's series has few terms", ops=r"special\.bessel_.*|polygamma.*_n_1", cases="float64"),

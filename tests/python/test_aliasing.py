@@ -223,15 +223,18 @@ def test_torchscript_takes_its_writes_from_schemas_too(name):
     assert primfuse.stats().kernels_launched > 0
 
 
+torch.library.define("primfuse_test::same", "(Tensor(a) x) -> Tensor(a)")
+torch.library.impl("primfuse_test::same", "CompositeExplicitAutograd", lambda x: x[:])
+
+
 @pytest.mark.parametrize(
-    ("update", "problem"), [("aten::zero_(%bytes)", "it is updated"), ("aten::zero_(%x)", "after its base is updated")]
+    ("update", "problem"), [("aten::zero_(%view)", "it is updated"), ("aten::zero_(%x)", "after its base is updated")]
 )
 def test_a_view_that_only_pytorch_can_follow_is_not_updated_in_silence(update, problem):
     body = f"""
-        %byte : int = prim::Constant[value=0]()
-        %bytes : Byte(16) = aten::view(%x, %byte)
+        %view : Float(4) = primfuse_test::same(%x)
         %t : Tensor = {update}
-        %r : Byte(16) = aten::add(%bytes, %bytes, %one)"""
+        %r : Float(4) = aten::add(%view, %view, %one)"""
     with pytest.raises(primfuse.UnsupportedError, match=problem):
         primfuse.Kernel(torchscript(body))
 

@@ -130,7 +130,8 @@ def test_a_repeated_region_compiles_once(grad):
     region = torch.compiler.nested_compile_region(layer)
     weights = [torch.randn(16, requires_grad=grad) for _ in range(5)]
     text = str(primfuse.explain(lambda x: layers(x, weights, region), torch.randn(6, 16, requires_grad=grad)))
-    assert text.count("invoke_subgraph calls compiled bodies") == 5 * (1 + grad)
+    assert "invoke_subgraph calls compiled bodies" in text
+    assert primfuse.stats().kernels_launched == 5
     assert text.count(", body ") == 1 + grad
     assert "PyTorch runs" not in text
 

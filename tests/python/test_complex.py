@@ -225,3 +225,11 @@ def test_bytes_are_viewed_as_any_dtype(place, source):
 def test_a_gradient_that_eager_leaves_conjugated_is_marked_by_pytorch(place):
     z, x = numbers(6, 20, requires_grad=True), torch.randn(6, 20, requires_grad=True)
     check(place, lambda z, x: (z.conj() * x).sum(0), z, x, left={"aten._conj"})
+
+
+def test_the_first_call_sees_conjugated_factors(place):
+    z = numbers(2, 5, 5, requires_grad=True, device=place.device)
+    gradients = (
+        torch.autograd.grad(fn(z).abs().sum(), z) for fn in (place.compile(lambda z: z.mH @ z), lambda z: z.mH @ z)
+    )
+    torch.testing.assert_close(*gradients)

@@ -4,6 +4,7 @@ import re
 import shlex
 import sys
 import textwrap
+import types
 from pathlib import Path
 
 import numpy
@@ -64,7 +65,10 @@ def test_python(page, tmp_path, monkeypatch):
     """A page's blocks run in order, and may take a `model` and its input `x` for granted. Recipes run apart."""
     monkeypatch.chdir(tmp_path)
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
-    names = {"__name__": "example", "torch": torch, "primfuse": primfuse, "model": model, "x": torch.randn(4, 8)}
+    # Pickling a function looks it up in its module.
+    monkeypatch.setitem(sys.modules, "example", types.ModuleType("example"))
+    names = vars(sys.modules["example"])
+    names |= {"torch": torch, "primfuse": primfuse, "model": model, "x": torch.randn(4, 8)}
     for code in blocks(page, "python"):
         exec(compile(code, page.name, "exec"), names)
     assert primfuse.stats().kernels_launched

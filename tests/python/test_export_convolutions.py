@@ -11,6 +11,12 @@ import primfuse
 from exporting import check
 
 
+@pytest.fixture(autouse=True)
+def _without_tf32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
 def random_layer(draw):
     rank, groups, is_transposed = draw.randint(1, 3), draw.choice([1, 1, 2, 3]), draw.random() < 0.4
     taps, stride, padding, dilation = (
@@ -31,16 +37,14 @@ def random_layer(draw):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_window(saved, device, seed, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_any_window(saved, device, seed):
     layer, x = random_layer(random.Random(seed))
     model, x = nn.Sequential(nn.Tanh(), layer, nn.Softplus()).to(device), x.to(device)
     check(saved(model, (x,)), model, x)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_network_at_any_size(saved, device, dtype, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_a_network_at_any_size(saved, device, dtype):
     layers = (
         nn.Conv2d(3, 48, 3, 2, 1),
         nn.BatchNorm2d(48),

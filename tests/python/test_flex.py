@@ -71,7 +71,9 @@ CASES = {
     "one_query": Case(soft_cap, lengths=(1, 70), heads=(4, 1)),
     "bias": Case(lambda s, b, h, m, n, bias: s + bias[h, m, n], causal, learned((2, 37, 70), dtype=BF16)),
     "relative_bias": Case(lambda s, b, h, m, n, t: s + t[m - n + 69] + t[n - m], window, learned((106,)), dtype=F32),
-    "slopes": Case(lambda s, b, h, m, n, t, c: s * (c + t[0]) + t[h] * (m - n) / 50, causal, learned((2,), ())),
+    "slopes": Case(
+        lambda s, b, h, m, n, t, c: s * (c + t[0]) + t[h] * (m - n) / 50, causal, learned((2,), ()), dtype=F32
+    ),
     "bucketed_bias": Case(lambda s, b, h, m, n, t: s + (2 * t)[((m - n).abs() / 10).long()], None, learned((8,))),
     "gated": Case(lambda s, b, h, m, n: torch.sigmoid(s) * s / (1 + s * s).sqrt() + torch.where(m > n, s, 0.1)),
     "scores_ignored": Case(lambda s, b, h, m, n: (m - n) / 30, trains=False),

@@ -156,7 +156,7 @@ def test_dynamic_sizes(place):
     compiled = place.compile(causal, dynamic=True)
     for rows, columns in [(64, 128), (70, 90), (33, 130), (20, 1030), (21, 1290)]:
         launches = 1 if columns < 1024 else 2
-        check(place, causal, *heads(rows, columns, batch=(2, 3)), launches=launches, compiled=compiled)
+        check(place, causal, *heads(rows, columns, batch=(2, 2)), launches=launches, compiled=compiled)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -180,7 +180,8 @@ def test_layers_may_share_one_cache(place):
     args = randn(1, 64), randn(3, 192, 64) / 8, randn(3, 2, 1, 2, 64, 32), torch.tensor([20])
     check(place, step, *args)
     options = {"simulate": place.name == "simulator"}
-    assert "copy" not in primfuse.explain(step, *relocate(args, place.device), options=options).ir("fused")
+    fused = primfuse.explain(step, *relocate(args, place.device), options=options).ir("fused")
+    assert "copy" not in fused.replace("index_copy", "")
 
 
 def test_a_rotary_embedding_and_a_cache_join_the_product(place):

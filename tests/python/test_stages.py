@@ -86,14 +86,14 @@ def test_inputs_that_begin_to_overlap_across_stages():
 seen = []
 
 
-@torch.library.custom_op("primfuse_test::accumulate", mutates_args=("total",))
+@torch.library.custom_op("primfuse_test::add_to_total", mutates_args=("total",))
 def accumulate(total: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     seen.append(total.data_ptr())
     return total.add_(x).sum()
 
 
 accumulate.register_fake(lambda total, _: total.new_empty(()))
-ACCUMULATE = ["primfuse_test.accumulate"]
+ACCUMULATE = ["primfuse_test.add_to_total"]
 
 
 def once(total, x):

@@ -27,7 +27,6 @@ pub(super) fn register(table: &mut Table) {
         conj_physical | _conj_physical(self) => Val::conj;
 
         abs | absolute(self) => magnitude;
-        angle(self) => |z: Val<'b>| z.imag().atan2(z.real());
         sgn(self) => |z: Val<'b>| {
             let length = magnitude(z);
             (z.real() / length).complex(z.imag() / length).replace_where(length.eq(0), 0)
@@ -40,6 +39,7 @@ pub(super) fn register(table: &mut Table) {
         lerp(self, end, weight) => lerp;
     }
     rows! { table, complex, Contiguous:
+        angle(self) => |z: Val<'b>| z.imag().atan2(z.real());
         dot | mv(self, other) => dot;
         vdot(self, other) => |z: Val<'b>, w| dot(z.conj(), w);
         linalg_vector_norm(self, ord = 2, dim = None, keepdim = false; dtype = None) => norm;

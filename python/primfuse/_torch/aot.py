@@ -10,6 +10,7 @@ import torch._functorch.config
 import torch._inductor.config
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, SerializableAOTDispatchCompiler
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._inductor.output_code import OutputCode
@@ -38,6 +39,7 @@ def compile_dynamo_graph(
     """Runs AOTAutograd. With a `cache_tag`, its traces are kept on disk apart from those of any other tag."""
     with contextlib.ExitStack() as patches:
         patches.enter_context(_default_generator_only())
+        patches.enter_context(first_call_like_the_others())
         patches.enter_context(_gradients_laid_out_as_results())
         if cache_tag is not None:
             # An entry is saved once both graphs exist, and only while these settings hold.
@@ -63,8 +65,21 @@ def compile_module(
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(tensor) for tensor in tensors]
     context = torch._guards.TracingContext(mode)
-    with torch._guards.tracing(context), _default_generator_only(), _gradients_laid_out_as_results():
+    with (
+        torch._guards.tracing(context),
+        _default_generator_only(),
+        _gradients_laid_out_as_results(),
+        first_call_like_the_others(),
+    ):
         return aot_module_simplified(module, fakes, **_aot_settings(compiler, partitioner, decompositions, False))  # type: ignore[arg-type]
+
+
+def first_call_like_the_others() -> contextlib.AbstractContextManager[object]:
+    """Keeps AOTAutograd's wrapper from running its first call under a dispatch mode that watches custom ops.
+
+    Under any such mode, PyTorch's matrix products ignore that an operand is a conjugated view.
+    """
+    return mock.patch.object(runtime_wrappers, "_FirstInvocationContext", lambda: contextlib.nullcontext, create=True)
 
 
 def _aot_settings(

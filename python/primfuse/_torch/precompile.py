@@ -15,6 +15,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx._graph_pickler import GraphPickler, Options
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from .aot import first_call_like_the_others
+
 
 def is_to_be_saved(module: fx.GraphModule) -> bool:
     """Whether either way has handed over this graph from Dynamo."""
@@ -41,7 +43,8 @@ def dump_trace(compiled: Any) -> bytes | None:
 
 
 def load_trace(data: bytes) -> Callable[..., Any]:
-    compiled: Callable[..., Any] = _Bundled.deserialize_compile_artifacts(data).compiled_fn
+    with first_call_like_the_others():
+        compiled: Callable[..., Any] = _Bundled.deserialize_compile_artifacts(data).compiled_fn
     return compiled
 
 

@@ -5,8 +5,6 @@ import functools
 import torch
 from torch._C import _get_fp32_precision_getter, _len_torch_dispatch_stack
 
-from .switches import multiplies_in_tf32
-
 
 @functools.cache
 def has_narrow_library() -> bool:
@@ -21,6 +19,10 @@ def has_narrow_library() -> bool:
             return "AuthenticAMD" in next((line for line in lines if line.startswith("vendor_id")), "")
     except OSError:
         return False
+
+
+def multiplies_in_tf32() -> bool:
+    return bool(_get_fp32_precision_getter("cuda", "matmul") == "tf32")
 
 
 def product_switches() -> tuple[bool, bool]:

@@ -7,6 +7,8 @@ import torch.utils._device
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, ImportSource
 
+from .products import multiplies_in_tf32
+
 _ATTENTION_SWITCHES = (
     "_get_flash_sdp_enabled",
     "_get_mem_efficient_sdp_enabled",
@@ -25,7 +27,7 @@ _SWITCHES: list[Callable[[], object]] = [
     torch._C._get_deterministic_fill_uninitialized_memory,
     torch._C._get_cudnn_enabled,
     torch._C._get_mkldnn_enabled,
-    lambda: multiplies_in_tf32(),
+    multiplies_in_tf32,
     torch.backends.mha.get_fastpath_enabled,
     lambda: [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")],
     lambda: getattr(torch.utils._device, "CURRENT_DEVICE", None),
@@ -54,10 +56,6 @@ def guard_attention_switches() -> None:
 
 def convolves_in_tf32() -> bool:
     return bool(torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32")
-
-
-def multiplies_in_tf32() -> bool:
-    return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
 
 
 def is_autocasting() -> bool:

@@ -1,5 +1,6 @@
 //! A saved program's interface and contents, for people.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use super::SavedProgram;
@@ -15,7 +16,8 @@ impl fmt::Display for SavedProgram {
         for dimension in self.dimensions() {
             writeln!(f, "range: {dimension}, exported at {}", dimension.example)?;
         }
-        manifest.conditions.iter().try_for_each(|condition| writeln!(f, "condition: {}", condition.text))?;
+        let conditions: BTreeSet<&str> = manifest.conditions.iter().map(|condition| &*condition.text).collect();
+        conditions.iter().try_for_each(|text| writeln!(f, "condition: {text}"))?;
         for (position, output) in self.outputs().iter().enumerate() {
             writeln!(f, "output {position}: {}{}", output.dtype, self.example_shape(position))?;
         }
