@@ -49,6 +49,20 @@ check_size "$wheel" 70
 make_environment wheel "$wheel" transformers
 as_user wheel python installed.py
 
+old=$root/target/manylinux
+if [[ $wheel == *manylinux_2_28* ]]; then
+  echo "dist-test: the wheel, with glibc 2.28"
+  "$python" -m zipfile --extract "$wheel" unpacked
+  grep -q "LLVM" unpacked/primfuse/THIRD_PARTY_NOTICES.txt || fail "the wheel lacks its notices"
+  glibc=$old/x86_64-conda-linux-gnu/sysroot/lib64
+  PYTHONHOME=$old PYTHONPATH=unpacked PRIMFUSE_CACHE_DIR=$work/old LD_BIND_NOW=1 \
+    "$glibc/ld-linux-x86-64.so.2" --library-path "$glibc:$old/lib" "$old/bin/python" -c '
+import os, sys
+from primfuse._primfuse import run_main
+assert os.confstr("CS_GNU_LIBC_VERSION") == "glibc 2.28"
+sys.exit(run_main())' "$root/runtime/tests/data/branches.mlir" --device=cpu --check
+fi
+
 echo "dist-test: pip install git+$url, with the oldest PyTorch"
 make_environment git "torch==2.11.*"
 git/bin/pip install --quiet "git+$url@$commit"
@@ -63,6 +77,14 @@ sed -i "s|path = \"../../runtime\"|git = \"$url\", rev = \"$commit\"|" embed/Car
 check_size "$CARGO_TARGET_DIR/release/embed" 15
 wheel/bin/python embed/export.py minilm
 wheel/bin/python embed/check.py "$CARGO_TARGET_DIR/release/embed" minilm
+
+echo "dist-test: the chat example"
+mkdir chat
+git -C "$root" archive "$commit:examples/chat" | tar -x -C chat
+sed -i "s|path = \"../../runtime\"|git = \"$url\", rev = \"$commit\"|" chat/Cargo.toml
+(cd chat && cargo build --quiet --release)
+wheel/bin/python chat/export.py smollm --weights=float32
+wheel/bin/python chat/check.py "$CARGO_TARGET_DIR/release/chat" smollm
 
 echo "dist-test: a Rust project that links the compiler"
 cargo new --quiet --vcs none compiler
