@@ -13,18 +13,19 @@ test: setup
 lint: setup
 	cargo fmt --all --check
 	cargo fmt --manifest-path examples/embed/Cargo.toml --check
+	cargo fmt --manifest-path examples/chat/Cargo.toml --check
 	cargo clippy --workspace --all-targets -- --deny warnings
 	cargo clippy -p primfuse-runtime --no-default-features -- --deny warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy examples/chat
 
 demo: setup
 	@$(BIN)/python examples/demo.py
 
 wheel: setup
-	rm -rf dist
-	MATURIN_NO_MISSING_BUILD_BACKEND_WARNING=1 PATH="$(BIN):$$PATH" maturin build --release --out dist
+	scripts/wheel/build.sh
 
 dist-test: wheel
 	scripts/dist-test.sh dist/*.whl

@@ -9,6 +9,7 @@ The model is plain PyTorch with a Llama's shape and random weights: 1.2B paramet
   step   GPU: between CUDA events, with the host running ahead, and every back end in CUDA graphs. CPU: wall.
   wall   host clock per step, steps issued back to back.
 `inductor-tuned` adds coordinate descent, with which Inductor generates its own matrix-vector products.
+`saved` is an exported program, which the runtime runs with no CUDA graph. It cannot run `stock`.
 Logits are wrong above twice eager's own error against float32, on any of three steps in a row.
 """
 
@@ -16,7 +17,9 @@ import argparse
 import json
 import re
 import sys
+import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -153,6 +156,14 @@ CASES = {
 }
 
 
+def saved(model: nn.Module, examples: tuple) -> Callable:
+    import primfuse
+
+    with tempfile.NamedTemporaryFile(suffix=".pfx") as file:
+        primfuse.export(model, examples, file.name)
+        return primfuse.load(file.name)
+
+
 def compiled(model: nn.Module, backend: str, device: str):
     if backend == "eager":
         return model
@@ -180,7 +191,7 @@ def measure(build, batch: int, backend: str, options, exact: torch.Tensor | None
         tokens = torch.randint(shape.vocabulary, (STEPS, batch, 1)).unbind()
         positions = [torch.tensor([CACHE // 2 + i]) for i in range(STEPS)]
     fill = getattr(model, "fill", lambda: None)
-    forward = compiled(model, backend, device)
+    forward = saved(model, (tokens[0], positions[0])) if backend == "saved" else compiled(model, backend, device)
 
     def step(i: int = STEPS - 1) -> torch.Tensor:
         torch.compiler.cudagraph_mark_step_begin()
