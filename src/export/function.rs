@@ -55,17 +55,17 @@ pub(super) fn updated_params(function: &Function) -> BTreeSet<usize> {
     updated
 }
 
-/// `function` with the hints at `point`. A symbol that is 0 there, beneath its declared minimum, becomes that constant.
-pub(super) fn at_sizes(mut function: Function, point: &[i64]) -> Function {
-    let mut zeros = Vec::new();
-    for ((symbol, hint), &value) in function.sizes.symbols.iter_mut().zip(point) {
-        if symbol.min > Some(value) { zeros.push(symbol.clone()) } else { *hint = value }
+/// `function` with the hints at `point`. The symbols that are `pinned` become those constants.
+pub(super) fn at_sizes(mut function: Function, point: &[i64], pinned: &[bool]) -> Function {
+    let mut constants = HashMap::new();
+    for (((symbol, hint), &value), &is_pinned) in function.sizes.symbols.iter_mut().zip(point).zip(pinned) {
+        if is_pinned { _ = constants.insert(symbol.clone(), value) } else { *hint = value }
     }
-    if zeros.is_empty() {
+    if constants.is_empty() {
         return function;
     }
-    let zero = |atom: &Atom| matches!(atom, Atom::Symbol(symbol) if zeros.contains(symbol)).then_some(Expr::ZERO);
-    let pin = |size: &mut Expr| *size = size.substitute(&mut |atom| zero(atom));
+    let constant = |atom: &Atom| if let Atom::Symbol(symbol) = atom { constants.get(symbol).copied() } else { None };
+    let pin = |size: &mut Expr| *size = size.substitute(&mut |atom| constant(atom).map(Expr::from));
     function.sizes.guards.iter_mut().for_each(pin);
     for ty in &mut function.types {
         match ty {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use primfuse_dialects::plan::{PlacedEntry, Region, SizeTable, Slot};
-use primfuse_dialects::{self as ir, Device, Expr, Function, Plan, Target, Targets, Type, ensure, interrupt};
+use primfuse_dialects::{self as ir, Device, Expr, Function, OpKind, Plan, Target, Targets, Type, ensure, interrupt};
 use primfuse_passes::{BodyOperand, place_bodies, standalone};
 use primfuse_runtime::saved::{Dimension, Writer};
 
@@ -15,6 +15,9 @@ use crate::{Error, Options, Result, cache, pipeline};
 /// No machine holds a tensor of more elements, so sizes that would make one need no code. This is what bounds a
 /// dimension that has no maximum.
 const MAX_ELEMENTS: i64 = 1 << 40;
+
+/// Each such dimension may double the variants.
+const MAX_DIMENSIONS_PINNED_AT_ONE: usize = 2;
 
 pub(super) struct Exporter<'e> {
     pub function: Function,
@@ -71,20 +74,34 @@ impl Exporter<'_> {
 
     fn compile(&self, target: &Target, point: &[i64]) -> Result<Plan> {
         let mut plan = self.lower(&self.function, target, point, &[])?;
-        // Code may rely on a symbol's declared minimum, so a size of 0 beneath that has variants of its own.
-        let (mut sizes, symbols) = (SizeTable::of(&plan), self.function.sizes.symbols.iter().zip(&self.dimensions));
-        for (((symbol, _), _), &value) in symbols.zip(point).filter(|(((own, _), range), _)| own.min > Some(range.min))
-        {
-            let size = Expr::from(symbol.clone());
-            plan.binding.guards.insert(0, sizes.id(&if value == 0 { -size } else { size - 1 })?);
+        let mut sizes = SizeTable::of(&plan);
+        for (at, ((symbol, _), &value)) in self.function.sizes.symbols.iter().zip(point).enumerate() {
+            let (size, least) = (Expr::from(symbol.clone()), self.least_unpinned(at));
+            let limits = if value < least { vec![&size - value, -size + value] } else { vec![size - least] };
+            if least > self.dimensions[at].min {
+                plan.binding
+                    .guards
+                    .splice(..0, limits.iter().map(|own| sizes.id(own)).collect::<ir::Result<Vec<_>>>()?);
+            }
         }
         Ok(Plan { sizes: sizes.into_sizes(), ..plan })
+    }
+
+    /// Each size of a dimension beneath this has variants of its own, in which it is a constant. That holds for 0 beneath
+    /// a declared minimum, which code may rely on, and for 1: one token or one image is common, and needs other kernels.
+    fn least_unpinned(&self, dimension: usize) -> i64 {
+        let mut ops = self.bodies.iter().chain([&self.function]).flat_map(|function| &function.body.ops);
+        let pins_one = self.dimensions.len() <= MAX_DIMENSIONS_PINNED_AT_ONE
+            && self.dimensions[dimension].example > 1
+            && ops.all(|op| matches!(op.kind, OpKind::Aten(_)));
+        self.function.sizes.symbols[dimension].0.min.map_or(0, |min| if min == 1 && pins_one { 2 } else { min })
     }
 
     /// The plan of `function` for the sizes at `point`, with those of its bodies inside it.
     fn lower(&self, function: &Function, target: &Target, point: &[i64], misaligned: &[usize]) -> Result<Plan> {
         let device = if matches!(target, Target::Cpu(_)) { Device::Cpu } else { Device::Cuda(0) };
-        let function = function::at_sizes(function::placed_on(function, device), point);
+        let pinned: Vec<bool> = (0..point.len()).map(|at| point[at] < self.least_unpinned(at)).collect();
+        let function = function::at_sizes(function::placed_on(function, device), point, &pinned);
         let plan =
             pipeline::lower_for(function, &self.options, Targets::all(target.clone()), misaligned, |_, _| {})?.plan;
         place_bodies(plan, |number, operands| self.lower_body(number, operands, target, point))

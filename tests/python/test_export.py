@@ -243,6 +243,18 @@ def test_results_with_named_fields(saved):
     assert (type(got[0]), type(got[1]["best"])) == (type(want[0]), type(want[1]["best"]))
 
 
+def test_one_query_reads_no_hidden_key(saved, device):
+    def attend(q, k, shown):
+        return F.scaled_dot_product_attention(q, k, k, shown)
+
+    q, k, shown = (
+        x.to(device) for x in (torch.randn(1, 2, 9, 16), torch.randn(1, 2, 64, 16), torch.arange(64)[None] < 9)
+    )
+    program = saved(attend, (q, k, shown), ({2: Dim("n", min=1, max=40)}, None, None))
+    spoilt = k.masked_fill(~shown.T, torch.nan)
+    torch.testing.assert_close(program(q[:, :, :1], spoilt, shown), attend(q[:, :, :1], k, shown))
+
+
 def test_a_size_of_zero_is_served_where_the_module_takes_it(saved, device):
     def pooled(x):
         return (x @ x.new_ones(32, 40)).softmax(1), x.sum(0), x.mean(0)

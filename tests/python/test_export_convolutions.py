@@ -59,6 +59,27 @@ def test_a_network_at_any_size(saved, device, dtype):
         check(program, model, torch.randn(images, 3, height, 16, device=device, dtype=dtype))
 
 
+def architecture(name, is_small):
+    """That of microsoft/resnet-50, facebook/dinov2-small or openai/whisper-tiny's encoder, and its input's shape."""
+    hf = pytest.importorskip("transformers")
+    if name == "resnet":
+        return hf.ResNetModel(hf.ResNetConfig(depths=[1, 1, 1, 1] if is_small else [3, 4, 6, 3])), (1, 3, 224, 224)
+    if name == "dinov2":
+        sizes = {"hidden_size": 384, "num_attention_heads": 6, "image_size": 518}
+        return hf.Dinov2Model(hf.Dinov2Config(num_hidden_layers=1 if is_small else 12, **sizes)), (1, 3, 224, 224)
+    config = hf.WhisperConfig(encoder_layers=1 if is_small else 4, decoder_layers=0)
+    return hf.WhisperModel(config).encoder, (1, 80, 3000)
+
+
+@pytest.mark.parametrize("name", ["resnet", "dinov2", "whisper"])
+@torch.no_grad()
+def test_vision_and_speech(saved, device, name):
+    model, shape = architecture(name, is_small=device == "cpu")
+    model, x = model.to(device).eval(), torch.randn(shape, device=device)
+    got, want = saved(model, (x,))(x)[0], model(x)[0]
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-4 * max(1, want.abs().mean().item()))
+
+
 def test_integers_are_refused_with_their_line(saved):
     with pytest.raises(primfuse.UnsupportedError, match=r"\.py:\d+.*cannot export `aten.convolution"):
         saved(lambda x: nn.functional.conv1d(x, x), (torch.ones(2, 2, 3, dtype=torch.int64),))

@@ -132,10 +132,43 @@ impl<'g> Tile<'g> {
                 let holds = corners.map(|corners| self.group.add(Kind::Holds(corners), &[], DType::Bool));
                 holds.map(|holds| self.equals(holds, value))
             }
+            (&Kind::Map { op: ScalarOp::Le, .. }, &[low, high]) => self.can_be_ordered([low, high], false, value),
+            (&Kind::Map { op: ScalarOp::Lt, .. }, &[low, high]) => self.can_be_ordered([low, high], true, value),
             _ => None,
         };
         self.tests.insert((id, value), test);
         test
+    }
+
+    /// As [`can_be`](Self::can_be), for `low <= high`, or `low < high` if it `is_strict`.
+    fn can_be_ordered(&mut self, [low, high]: [NodeId; 2], is_strict: bool, value: bool) -> Test {
+        let (low, high) = (self.ends(low)?, self.ends(high)?);
+        let ([least, _], [_, most]) = if value { (low, high) } else { (high, low) };
+        let is_possible = self.group.map(if is_strict == value { ScalarOp::Lt } else { ScalarOp::Le }, &[least, most]);
+        // The ends of a sum that wraps around inside the tile are out of order, and say nothing.
+        let wrap = [low, high].map(|[first, last]| self.group.map(ScalarOp::Lt, &[last, first]));
+        Some(wrap.into_iter().fold(is_possible, |any, wraps| self.group.map(ScalarOp::Or, &[any, wraps])))
+    }
+
+    /// The smallest and the largest in the tile of a sum of positions and of numbers that are the same all over it, such
+    /// as the length of a cache.
+    fn ends(&mut self, id: NodeId) -> Option<[NodeId; 2]> {
+        let node = Some(self.group.nodes[id].clone()).filter(|node| node.dtype == DType::I64)?;
+        match (&node.kind, &node.operands[..]) {
+            _ if self.is_uniform[id] => Some([id, id]),
+            (Kind::Index(expr), _) if node.inputs().is_empty() => {
+                let corners = [self.extreme(expr, false)?, self.extreme(expr, true)?];
+                Some(corners.map(|corner| self.group.add(Kind::Index(corner), &[], DType::I64)))
+            }
+            (&Kind::Map { op: op @ (ScalarOp::Add | ScalarOp::Sub), .. }, &[left, right]) => {
+                let (left, mut right) = (self.ends(left)?, self.ends(right)?);
+                if op == ScalarOp::Sub {
+                    right.reverse();
+                }
+                Some([0, 1].map(|end| self.group.map(op, &[left[end], right[end]])))
+            }
+            _ => None,
+        }
     }
 
     fn equals(&mut self, condition: NodeId, value: bool) -> NodeId {
