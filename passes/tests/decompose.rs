@@ -44,5 +44,5 @@ fn determinism_leaves_accumulation_on_a_gpu_to_pytorch() {
 #[test]
 fn derived_forms_count_as_refs() {
     assert!(["aten::add_", "aten._foreach_mul_.Scalar", "aten.permute_copy.default"].into_iter().all(has_ref));
-    assert!(!has_ref("aten.sort.default") && !has_ref("mine.add"));
+    assert!(!has_ref("aten.linalg_qr.default") && !has_ref("mine.add"));
 }

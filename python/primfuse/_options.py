@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from ._errors import Error
-from ._torch.products import has_narrow_library
-from ._torch.products import multiplies_in_tf32
+from ._torch.products import has_narrow_library, multiplies_in_tf32
 from ._torch.switches import convolves_in_tf32
 
 # Inductor's modes, and whether each uses CUDA graphs. primfuse has nothing to autotune.

@@ -1,4 +1,4 @@
-"""GPUs with less than the newest has: older instructions, less shared memory, no memory pools, or a stub for a driver."""
+"""Machines with older instructions, less shared memory, no memory pools, or a stub beside the driver."""
 
 import re
 import subprocess

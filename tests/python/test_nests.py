@@ -122,6 +122,15 @@ def test_heads_that_share_keys_share_a_block(place):
         return causal(q, *(x.repeat_interleave(3, 1) for x in (k, v)))
 
     check(place, attend, randn(2, 6, 18, 16), randn(2, 2, 70, 16), randn(2, 2, 70, 16), launches=1)
+    # Without tensor cores these are products of few rows, each by itself.
+    check(
+        place,
+        attend,
+        torch.randn(2, 6, 18, 16),
+        torch.randn(2, 2, 70, 16),
+        torch.randn(2, 2, 70, 16),
+        ignored=["aten.bmm"],
+    )
 
 
 def test_heads_stay_where_they_are_in_memory(place):
@@ -150,6 +159,16 @@ def test_special_values_stay_in_their_rows(place):
     bias[3], bias[5, 90], bias[7, 2], bias[9, :70] = -torch.inf, torch.inf, torch.nan, -torch.inf
     bias[11], bias[13, 1:] = torch.finfo(BF16).min, torch.finfo(BF16).min
     check(place, lambda q, k, v, bias: (q @ k.mT + bias).softmax(-1) @ v, q, k, v, bias, launches=1)
+
+
+@pytest.mark.parametrize("start", [0, 70, 500, -9, 2**63 - 20, -(2**63) + 5])
+def test_a_mask_that_moves_with_a_number_in_memory(place, start):
+    def attend(q, k, v, start):
+        row, column = torch.arange(80, device=q.device)[:, None] + start, torch.arange(300, device=q.device)
+        shown = (column <= row) & (row - column < 90) | (column - start > 250) | (column >= 298)
+        return (q @ k.mT).masked_fill(~shown, -torch.inf).softmax(-1) @ v
+
+    check(place, attend, *heads(80, 300), torch.tensor(start), launches=1)
 
 
 def test_dynamic_sizes(place):

@@ -22,7 +22,10 @@ def awkward(dtype, *shape):
 @pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_sort_is_stable(place, dtype, descending):
-    check(place, lambda x: x.sort(dim=0, descending=descending, stable=True), awkward(dtype, 37, 5), exact=True)
+    x = awkward(dtype, 37, 5)
+    # On a GPU, eager sorts a NaN by its sign.
+    x = x.masked_fill(x.isnan(), torch.nan) if place.device == "cuda" and dtype.is_floating_point else x
+    check(place, lambda x: x.sort(dim=0, descending=descending, stable=True), x, exact=True)
 
 
 def check_top(place, x, k, largest, compiled=None):
@@ -75,7 +78,7 @@ def test_one_element_among_ties(place, op):
         x[0, 3], x[1] = torch.nan, torch.nan
     values, positions = place.compile(lambda x: op(x, 1))(x)
     for found in (values, x.gather(1, positions[:, None])[:, 0]):
-        torch.testing.assert_close(found, op(x, 1).values, equal_nan=True)
+        torch.testing.assert_close(found.cpu(), op(x.cpu(), 1).values, equal_nan=True)
     assert primfuse.stats().kernels_launched and not primfuse.stats().fallback_ops
 
 

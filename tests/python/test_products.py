@@ -206,3 +206,13 @@ def test_attention_under_autocast(device):
     wide = attend(*(x.bfloat16().double() for x in args))
     assert_same(torch.compile(step, backend="primfuse")(*args), step(*args), wide)
     assert not primfuse.stats().fallback_ops
+
+
+def test_a_gpu_narrows_the_weights_of_several_layers_at_once(place):
+    def layers(x, weights):
+        for weight in weights:
+            x = x @ weight.to(x.dtype)
+        return x
+
+    args = torch.randn(40, 40).bfloat16(), [torch.randn(40, 40) / 6 for _ in range(4)]
+    check(place, layers, *args, launches=4 if place.name == "cpu" else 1, left=["aten.mm"])

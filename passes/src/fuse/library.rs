@@ -84,7 +84,7 @@ impl<'b> Chooser<'_, 'b> {
 
     /// What stands for the result of `op`, unless it stays as it is.
     fn replacement(&mut self, op: &Op, refusals: &mut Vec<Refusal>) -> Option<Val<'b>> {
-        let (&OpKind::Prim(ref prim), &[result]) = (&op.kind, &op.results[..]) else { return None };
+        let (OpKind::Prim(prim), &[result]) = (&op.kind, &op.results[..]) else { return None };
         let (ty, is_score) = (self.function.ty(result).as_tensor()?, self.nests.scores.contains(&result));
         let (alpha, beta) = match *prim {
             Prim::Materialize if is_score => return Some(self.val(op.operands[0])),

@@ -90,7 +90,7 @@ pub(crate) fn fuse_with(
     versions::share_buffers_of_versions(&mut graph);
     in_place::resolve_write_backs(&mut graph);
     overwrite::overwrite_dead_operands(&mut graph, donated_inputs);
-    let launches = pack::order_and_pack(&graph);
+    let launches = pack::order_and_pack(&graph, targets);
     let module = emit::emit(&graph, launches)?;
     // A producer may have joined its users in another way since, or have turned out to be needless.
     let remains = |producer| graph.group(graph.resolve(producer)).is_some_and(|group| !group.writes.is_empty());

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use indexmap::IndexMap;
-use primfuse_dialects::Device;
+use primfuse_dialects::{Device, Expr, Target, Targets};
 
 use super::graph::{Graph, UnitId, Work};
 use super::outline::{Body, Outlined, Variable, outline, variables};
@@ -14,6 +14,10 @@ use crate::group::Group;
 
 /// Each further body lengthens the kernel's compilation, and may raise the register count of all.
 const MAX_BODIES: usize = 12;
+
+/// The results that a GPU's launch may compute early from inputs alone, such as narrow copies of the next layer's weights.
+/// So much stays in the cache until it is used, and adds little to the peak.
+const MAX_EARLY_BYTES: i64 = 16 << 20;
 
 pub(super) enum Action {
     Single(UnitId),
@@ -29,7 +33,7 @@ struct Candidate {
     family: usize,
 }
 
-pub(super) fn order_and_pack(graph: &Graph) -> Vec<Action> {
+pub(super) fn order_and_pack(graph: &Graph, targets: &Targets) -> Vec<Action> {
     let candidates = candidates(graph);
     let mut waiting: Vec<usize> = graph.units.iter().map(|unit| unit.predecessors.len()).collect();
     let is_ready = |&unit: &UnitId| waiting[unit] == 0 && !matches!(graph.units[unit].work, Work::Merged(_));
@@ -41,8 +45,18 @@ pub(super) fn order_and_pack(graph: &Graph) -> Vec<Action> {
     while let Some(first) = empty.pop().or(ready.first().copied()) {
         let mut done = vec![first];
         if let Some(leader) = &candidates[first] {
-            // Taking groups from beyond the next opaque op would keep their results alive for longer.
-            let nearby = ready.iter().take_while(|&&unit| graph.units[unit].segment <= graph.units[first].segment);
+            // Taking groups from beyond the next opaque op keeps their results alive for longer.
+            let is_first = |unit: UnitId| graph.units[unit].predecessors.is_empty();
+            let is_worth_it = matches!(targets.of(leader.device), Target::Gpu(_)) && is_first(first);
+            let mut room = if is_worth_it { MAX_EARLY_BYTES } else { -1 };
+            let nearby = ready.iter().take_while(|&&unit| {
+                let is_early = graph.units[unit].segment > graph.units[first].segment;
+                let own = candidates[unit].as_ref().filter(|_| is_early && is_first(unit));
+                room = room.saturating_sub(own.map_or(0, |own| written_bytes(graph, &own.group)));
+                !is_early || room >= 0
+            });
+            let nearby =
+                nearby.filter(|&&unit| is_first(unit) || graph.units[unit].segment <= graph.units[first].segment);
             let mut members: IndexMap<usize, Vec<&Candidate>> = IndexMap::new();
             done.clear();
             for (unit, other) in nearby.filter_map(|&unit| Some((unit, candidates[unit].as_ref()?))) {
@@ -72,6 +86,11 @@ pub(super) fn order_and_pack(graph: &Graph) -> Vec<Action> {
         }
     }
     actions
+}
+
+fn written_bytes(graph: &Graph, group: &Group) -> i64 {
+    let each: usize = group.writes.iter().map(|write| group.nodes[write.value].dtype.size()).sum();
+    graph.sizes.hint(&Expr::product(&group.axes)).saturating_mul(each as i64)
 }
 
 /// For each unit, its group as it will be launched, if it has anything to do.

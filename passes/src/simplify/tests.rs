@@ -137,7 +137,7 @@ fn random_program(seed: u64) -> Function {
         let extent = shape[dim].as_const().unwrap() as usize;
         let widened = |extent: i64| [&shape[..dim], &[extent.into()], &shape[dim..]].concat();
         let unchanged = |prim: Prim| builder.op(prim, &[x], x.ty().mapped(x.dtype()));
-        kind = if below(4) == 0 { kind } else { below(14) };
+        kind = if below(4) == 0 { kind } else { below(15) };
         x = match kind {
             0 => x.broadcast(&widened(2), &Vec::from_iter((0..shape.len()).map(|own| own + usize::from(own >= dim)))),
             1 => x.reshape(&widened(1)).expand(&widened(3)),
@@ -155,6 +155,12 @@ fn random_program(seed: u64) -> Function {
                 x.to(wide).max(x.constant(2).to(wide)).to(x.dtype()).to(wide)
             }
             12 => x.check(x.constant(true).to(DType::Bool).constant(true), Fault::Domain),
+            13 => {
+                let position = builder.iota(&shape, dim, Device::Cpu) * (below(4) as i64 - 1) + (below(5) as i64 - 2);
+                let position =
+                    [position, position.abs(), position / 2, position % 3, position.max(0), -position][below(6)];
+                position.lt(0).select(x.constant(1), x)
+            }
             _ => {
                 let size = builder.op(Prim::Size { value: 3.into() }, &[], tensor(DType::I64, &[]));
                 x.to(DType::I64) - size.expand(&shape) * builder.constant(2, tensor(DType::I64, &[]))

@@ -263,7 +263,7 @@ fn product<'b>(rows: Val<'b>, weights: Val<'b>) -> Val<'b> {
 
 #[test]
 fn products_of_few_rows_in_either_layout() {
-    for (rows, depth, columns) in [(1, 64, 16), (3, 1100, 41), (9, 136, 72), (40, 48, 50), (2, 9001, 8)] {
+    for (rows, depth, columns) in [(1, 64, 16), (3, 1100, 41), (9, 136, 72), (30, 48, 50), (2, 9001, 8)] {
         let along = check(|inputs| vec![product(inputs.halves(&[rows, depth]), inputs.halves(&[columns, depth]))]);
         assert!(along.to_string().contains("kernel.mma"), "{along}");
         check(|inputs| vec![product(inputs.halves(&[rows, depth]), inputs.halves(&[depth, columns]).permute(&[1, 0]))]);

@@ -56,8 +56,8 @@ def export(
 
     `dynamic_shapes` is as for `torch.export.export`. `target` names one or more machines, which need not be present:
     `"cpu"`, an instruction set such as `"x86-64-v3"`, or a GPU such as `"sm_90"`. By default it is the device of the
-    tensors. The buffers that the module updates become the program's state, and start as they are now. An op that cannot
-    run without PyTorch raises `UnsupportedError`.
+    tensors. The buffers that the module updates become the program's state, and start as they are now. An op that
+    cannot run without PyTorch raises `UnsupportedError`.
     """
     if not isinstance(module, torch.nn.Module) or not isinstance(args, tuple):
         raise Error("export takes a torch.nn.Module and a tuple of its arguments")
@@ -122,7 +122,7 @@ def _fixed(leaves: Sequence[object]) -> list[tuple[int, object]]:
 
 
 def _keep_only_tensors(program: ExportedProgram) -> list[tuple[int, object]]:
-    """Leaves the graph only tensors as inputs and the user's as outputs, and returns the outputs that were constants."""
+    """Leaves only tensors as inputs, and the user's as outputs. Returns the outputs that were constants."""
     graph, signature = program.graph_module.graph, program.graph_signature
     params = graph.find_nodes(op="placeholder")
     held = {spec.target: node for spec, node in zip(signature.input_specs, params, strict=True)}

@@ -20,14 +20,14 @@ _MAX_TRIED = 1 << 24
 
 
 def state_resized_sizes(module: fx.GraphModule) -> None:
-    """Gives each resizing by factors the sizes that tracing found, since its ref would take the input's for constants."""
+    """Gives each resizing by factors the sizes that tracing found. Its ref would take the input's for constants."""
     for node in module.graph.nodes:
         if re.fullmatch(r"aten\._?upsample_\w+\.vec", operator_name(node.target) or "") and node.args[1] is None:
             node.update_arg(1, list(example(node).shape[2:]))
 
 
 def without_floats(expr: sympy.Expr, context: torch.SymInt) -> sympy.Expr:
-    """`expr`, with a fraction for each float factor whose product is rounded down. They agree at every size in range."""
+    """`expr`, with each float factor that is rounded down made a fraction that agrees at every size in range."""
 
     def rewrite(rounded: Any) -> sympy.Expr:
         factor, size = rounded.args[0].as_coeff_Mul()

@@ -168,6 +168,10 @@ fn too_few(flow: &Flow, scores: &Scores, target: &Target, allows_tf32: bool) -> 
     // Sums along both sides would compute the scores twice, and read any stored ones across their rows.
     let has_one_side = scores.exits.iter().all(|exit| exit.is_transposed == is_transposed);
     let is_wanted = (is_fast || flow.elements(scores.sources[0]) >= MANY_SCORES) && has_one_side && !is_layers;
+    // Scores that were put in memory after a product of values belong to products that are generated one by one.
+    if source.layout.is_none() && scores.indices.keys().any(|&score| flow.tensor(score).layout.is_some()) {
+        return None;
+    }
     // Products of values ask to be nested.
     let pays = is_wanted || source.layout.is_none();
     // Tensor cores can afford idle rows, where the columns take long to arrive.
