@@ -57,8 +57,12 @@ def test_infinities_and_signs_of_zero(place):
         )
 
     check(place, fn, grid([0.0, 1.0, torch.inf, torch.nan]))
-    # Eager's devices disagree on the signs of a quotient's zeros.
-    check(place, lambda z: (z.log(), z.sqrt(), 1 / z + 0 if z.is_cuda else 1 / z, z.exp()), grid([0.0, 2.0]))
+    # Eager's GPU gives some of these zeros other signs, so the CPU is the reference everywhere.
+    z, functions = grid([0.0, 2.0]), lambda z: (z.log(), z.sqrt(), 1 / z, z.exp())
+    for got, want, wide in zip(
+        place.compile(functions)(z.to(place.device)), functions(z), functions(z.cdouble()), strict=True
+    ):
+        assert_same(got.cpu(), want, wide)
     check(place, lambda z: z.exp(), torch.tensor([89 + 1j, 200 + 0j, -200 + 1j, complex(-torch.inf, 0)]))
 
 

@@ -128,6 +128,9 @@ def test_float8_weights_widen_inside_a_product(place, dtype):
 
 @pytest.mark.parametrize("dtype", FLOAT8 + UNSIGNED, ids=str)
 def test_elements_move_and_compare(place, dtype):
+    if (place.device, dtype) == ("cuda", torch.float8_e8m0fnu):
+        pytest.skip("eager cannot join these on a GPU")
+
     def fn(x, at, number):
         padded = torch.nn.functional.pad(x, (1, 2), value=2)
         # Eager lacks these two on a GPU.
