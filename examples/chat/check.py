@@ -2,6 +2,7 @@
 
 import argparse
 import subprocess
+from typing import Any
 
 import torch
 import transformers
@@ -24,7 +25,7 @@ def main() -> None:
     command = [args.program, args.folder, "--ids", f"--tokens={TOKENS}", *flags]
     lines = iter(subprocess.run(command, input=text, text=True, stdout=subprocess.PIPE, check=True).stdout.splitlines())
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(MODEL)
     model, total = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), 0
     for turns in CONVERSATIONS:
         messages = []

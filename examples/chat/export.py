@@ -50,7 +50,9 @@ class Chat(torch.nn.Module):
                     setattr(parent, name, Matrix(child.weight.detach(), dtype))
         config = self.model.config
         self.cache = transformers.StaticCache(config, CONTEXT)
-        self.cache.early_initialization(1, config.num_key_value_heads, config.head_dim, torch.float32, "cpu")
+        self.cache.early_initialization(
+            1, config.num_key_value_heads, config.head_dim, torch.float32, self.model.device
+        )
         for at, layer in enumerate(self.cache.layers):
             for name in ("keys", "values", "cumulative_length"):
                 self.register_buffer(f"{name}_{at}", getattr(layer, name))
@@ -62,7 +64,7 @@ class Chat(torch.nn.Module):
         # The largest logit under Gumbel noise is a sample of the softmax. With no temperature it is the greedy token.
         best, tokens = logits.topk(CANDIDATES)
         noise = -torch.rand_like(best).clamp(min=1e-20).log().neg().log()
-        return tokens.gather(0, (best + temperature * noise).argmax(0, keepdim=True))
+        return torch.gather(tokens, 0, (best + temperature * noise).argmax(0, keepdim=True))
 
 
 def main() -> None:

@@ -172,7 +172,7 @@ fn random_program(seed: u64) -> Function {
 
 #[test]
 fn each_rule_pays_off_somewhere_and_keeps_results_everywhere() {
-    let random: Vec<Function> = (0..300).map(random_program).collect();
+    let random: Vec<Function> = (0..1000).map(random_program).collect();
     for rule in rules::all() {
         let programs = match &rule.form {
             Form::Patterns { from, .. } => &DType::ALL

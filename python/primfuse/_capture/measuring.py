@@ -97,12 +97,12 @@ def _events(call: Span, spans: Sequence[Span], sections: dict[int, int], on_gpu:
         latest = ((steps[bisect.bisect(starts, at) - 1], at, kernel) for at, kernel in launches)
         work = [(step, kernel) for step, at, kernel in latest if step.covers(at)]
     parts, origin = collections.Counter(step for step, _ in work), min((span.start for _, span in work), default=0)
-    numbered = [(*map(int, step.name.split()[-2:]), span, 1 / parts[step]) for step, span in work]
-    return [
-        Event(sections[program], at, span.start - origin, span.seconds, runs)
-        for program, at, span, runs in numbered
-        if program in sections
-    ]
+    events = []
+    for step, span in work:
+        program, at = map(int, step.name.split()[-2:])
+        if program in sections:
+            events.append(Event(sections[program], at, span.start - origin, span.seconds, 1 / parts[step]))
+    return events
 
 
 def _typical_seconds(call: Callable[[], object]) -> float:

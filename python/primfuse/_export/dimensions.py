@@ -75,7 +75,7 @@ class Dimensions:
         except InexpressibleError:
             problem = "cannot export a program that assumes something of a size that no input has"
             raise UnsupportedError(f"{problem}; replace what depends on data with a mask of fixed size") from None
-        if derived := [name for own in (*graphs, symbols) for name in own.derived.names]:
+        if derived := [*(name for own in graphs for name in own.derived.names), *symbols.derived.names]:
             raise UnsupportedError(f"cannot export the size {derived[0]}: write it in integer arithmetic")
         declared = [(name, self.minima.get(name, least), hint) for name, least, hint in graphs[0].symbols]
         for graph in graphs:

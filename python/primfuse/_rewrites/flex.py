@@ -55,11 +55,11 @@ def write_out_flex(module: fx.GraphModule, strict: bool) -> None:
 
 def _replacements(write: Writer, container: fx.Node, results: Sequence[Any]) -> dict[fx.Node, fx.Node]:
     """What stands for each item that is taken from `container`. A result of None stands for zeros."""
-    found = {}
+    found: dict[fx.Node, fx.Node] = {}
     for item in container.users:
         if item.target is not operator.getitem:
             raise UnsupportedError("its results are used as a whole")
-        result = results[item.args[1]]  # type: ignore[call-overload]
+        result = results[item.args[1]]  # type: ignore[index]
         if isinstance(result, list):
             found |= _replacements(write, item, result)
         elif item.users and isinstance(model := example(item), torch.Tensor):

@@ -76,7 +76,8 @@ class Inliner:
         self._positions = [Each(self._position(dim)) for dim in range(_RANK)]
 
     def mask(self, function: fx.GraphModule, captures: Sequence[Any]) -> fx.Node:
-        return self._node(self._inline(function, [*self._positions, *captures]))
+        shown: fx.Node = self._node(self._inline(function, [*self._positions, *captures]))
+        return shown
 
     def scores(self, function: fx.GraphModule, scores: fx.Node, captures: Sequence[Any]) -> fx.Node:
         return self.spread(self._node(self._inline(function, [Each(scores), *self._positions, *captures], [0])))
@@ -285,7 +286,7 @@ class Inliner:
         inputs = [self._expanded(x.node, leading) if isinstance(x, Each) else x for x in operands]
 
         def call(*values: Any) -> Any:
-            given = dict(zip(operands, values, strict=True))
+            given: dict[Any, Any] = dict(zip(operands, values, strict=True))
             filled: Any = fx.node.map_aggregate((args, kwargs), lambda x: given.get(x, x))
             return target(*filled[0], **filled[1])
 

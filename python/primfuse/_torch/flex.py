@@ -55,7 +55,8 @@ def flex_nodes(graph: fx.Graph) -> list[fx.Node]:
 def flex_call(node: fx.Node) -> FlexCall:
     args: Any = node.args
     at = _mask_position(node)
-    mask, scale, _options, score_captures, mask_captures = (*args[at:], (), ())[:5]
+    rest: list[Any] = [*args[at:], (), ()]
+    mask, scale, _options, score_captures, mask_captures = rest[:5]
     if node.target is flex_attention:
         score_mod, gradients = args[3], None
     else:

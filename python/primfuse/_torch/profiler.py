@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch._C._autograd import DeviceType
 
 PROFILER, PROFILING_FLAG = torch.autograd.profiler, "_is_profiler_enabled"
 
@@ -69,12 +70,12 @@ def recording() -> Iterator[list[Span]]:
         yield spans
     results = profile.kineto_results
     events, origin = results.events(), results.trace_start_ns()
-    ranges = [own for own in events if own.device_type() == torch.autograd.DeviceType.CPU]
+    ranges = [own for own in events if own.device_type() == DeviceType.CPU]
     starts = {
         own.correlation_id(): (own.start_ns() - origin) / 1e9 for own in ranges if not own.linked_correlation_id()
     }
     for event in events:
-        is_on_host = event.device_type() == torch.autograd.DeviceType.CPU
+        is_on_host = event.device_type() == DeviceType.CPU
         launched = None if is_on_host or event.is_user_annotation() else starts.get(event.linked_correlation_id())
         if is_on_host or launched is not None:
             spans.append(Span(event.name(), (event.start_ns() - origin) / 1e9, event.duration_ns() / 1e9, launched))
