@@ -104,7 +104,9 @@ def test_factors_that_the_library_must_copy_stay_with_pytorch(place):
 
 
 def test_threads_do_not_share_a_bias(place):
-    compiled, x, weight = place.compile(F.linear), *(torch.ones(96, 96, device=place.device) for _ in range(2))
+    # With `fullgraph`, threads race for a global switch of Dynamo, which may then skip frames for good.
+    compiled = place.compile(F.linear, fullgraph=False)
+    x, weight = (torch.ones(96, 96, device=place.device) for _ in range(2))
     compiled(x, weight, x[0].clone())
     wrong = []
 
