@@ -47,9 +47,15 @@ def test_eight_threads_enter_torch_compile_at_once(device):
     # Without a GPU, PyTorch keeps a pointer into the first thread that traces, and crashes once that thread has ended.
     torch.compile(torch.neg, backend="eager")(torch.ones(1))
     inputs = [torch.randn(3, 5 << 2 * (number % 4), device=device) for number in range(THREADS)]
+    together = threading.Barrier(THREADS)
+
+    def enter(x):
+        together.wait()  # PyTorch refuses a call that begins while another thread is already tracing.
+        return compiled(x)
+
     # Dynamo's own patch of this setting races between threads, and may outlast the calls.
     with torch._dynamo.config.patch(assume_static_by_default=True), ThreadPoolExecutor(THREADS) as pool:
-        results = list(pool.map(compiled, inputs))
+        results = list(pool.map(enter, inputs))
     torch.testing.assert_close(results, [(x * 2).softmax(-1) for x in inputs])
     assert primfuse.stats().kernels_launched == THREADS
 
