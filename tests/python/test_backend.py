@@ -38,7 +38,7 @@ def test_inductors_modes(device, mode):
     ("settings", "message"),
     [
         ({"mode": "turbo"}, "unknown mode 'turbo'"),
-        ({"options": {"fastmath": True}}, "the options are fast_math, cuda_graphs, "),
+        ({"options": {"fastmath": True}}, "the options are fast_math, cuda_graphs, eager_random, simulate"),
         ({"options": {"fast_math": "no"}}, "must be True or False"),
     ],
 )

@@ -8,9 +8,7 @@ use primfuse_dialects::{Attr, Error, Expr, Layout, Plan, Result, TensorType};
 use rustc_hash::FxHashMap;
 
 use super::{add_block, buffer};
-
-/// What GPU kernels assume of a tensor's address, in bytes.
-const KERNEL_ALIGNMENT: i64 = 16;
+use crate::schedule::STORAGE_ALIGNMENT;
 
 /// A tensor that a body is called with.
 pub struct BodyOperand {
@@ -82,7 +80,7 @@ fn operand(plan: &Plan, slot: SlotId, view: Option<&(SlotId, Expr)>) -> Result<(
     let bytes = offset * ty.dtype.size().min(buffer(plan, base)?.ty.dtype.size()) as i64;
     let layout = ty.layout.clone().ok_or_else(|| Error::invalid("a body's operand is not in memory"))?;
     let (ty, is_aligned) =
-        (ty.with_layout(Layout { offset: Expr::ZERO, ..layout }), bytes.is_multiple_of(&KERNEL_ALIGNMENT.into()));
+        (ty.with_layout(Layout { offset: Expr::ZERO, ..layout }), bytes.is_multiple_of(&STORAGE_ALIGNMENT.into()));
     Ok(((base, bytes), BodyOperand { ty, is_aligned }))
 }
 

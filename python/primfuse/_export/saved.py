@@ -83,9 +83,12 @@ class SavedProgram:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._adopt(_primfuse.SavedProgram(path))
         self._nesting = Nesting.loads(self._program.note)
+        self._is_seeded = self._program.is_seeded
+        self._takes_seed = self._is_seeded and not (self._nesting and self._nesting.has_keyword("seed"))
+        self._default_device = "cuda:0" if all(target.startswith("sm_") for target in self.targets) else "cpu"
 
     def _adopt(self, program: _primfuse.SavedProgram) -> None:
-        self._program, self._is_seeded = program, program.is_seeded
+        self._program = program
         # The runtime has a lock too, but a thread would wait for that one with the GIL.
         self._turn = threading.Lock() if program.has_state else contextlib.nullcontext()
 
@@ -115,8 +118,7 @@ class SavedProgram:
         Random numbers follow from the integer `seed=`, unless the module has an argument of that name. By default it is
         drawn from PyTorch's generator for the CPU.
         """
-        takes_seed = self._is_seeded and not (self._nesting and self._nesting.has_keyword("seed"))
-        seed = kwargs.pop("seed", None) if takes_seed else None
+        seed = kwargs.pop("seed", None) if self._takes_seed else None
         if self._nesting is not None:
             return self._nesting.rebuild(self._run(self._nesting.tensors(args, kwargs), seed))
         if kwargs:
@@ -130,8 +132,7 @@ class SavedProgram:
             seed = int(torch.randint(-(2**63), 2**63 - 1, (), device="cpu")) if seed is None else seed
             if not isinstance(seed, int) or not -(2**63) <= seed < 2**63:
                 raise Error(f"the seed must be an integer of 64 bits with a sign, not {seed!r}")
-            only_gpus = all(target.startswith("sm_") for target in self.targets)
-            device = next((x.device for x in inputs if isinstance(x, torch.Tensor)), "cuda:0" if only_gpus else "cpu")
+            device = next((x.device for x in inputs if isinstance(x, torch.Tensor)), self._default_device)
             inputs.append(torch.full((), seed, device=device))
         with self._turn:
             return self._program.run(inputs)
