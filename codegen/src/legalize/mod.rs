@@ -138,6 +138,7 @@ impl<'b> Legalizer<'b> {
             Div if approx => x * self.cheap_reciprocal(last)?,
             Div if self.on_gpu => quotients::by_shared_divisor(x, last.splat_of?)?,
             Sqrt | Rsqrt if approx && self.on_gpu => hardware(op, &[x]),
+            Log1p if approx && self.on_gpu => math::approximate_log1p(x, |x| hardware(Log2, &[x])),
             Exp2 if approx => exp2(x),
             Exp if approx => exp2(x * LOG2_E),
             Tanh if approx => math::tanh(x, &math::APPROXIMATE, exp2, reciprocal),

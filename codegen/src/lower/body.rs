@@ -43,7 +43,7 @@ pub(super) fn build_function<B: Backend>(
         let (symbols, rest) = rest.split_at(kernel.sizes.symbols.len());
         let (block_id, mut backend) = (rest[0], backend(&rest[1..]));
         let (regs, constant) = (vec![block_id; kernel.types.len()], constant_pointers(kernel));
-        let selection = kernel.uses_tensor_cores().then(|| Selection::new(kernel));
+        let selection = backend.computes_in_pairs().then(|| Selection::new(kernel));
         let selection = selection.as_ref();
         let mut body =
             Body { mlir, locator, backend: &mut backend, kernel, symbols, block_id, regs, constant, selection };
@@ -81,7 +81,7 @@ struct Body<'a, 'c> {
     /// What each value has become. An entry is set before it is read.
     regs: Vec<Reg>,
     constant: Vec<bool>,
-    /// Present in a kernel that uses tensor cores, which only a GPU accepts.
+    /// Present on a GPU that has the instructions.
     selection: Option<&'a Selection>,
 }
 

@@ -217,6 +217,10 @@ impl Gpu<'_, '_> {
 }
 
 impl Backend for Gpu<'_, '_> {
+    fn computes_in_pairs(&self) -> bool {
+        self.target.has_ampere_instructions()
+    }
+
     fn thread_id(&self) -> Reg {
         self.mlir.op("nvvm.read.ptx.sreg.tid.x", &[]).result(Ty::I32)
     }
@@ -385,6 +389,7 @@ impl Backend for Gpu<'_, '_> {
             ScalarOp::Sqrt if approx => "llvm.nvvm.sqrt.approx.ftz.f",
             ScalarOp::Rsqrt if approx => "llvm.nvvm.rsqrt.approx.ftz.f",
             ScalarOp::Exp2 if approx => "llvm.nvvm.ex2.approx.ftz.f32",
+            ScalarOp::Log2 if approx => "llvm.nvvm.lg2.approx.ftz.f",
             // All that libdevice's `rsqrtf` does, without the cost of linking it.
             ScalarOp::Rsqrt if from == DType::F32 => "llvm.nvvm.rsqrt.approx.f",
             _ => return None,

@@ -49,6 +49,10 @@ struct Access {
 
 /// The ops whose lowering depends on the target.
 trait Backend {
+    /// Whether it has arithmetic on two 16-bit floats in a register, of either dtype.
+    fn computes_in_pairs(&self) -> bool {
+        false
+    }
     fn thread_id(&self) -> Reg;
     fn shared(&mut self, bytes: usize) -> Result<Reg>;
     /// `constant` says that the kernel may assume that nothing writes through the access's pointer while it runs.

@@ -1,8 +1,8 @@
-//! Instruction selection for the narrow numbers that feed a GPU's tensor cores.
+//! Instruction selection for narrow numbers on a GPU.
 //!
-//! A product of few rows has a handful of instructions to spend on each weight. Lane by lane, cutting an integer out
-//! of its word and converting it takes more than that. So `lanes` works out what each lane holds, and `words` computes
-//! the floats that it can straight from the loaded words, two to a register. The results are the same to the bit.
+//! Memory leaves a kernel a few instructions to spend on each byte. Lane by lane, cutting a number out of its word,
+//! widening it and rounding the result takes more than that. So `lanes` works out what each lane holds, and `words`
+//! computes the floats that it can straight from the loaded words, two to a register. The results are the same to the bit.
 
 mod lanes;
 #[cfg(test)]

@@ -145,7 +145,7 @@ impl ScalarOp {
     /// Whether the `approx` mark can make it cheaper.
     pub fn has_approximation(self) -> bool {
         use ScalarOp::*;
-        matches!(self, Div | Sqrt | Rsqrt | Exp | Exp2 | Erf | Tanh)
+        matches!(self, Div | Sqrt | Rsqrt | Exp | Exp2 | Log1p | Erf | Tanh)
     }
 
     /// Whether it is defined on complex numbers.

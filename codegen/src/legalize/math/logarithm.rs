@@ -9,6 +9,8 @@ use super::{Format, polynomial};
 /// `(ln(1 + f) - f) / f^2` for `sqrt(1/2) <= 1 + f <= sqrt(2)`.
 const LOG: &[f64] =
     &[-0.49999988, 0.33333325, -0.2500161, 0.20002013, -0.1660843, 0.14180596, -0.132475, 0.12914729, -0.0762317];
+/// The same for `|f| <= 1/4`, to 2^-22.
+const LOG_NEAR_ONE: &[f64] = &[-0.50000364, 0.3333363, -0.24953602, 0.19960135, -0.18124098, 0.15566464];
 /// `log2(1 + f) / s` as a function of `s^2`, where `s = f / (2 + f)`, to 5e-12.
 const LOG2_WIDE: &[f64] =
     &[2.88539008179008, 0.9617966733500911, 0.5770835832647287, 0.41167282720444265, 0.34072800183941215];
@@ -69,6 +71,11 @@ pub fn log1p(x: Val) -> Val {
     let lost_in_sum = (x - (sum - 1.0)) / sum;
     let result = add_product(NATURAL.of_two, n, f + (beyond_linear(f) + lost_in_sum));
     x.eq(0.0).select(x, with_special_cases(sum, result))
+}
+
+/// From a `log2` whose error is small only in absolute terms, as a GPU's is.
+pub fn approximate_log1p<'b>(x: Val<'b>, log2: fn(Val) -> Val) -> Val<'b> {
+    x.abs().lt(0.25).select(polynomial(x, LOG_NEAR_ONE).fma(x, 1.0) * x, log2(x + 1.0) * LN_2)
 }
 
 /// `log2` of an `f32`, as an `f64`.
