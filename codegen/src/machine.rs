@@ -56,6 +56,8 @@ impl Machine {
             ("min-legal-vector-width", bits),
             ("probe-stack", "inline-asm".into()),
         ];
-        Ok(Self { triple, cpu: cpu.into(), features: String::new(), attributes, pipeline: CPU_PIPELINE })
+        // AVX2's gathers are slower than single loads on AMD's CPUs, and on Intel's since the Downfall microcode.
+        let features = if vector_bytes == 32 { "+prefer-no-gather" } else { "" };
+        Ok(Self { triple, cpu: cpu.into(), features: features.into(), attributes, pipeline: CPU_PIPELINE })
     }
 }

@@ -29,6 +29,9 @@ struct Cpu<'a, 'c> {
     /// Memory in which a masked access that has no instruction handles its lanes, and how much of it is needed.
     spill: Reg,
     spill_bytes: Cell<usize>,
+    /// The same for the zeros that a load reads where its mask fails.
+    zeros: Reg,
+    zero_bytes: Cell<usize>,
     /// The operand types of each function of the math library that is called on vectors, by its name and lanes.
     vector_functions: RefCell<BTreeMap<(String, usize), Vec<Ty>>>,
 }
@@ -38,12 +41,13 @@ pub(super) fn build_module(mlir: &MlirBuilder, locator: Locator, entry: &Entry, 
     let Grid { threads, cluster, .. } = Grid::of(kernel)?;
     ensure!(threads == 1 && cluster == 1 && entry.table.is_none(), "@{} was scheduled for a GPU", kernel.name);
     let arguments = body::argument_types(kernel, POINTER);
-    let params = [&arguments[..], &[Ty::I64, POINTER, POINTER]].concat();
+    let params = [&arguments[..], &[Ty::I64, POINTER, POINTER, POINTER]].concat();
     let cpu = body::build_function(mlir, locator, kernel, 0, &params, |added| {
-        let (vector_bytes, spill_bytes, vector_functions) = (target.vector_bytes, Cell::new(0), RefCell::default());
-        Cpu { mlir, faults: added[0], stack_bytes: 0, vector_bytes, spill: added[1], spill_bytes, vector_functions }
+        let (vector_bytes, [faults, spill, zeros]) = (target.vector_bytes, [added[0], added[1], added[2]]);
+        let (spill_bytes, zero_bytes, vector_functions) = Default::default();
+        Cpu { mlir, faults, stack_bytes: 0, vector_bytes, spill, spill_bytes, zeros, zero_bytes, vector_functions }
     })?;
-    build_entry_point(mlir, &entry.name, &arguments, cpu.spill_bytes.get());
+    build_entry_point(mlir, &entry.name, &arguments, cpu.spill_bytes.get(), cpu.zero_bytes.get());
     for ((name, _), operands) in cpu.vector_functions.take() {
         build_vector_function(mlir, &name, &operands);
     }
@@ -51,7 +55,7 @@ pub(super) fn build_module(mlir: &MlirBuilder, locator: Locator, entry: &Entry, 
     Ok(())
 }
 
-fn build_entry_point(mlir: &MlirBuilder, name: &str, arguments: &[Ty], spill_bytes: usize) {
+fn build_entry_point(mlir: &MlirBuilder, name: &str, arguments: &[Ty], spill_bytes: usize, zero_bytes: usize) {
     let signature = mlir.signature(name, &[POINTER, Ty::I64, Ty::I64], Some(Ty::I32)).with("no_unwind", mlir.unit());
     mlir.function(signature, |params| {
         let (words, blocks) = (params[0], [params[1], params[2]]);
@@ -59,8 +63,10 @@ fn build_entry_point(mlir: &MlirBuilder, name: &str, arguments: &[Ty], spill_byt
         let arguments: Vec<Reg> = arguments.iter().enumerate().map(word).collect();
         let (faults, spill) = (allocate(mlir, 4, 4), allocate(mlir, spill_bytes, 1));
         mlir.store(faults, mlir.constant(Ty::I32, 0), 4);
+        let zeros = allocate(mlir, zero_bytes.max(1), 64);
+        mlir.store(zeros, mlir.constant(Ty::int(8, zero_bytes.max(1)), 0), 1);
         let Ok(_) = mlir.repeat::<Infallible>(blocks, &[], |block| {
-            body::call(mlir, 0, &[&arguments[..], &[block[0], faults, spill]].concat());
+            body::call(mlir, 0, &[&arguments[..], &[block[0], faults, spill, zeros]].concat());
             Ok(Vec::new())
         });
         mlir.returns(Some(mlir.load(faults, Ty::I32, 4)));
@@ -146,11 +152,11 @@ impl Backend for Cpu<'_, '_> {
             let operands = [address, mask, mlir.constant(ty, 0)];
             return mlir.op(name, &operands).with("alignment", mlir.integer(Ty::I32, align)).result(ty);
         }
-        let load = || mlir.load(mlir.address(access.base, access.index, ty), ty, access.align);
-        let Some(mask) = access.mask else { return load() };
-        let Ok(loaded) =
-            mlir.branch::<Infallible>(mask, &[ty], |holds| Ok(vec![if holds { load() } else { mlir.constant(ty, 0) }]));
-        loaded[0]
+        let address = mlir.address(access.base, access.index, ty);
+        let Some(mask) = access.mask else { return mlir.load(address, ty, access.align) };
+        // Choosing the address takes no branch, of which a padded window would have dozens.
+        self.zero_bytes.set(self.zero_bytes.get().max(ty.lanes * ty.bits().div_ceil(8)));
+        mlir.load(mlir.select(mask, address, self.zeros), ty, 1)
     }
 
     fn store(&self, access: Access, x: Reg) {
