@@ -85,7 +85,21 @@ def transposed(w, i, g):
     w.t()[:, i + 1] *= 2
 
 
+def rewritten(w, _i, g):
+    w[3:8] += g
+    w[3:8] *= 2
+    return w[3:8] - g
+
+
+def borders(w, _i, _g):
+    w[0] = w[1]
+    w[:, 0] = w[:, 1]
+    w[-1] = w[-2]
+
+
 UPDATES = {
+    rewritten: 1,
+    borders: 5,
     rows: 2,
     shifted_rows: 2,
     twice: 3,

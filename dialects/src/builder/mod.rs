@@ -157,6 +157,16 @@ impl Builder {
         Some((op.kind.clone(), op.operands.iter().map(|&operand| self.val(operand)).collect()))
     }
 
+    /// Whether `val` comes from one of the last few ops, and none since has used it.
+    pub fn is_unused(&self, val: Val) -> bool {
+        const REACH: usize = 64;
+        let scopes = self.scopes.borrow();
+        let mut latest = scopes[0].block.ops.iter().rev().take(REACH);
+        let touches =
+            |op: &&Op| op.results.contains(&val.value) || op.operands.contains(&val.value) || !op.regions.is_empty();
+        latest.find(touches).is_some_and(|op| op.results.contains(&val.value))
+    }
+
     /// Records an error at the current location, unless there is one already.
     pub fn fail(&self, error: Error) {
         self.error.borrow_mut().get_or_insert(error.at(&self.location.borrow()));

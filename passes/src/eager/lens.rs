@@ -5,7 +5,7 @@ use primfuse_dialects::{Builder, DType, Device, Expr, Layout, Reduction, Result,
 use super::{SizeQueries, Tensor, layout};
 
 /// How a view's elements are found in its parent, and put back. The view's shape is kept beside it.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(super) enum Lens {
     Permute(Vec<usize>),
     Reshape,
@@ -32,6 +32,20 @@ impl Lens {
     /// Whether it only finds elements, and shows each as it is.
     pub fn keeps_elements(&self) -> bool {
         matches!(self, Self::Permute(_) | Self::Reshape | Self::Expand | Self::Slice { .. } | Self::Affine(_))
+    }
+
+    /// Whether it shows a part, and no element twice.
+    pub fn shows_a_part(&self, rank: usize) -> bool {
+        let is_alone = |factors: &[Expr], dim: usize| {
+            factors
+                .iter()
+                .enumerate()
+                .all(|(own, factor)| if own == dim { (factor - 1).is_non_negative() } else { *factor == 0 })
+        };
+        match self {
+            Self::Affine(map) => (0..rank).all(|dim| map.iter().any(|(_, factors)| is_alone(factors, dim))),
+            _ => matches!(self, Self::Slice { .. }),
+        }
     }
 
     /// The view's dtype.

@@ -138,7 +138,11 @@ impl<'b> Tensor<'b> {
             }
         });
         for (id, lens) in path.into_iter().rev() {
-            val = lens.read(val, &tensors[id].ty.shape);
+            let shape = &tensors[id].ty.shape;
+            val = self
+                .context
+                .latest_patch(val, &lens, shape)
+                .map_or_else(|| lens.read(val, shape), |[_, written]| written);
             tensors[id].cached = Some((contents, val.value));
         }
         val
@@ -152,11 +156,7 @@ impl<'b> Tensor<'b> {
         let (mut target, mut update) = (self, value.transfer(ty.device).expand(&ty.shape));
         while let Some((id, lens)) = target.entry().parent {
             target = Self { id, ..self };
-            let base = target.read();
-            let scatters = matches!(lens, Lens::Affine(_));
-            let patched = lens.write(if scatters { self.context.for_memory(base) } else { base }, update)?;
-            self.context.note_patch(patched, base, lens, update);
-            update = patched;
+            update = self.context.patched(target.read(), lens, update)?;
         }
         self.builder().take_error()?;
         if let Some(param) = self.input() {

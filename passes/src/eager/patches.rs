@@ -3,7 +3,7 @@
 //! Such a value has two forms. As a `cat` or a choice it fuses with its users, but storing it rewrites every element.
 //! As a chain of scatters it takes a launch for each part, and fusion can then update one buffer in place.
 
-use primfuse_dialects::{Device, Expr, OpKind, Prim, Val, Value};
+use primfuse_dialects::{Device, Expr, OpKind, Prim, Result, Val, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::lens::Lens;
@@ -54,11 +54,40 @@ impl Part {
 
 impl Context {
     /// Notes that `patched` is `base` with `update` written through `lens`.
-    pub(super) fn note_patch(&self, patched: Val, base: Val, lens: Lens, update: Val) {
+    fn note_patch(&self, patched: Val, base: Val, lens: Lens, update: Val) {
         if patched.value > base.value.max(update.value) && lens.keeps_elements() {
             let patch = Patch { base: base.value, lens, update: update.value };
             self.patches.borrow_mut().by_result.insert(patched.value, patch);
         }
+    }
+
+    /// If `value` is another with this very part replaced: that other, and the part's new elements.
+    pub(super) fn latest_patch<'b>(&self, value: Val<'b>, lens: &Lens, shape: &[Expr]) -> Option<[Val<'b>; 2]> {
+        let patches = self.patches.borrow();
+        let patch = patches.by_result.get(&value.value).filter(|patch| patch.lens == *lens)?;
+        let [base, update] = [patch.base, patch.update].map(|own| value.builder.val(own));
+        (update.shape() == shape && lens.shows_a_part(shape.len())).then_some([base, update])
+    }
+
+    /// `base` with `update` written through `lens`.
+    pub(super) fn patched<'b>(&self, mut base: Val<'b>, lens: Lens, update: Val<'b>) -> Result<Val<'b>> {
+        // What no one has seen of an earlier write to the same part need never be written.
+        if let Some([earlier, _]) =
+            self.latest_patch(base, &lens, &update.shape()).filter(|_| self.builder.is_unused(base))
+        {
+            base = earlier;
+        }
+        let scatters = matches!(lens, Lens::Affine(_));
+        let mut patched = lens.write(if scatters { self.for_memory(base) } else { base }, update)?;
+        self.note_patch(patched, base, lens.clone(), update);
+        // Parts that cross must be written in their order. As scatters, later ones can read what earlier ones left.
+        let dim_of = |lens: &Lens| if let Lens::Slice { dim, .. } = lens { Some(*dim) } else { None };
+        let earlier = self.patches.borrow().by_result.get(&base.value).and_then(|patch| dim_of(&patch.lens));
+        if earlier.zip(dim_of(&lens)).is_some_and(|(earlier, own)| earlier != own) {
+            patched = self.in_scatters(patched).unwrap_or(patched);
+            self.note_patch(patched, base, lens, update);
+        }
+        Ok(patched)
     }
 
     /// Notes that the program updates the input `param`, so that its later versions may lie in its memory.
@@ -75,14 +104,19 @@ impl Context {
 
     /// The same elements as `value`, in the form that is the cheaper to put in memory.
     pub fn for_memory<'b>(&self, value: Val<'b>) -> Val<'b> {
-        let known = |value: Value| self.patches.borrow().buffered.get(&value).copied();
-        let (root, steps) = self.history(value.value, |value| known(value).is_some() || self.is_scatter(value));
-        let start = known(root).or(self.is_scatter(root).then_some(root)).map(|start| value.builder.val(start));
-        let form = start.and_then(|start| self.as_scatters(start, &steps)).unwrap_or(value);
+        let form = self.in_scatters(value).unwrap_or(value);
         if value.tensor().layout.is_none() {
             self.patches.borrow_mut().buffered.insert(value.value, form.value);
         }
         form
+    }
+
+    /// `value` as scatters into an earlier version that has a buffer, if that pays.
+    fn in_scatters<'b>(&self, value: Val<'b>) -> Option<Val<'b>> {
+        let known = |value: Value| self.patches.borrow().buffered.get(&value).copied();
+        let (root, steps) = self.history(value.value, |value| known(value).is_some() || self.is_scatter(value));
+        let start = known(root).or(self.is_scatter(root).then_some(root))?;
+        self.as_scatters(value.builder.val(start), &steps)
     }
 
     /// Makes the update of the input `target` from `old` to `new` visible to the caller, at the cost of what changed.
