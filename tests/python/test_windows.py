@@ -92,6 +92,12 @@ def test_an_infinite_gradient_reaches_the_pixels_that_it_does_in_eager(mode, cor
 
 
 @pytest.mark.parametrize("place", PLACES[2:], ids=lambda place: place.name)
+@pytest.mark.parametrize("widths", [(1, 2, 3, 0), (9, 9, 7, 7), (2, -1, 1, 1)], ids=str)
+def test_circular_padding_is_one_kernel(place, widths):
+    x = torch.randn(2, 3, 7, 9)
+    check(place, lambda x: F.pad(x, widths, "circular") * 2, x, exact=True, launches=1 if min(widths) >= 0 else None)
+
+
 def test_a_small_table_that_is_gathered_many_times(place):
     check(place, lambda table, at: table[at] * 2, image(32, 6), torch.randint(32, (300, 512)))
 

@@ -1,5 +1,7 @@
 //! Copies that rearrange elements by position: joining, padding, flipping, rolling and repeating.
 
+use primfuse_dialects::{OpKind, Prim};
+
 use super::indexing::{positions, take_along};
 use super::prelude::*;
 use super::reduction::Axes;
@@ -52,7 +54,31 @@ pub(super) fn cat(parts: Vec<Val>, dim: i64) -> Result<Val> {
             joined.push(part.to(dtype));
         }
     }
-    Ok(if joined.is_empty() { first.to(dtype) } else { first.builder.cat(&joined, dim) })
+    if joined.is_empty() {
+        return Ok(first.to(dtype));
+    }
+    Ok(going_round(&joined, dim).unwrap_or_else(|| first.builder.cat(&joined, dim)))
+}
+
+/// The `cat` as one read, if each of its parts goes on round one tensor from where the last has ended.
+fn going_round<'b>(parts: &[Val<'b>], dim: usize) -> Option<Val<'b>> {
+    let as_slice = |part: Val<'b>| match part.builder.definition(part) {
+        Some((OpKind::Prim(Prim::Slice { starts, steps }), of)) if steps.iter().all(|step| *step == 1) => {
+            let is_whole = |other: usize| other == dim || part.extent(other) == of[0].extent(other);
+            if (0..part.rank()).all(is_whole) { (of[0], starts[dim].clone()) } else { (part, Expr::ZERO) }
+        }
+        _ => (part, Expr::ZERO),
+    };
+    let (source, start) = as_slice(parts[0]);
+    let (extent, mut end) = (source.extent(dim), start.clone());
+    for &part in parts {
+        let (own, from) = as_slice(part);
+        (own.value == source.value && from == end.modulo(&extent)).then_some(())?;
+        end = end + part.extent(dim);
+    }
+    // A choice between two parts costs no more than the remainder.
+    let is_worth_it = parts.len() > 2 && start != 0 && (&extent - 1).is_non_negative();
+    is_worth_it.then(|| take_along(source, dim, (positions(source, end - &start) + &start) % &extent, true))
 }
 
 fn stack(parts: Vec<Tensor>, dim: i64) -> Result<Val> {

@@ -38,6 +38,7 @@ def _stand_ins() -> tuple[dict[Any, Callable[..., Any] | None], dict[Any, Callab
     """Each op's definition, or None to keep it whole for its ref; and the shape rules that whole ops then need."""
     definitions: dict[Any, Callable[..., Any] | None] = {_aten.hardshrink.default: None, _aten.softshrink.default: None}
     definitions[small_attention.COMPOSITE] = small_attention.WHOLE
+    definitions[_aten._pad_circular.default] = _pad_circular
     definitions[math_attention.OP] = math_attention.define
     definitions[running_products.OP] = running_products.gradient
     shape_rules: dict[Any, Callable[..., Any]] = {}
@@ -81,6 +82,17 @@ def _one_hot(labels: torch.Tensor, num_classes: int = -1) -> Any:
     classes = torch.arange(num_classes, device=labels.device)
     checked = classes.index_select(0, labels.flatten()).view(labels.shape)
     return (checked.unsqueeze(-1) == classes).long()
+
+
+def _pad_circular(x: torch.Tensor, widths: Sequence[int]) -> Any:
+    """Joins slices, which become one read. PyTorch's definition is a chain of copies within the result."""
+    sides = list(zip(range(-1, -x.dim(), -1), widths[::2], widths[1::2], strict=False))
+    is_usual = 0 < len(widths) == 2 * len(sides) and x.dim() - len(sides) in (1, 2)
+    if not (is_usual and all(0 <= width <= x.shape[dim] for dim, *both in sides for width in both)):
+        return native_definition(_aten._pad_circular.default)(x, widths)
+    for dim, before, after in sides:
+        x = torch.cat([x.narrow(dim, x.shape[dim] - before, before), x, x.narrow(dim, 0, after)], dim)
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _max_pool1d(x: torch.Tensor, *window: Any) -> Any:
