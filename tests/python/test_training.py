@@ -56,6 +56,14 @@ def test_cross_entropy_saves_no_probabilities(shape, dynamic):
     assert not primfuse.stats().fallback_ops
 
 
+def test_an_activation_is_computed_again_rather_than_saved():
+    x, scale, saved = leaf(64, 48), leaf(48), []
+    compiled = torch.compile(lambda x, scale: F.leaky_relu(x * scale) * scale, backend="primfuse")
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compiled(x, scale)
+    assert {own.data_ptr() for own in saved} == {x.data_ptr(), scale.data_ptr()}
+
+
 def test_batch_norm_updates_its_statistics(place):
     def fn(x, mean, variance, weight):
         return F.batch_norm(x, mean, variance, weight, training=True).relu()

@@ -1,17 +1,32 @@
 """PyTorch's split of a joint graph, and the marks on nodes that steer it."""
 
+import functools
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._functorch.config
 from torch import fx
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch import partitioners
+from torch._functorch.partitioners import min_cut_rematerialization_partition, pointwise_ops
 from torch.utils.checkpoint import CheckpointPolicy
+
+# Elementwise ops with a ref that lack PyTorch's tag. The split would take them for library calls, and save their operands.
+_UNTAGGED = """
+    binary_cross_entropy_backward elu_backward hardshrink_backward hardsigmoid_backward hardswish hardswish_backward
+    hardtanh_backward huber_loss_backward leaky_relu leaky_relu_backward mish_backward mse_loss_backward
+    smooth_l1_loss_backward soft_margin_loss_backward softplus_backward softshrink_backward
+"""
+
+
+@functools.cache
+def _pointwise_ops() -> list[Any]:
+    return [*pointwise_ops(), *(getattr(torch.ops.aten, name) for name in _UNTAGGED.split())]
 
 
 def min_cut_partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """PyTorch's own split, without its merging of repeated calls."""
-    with torch._functorch.config.patch(cse=False):
+    with torch._functorch.config.patch(cse=False), mock.patch.object(partitioners, "pointwise_ops", _pointwise_ops):
         return min_cut_rematerialization_partition(joint, inputs, compiler="inductor", **settings)
 
 
