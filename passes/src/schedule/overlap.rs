@@ -8,22 +8,28 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use primfuse_dialects::{
-    Device, Error, Function, FunctionKind, HostOp, KernelOp, Member, Module, Op, OpKind, Prim, Result, Space, Target,
-    Targets, Type, Value,
+    Device, Error, Expr, Function, FunctionKind, HostOp, KernelOp, Member, Module, Op, OpKind, Prim, Result, Sizes,
+    Space, Target, Targets, Type, Value,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::facts;
 
-/// Gives each kernel that a scheduled module launches on sm_90 or later an await, as late as is safe.
+/// With more blocks than this for each multiprocessor, a launch is too long for its start to matter.
+const MAX_SHORT_WAVES: i64 = 16;
+
+/// Gives the kernels that a scheduled module launches on sm_90 or later an await.
 ///
-/// Overlap pays only for short kernels, so a module in which none uses tensor cores stays as it is.
+/// Where some kernel uses tensor cores, all await as late as is safe, to load their weights early. Otherwise only short
+/// launches do, and before their first access, so that a kernel needs one copy wherever it runs.
 pub fn overlap(module: Module, targets: &Targets) -> Result<Module> {
-    if !module.functions.iter().any(Function::uses_tensor_cores) {
+    if ![&targets.cpu, &targets.cuda].into_iter().any(|target| matches!(target, Target::Gpu(gpu) if gpu.sm >= 90)) {
         return Ok(module);
     }
     let mut program = module.main()?.clone();
     let mut placer = Placer {
+        loads_early: module.functions.iter().any(Function::uses_tensor_cores),
+        sizes: &module.main()?.sizes,
         kernels: module.functions.iter().map(|function| (&*function.name, function)).collect(),
         storages: program.body.params.iter().map(|&param| (param, param)).collect(),
         unfinished: FxHashMap::default(),
@@ -34,8 +40,7 @@ pub fn overlap(module: Module, targets: &Targets) -> Result<Module> {
         match &mut op.kind {
             OpKind::Host(HostOp::Launch { members }) => {
                 let device = program.types[op.operands[0].index()].as_tensor().map_or(Device::Cpu, |ty| ty.device);
-                let can_await = matches!(targets.of(device), Target::Gpu(gpu) if gpu.sm >= 90);
-                placer.launch(members, &op.operands, device, can_await).map_err(|error| error.at(&op.location))?;
+                placer.launch(members, &op.operands, device, targets).map_err(|error| error.at(&op.location))?;
             }
             OpKind::Host(HostOp::Alloc) => placer.storages.extend([(op.results[0], op.results[0])]),
             OpKind::Prim(Prim::AsStrided) => {
@@ -57,6 +62,8 @@ fn union(left: &Writes, right: &Writes) -> Writes {
 }
 
 struct Placer<'m> {
+    loads_early: bool,
+    sizes: &'m Sizes,
     kernels: FxHashMap<&'m str, &'m Function>,
     /// The parameter or allocation that a buffer lies in. An opaque op's result has none, as it may alias any.
     storages: FxHashMap<Value, Value>,
@@ -71,7 +78,7 @@ struct Placer<'m> {
 struct Use<'m, 'o> {
     kernel: &'m Function,
     buffers: &'o [Value],
-    has_blocks: bool,
+    blocks: Expr,
 }
 
 impl Use<'_, '_> {
@@ -90,17 +97,26 @@ impl Use<'_, '_> {
 }
 
 impl<'m> Placer<'m> {
-    fn launch(&mut self, members: &mut [Member], operands: &[Value], device: Device, can_await: bool) -> Result<()> {
+    fn launch(&mut self, members: &mut [Member], operands: &[Value], device: Device, targets: &Targets) -> Result<()> {
         let uses = self.uses(members, operands)?;
+        let blocks = uses.iter().map(|used| self.sizes.hint(&used.blocks)).fold(0, i64::saturating_add);
+        // Blocks that start early go wherever there is room, so long ones would not spread evenly.
+        let loops = uses
+            .iter()
+            .flat_map(|used| &used.kernel.body.ops)
+            .any(|op| op.kind == KernelOp::For.into() && !op.results.is_empty());
+        let can_await = matches!(targets.of(device), Target::Gpu(gpu)
+            if gpu.sm >= 90 && (self.loads_early || blocks <= if loops { 1 } else { MAX_SHORT_WAVES } * gpu.multiprocessors as i64));
         let own = self.writes(&uses);
         // One op may become several launches, each of which overlaps with the one before it.
-        let contested = union(&self.unfinished.remove(&device).flatten(), &own);
+        let contested = union(&self.unfinished.remove(&device).flatten(), &own).filter(|_| self.loads_early);
         for (member, used) in members.iter_mut().zip(&uses) {
             let position = can_await.then(|| self.await_position(used, &contested));
             member.function = self.copy(used.kernel, position);
         }
         // A launch without blocks is skipped, and then the next one overlaps with an earlier one.
-        self.unfinished.insert(device, if uses.iter().any(|used| used.has_blocks) { own } else { contested });
+        let has_blocks = uses.iter().any(|used| (&used.blocks - 1).is_non_negative());
+        self.unfinished.insert(device, if has_blocks { own } else { contested });
         Ok(())
     }
 
@@ -113,8 +129,7 @@ impl<'m> Placer<'m> {
             };
             let buffers;
             (buffers, operands) = operands.split_at(kernel.body.params.len());
-            let has_blocks = (facts::bind(blocks, kernel, &member.sizes) - 1).is_non_negative();
-            uses.push(Use { kernel, buffers, has_blocks });
+            uses.push(Use { kernel, buffers, blocks: facts::bind(blocks, kernel, &member.sizes) });
         }
         Ok(uses)
     }

@@ -11,9 +11,14 @@
 // RUN: sed 's/%%zero =/kernel.await() &/' %t/chain.mlir | not primfuse-run - --device=sim 2>&1 | FileCheck %s --check-prefix=LATE
 // LATE: `kernel.load` comes before the await, and reads what the step before may still write
 
-// Nothing changes before sm_90, or without tensor cores.
+// Nothing changes before sm_90. Without tensor cores, a short launch awaits before its first access.
 // RUN: primfuse-opt --pass-pipeline=overlap --target=sm_80 %t/chain.mlir | FileCheck %s --check-prefix=NONE
-// RUN: sed 's/kernel.mma(.*)/prims.neg(%%zero)/' %t/chain.mlir | %{overlap} - | FileCheck %s --check-prefix=NONE
+// RUN: sed 's/kernel.mma(.*)/prims.neg(%%zero)/' %t/chain.mlir | %{overlap} - | FileCheck %s --check-prefix=SHORT
+// RUN: sed 's/kernel.mma(.*)/prims.neg(%%zero)/; s/blocks = 1,/blocks = 9000,/' %t/chain.mlir | %{overlap} - | FileCheck %s --check-prefix=NONE
+// SHORT: kernel @product(
+// SHORT-NOT: kernel.load
+// SHORT: kernel.await()
+// SHORT-NOT: kernel @product
 // NONE: kernel @product(
 // NONE-NOT: {{await|kernel @}}
 
