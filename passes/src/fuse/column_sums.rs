@@ -12,7 +12,7 @@ use super::merge::join_groups;
 use crate::group::{Access, Copier, Group, Kind, NodeId, Reducer, Write};
 
 /// A GPU block holds a row and its sums in registers.
-const ROW_LENGTHS: std::ops::RangeInclusive<i64> = 64..=8192;
+pub(super) const ROW_LENGTHS: std::ops::RangeInclusive<i64> = 64..=8192;
 /// The threads of the row kernel that fit on a multiprocessor with one sum. Further sums take registers, and so threads.
 const RESIDENT_THREADS: [i64; 2] = [768, 512];
 /// The elements of a row that each of those threads holds.

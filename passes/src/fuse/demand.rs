@@ -28,6 +28,10 @@ pub(super) struct Demand {
     pub uses: Vec<f64>,
     /// Whether each of its elements would be recomputed many times over a large tensor.
     pub repeated: Vec<bool>,
+    /// The most elements that a broadcast along the last dimension makes of it, so that each lane would compute its own.
+    pub spread_over: Vec<f64>,
+    /// Whether users read it at shifted places. They cannot merge with it, and find each other's reads in the cache.
+    pub shifted: Vec<bool>,
     /// How many times a gather takes each of its elements, as overlapping windows do.
     pub overlaps: Vec<f64>,
     /// Whether it reaches such a gather by way of elementwise ops and views.
@@ -49,6 +53,8 @@ pub(super) fn demand(
     let mut demand = Demand {
         uses: vec![0.0; count],
         repeated: vec![false; count],
+        spread_over: vec![0.0; count],
+        shifted: vec![false; count],
         overlaps: vec![0.0; count],
         feeds_windows: vec![false; count],
         spreads: vec![false; count],
@@ -70,6 +76,21 @@ pub(super) fn demand(
             if matches!(op.kind, OpKind::Prim(Prim::Broadcast { .. } | Prim::Gather { .. })) {
                 demand.repeated[operand.index()] |= ratio >= MANY_REPEATS && numel(op.results[0]) >= LARGE_TENSOR;
             }
+            if let OpKind::Prim(Prim::Broadcast { dims }) = &op.kind {
+                let extents = |value: Value| function.ty(value).as_tensor().map_or(&[][..], |ty| &ty.shape);
+                let (own, all) = (extents(operand), extents(op.results[0]));
+                if ratio >= MANY_REPEATS
+                    && dims.last().is_some_and(|last| last + 1 == all.len())
+                    && own.last() == all.last()
+                {
+                    demand.spread_over[operand.index()] = demand.spread_over[operand.index()].max(numel(op.results[0]));
+                }
+            }
+            demand.shifted[operand.index()] |= match op.kind {
+                OpKind::Prim(Prim::Slice { .. }) => ratio > 0.5 && ratio < 1.0,
+                OpKind::Prim(Prim::Gather { clamp }) => clamp && position == 0,
+                _ => false,
+            };
             let is_source = position == 0 && matches!(op.kind, OpKind::Prim(Prim::Gather { .. }));
             if is_source || transparent {
                 let overlaps = if is_source {
@@ -89,6 +110,9 @@ pub(super) fn demand(
                 let result = op.results[0].index();
                 demand.uses[operand.index()] += demand.uses[result] * ratio.min(1.0);
                 demand.repeated[operand.index()] |= demand.repeated[result];
+                demand.shifted[operand.index()] |= demand.shifted[result];
+                demand.spread_over[operand.index()] =
+                    demand.spread_over[operand.index()].max(demand.spread_over[result]);
                 demand.multiplied[operand.index()] |= demand.multiplied[result];
                 demand.written[operand.index()] |= demand.written[result] && op.kind == Prim::Reshape.into();
             } else if op.operands[..position].last() != Some(&operand) {

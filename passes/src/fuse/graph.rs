@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 
-use primfuse_dialects::{Device, Expr, Function, Location, Op, Sizes, Symbol, TensorType, Value, interrupt};
+use primfuse_dialects::{Device, Expr, Function, Location, Op, Sizes, Symbol, Targets, TensorType, Value, interrupt};
 use rustc_hash::FxHashSet;
 
 use super::Refusal;
@@ -83,6 +83,7 @@ pub(super) struct WriteBack {
 /// Units are numbered in program order, and a merged group takes the number of its latest part.
 pub(super) struct Graph<'f> {
     pub function: &'f Function,
+    pub targets: &'f Targets,
     pub sizes: Sizes,
     pub buffers: Vec<Buffer>,
     pub homes: Vec<Option<Home>>,
@@ -94,10 +95,10 @@ pub(super) struct Graph<'f> {
 }
 
 impl<'f> Graph<'f> {
-    pub fn new(function: &'f Function) -> Self {
+    pub fn new(function: &'f Function, targets: &'f Targets) -> Self {
         let (buffers, units, write_backs, refusals) = Default::default();
         let (sizes, homes) = (function.sizes.clone(), vec![None; function.types.len()]);
-        Self { function, sizes, buffers, homes, units, write_backs, refusals, last_opaque: None }
+        Self { function, targets, sizes, buffers, homes, units, write_backs, refusals, last_opaque: None }
     }
 
     /// Adds a buffer of a type with a layout, and returns the home of a value that fills it.

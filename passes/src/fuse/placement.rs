@@ -13,7 +13,7 @@
 //! ```
 
 use bumpalo::Bump;
-use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, TensorType, Value, interrupt};
+use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, Target, Targets, TensorType, Value, interrupt};
 
 use rustc_hash::FxHashMap;
 
@@ -37,13 +37,20 @@ const MAX_INLINE_READS: usize = 24;
 const WORTH_SHARING: f64 = 50.0;
 /// The same, for a value that a broadcast would recompute many times over a large tensor.
 const WORTH_HOISTING: f64 = 20.0;
-/// The instructions and the reads of all the times that overlapping windows would compute a value again.
+/// Over a very large one, all but the cheapest values are worth it: a launch takes about as long as this many instructions.
+const CHEAP: f64 = 6.0;
+const LAUNCH_INSTRUCTIONS: f64 = 1e8;
+/// The instructions and the reads of all the times that overlapping windows would compute a value again. A CPU allows half.
 const MAX_REPEATED_INSTRUCTIONS: f64 = 200.0;
 const MAX_REPEATED_READS: f64 = 24.0;
+/// The instructions that each further read of such a value counts as, with its guard.
+const REPEATED_READ: f64 = 3.0;
 /// Elements, from which moving a tensor takes longer than a launch.
 pub(super) const LARGE_TENSOR: f64 = (1 << 18) as f64;
 /// A stored value is written once and read once, so its recipe must read this many times its bytes to lose.
 const ROUND_TRIP: f64 = 2.0;
+/// The same where shifted users would find most of what they read again in the cache.
+const SHIFTED_ROUND_TRIP: f64 = 3.5;
 /// More than one use. Slices count as fractions, whose sum may be rounded up.
 const SEVERAL_USES: f64 = 1.01;
 /// What an op on positions alone counts as.
@@ -85,12 +92,16 @@ pub(super) enum Placement {
 }
 
 /// The placement of each value, some of which are `decided` already.
-pub(super) fn place_values(function: &Function, decided: &FxHashMap<Value, Placement>) -> Vec<Placement> {
+pub(super) fn place_values(
+    function: &Function,
+    targets: &Targets,
+    decided: &FxHashMap<Value, Placement>,
+) -> Vec<Placement> {
     let numel = |value: Value| function.ty(value).as_tensor().map_or(1.0, |ty| function.sizes.hint(&ty.numel()) as f64);
     let bytes = |value: Value| numel(value) * function.ty(value).dtype().map_or(0, |dtype| dtype.size()) as f64;
     let definitions = function.definitions();
     let is_transparent = |op: &Op| is_transparent(function, &definitions, op);
-    let Demand { uses, repeated, overlaps, feeds_windows, spreads, written, multiplied } =
+    let Demand { uses, repeated, spread_over, shifted, overlaps, feeds_windows, spreads, written, multiplied } =
         demand(function, &numel, &is_transparent);
     let mut placements = vec![Placement::Required; function.types.len()];
     let arena = &Bump::new();
@@ -169,16 +180,21 @@ pub(super) fn place_values(function: &Function, decided: &FxHashMap<Value, Place
         let is_a_stage = feeds_windows[result.index()] && taps(&recipes, result).is_some();
         let too_large = size > if recipe.is_windows || is_a_stage { WINDOWS_FACTOR } else { 1.0 };
         // Reading one small tensor again costs less than the launch that storing might take.
-        let saves_bytes = read >= ROUND_TRIP * own && (recipe.reads.total() > 1.0 || numel(result) >= LARGE_TENSOR);
+        let round_trip = if shifted[result.index()] { SHIFTED_ROUND_TRIP } else { ROUND_TRIP };
+        let saves_bytes = read >= round_trip * own && (recipe.reads.total() > 1.0 || numel(result) >= LARGE_TENSOR);
         let again =
             overlaps[result.index()].max(if numel(result) >= LARGE_TENSOR { uses[result.index()] } else { 0.0 });
-        let worth_storing =
-            uses[result.index()] > SEVERAL_USES && !is_a_stage && (saves_bytes || instructions > WORTH_SHARING)
-                || repeated[result.index()] && instructions >= WORTH_HOISTING
-                || (again - 1.0) * instructions > MAX_REPEATED_INSTRUCTIONS
-                || (overlaps[result.index()] - 1.0).max(0.0) * (recipe.reads.total() - 1.0) > MAX_REPEATED_READS
-                || written[result.index()] && read >= own
-                || multiplied[result.index()];
+        let on_gpu = function.ty(result).as_tensor().is_some_and(|ty| matches!(targets.of(ty.device), Target::Gpu(_)));
+        let most_repeated = if on_gpu { MAX_REPEATED_INSTRUCTIONS } else { MAX_REPEATED_INSTRUCTIONS / 2.0 };
+        let worth_storing = uses[result.index()] > SEVERAL_USES
+            && !is_a_stage
+            && (saves_bytes || instructions > WORTH_SHARING)
+            || repeated[result.index()] && instructions >= WORTH_HOISTING
+            || instructions >= CHEAP && instructions * spread_over[result.index()] >= LAUNCH_INSTRUCTIONS
+            || (again - 1.0) * (instructions + REPEATED_READ * (recipe.reads.total() - 1.0).max(0.0)) > most_repeated
+            || (overlaps[result.index()] - 1.0).max(0.0) * (recipe.reads.total() - 1.0) > MAX_REPEATED_READS
+            || written[result.index()] && read >= own
+            || multiplied[result.index()];
         let stored = too_large || worth_storing && !recipe.is_windows && !is_transparent(op) && !op.operands.is_empty();
         placements[result.index()] = if stored { Placement::Stored } else { Placement::Recomputed };
         recipes[result.index()] = (!stored).then_some(recipe);

@@ -17,12 +17,12 @@ use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Site, Write, nest};
 /// Up to this many parts, a `cat`'s readers wait for each directly, and a refused fusion can name it.
 const MAX_UNJOINED_PARTS: usize = 32;
 
-pub(super) fn build_graph<'f>(function: &'f Function, targets: &Targets, allows_tf32: bool) -> Result<Graph<'f>> {
-    let mut graph = Graph::new(function);
+pub(super) fn build_graph<'f>(function: &'f Function, targets: &'f Targets, allows_tf32: bool) -> Result<Graph<'f>> {
+    let mut graph = Graph::new(function, targets);
     let nests = Nests::find(function, targets, allows_tf32, &mut graph.sizes);
     let values = Values {
         definitions: function.definitions(),
-        placements: place_values(function, &nests.placements),
+        placements: place_values(function, targets, &nests.placements),
         allows_tf32,
         captures: FxHashMap::default(),
     };
