@@ -63,7 +63,9 @@ def test_infinities_and_signs_of_zero(place):
         place.compile(functions)(z.to(place.device)), functions(z), functions(z.cdouble()), strict=True
     ):
         assert_same(got.cpu(), want, wide)
-    check(place, lambda z: z.exp(), torch.tensor([89 + 1j, 200 + 0j, -200 + 1j, complex(-torch.inf, 0)]))
+    # It also overflows in the first of these, whose real part is finite.
+    z = torch.tensor([89 + 1j, 200 + 0j, -200 + 1j, complex(-torch.inf, 0)])
+    assert_same(place.compile(lambda z: z.exp())(z.to(place.device)).cpu(), z.exp(), z.cdouble().exp())
 
 
 def test_no_square_overflows_or_underflows(place):
