@@ -24,7 +24,10 @@ def norm_backward(x):
 CASES = {
     "flat_with_tail": (lambda x: x.sigmoid() + x[0], (301, 197)),
     "register_tiles": (lambda x: x.t().contiguous(), (520, 264)),
-    "single_element_tiles": (lambda x: x.t().contiguous(), (333, 257)),
+    "boxes": (lambda x: x.t().contiguous(), (3333, 2571)),
+    "crossed_rows": (lambda x: x.softmax(1).t().contiguous(), (9001, 96)),
+    "relayed_read": (lambda x: (x.float() * x.t()).sum(1), (2050, 2050)),
+    "columns_in_turns": (lambda x: x.float().sum(0), (200000, 13)),
     "narrow_tiles": (lambda x: x.t().contiguous(), (4096, 3)),
     "spans": (lambda x: x.softmax(1), (1001, 49)),
     "warp_rows": (lambda x: x.softmax(1), (301, 768)),

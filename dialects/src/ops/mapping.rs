@@ -91,7 +91,7 @@ ops! {
         /// `along_depth`, and else one for each depth; and a partner for each 8 columns. A second mapping may follow,
         /// by which the block computes the narrow factors into shared memory, `pitch` elements apart.
         Tiles "tiles" { along_depth: bool, height: usize, width: usize, columns: usize, sharing: usize, pitch: usize },
-        /// As a point, for the narrow factors. `held_at` is its place in shared memory.
+        /// As a point, for the narrow factors or for a detour. `held_at` is its place in shared memory.
         Partner "partner" { axes: Vec<Expr>, lanes: Vec<usize>, mask: Vec<Expr>, held_at: Option<Expr> },
         /// A row that the thread finishes, from the sums at `held_at` among the block's `columns` by `width`.
         Result "result" { axes: Vec<Expr>, mask: Vec<Expr>, held_at: Expr },
@@ -105,5 +105,7 @@ ops! {
         Prefetch "prefetch" { pass: usize, index: Expr },
         /// `(reads...)`: shared memory keeps `capacity` elements of each from one pass to the next.
         Hold "hold" { capacity: usize },
+        /// `(pointers...)`: partners access these, and each access passes through `capacity` elements of shared memory.
+        Detour "detour" { capacity: usize },
     }
 }

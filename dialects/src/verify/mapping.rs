@@ -34,6 +34,9 @@ pub(super) fn check_op(signature: &Signature, op: &MapOp, axes: &[Expr]) -> Resu
         (MapOp::Hold { capacity }, reads) => {
             capacity <= &MAX_CAPACITY && reads.iter().all(|read| matches!(read, Type::Vector(_, 1)))
         }
+        (MapOp::Detour { capacity }, pointers) => {
+            is_room(capacity) && pointers.iter().all(|pointer| matches!(pointer, Type::Pointer(_, Space::Global)))
+        }
         _ => false,
     };
     signature.require(holds && signature.results.is_empty(), "needs other operands or attributes")
@@ -118,6 +121,7 @@ fn check_ops(group: &Function, ops: &[(&MapOp, &Op)], [row_axes, parallel, reduc
                 );
                 Ok(())
             }
+            MapOp::Detour { .. } => Ok(()),
             MapOp::Grid { .. } | MapOp::Team { .. } | MapOp::Row { .. } => {
                 Err(Error::invalid(format!("a mapping has one `{}`", op.kind.name())))
             }

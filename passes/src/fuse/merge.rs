@@ -5,16 +5,17 @@
 //! 1. Each walks `t` from its largest stride to its smallest: the producer as `[6]`, the consumer as `[2, 3]`.
 //! 2. [`refine`] cuts both lists into common factors, `[2, 3]`. In that [`Domain`], the producer's `i` is `3*r + k`.
 //! 3. [`join`] copies both groups there. The read of `t[3*r + k]` now has the index of the write, so it becomes the
-//!    written value. A read of `t[5 - 3*r - k]` would need another thread's element, and the merge would be refused.
+//!    written value. A read of `t[(3*r + k + 1) % 6]` would need another thread's element, and the merge would be refused.
 //! 4. If nothing else reads `t`, a later pass drops the write.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use primfuse_dialects::{Expr, Layout};
+use primfuse_dialects::{Expr, Layout, Target};
 
 use super::Refusal;
 use super::graph::{Graph, UnitId, Work};
 use crate::group::{Access, BufferId, Copier, Group, Kind, MINOR_ACCESS, Node};
+use crate::schedule::serves_two_directions;
 
 /// Larger groups cost more in compile time and registers than they save in traffic.
 const MAX_NODES: usize = 640;
@@ -144,11 +145,12 @@ pub(super) fn join_groups(
     let mut shared: Vec<(&Access, &Access)> =
         own.iter().flat_map(|a| theirs.iter().filter(|b| b.buffer == a.buffer).map(move |b| (a, b))).collect();
     shared.sort_by_key(|(a, b)| std::cmp::Reverse((a.bytes.min(b.bytes), a.is_write)));
+    let on_gpu = device(first).is_some_and(|device| matches!(graph.targets.of(device), Target::Gpu(_)));
     let mut reason = "their shapes do not correspond";
     for (a, b) in shared.into_iter().take(MAX_DOMAINS) {
         let Some(domain) = Domain::shared((producer, a), (consumer, b)) else { continue };
         match join(producer, consumer, &domain, &written)
-            .and_then(|merged| check_worth(merged, producer, consumer, &hint))
+            .and_then(|merged| check_worth(merged, [producer, consumer], on_gpu, &hint))
         {
             Ok(merged) => return Ok(merged),
             Err(refusal) => reason = refusal,
@@ -203,13 +205,26 @@ impl Domain {
         let (parallel, reduced) = axes.split_at(pieces.iter().filter(|piece| !is_reduced(piece)).count());
         let mut along = vec![Expr::ZERO; pieces.len()];
         by_host.iter().enumerate().for_each(|(axis, &piece)| along[piece] = Expr::axis(axis, &axes[axis]));
+        // Where one runs backwards, as after a flip, the guest turns round.
+        let is_turned = |piece: &Piece| {
+            let falls = |side: usize, axis: usize| sides[side].1.backwards >> axis & 1;
+            !guest_group.has_scan()
+                && piece.guest.is_some_and(|guest| falls(1 - host, guest) != falls(host, piece.host))
+        };
         let positions = |side: usize| {
+            let at = |piece: &Piece, at: &Expr| {
+                if side != host && is_turned(piece) { &piece.extent - 1 - at } else { at.clone() }
+            };
             let position = |axis: usize| {
                 let own = |piece: &(&Piece, &Expr)| {
                     if side == host { piece.0.host == axis } else { piece.0.guest == Some(axis) }
                 };
-                let (extents, indices): (Vec<Expr>, Vec<Expr>) =
-                    pieces.iter().zip(&along).filter(own).map(|(piece, at)| (piece.extent.clone(), at.clone())).unzip();
+                let (extents, indices): (Vec<Expr>, Vec<Expr>) = pieces
+                    .iter()
+                    .zip(&along)
+                    .filter(own)
+                    .map(|(piece, own)| (piece.extent.clone(), at(piece, own)))
+                    .unzip();
                 Expr::dot(&indices, &Layout::contiguous(&extents).strides)
             };
             (0..sides[side].0.axes.len()).map(position).collect()
@@ -270,8 +285,8 @@ fn join(producer: &Group, consumer: &Group, domain: &Domain, written: &BTreeSet<
 
 fn check_worth(
     merged: Group,
-    producer: &Group,
-    consumer: &Group,
+    [producer, consumer]: [&Group; 2],
+    on_gpu: bool,
     hint: &dyn Fn(&Expr) -> i64,
 ) -> Result<Group, Reason> {
     let buffers: BTreeSet<BufferId> = merged.read_buffers().collect();
@@ -291,11 +306,12 @@ fn check_worth(
     if merged.is_reduction() && [producer, consumer].into_iter().any(|part| !part.is_reduction() && has_window(part)) {
         return Err("in a reduction, the points of a window could not share their reads");
     }
-    // A pointwise kernel can serve two directions in memory by a tile, and a reduction only one.
+    // A pointwise kernel can serve two directions in memory by a tile, and a reduction only if its rows are short.
     let directions =
         |group: &Group| group.main_accesses(hint).iter().filter_map(Access::inner_axis).collect::<BTreeSet<_>>().len();
-    let served = if merged.is_reduction() { 1 } else { 2 };
     let needed = directions(&merged);
+    let served =
+        if !merged.is_reduction() || needed == 2 && on_gpu && serves_two_directions(&merged, hint) { 2 } else { 1 };
     let is_reduction_too = |group: &&Group| group.is_reduction() == merged.is_reduction();
     if needed > served
         && [producer, consumer].into_iter().filter(is_reduction_too).all(|part| directions(part) < needed)

@@ -22,6 +22,8 @@ pub(crate) struct Access {
     pub is_write: bool,
     /// How far one step along each axis moves it, in elements.
     pub strides: SmallVec<[i64; 4]>,
+    /// One bit for each axis along which it moves to lower addresses.
+    pub backwards: u128,
     /// The distinct bytes that it touches.
     pub bytes: i64,
 }
@@ -53,14 +55,21 @@ impl Group {
                 };
                 let at = |step: i64| index.evaluate(&leaf(step)).unwrap_or(0);
                 let (first, last) = (at(0), hint(&self.axes[axis]).max(2) - 1);
-                // A division or a clamp may hide the first step.
-                let moved = [1, last].map(|step| at(step).abs_diff(first).div_ceil(step as u64) as i64);
-                if moved[0] != 0 { moved[0] } else { moved[1] }
+                // A wrap may make one step a jump, and a division or a clamp may hide the first few.
+                let (next, end) = (at(1), at(last));
+                let steps = [next.abs_diff(first), if last > 1 { at(2).abs_diff(next) } else { 0 }];
+                let step = if steps[0] == 0 {
+                    end.abs_diff(first).div_ceil(last as u64)
+                } else {
+                    steps.into_iter().filter(|&step| step != 0).min().unwrap_or(0)
+                };
+                (step as i64, next < first && end < first)
             };
-            let strides: SmallVec<[i64; 4]> = (0..self.axes.len()).map(stride).collect();
+            let (strides, falls): (SmallVec<[i64; 4]>, SmallVec<[bool; 8]>) = (0..self.axes.len()).map(stride).unzip();
+            let backwards = falls.iter().rev().fold(0, |bits, &falls| bits << 1 | u128::from(falls));
             let extents = self.axes.iter().zip(&strides).filter(|(_, stride)| **stride != 0);
             let bytes = extents.fold(dtype.size() as i64, |bytes, (extent, _)| bytes.saturating_mul(hint(extent)));
-            Access { buffer, index: index.clone(), dtype, is_write, strides, bytes }
+            Access { buffer, index: index.clone(), dtype, is_write, strides, backwards, bytes }
         };
         let writes =
             self.writes.iter().map(|write| measure(write.buffer, &write.index, self.nodes[write.value].dtype, true));
@@ -113,9 +122,7 @@ impl Group {
         if group.is_nest() {
             return group;
         }
-        while let Some((axis, inner)) = group.helpful_split() {
-            group = group.split_axis(axis, &inner);
-        }
+        group = group.without_divisions();
         let mut order = group.memory_order(hint);
         order.retain(|&axis| group.axes[axis] != 1);
         if order.iter().copied().eq(0..group.axes.len()) {
@@ -128,9 +135,22 @@ impl Group {
         group.remapped(Self::new(parallel, reduced), &positions)
     }
 
+    /// With axes split where that removes a division.
+    pub fn without_divisions(mut self) -> Self {
+        while let Some((axis, inner)) = self.helpful_split() {
+            self = self.split_axis(axis, &inner);
+        }
+        self
+    }
+
     /// With neighbouring axes joined wherever no expression tells them apart.
-    pub fn coalesced(mut self) -> Self {
-        for inner in (1..self.axes.len()).rev() {
+    pub fn coalesced(self) -> Self {
+        self.coalesced_from(0)
+    }
+
+    /// The same, but for the axes before `first`.
+    pub fn coalesced_from(mut self, first: usize) -> Self {
+        for inner in (first + 1..self.axes.len()).rev() {
             if inner == self.parallel || self.is_nest() {
                 continue;
             }
@@ -182,7 +202,7 @@ impl Group {
     }
 
     /// For each node, whether its value depends on some read.
-    fn nodes_that_read(&self) -> Vec<bool> {
+    pub fn nodes_that_read(&self) -> Vec<bool> {
         let mut reads: Vec<bool> = Vec::with_capacity(self.nodes.len());
         for node in &self.nodes {
             reads.push(node.buffer().is_some() || node.inputs().iter().any(|&input| reads[input]));

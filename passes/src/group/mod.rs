@@ -4,6 +4,7 @@
 
 mod axes;
 mod copy;
+mod directions;
 mod function;
 pub(crate) mod nest;
 mod product;
@@ -130,6 +131,11 @@ impl Node {
             _ => (None, &[]),
         };
         first.into_iter().chain(rest)
+    }
+
+    /// Whether the one of its [`exprs`](Self::exprs) at `position` is a condition.
+    pub fn is_guard(&self, position: usize) -> bool {
+        position > 0 || matches!(self.kind, Kind::Holds(_))
     }
 
     /// The operands, and the nodes that its expressions name.

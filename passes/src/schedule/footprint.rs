@@ -78,6 +78,10 @@ impl Footprint {
         self.0.get_index(run.first.0).expect("a run belongs to its footprint").0
     }
 
+    pub fn anchors(&self) -> impl Iterator<Item = &Anchor> {
+        self.0.keys()
+    }
+
     pub fn elements(&self) -> i64 {
         self.0.values().map(|offsets| offsets.len() as i64).sum()
     }
@@ -99,6 +103,22 @@ impl Footprint {
             }
         }
         runs
+    }
+
+    /// Vectors of up to `width` elements that cover it, if few do. They overlap, and take in gaps, but never reach beyond
+    /// its ends.
+    pub fn covering(&self, width: i64) -> Option<Vec<Run>> {
+        let mut runs = Vec::new();
+        for (position, offsets) in self.0.values().enumerate() {
+            let offsets: Vec<i64> = offsets.iter().copied().collect();
+            for near in offsets.chunk_by(|left, right| right - left <= width / 2) {
+                let (first, end) = (near[0], near[near.len() - 1] + 1);
+                let length = width.min(1 << (end - first).ilog2());
+                let starts = (first..end).step_by(length as usize).map(|start| start.min(end - length));
+                runs.extend(starts.map(|start| Run { first: (position, start), length }));
+            }
+        }
+        (2 * runs.len() as i64 <= self.elements()).then_some(runs)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The work of one kernel, and the passes over each row that it takes.
 
-use primfuse_dialects::{Atom, DType, Expr, Layout};
+use primfuse_dialects::{Atom, DType, Expr, Layout, VarKind};
 use smallvec::SmallVec;
 
 use super::facts::Facts;
@@ -131,15 +131,41 @@ impl Job {
 
     /// Whether memory runs along a parallel axis of a reduction, so that neighbouring rows should go together.
     pub fn is_columnwise(&self, facts: &Facts) -> bool {
-        // Where a row's next element is also the next row's, as in a sliding window, neighbouring rows share it.
-        let slides =
-            |access: &Access, axis: usize| access.strides[..self.group.parallel].last() == Some(&access.strides[axis]);
-        let vote = |access: &Access| match access.inner_axis() {
-            Some(axis) if axis < self.group.parallel || slides(access, axis) => access.bytes as f64,
-            _ => -access.bytes as f64,
+        self.group.is_columnwise(&|size| facts.hint(size))
+    }
+
+    /// For a columnwise reduction: how many of the last parallel axes lie between one element of a row and the next.
+    pub fn inner_axes(&self, facts: &Facts) -> usize {
+        let parallel = self.group.parallel;
+        let step = |access: &Access| access.strides[parallel..].iter().copied().filter(|&stride| stride != 0).min();
+        let accesses = self.main_accesses(facts);
+        let count = |access: &Access| {
+            step(access)
+                .map(|step| access.strides[..parallel].iter().rev().take_while(|&&stride| stride < step).count())
         };
-        let along_row = |access: &&Access| access.strides[self.group.parallel..].iter().any(|&stride| stride != 0);
-        self.bins().is_none() && self.main_accesses(facts).iter().filter(along_row).map(vote).sum::<f64>() > 0.0
+        accesses.iter().filter_map(count).max().unwrap_or(0).max(1).min(parallel)
+    }
+
+    /// The bytes of each large buffer, counted once.
+    pub fn bytes_moved(&self, facts: &Facts) -> f64 {
+        let mut accesses = self.main_accesses(facts);
+        accesses.sort_by_key(|access| (access.buffer, access.is_write));
+        accesses.dedup_by_key(|access| (access.buffer, access.is_write));
+        accesses.iter().map(|access| access.bytes as f64).sum()
+    }
+
+    /// Whether a read at `point` is one that some point of the domain makes, even where the point's mask fails.
+    pub fn may_read_unmasked(&self, buffer: BufferId, index: &Expr, guard: &[Expr], point: &Point) -> bool {
+        let is_unsafe = |atom: &Atom| match atom {
+            Atom::Var(var) => {
+                var.kind != VarKind::Axis || !point.axes.get(var.id).is_some_and(|at| at.is_within(&var.extent))
+            }
+            _ => false,
+        };
+        !point.mask.is_empty()
+            && !self.group.is_reduction()
+            && self.group.writes.iter().all(|write| write.buffer != buffer)
+            && !guard.iter().chain([index]).any(|expr| expr.contains(is_unsafe))
     }
 
     /// The innermost axis of a large access, where that is not the innermost axis of the group.

@@ -42,13 +42,18 @@ pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
     let group = &job.group;
     let is_one_pass =
         || group.writes.iter().all(|write| write.per_row) && group.timings().iter().all(|timing| timing.level <= 1);
-    if job.accumulates_in_memory() || group.has_dots() || group.is_reduction() && !is_one_pass() {
+    if job.accumulates_in_memory() || group.has_dots() {
         return None;
     }
     let points = facts.hint(&Expr::product(&group.axes));
     let fewest = POINTS_TO_FILL * if let Target::Gpu(gpu) = facts.target { gpu.multiprocessors as i64 } else { 1 };
     let most_points = (points / fewest).min(if facts.is_gpu() { MAX_POINTS } else { MAX_CPU_POINTS });
-    let enough = INSTRUCTIONS_A_BYTE * bytes_moved(job, facts) / points as f64;
+    if let Some(sides) = narrow_columns(job, facts).filter(|sides| sides.iter().product::<i64>() <= most_points) {
+        return Some(Job::new(tiled(group, &sides, facts)));
+    } else if group.is_reduction() && !is_one_pass() {
+        return None;
+    }
+    let enough = INSTRUCTIONS_A_BYTE * job.bytes_moved(facts) / points as f64;
     let mut sides = vec![1; group.parallel];
     let mut best = match interleaved_side(job, facts).filter(|&side| side <= most_points) {
         Some(side) => {
@@ -81,14 +86,6 @@ pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
     best.sides.iter().any(|&side| side > 1).then_some(best.job)
 }
 
-/// The bytes of each buffer, counted once.
-fn bytes_moved(job: &Job, facts: &Facts) -> f64 {
-    let mut accesses = job.main_accesses(facts);
-    accesses.sort_by_key(|access| (access.buffer, access.is_write));
-    accesses.dedup_by_key(|access| (access.buffer, access.is_write));
-    accesses.iter().map(|access| access.bytes as f64).sum()
-}
-
 /// The parallel axes worth trying: short ones, and those that some read does not follow or is one of several along.
 fn sharing_axes(group: &Group) -> Vec<usize> {
     let moves = group.axes_of_nodes();
@@ -108,7 +105,20 @@ fn interleaved_side(job: &Job, facts: &Facts) -> Option<i64> {
     let side = whole_side(group, last).filter(|_| group.nodes.len() * MAX_WHOLE_AXIS as usize <= MAX_NODES)?;
     let is_dense = |access: &Access| access.strides[last - 1..] == [side, 1];
     let has_window = main.len() > 2 * main.iter().map(|access| access.buffer).collect::<BTreeSet<_>>().len();
-    (has_window || !main.iter().all(is_dense)).then_some(side)
+    // A GPU joins the parts of a sector only if one instruction writes them.
+    let is_sparse =
+        |access: &Access| access.is_write && access.strides[last] == 1 && access.strides[last - 1] >= 4 * side;
+    (has_window || !main.iter().all(is_dense) && !(facts.is_gpu() && main.iter().any(is_sparse))).then_some(side)
+}
+
+/// The sides of a tile that has all the columns of a reduction, if those are too few for a vector. It runs along memory.
+fn narrow_columns(job: &Job, facts: &Facts) -> Option<Vec<i64>> {
+    let group = &job.group;
+    let last = group.parallel.checked_sub(1).filter(|_| group.is_reduction() && !group.has_scan())?;
+    let side = whole_side(group, last).filter(|_| group.nodes.len() * MAX_WHOLE_AXIS as usize <= MAX_NODES)?;
+    let is_narrow =
+        job.is_columnwise(facts) && job.inner_axes(facts) == 1 && job.state_size() * side <= MAX_SUMS as i64;
+    is_narrow.then(|| [vec![1; last], vec![side]].concat())
 }
 
 fn whole_side(group: &Group, axis: usize) -> Option<i64> {

@@ -39,6 +39,10 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
         job.group = with_online_reductions(&job.group);
     }
     let splits = runs(Stage::Split);
+    let mut relays = Vec::new();
+    if let (true, Target::Gpu(gpu)) = (splits && !is_nest, facts.target) {
+        (relays, job) = gpu::with_relays(job, facts, gpu, &mut scratch);
+    }
     if splits && is_nest {
         job = nests::with_batches_as_rows(&job, facts).unwrap_or(job);
     } else if splits && !(facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some()) {
@@ -58,7 +62,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
         ..Function::new(&function.name, kind)
     };
     let mut functions = Vec::new();
-    for job in parts.flatten().unwrap_or_else(|| vec![job]) {
+    for job in relays.into_iter().chain(parts.flatten().unwrap_or_else(|| vec![job])) {
         let is_nest = job.group.is_nest();
         let mapping = match facts.target {
             _ if *reached == Stage::Mapped => Some(Mapping::from_function(function, &ids)),
@@ -84,6 +88,13 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
                     facts.target
                 );
                 ensure!(is_nest == mapping.nest.is_some(), "a mapping has a `map.nest` if its group is a nest");
+                if let Some(detour) = &mapping.detour {
+                    let is_once = mapping.row_trips.is_none() && mapping.sweeps.iter().all(|sweep| sweep.partners.is_empty() || sweep.trips.is_none());
+                    ensure!(
+                        is_once && job.group.detoured(detour.buffers.clone()).is_some(),
+                        "a `map.detour` takes accesses at every point that need no data, and its partners are in no loop"
+                    );
+                }
                 let (blocks, threads, cluster) = (mapping.blocks.clone(), mapping.threads, mapping.team.cluster);
                 emit::emit(&header(FunctionKind::Kernel { blocks, threads, cluster }), &job, &mapping, facts, sites)?
             }

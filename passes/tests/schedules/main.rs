@@ -1,6 +1,8 @@
 //! Every scheduler, at sizes on both sides of its thresholds, with every access checked by the simulator.
 
+mod directions;
 mod harness;
+mod odd_sizes;
 
 use harness::{allocations, check, launches};
 use primfuse_dialects::{Combine, DType, Expr, GpuTarget, Module, Prim, Reduction, Target, Targets, Val};
@@ -69,11 +71,11 @@ fn padding_at_odd_edges() {
 
 #[test]
 fn transposes() {
-    for (rows, width) in [(3, 64), (64, 3), (37, 45), (72, 264)] {
+    for (rows, width) in [(3, 64), (64, 3), (37, 45), (72, 264), (144, 272)] {
         let module =
             check(|i| vec![(i.halves(&[rows, width]) + i.halves(&[width, rows]).permute(&[1, 0])).to(DType::BF16)]);
         assert_eq!(launches(&module), 1);
-        if width == 264 {
+        if width == 272 {
             assert_only_wide_loads(&module);
         }
     }

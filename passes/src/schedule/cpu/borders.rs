@@ -1,55 +1,85 @@
-//! Lines whose ends differ from their interior, as those of a padded window do.
+//! Lines that have parts, as those of a padded window, a `cat` or a roll do.
 //!
-//! A guard or a clamp that differs between lanes turns a load into a masked one or a gather. In the interior it cannot
-//! apply, and at a constant position it is known for each lane. So the ends get code of their own, and none remains.
+//! A guard, a clamp or a remainder that differs between lanes turns a load into a masked one or a gather. Within a part
+//! it cannot apply, and at a constant position it is known for each lane. So each part gets a loop of its own, each vector
+//! across a border gets code of its own, and none remains.
 
-use primfuse_dialects::{Atom, Binary, Expr};
+use std::collections::BTreeSet;
+use std::ops::Range;
 
-use crate::group::{Group, Kind};
-use crate::schedule::mapping::{Counter, Point, Sweep, below, is_lane};
+use primfuse_dialects::{Atom, Binary, Expr, VarKind};
 
-/// Each vector at an end is another copy of the kernel's code.
-const MAX_END_VECTORS: i64 = 2;
+use crate::group::Group;
+use crate::schedule::mapping::{Counter, Point, Sweep, below};
 
-/// Sweeps over a line of `length` elements with its ends apart, if that frees the interior of such reads.
+/// Each loop and each such vector is another copy of the kernel's code. Up to three are always allowed.
+const MAX_COPIES: usize = 9;
+const FEW_COPIES: usize = 3;
+const MAX_NODES: usize = 600;
+
+/// Sweeps over the group's last axis, of `length` elements. The last vector moves back to end with it, if it `may_overlap`.
 pub(super) fn apart(
     group: &Group,
     length: i64,
     lanes: i64,
+    may_overlap: bool,
     at: impl Fn(&Expr, Option<Expr>) -> Point,
 ) -> Option<Vec<Sweep>> {
-    let vectors = (length + lanes - 1) / lanes;
-    let vector = |number: Expr| number * lanes + Counter::Lane.up_to(lanes);
-    let interior = |(head, tail): (i64, i64)| at(&vector(Counter::Trip.up_to(vectors - head - tail) + head), None);
-    let ragged = i64::from(length % lanes != 0);
-    let irregular =
-        |ends: &(i64, i64)| if ends.0 + ends.1 < vectors { irregular_reads(group, &interior(*ends)) } else { 0 };
-    let before = irregular_reads(group, &at(&vector(Counter::Trip.up_to(vectors)), None));
-    (before > 0).then_some(())?;
-    let choices = (0..=MAX_END_VECTORS).flat_map(|head| (ragged..=MAX_END_VECTORS).map(move |tail| (head, tail)));
-    let (head, tail) =
-        choices.min_by_key(|ends| (irregular(ends), ends.0 + ends.1)).filter(|ends| irregular(ends) < before)?;
+    let mut borders = BTreeSet::new();
+    find_borders(&Vec::from_iter(conditions(group)), group.axes.len() - 1, 0..length, &mut borders)?;
+    (!borders.is_empty()).then_some(())?;
+    // Counted in vectors, a part ends at both sides of one that a border cuts.
+    let ends = borders.iter().chain([&0, &length]).flat_map(|border| [border / lanes, (border + lanes - 1) / lanes]);
+    let ends = Vec::from_iter(ends.collect::<BTreeSet<i64>>());
+    (ends.len() - 1 <= (MAX_NODES / group.nodes.len()).clamp(FEW_COPIES, MAX_COPIES)).then_some(())?;
 
-    let end = |number: i64| {
-        let position = vector(number.into());
+    let part = |ends: &[i64]| {
+        let (first, count) = (ends[0] * lanes, ends[1] - ends[0]);
+        if count > 1 {
+            let position = Counter::Trip.up_to(count) * lanes + first + Counter::Lane.up_to(lanes);
+            return Sweep::repeated(count.into(), vec![at(&position, None)]);
+        }
+        let position = Counter::Lane.up_to(lanes) + if may_overlap { first.min(length - lanes).max(0) } else { first };
         Sweep::once(vec![at(&position, Some(below(&position, &length.into())))])
     };
-    let middle =
-        (head + tail < vectors).then(|| Sweep::repeated((vectors - head - tail).into(), vec![interior((head, tail))]));
-    Some((0..head.min(vectors)).map(end).chain(middle).chain((head.max(vectors - tail)..vectors).map(end)).collect())
+    Some(ends.windows(2).map(part).collect())
 }
 
-/// How many guards and clamps of the group's reads differ between the lanes of `point`.
-fn irregular_reads(group: &Group, point: &Point) -> usize {
-    let is_clamp = |atom: &Atom| matches!(atom, Atom::Binary(Binary::Min | Binary::Max, ..));
-    let clamps_lanes = |atom: &Atom| is_clamp(atom) && Expr::from(atom.clone()).contains(is_lane);
-    let of_node = |kind: &Kind| {
-        let Kind::Read { index, guard, .. } = kind else { return 0 };
-        let open = guard
-            .iter()
-            .map(|condition| point.locate(condition))
-            .filter(|own| own.contains(is_lane) && !own.is_non_negative());
-        open.count() + usize::from(index.contains(is_clamp) && point.locate(index).contains(clamps_lanes))
+/// The indices and guards of the group's reads and choices, and whether each is a guard.
+fn conditions(group: &Group) -> impl Iterator<Item = (&Expr, bool)> {
+    group.nodes.iter().flat_map(|node| node.exprs().enumerate().map(|(position, expr)| (expr, node.is_guard(position))))
+}
+
+/// Adds the positions in `range` of `axis` at which a guard or a choice in an index changes. `None` if there are many.
+fn find_borders(exprs: &[(&Expr, bool)], axis: usize, range: Range<i64>, borders: &mut BTreeSet<i64>) -> Option<()> {
+    let is_axis = |atom: &Atom| matches!(atom, Atom::Var(var) if var.kind == VarKind::Axis && var.id == axis);
+    let (length, mut found) = (range.end - range.start, BTreeSet::new());
+    let position = Expr::axis(axis, length) + range.start;
+    let mut note_change = |difference: &Expr| {
+        let [term] = difference.terms() else { return };
+        if matches!(&term.factors[..], [atom] if is_axis(atom)) {
+            let (slope, start) = (term.coefficient, difference.constant());
+            let first = if slope > 0 { (slope - 1 - start).div_euclid(slope) } else { start.div_euclid(-slope) + 1 };
+            found.extend(Some(range.start + first).filter(|_| (1..length).contains(&first)));
+        }
     };
-    group.nodes.iter().map(|node| of_node(&node.kind)).sum()
+    for &(expr, is_guard) in exprs {
+        let own = expr.substitute(&mut |atom| is_axis(atom).then(|| position.clone()));
+        if is_guard {
+            note_change(&own);
+        }
+        own.visit(&mut |atom| match atom {
+            Atom::Binary(Binary::Min | Binary::Max, left, right) => note_change(&(left - right)),
+            // Only a remainder that wraps once or twice has borders.
+            Atom::Binary(Binary::Mod, left, right) if right.as_const().is_some_and(|period| 3 * period > length) => {
+                note_change(&(left - right));
+            }
+            _ => {}
+        });
+    }
+    let Some(&border) = found.iter().nth(found.len() / 2) else { return Some(()) };
+    borders.insert(border);
+    (borders.len() <= 4 * MAX_COPIES).then_some(())?;
+    find_borders(exprs, axis, range.start..border, borders)?;
+    find_borders(exprs, axis, border..range.end, borders)
 }

@@ -9,7 +9,7 @@ use primfuse_dialects::{CpuTarget, DType, Expr};
 use super::facts::Facts;
 use super::job::Job;
 use super::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
-use super::split::{Scratch, split};
+use super::split::{Chunks, Scratch, split};
 
 /// The elements of one block: few enough that threads share out the tensors of a small model evenly.
 const BLOCK_ELEMENTS: i64 = 1 << 13;
@@ -51,8 +51,8 @@ pub(super) fn is_long(job: &Job, facts: &Facts) -> bool {
 /// The jobs that do the work of `job` in chunks, where that pays.
 pub(super) fn split_up(job: &Job, facts: &Facts, scratch: &mut Scratch) -> Option<Vec<Job>> {
     is_long(job, facts).then(|| {
-        let columnwise = job.is_columnwise(facts);
-        split(job, if columnwise { COLUMN_CHUNK } else { ROW_CHUNK }, columnwise, scratch)
+        let along = || Chunks::along(ragged::whole_lines(job).unwrap_or(ROW_CHUNK));
+        split(job, if job.is_columnwise(facts) { Chunks::down(COLUMN_CHUNK) } else { along() }, scratch)
     })
 }
 
@@ -64,6 +64,17 @@ pub(super) fn map(job: &Job, facts: &Facts, cpu: &CpuTarget) -> Mapping {
         job.transposed_axis(facts)
             .and_then(|across| tiles(job, facts, lanes, across))
             .unwrap_or_else(|| lines(job, facts, lanes))
+    }
+}
+
+/// How many vectors a trip of a reduction's loop takes: `wanted`, unless its formula is long enough to hide its own latency,
+/// and would only spill.
+fn vectors_together(job: &Job, wanted: i64) -> i64 {
+    const MAX_INSTRUCTIONS: i64 = 192;
+    if job.group.has_dots() {
+        wanted
+    } else {
+        wanted.min(1 << (MAX_INSTRUCTIONS / job.element_cost().1.max(1)).max(1).ilog2())
     }
 }
 
@@ -124,11 +135,23 @@ fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let at = |position: &Expr, mask: Option<Expr>| {
         Point::new([line.clone(), (&start + position).unflatten(inner)].concat(), Lanes::line(lanes), mask)
     };
-    let sweeps = own.as_const().and_then(|length| borders::apart(&job.group, length, lanes, at)).unwrap_or_else(|| {
-        let mut sweeps = line_sweeps(&own, &limit, lanes, 1, at);
-        sweeps.truncate(if length.alignment(lanes) == lanes { 1 } else { 3 });
-        sweeps
-    });
+    // Masked accesses are slow, so the last vector moves back to end with the line, where it does some points again.
+    let may_overlap = !serial && !job.updates_in_place();
+    let parts = own.as_const().filter(|_| inner.len() == 1);
+    let sweeps =
+        parts.and_then(|length| borders::apart(&job.group, length, lanes, may_overlap, at)).unwrap_or_else(|| {
+            let is_ragged = length.alignment(lanes) < lanes;
+            if is_ragged && may_overlap && facts.hint(&length) >= lanes && facts.at_least(&length, lanes) {
+                let first = (Counter::Trip.up_to(limit.ceil_div(lanes)) * lanes).minimum(&length - &start - lanes);
+                return vec![Sweep::repeated(
+                    own.ceil_div(lanes),
+                    vec![at(&(first + Counter::Lane.up_to(lanes)), None)],
+                )];
+            }
+            let mut sweeps = line_sweeps(&own, &limit, lanes, 1, at);
+            sweeps.truncate(if is_ragged { 3 } else { 1 });
+            sweeps
+        });
     Mapping { row_trips: Some(row_trips), prefetches: prefetch::streams(job, facts), ..Mapping::new(blocks, 1, sweeps) }
 }
 
@@ -216,7 +239,13 @@ fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
             &length,
             &limit,
             lanes,
-            if group.has_dots() && job.state_size() > UNROLL { 1 } else { UNROLL },
+            if !group.has_dots() {
+                vectors_together(job, UNROLL)
+            } else if job.state_size() > UNROLL {
+                1
+            } else {
+                UNROLL
+            },
             at,
         ),
     };
@@ -237,6 +266,9 @@ fn columns(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let Some((across, outer)) = group.parallel_axes().split_last() else { return rows(job, facts, lanes) };
     // Wide strips stream better, as far as the registers can hold their state.
     let (strip, unroll) = if job.state_size() == 1 { (2 * UNROLL, UNROLL / 2) } else { (UNROLL, UNROLL) };
+    let room = vectors_together(job, strip * unroll);
+    let strip = strip.min(room.max(2));
+    let unroll = (room / strip).max(1);
     let lanes = (strip * lanes).min((facts.hint(across).max(1) as u64).next_power_of_two() as i64);
     let vectors = across.ceil_div(lanes);
     let each = BLOCK_ELEMENTS / (lanes * facts.bound(&group.row_length().minimum(BLOCK_ELEMENTS))).max(1);

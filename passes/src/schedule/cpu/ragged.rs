@@ -2,7 +2,7 @@
 
 use primfuse_dialects::Expr;
 
-use super::UNROLL;
+use super::{MAX_CACHED_LENGTH, ROW_CHUNK, UNROLL, vectors_together};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Point, Sweep, below};
@@ -11,6 +11,23 @@ use crate::schedule::mapping::{Counter, Lanes, Point, Sweep, below};
 pub(super) fn has_ragged_lines(job: &Job, facts: &Facts, lanes: i64) -> bool {
     let [_, .., line] = job.group.reduced_axes() else { return false };
     job.remaining.is_none() && !job.group.has_scan() && line.alignment(lanes) < lanes && facts.hint(line) >= lanes / 2
+}
+
+/// The length of chunks that hold whole lines of such a row, and divide it.
+pub(super) fn whole_lines(job: &Job) -> Option<i64> {
+    const WIDEST_LANES: i64 = 16;
+    const SHORTEST: i64 = 256;
+    let [outer @ .., line] = job.group.reduced_axes() else { return None };
+    let mut length =
+        line.as_const().filter(|line| !outer.is_empty() && line % WIDEST_LANES != 0 && *line <= MAX_CACHED_LENGTH)?;
+    for extent in outer.iter().rev().map_while(Expr::as_const) {
+        let factor = (1..=ROW_CHUNK / length.max(1)).rev().find(|factor| extent % factor == 0).unwrap_or(1);
+        length *= factor;
+        if factor < extent {
+            break;
+        }
+    }
+    (length >= SHORTEST).then_some(length)
 }
 
 /// Sweeps over such a row: the whole vectors of every line, and then what is left of each.
@@ -24,10 +41,11 @@ pub(super) fn line_by_line(job: &Job, row: &Point, lanes: i64) -> Vec<Sweep> {
     };
     let (each, all) = (vectors.maximum(1), &lines * &vectors);
     let whole = |number: Expr| at(number.floor_div(&each), &number.modulo(&each), false);
-    let (trips, first) = (all.floor_div(UNROLL), Counter::Trip.up_to(all.floor_div(UNROLL).maximum(1)) * UNROLL);
+    let unroll = vectors_together(job, UNROLL);
+    let (trips, first) = (all.floor_div(unroll), Counter::Trip.up_to(all.floor_div(unroll).maximum(1)) * unroll);
     vec![
-        Sweep::repeated(trips.clone(), (0..UNROLL).map(|step| whole(&first + step)).collect()),
-        Sweep::repeated(all.modulo(UNROLL), vec![whole(trips * UNROLL + Counter::Trip.up_to(UNROLL))]),
+        Sweep::repeated(trips.clone(), (0..unroll).map(|step| whole(&first + step)).collect()),
+        Sweep::repeated(all.modulo(unroll), vec![whole(trips * unroll + Counter::Trip.up_to(unroll))]),
         Sweep::repeated(lines.clone(), vec![at(Counter::Trip.up_to(lines), &vectors, true)]),
     ]
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::{Emitter, Frame};
 use crate::group::{BufferId, Kind, NodeId, Write};
 use crate::schedule::footprint::{Element, Footprint, MAX_ACCESS_BYTES, Run, uniform_condition};
-use crate::schedule::mapping::{Counter, is_lane};
+use crate::schedule::mapping::{Counter, Point, is_lane};
 
 #[derive(Clone)]
 pub(super) struct Pointer<'b> {
@@ -24,6 +24,14 @@ pub(super) struct Address {
     pub guard: Vec<Expr>,
 }
 
+impl Address {
+    /// `index` and `guard` are over the group's axes.
+    pub fn at(point: &Point, index: &Expr, guard: &[Expr], mask: &[Expr]) -> Self {
+        let guard = guard.iter().map(|condition| point.locate(condition)).chain(mask.iter().cloned());
+        Self { index: point.locate(index), guard: guard.filter(|condition| !condition.is_non_negative()).collect() }
+    }
+}
+
 impl<'b> Emitter<'_, 'b> {
     pub(super) fn shared(&self, dtype: DType, elements: i64) -> Pointer<'b> {
         let val =
@@ -32,9 +40,8 @@ impl<'b> Emitter<'_, 'b> {
     }
 
     pub(super) fn address(&self, pointer: &Pointer, index: &Expr, guard: &[Expr], frame: &Frame) -> Address {
-        let guard = guard.iter().map(|condition| frame.point.locate(condition)).chain(self.mask(frame));
-        let guard = guard.filter(|condition| !condition.is_non_negative()).collect();
-        Address { index: frame.point.locate(index) - &pointer.origin, guard }
+        let address = Address::at(frame.point, index, guard, &self.mask(frame));
+        Address { index: address.index - &pointer.origin, ..address }
     }
 
     /// Evaluates read nodes in every frame. Reads of one buffer share their loads.
@@ -42,28 +49,28 @@ impl<'b> Emitter<'_, 'b> {
         let mut by_buffer: IndexMap<BufferId, Vec<(NodeId, usize, Address)>> = IndexMap::new();
         for &id in nodes {
             let Kind::Read { buffer, index, guard } = &self.group.nodes[id].kind else { continue };
-            for (position, frame) in frames.iter().enumerate() {
-                by_buffer.entry(*buffer).or_default().push((
-                    id,
-                    position,
-                    self.address(&self.pointers[buffer], index, guard, frame),
-                ));
+            for (position, frame) in frames.iter_mut().enumerate() {
+                if let Some(array) = self.detours.of_read(id) {
+                    frame.values[id] = Some(self.load(array, &[(&self.held_address(frame), frame)])[0]);
+                    continue;
+                }
+                // Without their masks, points can share the read.
+                let is_safe = self.is_gpu
+                    && self.mapping.spans.is_empty()
+                    && self.job.may_read_unmasked(*buffer, index, guard, frame.point);
+                let address = if is_safe {
+                    Address::at(frame.point, index, guard, &[])
+                } else {
+                    self.address(&self.pointers[buffer], index, guard, frame)
+                };
+                by_buffer.entry(*buffer).or_default().push((id, position, address));
             }
         }
-        for (buffer, mut reads) in by_buffer {
+        for (buffer, reads) in by_buffer {
             // Data variables have a value for each frame, so equal addresses in two frames need not be the same.
             let uses_data = reads.iter().any(|(id, ..)| !self.group.nodes[*id].inputs().is_empty());
-            let together = if uses_data {
-                1
-            } else if self.is_gpu || frames.len() == 1 {
-                reads.len()
-            } else if self.is_scattered_alone(buffer, &reads[0].2, &frames[0]) {
-                // Reads that each skip elements may cover a line between them.
-                reads.sort_by_key(|(_, position, _)| *position);
-                reads.len() / frames.len()
-            } else {
-                1
-            };
+            // A CPU loads from any address, so it gains nothing by cutting its vectors out of a common run.
+            let together = if uses_data || !self.is_gpu { 1 } else { reads.len() };
             for batch in reads.chunks(together) {
                 self.attribute_to(batch[0].0);
                 let requests: Vec<(&Address, &Frame)> =
@@ -88,16 +95,29 @@ impl<'b> Emitter<'_, 'b> {
                 .collect();
             (footprint, elements)
         };
+        let masks = self.vector_bytes == 64 || dtype.size() >= 4;
         let mut by_runs: Vec<_> =
-            requests.iter().filter(|(address, frame)| !self.needs_lane_addresses(address, frame)).collect();
+            requests.iter().filter(|(address, frame)| !self.needs_lane_addresses(address, frame, masks)).collect();
         let (mut footprint, mut elements) = footprint_of(&by_runs);
-        if self.is_too_scattered(&footprint, dtype) {
+        let runs = footprint.runs(dtype, pointer.alignment);
+        let is_regular = || {
+            runs.iter().all(|run| run.length.count_ones() == 1 && run.length >= 4)
+                || runs.len() == 1 && runs[0].length == 1
+        };
+        let is_fixed =
+            || !self.group.writes.iter().any(|write| self.pointers[&write.buffer].val.value == pointer.val.value);
+        let covering = (!self.is_gpu && !is_regular() && is_fixed())
+            .then(|| footprint.covering(self.vector_bytes / dtype.size().max(4) as i64))
+            .flatten();
+        let is_gathered = covering.is_none() && self.prefers_lane_addresses(&footprint, dtype);
+        let runs = if is_gathered { Vec::new() } else { covering.unwrap_or(runs) };
+        if is_gathered {
             by_runs.clear();
             (footprint, elements) = footprint_of(&by_runs);
         }
 
         let mut loaded: FxHashMap<Element, (Val, usize)> = FxHashMap::default();
-        for run in footprint.runs(dtype, pointer.alignment) {
+        for run in runs {
             let (kind, operands) = (
                 KernelOp::Load { align: self.alignment(pointer, &run) },
                 self.run_operands(pointer, &footprint, &run, by_runs[0].1),
@@ -135,6 +155,10 @@ impl<'b> Emitter<'_, 'b> {
         let mut by_buffer: IndexMap<BufferId, (NodeId, Vec<(Address, Val)>)> = IndexMap::new();
         for write in writes {
             self.attribute_to(write.value);
+            if let Some(array) = self.detours.of_write(write) {
+                self.store(array, &self.held_address(frame), frame.value(write.value), frame);
+                continue;
+            }
             let pointer = &self.pointers[&write.buffer];
             let (address, value) =
                 (self.address(pointer, &write.index, self.validity(write).as_slice(), frame), frame.value(write.value));
@@ -228,12 +252,13 @@ impl<'b> Emitter<'_, 'b> {
     fn store_together(&self, pointer: &Pointer<'b>, stores: &[(&Address, Val<'b>)], frame: &Frame<'_, 'b>) {
         let (dtype, lanes) = (pointer.val.dtype(), frame.point.lanes);
         let (mut footprint, mut sources) = (Footprint::default(), FxHashMap::<Element, (Val, usize)>::default());
-        let by_lane = stores.iter().any(|(address, _)| self.needs_lane_addresses(address, frame));
+        let by_lane =
+            stores.iter().any(|(address, _)| self.needs_lane_addresses(address, frame, self.vector_bytes == 64));
         for &(address, value) in stores.iter().filter(|_| !by_lane) {
             let elements = footprint.add(&address.index, &address.guard, lanes).into_iter().enumerate();
             sources.extend(elements.filter_map(|(lane, at)| Some((at?, (value, lane.min(value.lanes() - 1))))));
         }
-        if by_lane || self.is_too_scattered(&footprint, dtype) {
+        if by_lane || self.prefers_lane_addresses(&footprint, dtype) {
             for (address, value) in stores {
                 let mut operands = self.lane_operands(pointer, address, frame);
                 operands.insert(2, value.splat(lanes.count()));
@@ -271,13 +296,13 @@ impl<'b> Emitter<'_, 'b> {
     }
 
     /// Whether an access needs a vector of indices or of mask bits. A CPU has masked accesses; a GPU thread does
-    /// better with one predicated access for each lane.
-    fn needs_lane_addresses(&self, address: &Address, frame: &Frame) -> bool {
+    /// better with one predicated access for each lane. `masks` says whether this kind of masked access is a fast instruction.
+    fn needs_lane_addresses(&self, address: &Address, frame: &Frame, masks: bool) -> bool {
         let by_data = address.guard.iter().chain([&address.index]).any(|expr| self.varies_by_data(expr, frame));
         // A condition on the lane alone leaves out the same lanes every time. Consecutive ones still take one masked access.
         let is_known = |condition: &Expr| {
             !condition.contains(|atom| !is_lane(atom) && !matches!(atom, Atom::Binary(..)))
-                && !self.is_consecutive(address, frame)
+                && !(masks && self.is_consecutive(address, frame))
         };
         let needs_mask = |condition: &Expr| {
             uniform_condition(condition, frame.point.lanes).contains(is_lane) && !is_known(condition)
@@ -285,16 +310,14 @@ impl<'b> Emitter<'_, 'b> {
         by_data || !self.is_gpu && address.guard.iter().any(needs_mask)
     }
 
-    /// Whether a CPU's gather or scatter beats the many short accesses of a footprint.
+    /// Whether a CPU's gather or scatter beats the many short accesses of a footprint. Only AVX-512's do.
+    fn prefers_lane_addresses(&self, footprint: &Footprint, dtype: DType) -> bool {
+        self.vector_bytes == 64 && dtype.size() >= 4 && self.is_too_scattered(footprint, dtype)
+    }
+
     fn is_too_scattered(&self, footprint: &Footprint, dtype: DType) -> bool {
         let runs = footprint.runs(dtype, None).len() as i64;
         !self.is_gpu && runs > 4 && footprint.elements() < 2 * runs
-    }
-
-    fn is_scattered_alone(&self, buffer: BufferId, address: &Address, frame: &Frame) -> bool {
-        let mut footprint = Footprint::default();
-        footprint.add(&address.index, &[], frame.point.lanes);
-        self.is_too_scattered(&footprint, self.pointers[&buffer].val.dtype())
     }
 
     /// Whether the lanes lie one after the other, on a CPU.

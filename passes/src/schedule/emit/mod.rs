@@ -14,6 +14,7 @@
 //! from shared memory where the mapping says so.
 
 mod bins;
+mod detours;
 mod index;
 mod memory;
 mod nest;
@@ -26,10 +27,11 @@ use std::cell::RefCell;
 
 use indexmap::IndexMap;
 use primfuse_dialects::{
-    Block, Builder, Combine, DType, Expr, Function, KernelOp, Op, OpKind, Prim, Result, Space, Type, Val,
+    Block, Builder, Combine, DType, Expr, Function, KernelOp, Op, OpKind, Prim, Result, Space, Target, Type, Val,
 };
 
 use super::facts::Facts;
+use super::footprint::MAX_ACCESS_BYTES;
 use super::job::{Job, Pass};
 use super::mapping::{Counter, Mapping, Point, Sweep};
 use super::visibility::Visibility;
@@ -72,7 +74,7 @@ pub(super) fn emit(
     match (&nest, &mapping.tiles) {
         (Some((tiles, visibility, _)), _) => emitter.nest(tiles, visibility, facts)?,
         (None, Some(tiles)) => emitter.multiply(tiles, facts)?,
-        (None, None) => emitter.through_spans(Emitter::all_rows),
+        (None, None) => emitter.through_spans(|emitter| emitter.through_detours(Emitter::all_rows)),
     }
     let mut kernel = builder.finish(&[])?;
     let mut shared = Vec::new();
@@ -97,6 +99,7 @@ struct Emitter<'a, 'b> {
     mapping: &'a Mapping,
     sites: Sites<'a>,
     is_gpu: bool,
+    vector_bytes: i64,
     can_copy_asynchronously: bool,
     index_dtype: DType,
     pointers: IndexMap<BufferId, Pointer<'b>>,
@@ -105,6 +108,7 @@ struct Emitter<'a, 'b> {
     held_sums: RefCell<Vec<bins::HeldSum<'a, 'b>>>,
     /// For each value that looped passes share: the pass that computes it, and where it is kept.
     row_caches: IndexMap<NodeId, (usize, Pointer<'b>)>,
+    detours: detours::Detours<'a, 'b>,
 }
 
 /// The values of the nodes at one point. Each has one lane if it is the same in all.
@@ -151,6 +155,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
             mapping,
             sites,
             is_gpu: facts.is_gpu(),
+            vector_bytes: if let Target::Cpu(cpu) = facts.target { cpu.vector_bytes as i64 } else { MAX_ACCESS_BYTES },
             can_copy_asynchronously: facts.has_ampere_instructions(),
             index_dtype: counters[Counter::Block as usize].map_or(DType::I64, Val::dtype),
             pointers,
@@ -158,8 +163,10 @@ impl<'a, 'b> Emitter<'a, 'b> {
             team_buffers: RefCell::default(),
             held_sums: RefCell::default(),
             row_caches: IndexMap::new(),
+            detours: Default::default(),
         };
         emitter.row_caches = emitter.allocate_row_caches();
+        emitter.detours = emitter.allocate_detours();
         emitter
     }
 
@@ -312,13 +319,15 @@ impl<'a, 'b> Emitter<'a, 'b> {
         }
     }
 
-    /// Gives `roots` their values in each frame, with the loads first so that they overlap.
+    /// Gives `roots` their values in each frame, with a GPU's loads first so that they overlap. A CPU looks ahead by
+    /// itself, and has no registers to hold them in.
     fn evaluate(&self, frames: &mut [Frame<'_, 'b>], roots: &[NodeId]) {
         let Some(first) = frames.first() else { return };
         let needed = self.group.needed_by(roots.iter().copied(), |id| first.values[id].is_some());
         let missing: Vec<NodeId> = (0..needed.len()).filter(|&id| needed[id] && first.values[id].is_none()).collect();
         let is_direct_read = |&id: &NodeId| {
-            matches!(self.group.nodes[id].kind, Kind::Read { .. })
+            self.is_gpu
+                && matches!(self.group.nodes[id].kind, Kind::Read { .. })
                 && self.group.nodes[id].inputs().iter().all(|&input| first.values[input].is_some())
         };
         let (reads, rest): (Vec<NodeId>, Vec<NodeId>) = missing.into_iter().partition(is_direct_read);

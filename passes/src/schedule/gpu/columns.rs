@@ -1,13 +1,16 @@
 //! Reductions across memory. Lanes and neighbouring threads take neighbouring rows, and a team steps down them.
 
-use primfuse_dialects::GpuTarget;
+use primfuse_dialects::{Expr, GpuTarget};
 
 use super::{
-    BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, WARP, ceil_div, next_power_of_two, points_together, useful_lanes,
+    BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, WARP, ceil_div, next_power_of_two, points_together,
+    useful_lanes, widest_lanes,
 };
+use crate::group::Access;
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, Team, below};
+use crate::schedule::split::Chunks;
 
 /// The rows whose elements a block of the usual shape can hold in registers.
 const MAX_HELD_LENGTH: i64 = LOADS_IN_FLIGHT * BLOCK / WARP;
@@ -20,6 +23,8 @@ const MAX_HOLDING_THREADS: i64 = 512;
 const MAX_STATE: i64 = 48;
 /// With this many threads for each multiprocessor, each can do its rows alone.
 const THREADS_TO_FILL: i64 = 8 << 10;
+/// With fewer threads than this for each multiprocessor, a scan waits for its loads.
+const SCANNING_THREADS: i64 = 512;
 
 pub(super) fn fits_a_block(job: &Job, facts: &Facts) -> bool {
     facts.at_most(&job.group.row_length(), MAX_HELD_LENGTH) || is_tall(job, facts)
@@ -35,32 +40,50 @@ fn is_tall(job: &Job, facts: &Facts) -> bool {
         && facts.at_most(&group.row_length(), MAX_REREAD_LENGTH / rereads)
 }
 
-/// The length of the chunks to cut rows into, if whole rows would leave multiprocessors idle.
-pub(super) fn chunk(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<i64> {
+/// The chunks to cut rows into, if whole rows would leave multiprocessors idle.
+pub(super) fn chunks(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<Chunks> {
     /// Below this, a second launch costs more than a narrow kernel does.
     const MIN_SPLIT_ELEMENTS: i64 = 1 << 20;
-    let (lanes, width) = shape(job, facts);
+    /// For each multiprocessor. Joining a block's threads costs several trips of its loop, so few do best.
+    const SPLIT_BLOCKS: i64 = 8;
     let (rows, length) = (job.group.rows(), job.group.row_length());
+    let (inner, turns) = (job.inner_axes(facts), turns(job, facts));
+    let (lanes, width) = if turns > 1 { (widest_lanes(&job.main_accesses(facts)), WARP) } else { shape(job, facts) };
     let enough = BLOCKS_TO_FILL * gpu.multiprocessors as i64;
     let shortest = 4 * LOADS_IN_FLIGHT * BLOCK / width;
     let is_small = facts.at_most(&(&rows * &length), MIN_SPLIT_ELEMENTS) && facts.at_most(&length, 32 * shortest);
-    if is_small || !facts.at_most(&rows, enough / 2 * lanes * width) || facts.at_most(&length, 2 * shortest) {
+    if is_small || !facts.at_most(&rows, enough / 2 * lanes * width) || facts.at_most(&length, 2 * shortest * turns) {
         return None;
     }
-    // Joining a block's threads costs as much as several trips of its loop, so a few blocks for each multiprocessor do best.
-    let chunks = ceil_div(enough / 4, ceil_div(facts.total(&rows).max(1), lanes * width));
-    Some(next_power_of_two(facts.hint(&length) / chunks).max(shortest))
+    let blocks = SPLIT_BLOCKS * gpu.multiprocessors as i64;
+    let count = (blocks * lanes * width / (facts.total(&rows) * turns).max(1)).max(1);
+    let wanted = ceil_div(facts.hint(&length), count * turns).max(shortest);
+    // Equal chunks end together. Sizes that vary get powers of two, and so few kernels.
+    let length = if length.as_const().is_some() {
+        ceil_div(wanted, shortest / 4) * (shortest / 4)
+    } else {
+        next_power_of_two(wanted)
+    };
+    (count > 1 || turns > 1).then_some(Chunks { turns, inner, ..Chunks::down(length) })
+}
+
+/// How many lines of a matrix make whole vectors, if its lines follow each other and that many divide them.
+fn turns(job: &Job, facts: &Facts) -> i64 {
+    let (group, accesses) = (&job.group, job.main_accesses(facts));
+    let line = Expr::product(&group.parallel_axes()[group.parallel - job.inner_axes(facts)..]);
+    let (Some(line), Some(lines)) = (line.as_const(), group.reduced_axes().last()) else { return 1 };
+    let is_dense = |access: &&Access| access.strides.last() == Some(&line);
+    let dense: i64 = accesses.iter().filter(is_dense).map(|access| access.bytes).sum();
+    let widest = widest_lanes(&accesses);
+    let is_worth_it = 2 * dense > accesses.iter().map(|access| access.bytes).sum();
+    if is_worth_it { lines.alignment(widest / Expr::from(line).alignment(widest)) } else { 1 }
 }
 
 /// The lanes, and the threads that sit side by side.
 fn shape(job: &Job, facts: &Facts) -> (i64, i64) {
     let group = &job.group;
     // A chunk's length may differ from the next one's, so one vector must not span two.
-    let across = if job.remaining.is_some() {
-        primfuse_dialects::Expr::product(&group.parallel_axes()[1..])
-    } else {
-        group.rows()
-    };
+    let across = if job.remaining.is_some() { Expr::product(&group.parallel_axes()[1..]) } else { group.rows() };
     let lanes = useful_lanes(
         &job.main_accesses(facts),
         facts,
@@ -71,7 +94,7 @@ fn shape(job: &Job, facts: &Facts) -> (i64, i64) {
             Point::in_row(group, &row, &Counter::Trip.up_to(group.row_length()), row.lanes, [])
         },
     );
-    let inner = group.parallel_axes().last().map_or(1, |extent| facts.hint(extent));
+    let inner = facts.hint(&Expr::product(&group.parallel_axes()[group.parallel - job.inner_axes(facts)..]));
     (lanes, next_power_of_two(inner / lanes).min(WARP))
 }
 
@@ -82,9 +105,12 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     let mut size = next_power_of_two(ceil_div(length, LOADS_IN_FLIGHT)).min(BLOCK / width);
     let mut held_steps = LOADS_IN_FLIGHT;
     let is_one_pass = job.rereads(facts).is_empty();
-    if group.has_scan()
-        || is_one_pass && facts.total(&group.rows()) >= lanes * THREADS_TO_FILL * gpu.multiprocessors as i64
-    {
+    let mut block = BLOCK;
+    if group.has_scan() {
+        // Each row is one thread's work, so few rows get few lanes, and small blocks that spread over the GPU.
+        let most = facts.total(&group.rows()) / (SCANNING_THREADS * gpu.multiprocessors as i64);
+        (size, lanes, block) = (1, lanes.min(1 << most.max(2).ilog2()), 2 * WARP);
+    } else if is_one_pass && facts.total(&group.rows()) >= lanes * THREADS_TO_FILL * gpu.multiprocessors as i64 {
         size = 1;
     } else if is_tall(job, facts) {
         let (bound, rereads) = (facts.bound(&group.row_length()), job.rereads(facts).len() as i64);
@@ -100,7 +126,7 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
         (lanes, width) = (lanes.min(2), width.min(WARP / 4));
         size = next_power_of_two(ceil_div(length, LOADS_IN_FLIGHT)).min(4 * BLOCK / width);
     }
-    let threads = (width * size).max(BLOCK);
+    let threads = (width * size).max(block);
     let team = Team { size, stride: width, cluster: 1 };
 
     let (vectors, side_by_side) = (group.rows().floor_div(lanes), threads / size);

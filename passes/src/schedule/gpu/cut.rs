@@ -5,6 +5,7 @@ use primfuse_dialects::{Atom, Expr, VarKind};
 use super::{MAX_LANES, row_alignment, useful_lanes, widest_lanes};
 use crate::group::Access;
 use crate::schedule::facts::Facts;
+use crate::schedule::footprint::vectorized_share;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Point, below};
 
@@ -23,12 +24,9 @@ pub(super) struct Cut {
 impl Cut {
     pub fn choose(job: &Job, facts: &Facts, accesses: &[Access]) -> Self {
         let group = &job.group;
-        let row = Point::new(Counter::Block.up_to(group.rows()).unflatten(group.parallel_axes()), Lanes::line(1), []);
         let lanes_for = |peeled: Option<Access>, limit: i64| {
-            let lanes = useful_lanes(accesses, facts, limit, |lanes| {
-                let cut = Self { lanes, peeled: peeled.clone(), ragged: false };
-                cut.vector(job, &row, &Counter::Thread.up_to(group.row_length().ceil_div(lanes) + 1), None)
-            });
+            let sample = |lanes| Self { lanes, peeled: peeled.clone(), ragged: false }.sample(job);
+            let lanes = useful_lanes(accesses, facts, limit, sample);
             Self { lanes, ragged: lanes > row_alignment(job, lanes) || peeled.is_some(), peeled }
         };
 
@@ -48,6 +46,22 @@ impl Cut {
             .map(|leader| lanes_for(Some(leader.clone()), MAX_LANES))
             .filter(|peeled| peeled.lanes > aligned.lanes)
             .unwrap_or(aligned)
+    }
+
+    /// One element at a time.
+    pub fn elements() -> Self {
+        Self { lanes: 1, peeled: None, ragged: false }
+    }
+
+    /// Whether all the accesses move in vectors, the small ones too.
+    pub fn suits_all(&self, job: &Job, facts: &Facts) -> bool {
+        vectorized_share(&job.group.accesses(&|size| facts.hint(size)), &self.sample(job), facts) >= 1.0
+    }
+
+    fn sample(&self, job: &Job) -> Point {
+        let group = &job.group;
+        let row = Point::new(Counter::Block.up_to(group.rows()).unflatten(group.parallel_axes()), Lanes::line(1), []);
+        self.vector(job, &row, &Counter::Thread.up_to(group.row_length().ceil_div(self.lanes) + 1), None)
     }
 
     /// The elements before the first vector.

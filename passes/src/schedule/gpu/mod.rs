@@ -1,24 +1,31 @@
 //! The GPU's schedulers. All aim at one thing: enough 16-byte accesses in flight to saturate memory.
 
+mod boxes;
 mod columns;
+pub(super) mod crossing;
 mod cut;
+mod estimate;
 mod pointwise;
+mod relay;
 mod rows;
 pub(super) mod tiles;
 mod transposes;
 
 use primfuse_dialects::GpuTarget;
 
+pub(super) use self::relay::with_relays;
 use super::facts::Facts;
 use super::footprint::{MAX_ACCESS_BYTES, loaded_registers, vectorized_share};
 use super::job::Job;
 use super::mapping::{Mapping, Point};
-use super::split::{Scratch, split, split_scan};
+use super::split::{Chunks, Scratch, split, split_scan};
 use crate::group::Access;
 
 const WARP: i64 = 32;
 /// The usual threads of a block. Several such blocks share a multiprocessor at any register count that kernels reach.
 const BLOCK: i64 = 256;
+/// What the caches move at a time.
+const SECTOR_BYTES: i64 = 32;
 /// One full access of a 16-bit dtype. More lanes cost registers once they are widened to 32 bits.
 const MAX_LANES: i64 = 8;
 /// Lanes pay once this share of the bytes moves in full vectors. The rest then goes element by element, as before.
@@ -52,11 +59,12 @@ pub(super) fn outgrows_a_block(job: &Job, facts: &Facts) -> bool {
 /// The jobs that do the work of `job` in chunks, where that pays.
 pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut Scratch) -> Option<Vec<Job>> {
     if let Some(product) = tiles::product_of(job, facts) {
-        return Some(split(job, tiles::chunk(job, &product, facts, gpu)?, false, scratch));
+        return Some(split(job, Chunks::along(tiles::chunk(job, &product, facts, gpu)?), scratch));
     }
     if job.group.is_reduction() && job.group.has_scan() && job.bins().is_none() {
         let columnwise = job.is_columnwise(facts);
-        return split_scan(job, scan_chunk(job, facts, gpu, columnwise)?, columnwise, scratch);
+        let length = scan_chunk(job, facts, gpu, columnwise)?;
+        return split_scan(job, if columnwise { Chunks::down(length) } else { Chunks::along(length) }, scratch);
     }
     if !outgrows_a_block(job, facts) {
         return None;
@@ -65,8 +73,9 @@ pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut 
     if !columnwise && rows::shared_memory_team(job, facts, gpu).is_some() {
         return None;
     }
-    let chunk = if columnwise { columns::chunk(job, facts, gpu) } else { rows::chunk(job, facts, gpu) }?;
-    Some(split(job, chunk, columnwise, scratch))
+    let chunks =
+        if columnwise { columns::chunks(job, facts, gpu)? } else { Chunks::along(rows::chunk(job, facts, gpu)?) };
+    Some(split(job, chunks, scratch))
 }
 
 /// The length of the chunks to cut a scan's rows into, if a warp or a thread for each row would be too few.

@@ -2,7 +2,9 @@
 
 use primfuse_dialects::{Expr, GpuTarget};
 
-use super::{BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, is_too_heavy, transposes, useful_lanes};
+use super::estimate::fastest;
+use super::{BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES};
+use super::{boxes, ceil_div, is_too_heavy, transposes, useful_lanes, widest_lanes};
 use crate::group::Access;
 use crate::schedule::facts::Facts;
 use crate::schedule::footprint::MAX_ACCESS_BYTES;
@@ -11,53 +13,130 @@ use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
 
 /// The nodes of all the points that a thread takes together.
 const MAX_UNROLLED_NODES: i64 = 256;
+/// The elements of all those points.
+const MAX_UNROLLED_ELEMENTS: i64 = 32;
+/// The threads past the end compute positions up to this far beyond it, which narrow indices have room for.
+const MAX_OVERRUN: i64 = 1 << 23;
+/// With fewer points, no mapping takes longer than its launch.
+const FEWEST_TO_COMPARE: i64 = 1 << 12;
 
 pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
-    match job.transposed_axis(facts).filter(|_| !job.accumulates_in_memory()) {
-        Some(across) => transposes::map(job, facts, across),
-        None => flat(job, facts, gpu),
+    let is_large = facts.total(&job.group.rows()) >= FEWEST_TO_COMPARE;
+    if let Some(across) = job.transposed_axis(facts).filter(|_| !job.accumulates_in_memory()) {
+        let in_registers = transposes::map(job, facts, across);
+        return if is_large {
+            fastest(job, facts, gpu, in_registers, boxes::mappings(job, facts, across))
+        } else {
+            in_registers
+        };
+    }
+    let (accesses, usual) = (job.main_accesses(facts), Walk::usual(job, facts, gpu));
+    if !is_large || job.accumulates_in_memory() || usual.is_plain(job, facts, &accesses) {
+        return usual.mapping(job);
+    }
+    let others = Walk::all(job, facts, &accesses).into_iter().filter(|walk| *walk != usual);
+    fastest(job, facts, gpu, usual.mapping(job), others.map(|walk| walk.mapping(job)))
+}
+
+/// Consecutive threads take consecutive vectors, and each takes `steps` of them that are a `period` of vectors apart.
+///
+/// If the period is a whole number of planes of the domain, a thread is at the same place of each. Its steps then share
+/// the divisions that find that place, the guards, and the reads of what is broadcast along the outer axes.
+#[derive(Clone, Copy, PartialEq)]
+struct Walk {
+    lanes: i64,
+    steps: i64,
+    period: i64,
+}
+
+impl Walk {
+    fn usual(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Self {
+        let (total, accesses) = (job.group.rows(), job.main_accesses(facts));
+        // Atomics go one element at a time, and do best when a warp's are neighbours.
+        let limit =
+            if job.accumulates_in_memory() { 1 } else { total.as_const().unwrap_or(MAX_LANES).clamp(1, MAX_LANES) };
+        let mut lanes = useful_lanes(&accesses, facts, limit, |lanes| sample(job, lanes));
+        // Less than a word for each thread would waste most of every access.
+        let fewest = (4 / accesses.iter().map(|access| access.dtype.size() as i64).min().unwrap_or(4)).max(1);
+        while lanes > fewest && is_too_heavy(job, facts, &sample(job, lanes)) {
+            lanes /= 2;
+        }
+
+        // The reads of a window mostly find the same data, so they count by the results that they serve.
+        let results =
+            accesses.iter().filter(|access| access.is_write && access.buffer == job.group.writes[0].buffer).count();
+        let reads: Vec<_> = accesses.iter().filter(|access| !access.is_write).collect();
+        let is_new = |(position, read): &(usize, &&Access)| {
+            reads[..*position].iter().filter(|earlier| earlier.buffer == read.buffer).count() < results.max(2)
+        };
+        let read_bytes: i64 = reads.iter().enumerate().filter(is_new).map(|(_, read)| read.dtype.size() as i64).sum();
+        let wanted = (2 * MAX_ACCESS_BYTES / (read_bytes.max(1) * lanes)).clamp(1, LOADS_IN_FLIGHT);
+        let fills_the_gpu = total
+            .as_const()
+            .is_none_or(|total| total >= BLOCK * lanes * wanted * BLOCKS_TO_FILL * gpu.multiprocessors as i64);
+        Self { lanes, steps: if fills_the_gpu { wanted.min(most_steps(job)) } else { 1 }, period: BLOCK }
+    }
+
+    /// Whether its vectors are full, and lie within lines that every access follows. Nothing does better then.
+    fn is_plain(self, job: &Job, facts: &Facts, accesses: &[Access]) -> bool {
+        let (axes, all) = (&job.group.axes, job.group.accesses(&|size| facts.hint(size)));
+        let follows = |access: &Access| {
+            let is_aligned = || sample(job, self.lanes).locate(&access.index).constant() % self.lanes == 0;
+            access.strides.last().is_none_or(|&stride| stride == 0 || stride == 1 && is_aligned())
+        };
+        self.lanes == widest_lanes(accesses)
+            && (axes.len() < 2 || axes[axes.len() - 1].alignment(self.lanes) == self.lanes)
+            && all.iter().all(follows)
+    }
+
+    fn all(job: &Job, facts: &Facts, accesses: &[Access]) -> Vec<Self> {
+        let (axes, mut walks) = (&job.group.axes, Vec::new());
+        let planes = (1..axes.len()).filter_map(|first| Expr::product(&axes[first..]).as_const());
+        for lanes in (0..=widest_lanes(accesses).ilog2()).map(|bits| 1 << bits) {
+            if lanes > 1 && is_too_heavy(job, facts, &sample(job, lanes)) {
+                break;
+            }
+            walks.push(Self { lanes, steps: 1, period: BLOCK });
+            let most = most_steps(job).min(MAX_UNROLLED_ELEMENTS / lanes).min(2 * LOADS_IN_FLIGHT);
+            let periods =
+                planes.clone().filter(|&plane| (1..=MAX_OVERRUN / MAX_UNROLLED_ELEMENTS).contains(&(plane / lanes)));
+            let periods = periods.map(|plane| plane / Expr::from(plane).alignment(lanes));
+            let periods = periods.filter(|period| period * lanes * most <= MAX_OVERRUN).take(2);
+            for period in periods.map(|period| period * ceil_div(BLOCK, period)).chain([BLOCK]) {
+                let steps = [most / 2, most].into_iter().filter(|&steps| steps > 1);
+                walks.extend(steps.map(|steps| Self { lanes, steps, period }));
+            }
+        }
+        walks
+    }
+
+    fn mapping(self, job: &Job) -> Mapping {
+        let (Self { lanes, steps, period }, total) = (self, job.group.rows());
+        let (vectors, blocks) =
+            (total.floor_div(lanes), (total.ceil_div(period * steps * lanes) * period).ceil_div(BLOCK));
+        let (block, thread) = (Counter::Block.up_to(&blocks), Counter::Thread.up_to(BLOCK));
+        let number = &block * BLOCK + &thread;
+        let step = |step: i64| {
+            let vector = (number.floor_div(period) * steps + step) * period + number.modulo(period);
+            vector_at(job, &vector, lanes, Some(below(&vector, &vectors)))
+        };
+        let mut sweeps = vec![Sweep::once((0..steps).map(step).collect())];
+        if total.alignment(lanes) < lanes {
+            let element = &vectors * lanes + &thread;
+            sweeps.push(Sweep::when(-block, vec![vector_at(job, &element, 1, Some(below(&element, &total)))]));
+        }
+        Mapping::new(blocks, BLOCK, sweeps)
     }
 }
 
-fn flat(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
-    let (axes, total, accesses) = (&job.group.axes, job.group.rows(), job.main_accesses(facts));
-    let at = |vector: &Expr, lanes: i64, mask: Option<Expr>| {
-        Point::new((vector * lanes + Counter::Lane.up_to(lanes)).unflatten(axes), Lanes::line(lanes), mask)
-    };
-    // Atomics go one element at a time, and do best when a warp's are neighbours.
-    let limit = if job.accumulates_in_memory() { 1 } else { total.as_const().unwrap_or(MAX_LANES).clamp(1, MAX_LANES) };
-    let sample = |lanes: i64| at(&Counter::Thread.up_to(total.ceil_div(lanes) + 1), lanes, None);
-    let mut lanes = useful_lanes(&accesses, facts, limit, sample);
-    // Less than a word for each thread would waste most of every access.
-    let fewest = (4 / accesses.iter().map(|access| access.dtype.size() as i64).min().unwrap_or(4)).max(1);
-    while lanes > fewest && is_too_heavy(job, facts, &sample(lanes)) {
-        lanes /= 2;
-    }
+fn most_steps(job: &Job) -> i64 {
+    (MAX_UNROLLED_NODES / job.group.nodes.len().max(1) as i64).max(1)
+}
 
-    // The reads of a window mostly find the same data, so they count by the results that they serve.
-    let results =
-        accesses.iter().filter(|access| access.is_write && access.buffer == job.group.writes[0].buffer).count();
-    let reads: Vec<_> = accesses.iter().filter(|access| !access.is_write).collect();
-    let is_new = |(position, read): &(usize, &&Access)| {
-        reads[..*position].iter().filter(|earlier| earlier.buffer == read.buffer).count() < results.max(2)
-    };
-    let read_bytes: i64 = reads.iter().enumerate().filter(is_new).map(|(_, read)| read.dtype.size() as i64).sum();
-    let wanted = (2 * MAX_ACCESS_BYTES / (read_bytes.max(1) * lanes)).clamp(1, LOADS_IN_FLIGHT);
-    let fills_the_gpu = total
-        .as_const()
-        .is_none_or(|total| total >= BLOCK * lanes * wanted * BLOCKS_TO_FILL * gpu.multiprocessors as i64);
-    let steps = if fills_the_gpu { wanted.min((MAX_UNROLLED_NODES / job.group.nodes.len() as i64).max(1)) } else { 1 };
+fn vector_at(job: &Job, vector: &Expr, lanes: i64, mask: Option<Expr>) -> Point {
+    Point::new((vector * lanes + Counter::Lane.up_to(lanes)).unflatten(&job.group.axes), Lanes::line(lanes), mask)
+}
 
-    let (vectors, blocks) = (total.floor_div(lanes), total.ceil_div(BLOCK * steps * lanes));
-    let (block, thread) = (Counter::Block.up_to(&blocks), Counter::Thread.up_to(BLOCK));
-    let step = |step: i64| {
-        let vector = (&block * steps + step) * BLOCK + &thread;
-        at(&vector, lanes, Some(below(&vector, &vectors)))
-    };
-    let mut sweeps = vec![Sweep::once((0..steps).map(step).collect())];
-    if total.alignment(lanes) < lanes {
-        let element = &vectors * lanes + &thread;
-        sweeps.push(Sweep::when(-block, vec![at(&element, 1, Some(below(&element, &total)))]));
-    }
-    Mapping::new(blocks, BLOCK, sweeps)
+fn sample(job: &Job, lanes: i64) -> Point {
+    vector_at(job, &Counter::Thread.up_to(job.group.rows().ceil_div(lanes) + 1), lanes, None)
 }

@@ -13,12 +13,14 @@
 
 use primfuse_dialects::{Expr, GpuTarget};
 
+use super::crossing::Crossing;
 use super::cut::{Cut, MIN_PEELED_LENGTH};
+use super::estimate::fastest;
 use super::{
     BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_SPAN_BYTES, WARP, ceil_div, next_power_of_two, points_together,
     widest_lanes,
 };
-use crate::group::NodeId;
+use crate::group::{BufferId, NodeId};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, HeldReads, Lanes, Mapping, Point, Span, Sweep, Team, below};
@@ -74,22 +76,41 @@ pub(super) fn chunk(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<i64> {
 }
 
 pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
-    let (group, accesses) = (&job.group, job.main_accesses(facts));
-    let mut cut = Cut::choose(job, facts, &accesses);
+    let (mut accesses, crossing) = (job.main_accesses(facts), Crossing::find(job, facts));
+    accesses.retain(|access| crossing.as_ref().is_none_or(|crossing| !crossing.buffers.contains(&access.buffer)));
+    let cut = Cut::choose(job, facts, &accesses);
     let is_narrow = cut.lanes < widest_lanes(&accesses) && !cut.ragged;
-    let staged = if is_narrow { spannable(job, facts) } else { Vec::new() };
+    let staged = if is_narrow && crossing.is_none() { spannable(job, facts) } else { Vec::new() };
     if !staged.is_empty() {
-        cut.lanes = 1;
+        return map_with(job, facts, gpu, Cut::elements(), staged, None);
     }
+    // Vectors may leave the smaller operands, or those that are shifted, to scattered loads.
+    let may_scatter = cut.lanes > 1 && (cut.ragged || !cut.suits_all(job, facts));
+    let usual = map_with(job, facts, gpu, cut, Vec::new(), crossing.as_ref());
+    if !may_scatter || !fits_registers(job, facts) || job.group.has_dots() {
+        return usual;
+    }
+    fastest(job, facts, gpu, usual, [map_with(job, facts, gpu, Cut::elements(), Vec::new(), crossing.as_ref())])
+}
+
+/// The buffers that are `staged` move as spans.
+fn map_with(
+    job: &Job,
+    facts: &Facts,
+    gpu: &GpuTarget,
+    cut: Cut,
+    staged: Vec<BufferId>,
+    crossing: Option<&Crossing>,
+) -> Mapping {
+    let group = &job.group;
     let in_registers = !group.has_scan() && fits_registers(job, facts);
     let (team, held) = match in_registers {
         true => (register_team(job, facts, gpu, &cut, !staged.is_empty()), Vec::new()),
-        false => {
-            shared_memory_team(job, facts, gpu).unwrap_or_else(|| (streaming_team(job, facts, gpu, &cut), Vec::new()))
-        }
+        false => shared_memory_team(job, facts, gpu)
+            .filter(|_| crossing.is_none())
+            .unwrap_or_else(|| (streaming_team(job, facts, gpu, &cut), Vec::new())),
     };
-
-    let threads = team.size.max(SMALL_BLOCK);
+    let (team, threads) = crossing.map_or((team, team.size.max(SMALL_BLOCK)), |crossing| crossing.block(team));
     let (teams, cluster) = (threads / team.size, team.cluster as i64);
     let blocks = job.bins().map_or(group.rows(), Expr::from).ceil_div(teams) * cluster;
     let (block, thread) = (Counter::Block.up_to(&blocks), Counter::Thread.up_to(threads));
@@ -98,7 +119,8 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     let row_trips = job.bins().map(|bins| (group.rows() - &first_row).ceil_div(bins));
     let number = &bin + job.bins().map_or(Expr::ZERO, |bins| Counter::Row.up_to(group.rows().ceil_div(bins)) * bins);
     let mask = [(teams > 1).then(|| below(&number, &group.rows())), job.bins().map(|bins| below(&bin, &bins.into()))];
-    let row = Point::new(number.unflatten(group.parallel_axes()), Lanes::line(1), mask.into_iter().flatten());
+    let position = crossing.map_or_else(|| number.unflatten(group.parallel_axes()), |own| own.row(job, &number));
+    let row = Point::new(position, Lanes::line(1), mask.into_iter().flatten());
 
     let member = block.modulo(cluster) * team.size + thread.modulo(team.size);
     let walk = Walk { job, cut: &cut, row: &row, member: &member, width: team.size * cluster, thread, threads };
@@ -124,7 +146,11 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
         remaining: (group.rows() - &first_row) * length,
     };
     let spans = staged.into_iter().map(span).collect();
-    Mapping { team, row_trips, bin, spans, held_reads, row, ..Mapping::new(blocks, threads, sweeps) }
+    let mapping = Mapping { team, row_trips, bin, spans, held_reads, row, ..Mapping::new(blocks, threads, sweeps) };
+    match crossing {
+        Some(crossing) => crossing.detour(job, facts, mapping),
+        None => mapping,
+    }
 }
 
 /// A mapping by which each block does all the rows, at most `most_rows`, of its own `batch`. The job's parallel axes are
@@ -208,7 +234,9 @@ fn register_team(job: &Job, facts: &Facts, gpu: &GpuTarget, cut: &Cut, staged: b
         // Latency then counts for more than the cost of joining more threads.
         1
     } else {
-        (HELD_ELEMENTS / cut.lanes).min(2 * LOADS_IN_FLIGHT)
+        // A tile of several rows holds them all.
+        let results = job.group.writes.iter().filter(|write| write.buffer == job.group.writes[0].buffer).count();
+        (HELD_ELEMENTS / cut.lanes / next_power_of_two(results as i64)).clamp(1, 2 * LOADS_IN_FLIGHT)
     };
     let whole_sectors = if staged { 1 } else { next_power_of_two(vectors).min(LOADS_IN_FLIGHT) };
     let smallest = if cut.ragged { 2 * cut.lanes } else { whole_sectors };

@@ -7,7 +7,8 @@
 use primfuse_dialects::Expr;
 
 use super::{
-    BLOCK, LOADS_IN_FLIGHT, MAX_LANES, MAX_SPAN_BYTES, WARP, ceil_div, is_too_heavy, next_power_of_two, widest_lanes,
+    BLOCK, LOADS_IN_FLIGHT, MAX_LANES, MAX_SPAN_BYTES, SECTOR_BYTES, WARP, ceil_div, is_too_heavy, next_power_of_two,
+    widest_lanes,
 };
 use crate::schedule::facts::Facts;
 use crate::schedule::footprint::MAX_ACCESS_BYTES;
@@ -18,8 +19,6 @@ use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Span, Sweep, belo
 const MAX_NARROW_SIDE: i64 = 4;
 /// A side of so few cells is walked whole, since a block's rectangle would reach far past it.
 const MAX_WHOLE_CELLS: i64 = 16;
-/// A thread whose own consecutive bytes are more than a sector leaves each of its stores partial.
-const SECTOR_BYTES: i64 = 32;
 
 pub(super) fn map(job: &Job, facts: &Facts, across: usize) -> Mapping {
     let cells = Cells::choose(job, facts, across);
@@ -57,6 +56,7 @@ impl Cells {
             let sample = cells.cell(Counter::Thread.up_to(Expr::product(&cells.grid)).unflatten(&cells.grid), []);
             is_too_heavy(job, facts, &sample)
         };
+        // A thread whose own consecutive bytes are more than a sector leaves each of its stores partial.
         let has_long_stores =
             |cells: &Self| cells.grid[along] == 1 && cells.side_bytes * cells.lanes.outer > SECTOR_BYTES;
         while is_heavy(&cells) || has_long_stores(&cells) && cells.lanes.outer > 2 {

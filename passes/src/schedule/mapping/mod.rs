@@ -36,7 +36,7 @@ pub(super) struct Point {
     pub lanes: Lanes,
     /// The point exists where none of these is negative.
     pub mask: Vec<Expr>,
-    /// Its place in the block's copy of [`Mapping::held_reads`].
+    /// Its place in the block's copy of [`Mapping::held_reads`], or in the arrays of its [`Detour`].
     pub held_at: Expr,
 }
 
@@ -82,7 +82,7 @@ pub(super) struct Sweep {
     /// How often they repeat, counted by [`Counter::Trip`]. Without a loop, values stay in registers between passes.
     pub trips: Option<Expr>,
     pub points: Vec<Point>,
-    /// Under [`Tiles`], the points of the narrow factors.
+    /// Under [`Tiles`], the points of the narrow factors, and under a [`Detour`] those of its accesses.
     pub partners: Vec<Point>,
 }
 
@@ -137,6 +137,13 @@ pub(super) struct HeldReads {
     pub capacity: i64,
 }
 
+/// Buffers that the partners of the sweeps access, in an order of their own. Each of their reads and writes has an array of
+/// `capacity` elements in shared memory, in which a point meets the partner that is `held_at` the same place.
+pub(super) struct Detour {
+    pub buffers: Vec<BufferId>,
+    pub capacity: i64,
+}
+
 /// A product on tensor cores. [`MapOp::Tiles`](primfuse_dialects::MapOp::Tiles) describes the fields.
 pub(super) struct Tiles {
     pub along_depth: bool,
@@ -170,6 +177,7 @@ pub(super) struct Mapping {
     pub spans: Vec<Span>,
     pub prefetches: Vec<Prefetch>,
     pub held_reads: Option<HeldReads>,
+    pub detour: Option<Detour>,
     /// The bin that the thread's rows are added into, by writes that have bins.
     pub bin: Expr,
     /// The row length up to which values that several looped passes need may be kept in the block's own memory.
@@ -191,6 +199,7 @@ impl Mapping {
             spans: Vec::new(),
             prefetches: Vec::new(),
             held_reads: None,
+            detour: None,
             bin: Expr::ZERO,
             row_cache: None,
             tiles: None,

@@ -2,7 +2,7 @@
 
 use primfuse_dialects::{Builder, Expr, Function, MapOp, Op, OpKind, Val};
 
-use super::{HeldReads, Lanes, Mapping, NestTiles, Point, Prefetch, Span, Sweep, Team, Tiles};
+use super::{Detour, HeldReads, Lanes, Mapping, NestTiles, Point, Prefetch, Span, Sweep, Team, Tiles};
 use crate::group::Written;
 
 fn unless_zero(expr: &Expr) -> Option<Expr> {
@@ -36,7 +36,7 @@ impl Mapping {
         for sweep in &self.sweeps {
             add(MapOp::Sweep { trips: sweep.trips.clone() });
             for Point { axes, lanes, mask, held_at } in &sweep.points {
-                let held_at = self.held_reads.as_ref().and_then(|_| unless_zero(held_at));
+                let held_at = unless_zero(held_at).filter(|_| self.held_reads.is_some() || self.detour.is_some());
                 add(MapOp::Point { axes: axes.clone(), lanes: lanes.sides(), mask: mask.clone(), held_at });
             }
             for Point { axes, lanes, mask, held_at } in &sweep.partners {
@@ -54,6 +54,10 @@ impl Mapping {
         if let Some(HeldReads { nodes, capacity }) = &self.held_reads {
             let reads: Vec<Val> = nodes.iter().map(|&node| written.nodes[node]).collect();
             builder.effect(MapOp::Hold { capacity: *capacity as usize }, &reads);
+        }
+        if let Some(Detour { buffers, capacity }) = &self.detour {
+            let pointers: Vec<Val> = buffers.iter().map(|&buffer| written.pointer(buffer)).collect();
+            builder.effect(MapOp::Detour { capacity: *capacity as usize }, &pointers);
         }
         if let Some(NestTiles { rows, columns, by, holds_rows }) = self.nest {
             add(MapOp::Nest { rows: rows as usize, columns: columns as usize, by, holds_rows });
@@ -125,6 +129,9 @@ impl Mapping {
                 }
                 MapOp::Prefetch { pass, index } => {
                     mapping.prefetches.push(Prefetch { pass, buffer: operands[0], index })
+                }
+                MapOp::Detour { capacity } => {
+                    mapping.detour = Some(Detour { buffers: operands, capacity: capacity as i64 });
                 }
                 MapOp::Hold { capacity } => {
                     mapping.held_reads = Some(HeldReads { nodes: operands, capacity: capacity as i64 });

@@ -21,16 +21,39 @@ impl Scratch {
         Self { first: own_buffers, buffers: Vec::new() }
     }
 
-    fn add(&mut self, dtype: DType, elements: Expr) -> BufferId {
+    pub fn add(&mut self, dtype: DType, elements: Expr) -> BufferId {
         self.buffers.push((dtype, elements));
         self.first + self.buffers.len() - 1
     }
 }
 
-/// The jobs that do the work of `job` with its rows cut into chunks of `chunk` elements.
-pub(super) fn split(job: &Job, chunk: i64, columnwise: bool, scratch: &mut Scratch) -> Vec<Job> {
+/// How rows are cut.
+#[derive(Clone, Copy)]
+pub(super) struct Chunks {
+    pub length: i64,
+    pub columnwise: bool,
+    /// So many chunks of a column take its elements in turns, and lie side by side before the last `inner` parallel axes.
+    /// A matrix of an odd width is then walked as one that is this many times as wide. The count divides the rows' length.
+    pub turns: i64,
+    pub inner: usize,
+}
+
+impl Chunks {
+    /// For rows that run along memory.
+    pub fn along(length: i64) -> Self {
+        Self { length, columnwise: false, turns: 1, inner: 0 }
+    }
+
+    /// For rows that run across it.
+    pub fn down(length: i64) -> Self {
+        Self { columnwise: true, ..Self::along(length) }
+    }
+}
+
+/// The jobs that do the work of `job` with its rows cut into `chunks`.
+pub(super) fn split(job: &Job, chunks: Chunks, scratch: &mut Scratch) -> Vec<Job> {
     let group = &job.group;
-    let mut splitter = Splitter::new(group, chunk, columnwise, scratch);
+    let mut splitter = Splitter::new(group, chunks, scratch);
     let timings = group.timings();
     let passes = job.passes();
     let mut jobs = Vec::new();
@@ -55,13 +78,13 @@ pub(super) fn split(job: &Job, chunk: i64, columnwise: bool, scratch: &mut Scrat
 }
 
 /// The jobs of a lone scan cut into chunks: the chunks' totals, a scan of those, and each chunk's scan from there.
-pub(super) fn split_scan(job: &Job, chunk: i64, columnwise: bool, scratch: &mut Scratch) -> Option<Vec<Job>> {
+pub(super) fn split_scan(job: &Job, chunks: Chunks, scratch: &mut Scratch) -> Option<Vec<Job>> {
     let group = &job.group;
     let mut ordered =
         group.nodes.iter().enumerate().filter(|(_, node)| matches!(node.kind, Kind::Scan(_) | Kind::Reduce { .. }));
     let (Some((id, scan)), None) = (ordered.next(), ordered.next()) else { return None };
     let (&Kind::Scan(combine), dtype) = (&scan.kind, scan.dtype) else { return None };
-    let mut splitter = Splitter::new(group, chunk, columnwise, scratch);
+    let mut splitter = Splitter::new(group, chunks, scratch);
     let totals =
         Accumulator { reducer: Reducer::Plain(combine.into()), operands: scan.operands.clone(), parts: Vec::new() };
     let (partial, states) = splitter.partial(&Pass { accumulators: vec![totals], writes: Vec::new() });
@@ -89,41 +112,48 @@ pub(super) fn split_scan(job: &Job, chunk: i64, columnwise: bool, scratch: &mut 
 
 struct Splitter<'a> {
     group: &'a Group,
-    chunk: i64,
+    cut: Chunks,
+    /// How many each row has.
     chunks: Expr,
-    columnwise: bool,
     scratch: &'a mut Scratch,
     /// The buffer of each row value that an earlier kernel has left.
     saved: FxHashMap<NodeId, BufferId>,
 }
 
 impl<'a> Splitter<'a> {
-    fn new(group: &'a Group, chunk: i64, columnwise: bool, scratch: &'a mut Scratch) -> Self {
-        Self {
-            group,
-            chunk,
-            chunks: group.row_length().ceil_div(chunk),
-            columnwise,
-            scratch,
-            saved: FxHashMap::default(),
-        }
+    fn new(group: &'a Group, cut: Chunks, scratch: &'a mut Scratch) -> Self {
+        let chunks = group.row_length().ceil_div(cut.length * cut.turns) * cut.turns;
+        Self { group, cut, chunks, scratch, saved: FxHashMap::default() }
     }
 
     /// An empty group with a row for each chunk, the old axes over its own, and the chunk's number.
     fn chunked_domain(&self) -> (Group, Vec<Expr>, Expr) {
-        let chunk_axis = if self.columnwise { 0 } else { self.group.parallel };
+        let Chunks { length, columnwise, turns, inner } = self.cut;
+        let (chunk_axis, turn_axis) = (if columnwise { 0 } else { self.group.parallel }, self.group.parallel - inner);
         let mut parallel = self.group.parallel_axes().to_vec();
-        parallel.insert(chunk_axis, self.chunks.clone());
-        let domain = Group::new(&parallel, &[self.chunk.into()]);
+        if turns > 1 {
+            parallel.insert(turn_axis, turns.into());
+        }
+        parallel.insert(chunk_axis, self.chunks.floor_div(turns));
+        let domain = Group::new(&parallel, &[length.into()]);
         let mut positions = domain.positions();
         let (chunk, within) = (positions.remove(chunk_axis), positions.pop().unwrap_or_default());
-        positions.extend((&chunk * self.chunk + within).unflatten(self.group.reduced_axes()));
-        (domain, positions, chunk)
+        let turn = if turns > 1 { positions.remove(turn_axis) } else { Expr::ZERO };
+        positions.extend(((&chunk * length + within) * turns + &turn).unflatten(self.group.reduced_axes()));
+        (domain, positions, chunk * turns + turn)
     }
 
     fn chunked_job(&self, group: Group, chunk: &Expr) -> Job {
-        let is_ragged = !self.group.row_length().is_multiple_of(&self.chunk.into());
-        Job { remaining: is_ragged.then(|| self.group.row_length() - chunk * self.chunk), ..Job::new(group.pruned()) }
+        let (Chunks { length, turns, .. }, whole) = (self.cut, self.group.row_length());
+        let is_ragged = !whole.is_multiple_of(&(length * turns).into());
+        let remaining = is_ragged.then(|| whole.floor_div(turns) - chunk.floor_div(turns) * length);
+        let group = match group.pruned() {
+            group if turns > 1 => group.coalesced_from(1),
+            group if is_ragged || self.cut.columnwise || group.has_scan() || group.has_dots() => group,
+            // A chunk of whole lines has them as axes again.
+            group => group.without_divisions(),
+        };
+        Job { remaining, ..Job::new(group) }
     }
 
     fn row_number(&self, positions: &[Expr]) -> Expr {
@@ -133,7 +163,13 @@ impl<'a> Splitter<'a> {
     /// Where a chunk's state lies, so that it is written and read along the same direction as the data.
     fn state_index(&self, positions: &[Expr], chunk: &Expr) -> Expr {
         let row = self.row_number(positions);
-        if self.columnwise { chunk * self.group.rows() + row } else { row * &self.chunks + chunk }
+        let Chunks { columnwise, turns, inner, .. } = self.cut;
+        if !columnwise {
+            return row * &self.chunks + chunk;
+        }
+        let (outer, line) = self.group.parallel_axes().split_at(self.group.parallel - inner);
+        let lines = Expr::dot(&positions[..outer.len()], &Layout::contiguous(outer).strides) * (turns - 1);
+        chunk.floor_div(turns) * turns * self.group.rows() + (lines + chunk.modulo(turns)) * Expr::product(line) + row
     }
 
     /// Copies nodes into `target` at `positions`, reading the row values that are saved.
@@ -149,7 +185,7 @@ impl<'a> Splitter<'a> {
 
     fn pointwise(&self, pass: &Pass) -> Job {
         // The axis that runs along memory goes last.
-        let (mut axes, rotation) = (self.group.axes.clone(), if self.columnwise { self.group.parallel } else { 0 });
+        let (mut axes, rotation) = (self.group.axes.clone(), if self.cut.columnwise { self.group.parallel } else { 0 });
         axes.rotate_left(rotation);
         let mut target = Group::new(&axes, &[]);
         let mut positions = target.positions();

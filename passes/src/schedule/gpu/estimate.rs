@@ -1,0 +1,279 @@
+//! The time that a mapping would take, roughly, for choosing among several.
+//!
+//! One warp stands for all. Its accesses are covered with runs as the emitter will cover them, and their addresses are
+//! worked out for its 32 threads. That gives the load on each resource of a multiprocessor, and the busiest one decides.
+
+use indexmap::IndexMap;
+use primfuse_dialects::{Atom, Binary, DType, Expr, GpuTarget, ScalarOp, VarKind};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{SECTOR_BYTES, WARP, ceil_div};
+use crate::group::{BufferId, Kind, Node};
+use crate::schedule::facts::Facts;
+use crate::schedule::footprint::{Footprint, MAX_ACCESS_BYTES};
+use crate::schedule::job::Job;
+use crate::schedule::mapping::{Counter, Mapping, Point, Sweep, is_lane};
+
+/// What a multiprocessor does in a cycle. It issues four instructions at best, and those on integers at half the rate.
+const MEMORY_BYTES: f64 = 18.0;
+const INSTRUCTIONS: f64 = 3.2;
+const CACHED_SECTORS: f64 = 1.1;
+/// The further sectors that one counts as if a warp writes only part of it. The cache may have to fetch the rest.
+const PARTIAL_SECTOR: f64 = 5.0;
+/// The cycles from a load to its data, while memory is busy.
+const LATENCY: f64 = 900.0;
+/// The first-level cache serves one line at a time, and shared memory one word of each bank.
+const LINE_BYTES: i64 = 128;
+const BANKS: i64 = 32;
+const REGISTERS: f64 = 65536.0;
+const MAX_WARPS: f64 = 64.0;
+/// What a thread needs beside its loaded data.
+const BASE_REGISTERS: f64 = 20.0;
+const BASE_INSTRUCTIONS: f64 = 12.0;
+/// A guess replaces the usual choice only if it is clearly better.
+const CLEARLY: f64 = 0.93;
+
+/// The `usual` mapping, or one of the `others` that is clearly faster.
+pub(super) fn fastest(
+    job: &Job,
+    facts: &Facts,
+    gpu: &GpuTarget,
+    usual: Mapping,
+    others: impl IntoIterator<Item = Mapping>,
+) -> Mapping {
+    let estimator = Estimator::new(job, facts, gpu);
+    let to_beat = CLEARLY * estimator.cycles(&usual);
+    if to_beat <= estimator.memory_cycles() {
+        return usual;
+    }
+    let timed = others.into_iter().map(|mapping| (estimator.cycles(&mapping), mapping));
+    let best = timed.filter(|(cycles, _)| *cycles < to_beat).min_by(|left, right| left.0.total_cmp(&right.0));
+    best.map_or(usual, |(_, mapping)| mapping)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Traffic {
+    Read(BufferId),
+    Write(BufferId),
+    /// Of the array with this number.
+    Shared(usize),
+    Spanned(BufferId),
+}
+
+/// What one warp asks of its multiprocessor.
+#[derive(Default)]
+struct Load {
+    instructions: f64,
+    /// The turns of the first-level cache and of shared memory.
+    wavefronts: f64,
+    /// Those that cross to or from the second-level cache.
+    sectors: f64,
+    registers: f64,
+    /// How often it waits for memory.
+    waits: f64,
+}
+
+struct Estimator<'a> {
+    job: &'a Job,
+    facts: &'a Facts<'a>,
+    gpu: &'a GpuTarget,
+    moves: Vec<u128>,
+    reads_memory: Vec<bool>,
+}
+
+impl<'a> Estimator<'a> {
+    fn new(job: &'a Job, facts: &'a Facts, gpu: &'a GpuTarget) -> Self {
+        Self { job, facts, gpu, moves: job.group.axes_of_nodes(), reads_memory: job.group.nodes_that_read() }
+    }
+
+    fn memory_cycles(&self) -> f64 {
+        self.job.bytes_moved(self.facts) / MEMORY_BYTES / self.gpu.multiprocessors as f64
+    }
+
+    fn cycles(&self, mapping: &Mapping) -> f64 {
+        let mut load = Load { instructions: BASE_INSTRUCTIONS, ..Load::default() };
+        for sweep in &mapping.sweeps {
+            let trips = sweep.trips.as_ref().map_or(1, |trips| self.evaluate(trips, mapping, 0)).max(0) as f64;
+            let own = self.load_of(sweep, mapping);
+            load.instructions += trips * own.instructions;
+            load.wavefronts += trips * own.wavefronts;
+            load.sectors += trips * own.sectors;
+            load.registers = load.registers.max(own.registers);
+            load.waits += trips * own.waits;
+        }
+        let blocks = ceil_div(self.facts.total(&mapping.blocks), self.gpu.multiprocessors as i64);
+        let warps = blocks as f64 * mapping.threads as f64 / WARP as f64;
+        let resident = (REGISTERS / WARP as f64 / (BASE_REGISTERS + 0.75 * load.registers)).min(MAX_WARPS);
+        let limits = [
+            self.memory_cycles(),
+            warps * load.instructions / INSTRUCTIONS,
+            warps * load.wavefronts,
+            warps * load.sectors / CACHED_SECTORS,
+            (warps / resident).max(1.0) * (LATENCY * load.waits.max(1.0) + 2.0 * load.instructions),
+        ];
+        // Resources that are nearly as busy as the busiest get in its way.
+        limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt()
+    }
+
+    fn load_of(&self, sweep: &Sweep, mapping: &Mapping) -> Load {
+        let group = &self.job.group;
+        let mut footprints: IndexMap<(Traffic, DType), Footprint> = IndexMap::new();
+        let mut arrays = 0;
+        let mut add = |traffic: Traffic, buffer: BufferId, dtype: DType, index: &Expr, guard: &[Expr]| {
+            // A span moves whole sectors, and the points meet it in shared memory.
+            let is_spanned = mapping.spans.iter().any(|span| span.buffer == buffer);
+            let traffic = if is_spanned { Traffic::Spanned(buffer) } else { traffic };
+            let is_detoured = mapping.detour.as_ref().is_some_and(|detour| detour.buffers.contains(&buffer));
+            for point in if is_detoured { &sweep.partners } else { &sweep.points } {
+                let is_safe =
+                    matches!(traffic, Traffic::Read(_)) && self.job.may_read_unmasked(buffer, index, guard, point);
+                let mask = if is_safe { &[][..] } else { &point.mask };
+                let guard: Vec<Expr> = guard.iter().map(|own| self.locate(own, point)).chain(mask.to_vec()).collect();
+                footprints.entry((traffic, dtype)).or_default().add(&self.locate(index, point), &guard, point.lanes);
+            }
+            for points in [&sweep.points, &sweep.partners].into_iter().filter(|_| is_detoured) {
+                let footprint = footprints.entry((Traffic::Shared(arrays), dtype)).or_default();
+                points.iter().for_each(|point| _ = footprint.add(&point.held_at, &point.mask, point.lanes));
+                arrays += 1;
+            }
+        };
+        for node in &group.nodes {
+            if let Kind::Read { buffer, index, guard } = &node.kind {
+                add(Traffic::Read(*buffer), *buffer, node.dtype, index, guard);
+            }
+        }
+        for write in group.writes.iter().filter(|write| !write.per_row) {
+            add(Traffic::Write(write.buffer), write.buffer, group.nodes[write.value].dtype, &write.index, &[]);
+        }
+
+        let mut load = Load { instructions: self.arithmetic(&sweep.points), ..Load::default() };
+        let mut shared_work = FxHashSet::default();
+        for (&(traffic, dtype), footprint) in &footprints {
+            self.add_accesses(&mut load, traffic, dtype, footprint, mapping);
+            for anchor in footprint.anchors() {
+                for expr in anchor.guard.iter().chain([&anchor.base]) {
+                    if shared_work.insert(expr.clone()) {
+                        load.instructions += 1.0 + expr.terms().len() as f64 / 2.0;
+                    }
+                    expr.visit(&mut |atom| {
+                        if let Atom::Binary(op, _, right) = atom
+                            && shared_work.insert(atom.clone().into())
+                        {
+                            load.instructions += index_instructions(*op, right);
+                        }
+                    });
+                }
+            }
+        }
+        load
+    }
+
+    fn add_accesses(&self, load: &mut Load, traffic: Traffic, dtype: DType, footprint: &Footprint, mapping: &Mapping) {
+        let (size, mut bases, mut read) = (dtype.size() as i64, FxHashMap::default(), FxHashSet::default());
+        let mut written: FxHashMap<i64, i64> = FxHashMap::default();
+        let alignment = match traffic {
+            Traffic::Read(buffer) | Traffic::Write(buffer) => self.facts.alignment(buffer),
+            Traffic::Shared(_) | Traffic::Spanned(_) => Some(MAX_ACCESS_BYTES),
+        };
+        for run in footprint.runs(dtype, alignment) {
+            let of_threads =
+                || Vec::from_iter((0..WARP).map(|at| self.evaluate(&footprint.anchor(&run).base, mapping, at)));
+            let bases: &Vec<i64> = bases.entry(run.first.0).or_insert_with(of_threads);
+            let units = |bytes: i64| {
+                let mut units =
+                    Vec::from_iter(bases.iter().map(|base| (base + run.first.1).wrapping_mul(size) / bytes));
+                units.sort_unstable();
+                units.dedup();
+                units
+            };
+            // Narrow elements are also put together, or taken apart.
+            load.instructions += if run.length * size < 4 { 1.5 } else { 1.0 };
+            load.wavefronts += if let Traffic::Shared(_) | Traffic::Spanned(_) = traffic {
+                let (width, mut banks) = ((run.length * size).max(4), [0; BANKS as usize]);
+                units(width).iter().for_each(|unit| banks[unit.rem_euclid(4 * BANKS / width) as usize] += 1);
+                banks.into_iter().max().unwrap_or(1) as f64
+            } else {
+                units(LINE_BYTES).len() as f64
+            };
+            match traffic {
+                Traffic::Read(_) => {
+                    read.extend(units(SECTOR_BYTES));
+                    (load.registers, load.waits) = (load.registers + ceil_div(run.length * size, 4) as f64, 1.0);
+                }
+                Traffic::Write(_) => {
+                    for piece in units(run.length * size) {
+                        *written.entry(piece * run.length * size / SECTOR_BYTES).or_insert(0) += run.length * size;
+                    }
+                }
+                Traffic::Spanned(_) => load.sectors += (WARP * run.length * size) as f64 / SECTOR_BYTES as f64,
+                Traffic::Shared(_) => {}
+            }
+        }
+        let partial = written.values().filter(|&&bytes| bytes < SECTOR_BYTES).count();
+        load.sectors += (read.len() + written.len()) as f64 + PARTIAL_SECTOR * partial as f64;
+    }
+
+    /// The instructions of the group's own ops, of which those at equal positions are done once.
+    fn arithmetic(&self, points: &[Point]) -> f64 {
+        let mut copies: FxHashMap<u128, f64> = FxHashMap::default();
+        let count = |moves: u128| {
+            let positions = |point: &Point| {
+                let moving = point.axes.iter().enumerate().filter(|(axis, _)| moves >> axis & 1 == 1);
+                let own: Vec<Expr> = moving.map(|(_, position)| position.clone()).collect();
+                let lanes = if own.iter().any(|position| position.contains(is_lane)) { point.lanes.count() } else { 1 };
+                (own, lanes)
+            };
+            points.iter().map(positions).collect::<FxHashSet<_>>().iter().map(|(_, lanes)| *lanes as f64).sum()
+        };
+        let nodes = self.job.group.nodes.iter().zip(&self.moves);
+        nodes.map(|(node, &moves)| instructions(node) * *copies.entry(moves).or_insert_with(|| count(moves))).sum()
+    }
+
+    /// `expr` at `point`. An index from memory jumps about, and one that is worked out from positions follows them.
+    fn locate(&self, expr: &Expr, point: &Point) -> Expr {
+        const JUMP: i64 = 7919;
+        let axes = &self.job.group.axes;
+        point.locate(&expr.substitute(&mut |atom| {
+            let Atom::Var(var) = atom else { return None };
+            (var.kind == VarKind::Data).then_some(())?;
+            let moving = (0..axes.len()).filter(|axis| self.moves[var.id] >> axis & 1 == 1);
+            let (position, extent): (Expr, _) =
+                (moving.clone().map(|axis| Expr::axis(axis, &axes[axis])).sum(), &var.extent);
+            let reach: i64 = moving.map(|axis| self.facts.hint(&axes[axis])).sum();
+            Some(match self.reads_memory[var.id] {
+                true => (position * JUMP).modulo(self.facts.hint(extent).max(1)),
+                false => (position * self.facts.hint(extent)).floor_div(reach + 1),
+            })
+        }))
+    }
+
+    /// The value in one `thread` of a block that is at no edge.
+    fn evaluate(&self, expr: &Expr, mapping: &Mapping, thread: i64) -> i64 {
+        let leaf = |atom: &Atom| match Counter::of(atom) {
+            Some(Counter::Thread) => Some(thread),
+            Some(Counter::Block) => Some(self.facts.hint(&mapping.blocks) / 7 * 3),
+            Some(_) => Some(0),
+            None => Some(self.facts.hint(&atom.clone().into())),
+        };
+        expr.evaluate(&leaf).unwrap_or(0)
+    }
+}
+
+fn instructions(node: &Node) -> f64 {
+    match node.kind {
+        // Those between 16 and 32 bits go two at a time, or not at all.
+        Kind::Map { op: ScalarOp::Convert, .. } => 0.5,
+        Kind::Map { op, approx: true } => f64::from(op.cost()) / 2.0,
+        Kind::Map { op, .. } => op.cost().into(),
+        Kind::Constant(_) | Kind::Bits(_) | Kind::Read { .. } => 0.0,
+        _ => 1.0,
+    }
+}
+
+fn index_instructions(op: Binary, right: &Expr) -> f64 {
+    match (op, right.as_const()) {
+        (Binary::Div | Binary::Mod, None) => 12.0,
+        (Binary::Div | Binary::Mod, Some(divisor)) if divisor.count_ones() > 1 => 2.5,
+        _ => 1.0,
+    }
+}

@@ -1,0 +1,68 @@
+//! Accesses that run across each other.
+
+use primfuse_dialects::{DType, Module, Reduction, Val};
+
+use crate::harness::{allocations, check, launches};
+use crate::{count, normalize, softmax};
+
+fn has_detour(module: &Module) -> bool {
+    count(module, "kernel.shared(") > 0 && count(module, "kernel.barrier(") > 0
+}
+
+fn reversed(x: Val, dim: usize) -> Val {
+    x.slice(dim, x.extent(dim) - 1, x.extent(dim), -1)
+}
+
+#[test]
+fn odd_sides_are_transposed_in_shared_memory() {
+    for (rows, width) in [(333, 257), (1501, 75)] {
+        let module = check(|i| vec![i.of(DType::BF16, &[rows, width]).permute(&[1, 0])]);
+        assert!(has_detour(&module), "{module}");
+    }
+    check(|i| vec![i.halves(&[5, 19, 7, 9, 11]).permute(&[0, 2, 3, 4, 1]) * i.floats(&[19])]);
+    check(|i| {
+        let sum = i.floats(&[3, 75, 99]).permute(&[0, 2, 1]) + i.halves(&[3, 99, 75]);
+        vec![sum, sum.exp().permute(&[0, 2, 1])]
+    });
+}
+
+#[test]
+fn short_rows_take_a_transposed_access_along() {
+    for (rows, width) in [(200, 96), (333, 27), (64, 300)] {
+        let written = check(|i| vec![softmax(i.halves(&[2, rows, width]), 2).permute(&[0, 2, 1]).to(DType::BF16)]);
+        assert_eq!((launches(&written), has_detour(&written)), (1, true), "{written}");
+        let read = check(|i| {
+            let sum = i.floats(&[rows, width]) + i.halves(&[width, rows]).permute(&[1, 0]);
+            vec![normalize(sum, &[1])]
+        });
+        assert_eq!((launches(&read), has_detour(&read)), (1, true), "{read}");
+    }
+}
+
+#[test]
+fn a_read_across_long_rows_is_copied_first() {
+    let module = check(|i| {
+        let across = i.halves(&[1100, 40]).permute(&[1, 0]);
+        vec![(i.floats(&[40, 1100]) * across).reduce(Reduction::Sum, &[1])]
+    });
+    assert_eq!((launches(&module), allocations(&module)), (2, 2), "{module}");
+}
+
+#[test]
+fn a_flip_merges_with_the_rows_that_it_reverses() {
+    for dim in [0, 1] {
+        let module = check(|i| vec![reversed(softmax(i.floats(&[37, 200]), 1), dim) + i.floats(&[37, 200])]);
+        assert_eq!(launches(&module), 1, "{module}");
+    }
+}
+
+#[test]
+fn sums_over_different_axes_share_one_pass() {
+    let module = check(|i| {
+        let (gradient, x) = (i.halves(&[9, 20, 400]), i.halves(&[9, 20, 400]));
+        vec![(gradient * x).reduce(Reduction::Sum, &[1, 2]), gradient.reduce(Reduction::Sum, &[0, 2])]
+    });
+    let main = module.main().unwrap();
+    let passes = main.body.ops.iter().flat_map(|op| &op.operands).filter(|&&own| own == main.body.params[0]);
+    assert_eq!(passes.count(), 1, "{main}");
+}
