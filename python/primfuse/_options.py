@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from ._errors import Error
-from ._torch.products import has_narrow_library, multiplies_in_tf32
+from ._torch.products import has_untuned_library, multiplies_in_tf32
 from ._torch.switches import convolves_in_tf32
 
 # Inductor's modes, and whether each uses CUDA graphs. primfuse has nothing to autotune.
@@ -77,4 +77,4 @@ class Settings:
     @property
     def multiplies_on_cpu(self) -> bool:
         """Whether the runtime's products take the place of PyTorch's. No field, since saved settings travel."""
-        return has_narrow_library()
+        return has_untuned_library()

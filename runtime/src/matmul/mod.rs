@@ -1,4 +1,4 @@
-//! Matrix products: the one kind of op that the runtime leaves to a library, `gemm` on the CPU and cuBLASLt on a GPU.
+//! Matrix products that are not generated: in tiles on the CPU, and by cuBLASLt on a GPU.
 //!
 //! Only the product and a bias are done here. Scaling and conversions fuse into the kernels around it.
 

@@ -1,0 +1,79 @@
+//! The instructions that a blocked product needs, at each width.
+
+use std::arch::x86_64::*;
+
+/// The elements of a cache line.
+pub(super) const LINE: usize = 16;
+
+/// Its functions need a CPU that has the type, and addresses that are valid for all the lanes.
+pub(super) trait Vector: Copy {
+    const LANES: usize;
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load(from: *const f32) -> Self;
+    unsafe fn store(self, to: *mut f32);
+    unsafe fn add(self, other: Self) -> Self;
+    unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
+}
+
+macro_rules! vector {
+    ($type:ty, $lanes:literal, $splat:ident, $load:ident, $store:ident, $add:ident, $mul_add:ident) => {
+        #[expect(unsafe_op_in_unsafe_fn, reason = "each is one instruction, under the trait's conditions")]
+        impl Vector for $type {
+            const LANES: usize = $lanes;
+            #[inline(always)]
+            unsafe fn splat(value: f32) -> Self {
+                $splat(value)
+            }
+            #[inline(always)]
+            unsafe fn load(from: *const f32) -> Self {
+                $load(from)
+            }
+            #[inline(always)]
+            unsafe fn store(self, to: *mut f32) {
+                $store(to, self)
+            }
+            #[inline(always)]
+            unsafe fn add(self, other: Self) -> Self {
+                $add(self, other)
+            }
+            #[inline(always)]
+            unsafe fn mul_add(self, factor: Self, addend: Self) -> Self {
+                $mul_add(self, factor, addend)
+            }
+        }
+    };
+}
+
+vector!(__m256, 8, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_add_ps, _mm256_fmadd_ps);
+vector!(__m512, 16, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_add_ps, _mm512_fmadd_ps);
+
+/// Writes the transpose of a square of 8 by 8, whose lines are so many elements apart on each side.
+#[inline(always)]
+pub(super) unsafe fn transpose(from: *const f32, from_pitch: isize, to: *mut f32, to_pitch: usize) {
+    for half in [0, 4] {
+        // SAFETY: the caller vouches for both squares, and for AVX.
+        unsafe {
+            let mut lines = [_mm256_setzero_ps(); 4];
+            for (at, line) in (0..).zip(&mut lines) {
+                let low = from.offset(at * from_pitch).add(half);
+                *line = _mm256_loadu2_m128(low.offset(4 * from_pitch), low);
+            }
+            let [a, b, c, d] = lines;
+            let pairs =
+                [[_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d)], [_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d)]];
+            for (at, [front, back]) in [half, half + 2].into_iter().zip(pairs) {
+                _mm256_shuffle_ps::<0x44>(front, back).store(to.add(at * to_pitch));
+                _mm256_shuffle_ps::<0xee>(front, back).store(to.add((at + 1) * to_pitch));
+            }
+        }
+    }
+}
+
+/// Asks for a line in the first-level cache, or else in the second. No address can fault.
+#[inline(always)]
+pub(super) fn prefetch<const IS_URGENT: bool>(address: *const f32) {
+    // SAFETY: every x86-64 has the instruction.
+    unsafe {
+        if IS_URGENT { _mm_prefetch::<_MM_HINT_T0>(address.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+}
