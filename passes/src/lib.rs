@@ -25,7 +25,11 @@ pub use padding::MatrixProduct;
 pub use plan::{
     BodyOperand, gather_temporaries, is_seed, place_bodies, plan, standalone, take_products, take_suitable_products,
 };
+pub use refs::panels::panel_order;
 pub use refs::{eager_takes, has_few_queries, is_brief_attention, ref_names};
 pub use schedule::{Scheduling, overlap, schedule};
 pub use simplify::simplify;
 pub use torchscript::{import_torchscript, is_torchscript, read};
+
+/// The columns that lie side by side in a factor of a product, for generated code to read it as fast as a CPU can multiply.
+pub const PANEL: i64 = 16;

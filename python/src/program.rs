@@ -41,6 +41,7 @@ impl Settings<'_> {
         lowerings.eager_random = self.eager_random;
         lowerings.has_other_default_float = !self.defaults_to_float32;
         lowerings.multiplies_in_tf32 = self.multiplies_in_tf32;
+        lowerings.multiplies_on_cpu = self.multiplies_on_cpu && self.engine == "native";
         lowerings.convolutions = ConvolutionLibrary {
             is_disabled: !self.has_cudnn,
             allows_tf32: self.convolves_in_tf32,

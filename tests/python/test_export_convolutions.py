@@ -1,5 +1,6 @@
 """Convolutions in saved programs, where generated code and a bare product do all the work."""
 
+import platform
 import random
 
 import pytest
@@ -9,6 +10,8 @@ from torch.export import Dim
 
 import primfuse
 from exporting import check
+
+IS_X86 = platform.machine() == "x86_64"
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +44,37 @@ def test_any_window(saved, device, seed):
     layer, x = random_layer(random.Random(seed))
     model, x = nn.Sequential(nn.Tanh(), layer, nn.Softplus()).to(device), x.to(device)
     check(saved(model, (x,)), model, x)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_weights_in_panels(saved, device, seed, tmp_path):
+    draw = random.Random(seed)
+    rank, channels = draw.randint(1, 3), [draw.choice([1, 3, 20, 70]), 16 * draw.choice([1, 2, 3, 4, 8])]
+    window = ([draw.randint(*ends) for _ in range(rank)] for ends in ((1, 4), (1, 3), (0, 2), (1, 2)))
+    layer = getattr(nn, f"Conv{rank}d")(*channels, *window, bias=draw.random() < 0.7)
+    model = nn.Sequential(nn.Tanh(), layer, nn.Softplus()).to(device)
+    x = torch.randn(draw.randint(1, 3), channels[0], *(draw.randint(7, 11) for _ in range(rank)), device=device)
+    targets = [None, "x86-64-v2", ["cpu", "sm_80"]][seed % 3] if device == "cpu" and IS_X86 else None
+    check(saved(model, (x,), target=targets), model, x)
+    assert (b"1.weight.panels" in (tmp_path / "model.pfx").read_bytes()) == (device == "cpu")
+
+
+def test_a_residual_block_needs_a_kernel_for_each_convolution_and_padding(saved):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.wide, self.norm, self.narrow = nn.Conv2d(32, 64, 3, 1, 1), nn.BatchNorm2d(64), nn.Conv2d(64, 32, 1)
+
+        def forward(self, x, weight):
+            x = nn.functional.conv2d(x, weight)
+            return (x + self.narrow(self.norm(self.wide(x)).relu())).relu().mean((2, 3))
+
+    model, args = Block().eval(), (torch.randn(2, 24, 9, 11), torch.randn(32, 24, 1, 1))
+    program = saved(model, args)
+    primfuse.reset_stats()
+    torch.testing.assert_close(program(*args), model(*args))
+    # Those, a copy of the inputs, and the mean.
+    assert primfuse.stats().kernels_launched <= 6
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

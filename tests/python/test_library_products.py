@@ -56,6 +56,22 @@ def test_products(place, name, dtype, sides, start):
     assert not pytorchs_products(lambda: compiled(*(x.to(place.device) for x in args)))
 
 
+@pytest.mark.parametrize("is_last", [False, True], ids=["row_major", "channels_last"])
+@pytest.mark.parametrize(
+    ("images", "sides", "stride", "has_bias"),
+    [(2, (7, 9), 1, False), (1, (9, 12), 2, True), (3, (40,), 1, True), (2, (3, 6, 5), (1, 2, 3), False)],
+)
+def test_a_convolution_of_one_tap_is_a_product(images, sides, stride, has_bias, is_last, monkeypatch):
+    monkeypatch.setattr(Settings, "multiplies_on_cpu", True)
+    x = randn(images, *sides, 96).movedim(-1, 1)
+    args = [x if is_last else x.contiguous(), randn(104, 96, *(1 for _ in sides)), *[randn(104)] * has_bias]
+
+    def fn(*args):
+        return getattr(F, f"conv{len(sides)}d")(*args, stride=stride).tanh()
+
+    check(Place("cpu", "cpu"), fn, *(x.requires_grad_() for x in args), ignored={"aten.mm", "aten.bmm"})
+
+
 def layers(x, weight, bias):
     for _ in range(4):
         x = F.layer_norm(F.linear(x, weight, bias).relu() + x, x.shape[-1:])

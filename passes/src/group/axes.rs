@@ -29,6 +29,11 @@ pub(crate) struct Access {
 }
 
 impl Access {
+    /// Whether its index depends on the value of a node.
+    pub fn needs_data(&self) -> bool {
+        self.index.contains(|atom| matches!(atom, Atom::Var(var) if var.kind == VarKind::Data))
+    }
+
     /// The axis along which it moves least.
     pub fn inner_axis(&self) -> Option<usize> {
         (0..self.strides.len()).rev().filter(|&axis| self.strides[axis] != 0).min_by_key(|&axis| self.strides[axis])

@@ -9,6 +9,7 @@ use primfuse_dialects::{Attr, Call, Type};
 use super::depthwise::Depthwise;
 use super::patches;
 use super::prelude::*;
+use super::single_taps::SingleTap;
 
 pub(super) fn register(table: &mut Table) {
     rows! { table, aten, Contiguous:
@@ -50,12 +51,15 @@ impl Window {
     }
 }
 
-fn convolution<'b>(x: Tensor<'b>, weight: Tensor<'b>, bias: Option<Val<'b>>, window: &Window) -> Result<Val<'b>> {
+fn convolution<'b>(x: Tensor<'b>, weight: Tensor<'b>, bias: Option<Val<'b>>, window: &Window) -> Result<Output<'b>> {
     if let Some(depthwise) = Depthwise::new(x, weight, window).filter(|own| bias.is_none_or(|bias| own.takes(bias))) {
-        return Ok(depthwise.forward(bias));
+        return Ok(Output::Fresh(depthwise.forward(bias)));
     }
     if x.context.standalone {
-        return patches::convolve(x, weight, bias, window);
+        return patches::convolve(x, weight, bias, window).map(Output::Fresh);
+    }
+    if let Some(single_tap) = SingleTap::new(x, weight, window) {
+        return single_tap.forward(bias);
     }
     check_runs_in_cudnn(&[x, weight])?;
     let bias = bias.ok_or_else(left_to_library)?;
@@ -73,7 +77,7 @@ fn convolution<'b>(x: Tensor<'b>, weight: Tensor<'b>, bias: Option<Val<'b>>, win
     let args = [Attr::Operand(0), Attr::Operand(1), Attr::None].into_iter().chain(window.arguments());
     let call = Call::new("aten.convolution.default", args.collect(), Vec::new());
     let sums = x.builder().op(call, &[x.in_memory(), weight.in_memory()], ty.clone());
-    Ok((widened(sums) + widened(bias).broadcast(&ty.shape, &[1])).to(ty.dtype))
+    Ok(Output::Fresh((widened(sums) + widened(bias).broadcast(&ty.shape, &[1])).to(ty.dtype)))
 }
 
 fn convolution_backward<'b>(
@@ -92,6 +96,15 @@ fn convolution_backward<'b>(
             of_bias.then(|| bias_gradient(grad.read())),
         ];
         return Ok(gradients.map(|gradient| gradient.map_or(Output::Absent, Output::Fresh)));
+    }
+    if let (Some(single_tap), &[of_input, of_weight, of_bias]) =
+        (SingleTap::new(x, weight, window).filter(|own| own.gives(grad)), &mask[..])
+    {
+        return Ok([
+            if of_input { single_tap.input_gradient(grad, &x.shape())? } else { Output::Absent },
+            if of_weight { single_tap.weight_gradient(grad)? } else { Output::Absent },
+            if of_bias { Output::Fresh(bias_gradient(grad.read())) } else { Output::Absent },
+        ]);
     }
     check_runs_in_cudnn(&[grad, x, weight])?;
     let (context, &[of_input, of_weight, true]) = (x.context, &mask[..]) else { return Err(left_to_library()) };
@@ -136,7 +149,7 @@ fn check_runs_in_cudnn(operands: &[Tensor]) -> Result<()> {
 }
 
 /// The type that the program states for a result of the library. Its strides are checked when the call returns.
-fn declared_result(context: &Context, position: usize) -> Option<TensorType> {
+pub(super) fn declared_result(context: &Context, position: usize) -> Option<TensorType> {
     let ty = context.declared_types.borrow().get(position)?.as_tensor()?.clone();
     Some(if ty.layout.is_some() { (*ty).clone() } else { ty.contiguous() })
 }

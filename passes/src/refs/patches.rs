@@ -1,4 +1,5 @@
-//! Convolutions where there is no PyTorch to run them, as one matrix product for each group of channels.
+//! Convolutions where there is no PyTorch to run them, as one matrix product for each group of channels. Most of a
+//! CPU's go to [`panels`] instead.
 //!
 //! The weights multiply the *patches*: a matrix with a row for each channel and tap, and a column for each image and
 //! output. A transposed convolution multiplies first, and then each output sums the taps that reach it. Either way the
@@ -6,17 +7,19 @@
 
 use super::convolution::Window;
 use super::indexing::coordinates;
+use super::panels;
 use super::prelude::*;
 use super::standalone::{multiply, row_major};
 use super::windows::{Sliding, Windows};
+use crate::PANEL;
 
 /// How the weights move along one spatial dimension.
-struct Slide {
-    taps: i64,
-    stride: i64,
-    padding: i64,
-    dilation: i64,
-    outputs: Expr,
+pub(super) struct Slide {
+    pub taps: i64,
+    pub stride: i64,
+    pub padding: i64,
+    pub dilation: i64,
+    pub outputs: Expr,
 }
 
 pub(super) fn convolve<'b>(
@@ -37,8 +40,19 @@ pub(super) fn convolve<'b>(
     ensure!(builder.equal(&x.shape()[1], &inputs.into()), "the weights take {inputs} channels, not {}", x.shape()[1]);
     let slides = (2..x.rank()).map(|dim| Slide::new(x, weight, window, dim)).collect::<Result<Vec<_>>>()?;
     let taps: i64 = slides.iter().map(|slide| slide.taps).product();
-    let matrices = weight.reshape(&[groups, first / groups, second * taps].map(Expr::from))?;
-    let sums = if window.transposed { spread(x, matrices, &slides)? } else { gather(x, matrices, &slides)? };
+    let matrices = || weight.reshape(&[groups, first / groups, second * taps].map(Expr::from));
+    let sums = if window.transposed {
+        spread(x, matrices()?, &slides)?
+    } else if x.ty().device == Device::Cpu
+        && groups == 1
+        && outputs % PANEL == 0
+        && dtype != DType::F64
+        && first * second > 0
+    {
+        panels::convolve(x.read(), weight.read(), &slides)
+    } else {
+        gather(x, matrices()?, &slides)?
+    };
     let Some(bias) = bias else { return Ok(sums.to(dtype)) };
     ensure!(bias.shape() == [Expr::from(outputs)], "the bias must have {outputs} elements");
     Ok((sums + widened(bias).broadcast(&sums.shape(), &[1])).to(dtype))

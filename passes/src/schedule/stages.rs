@@ -46,7 +46,8 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
     if splits && is_nest {
         job = nests::with_batches_as_rows(&job, facts).unwrap_or(job);
     } else if splits && !(facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some()) {
-        job = with_register_tiles(&job, facts).or_else(|| with_shared_neighbours(&job, facts)).unwrap_or(job);
+        let tilings = [cpu::with_panel_tiles, with_register_tiles, with_shared_neighbours];
+        job = tilings.iter().find_map(|tiled| tiled(&job, facts)).unwrap_or(job);
     }
     let parts = splits.then(|| match facts.target {
         _ if is_nest => nests::split_up(&job, facts, &mut scratch),

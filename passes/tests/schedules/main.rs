@@ -5,7 +5,7 @@ mod harness;
 mod odd_sizes;
 
 use harness::{allocations, check, launches};
-use primfuse_dialects::{Combine, DType, Expr, GpuTarget, Module, Prim, Reduction, Target, Targets, Val};
+use primfuse_dialects::{Combine, DType, Expr, GpuTarget, Module, Prim, Reduction, Target, Targets, TensorType, Val};
 
 /// The reduction over `dims`, broadcast back to the shape of `x`.
 fn spread<'b>(x: Val<'b>, kind: Reduction, dims: &[usize]) -> Val<'b> {
@@ -270,6 +270,20 @@ fn products_of_few_rows_in_either_layout() {
         assert!(along.to_string().contains("kernel.mma"), "{along}");
         check(|inputs| vec![product(inputs.halves(&[rows, depth]), inputs.halves(&[depth, columns]).permute(&[1, 0]))]);
         check(|inputs| vec![inputs.floats(&[rows, depth]).contract(inputs.floats(&[depth, columns]), DType::F32)]);
+    }
+}
+
+#[test]
+fn products_with_a_factor_in_panels() {
+    for (rows, depth, panels) in [(1, 40, 3), (49, 33, 4), (20, 700, 8), (100, 12, 1)] {
+        check(|inputs| {
+            let x = inputs.floats(&[rows, depth]);
+            let shape = [panels.into(), x.extent(1), primfuse_passes::PANEL.into()];
+            let weights =
+                inputs.builder.param("", TensorType::new(DType::BF16, shape.to_vec(), x.device()).contiguous());
+            let left = x.broadcast(&[panels.into(), x.extent(0), x.extent(1)], &[1, 2]);
+            vec![left.contract(weights.to(DType::F32), DType::F32).permute(&[1, 0, 2]).max(0.0)]
+        });
     }
 }
 

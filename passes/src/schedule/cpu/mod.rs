@@ -1,11 +1,13 @@
 //! The CPU's schedulers. A block is a piece of work for one thread, large enough to be worth handing out.
 
 mod borders;
+mod panels;
 mod prefetch;
 mod ragged;
 
-use primfuse_dialects::{CpuTarget, DType, Expr};
+use primfuse_dialects::{CpuTarget, DType, Expr, Target};
 
+use self::panels::Panels;
 use super::facts::Facts;
 use super::job::Job;
 use super::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
@@ -35,7 +37,7 @@ const TILE_SIDE: i64 = 128;
 /// Whether a reduction's rows are too long to stay in the cache, or too few to keep the threads busy.
 pub(super) fn is_long(job: &Job, facts: &Facts) -> bool {
     let group = &job.group;
-    if !group.is_reduction() || group.has_scan() || job.bins().is_some() {
+    if !group.is_reduction() || group.has_scan() || job.bins().is_some() || Panels::find(job, facts).is_some() {
         return false;
     }
     let longest = if job.is_columnwise(facts) {
@@ -56,7 +58,16 @@ pub(super) fn split_up(job: &Job, facts: &Facts, scratch: &mut Scratch) -> Optio
     })
 }
 
+/// The job in register tiles, if it is a product with a factor in panels.
+pub(super) fn with_panel_tiles(job: &Job, facts: &Facts) -> Option<Job> {
+    let Target::Cpu(cpu) = facts.target else { return None };
+    Some(Panels::find(job, facts)?.tiled(job, facts, cpu))
+}
+
 pub(super) fn map(job: &Job, facts: &Facts, cpu: &CpuTarget) -> Mapping {
+    if let Some(mapping) = Panels::find(job, facts).and_then(|panels| panels.map(job, facts)) {
+        return mapping;
+    }
     let lanes = (cpu.vector_bytes / if job.computes_in(DType::F64) { 8 } else { 4 }) as i64;
     if job.group.is_reduction() {
         if job.is_columnwise(facts) { columns(job, facts, lanes) } else { rows(job, facts, lanes) }

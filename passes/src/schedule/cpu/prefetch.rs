@@ -21,9 +21,8 @@ const TRANSPOSED_DISTANCE_BYTES: i64 = 128;
 
 /// One large access for each buffer, or for each row of a product's tile, where its addresses do not depend on data.
 fn large_accesses(job: &Job, facts: &Facts) -> Vec<Access> {
-    let is_data = |atom: &Atom| matches!(atom, Atom::Var(var) if var.kind == VarKind::Data);
     let mut accesses = job.main_accesses(facts);
-    accesses.retain(|access| access.bytes >= MIN_BYTES && !access.index.contains(is_data));
+    accesses.retain(|access| access.bytes >= MIN_BYTES && !access.needs_data());
     accesses.sort_by_key(|access| (access.buffer, access.is_write));
     accesses.dedup_by(|next, kept| next.buffer == kept.buffer && (next.index == kept.index || !job.group.has_dots()));
     accesses

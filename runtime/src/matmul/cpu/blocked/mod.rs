@@ -60,7 +60,8 @@ struct Block {
 
 fn blocks(tile: Tile<f32>, panel_width: usize) -> impl Iterator<Item = Block> {
     let [rows, columns, depth] = tile.sides;
-    let evenly = |all: usize, most: usize, step: usize| all.div_ceil(all.div_ceil(most / step * step)).next_multiple_of(step);
+    let evenly =
+        |all: usize, most: usize, step: usize| all.div_ceil(all.div_ceil(most / step * step)).next_multiple_of(step);
     let terms = evenly(depth, MAX_TERMS, TURN_TERMS);
     let width = evenly(columns, BLOCK_ELEMENTS / terms, panel_width);
     let block = move |left: usize, first: usize| Block {

@@ -59,8 +59,10 @@ pub(super) unsafe fn transpose(from: *const f32, from_pitch: isize, to: *mut f32
                 *line = _mm256_loadu2_m128(low.offset(4 * from_pitch), low);
             }
             let [a, b, c, d] = lines;
-            let pairs =
-                [[_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d)], [_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d)]];
+            let pairs = [
+                [_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d)],
+                [_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d)],
+            ];
             for (at, [front, back]) in [half, half + 2].into_iter().zip(pairs) {
                 _mm256_shuffle_ps::<0x44>(front, back).store(to.add(at * to_pitch));
                 _mm256_shuffle_ps::<0xee>(front, back).store(to.add((at + 1) * to_pitch));
@@ -74,6 +76,10 @@ pub(super) unsafe fn transpose(from: *const f32, from_pitch: isize, to: *mut f32
 pub(super) fn prefetch<const IS_URGENT: bool>(address: *const f32) {
     // SAFETY: every x86-64 has the instruction.
     unsafe {
-        if IS_URGENT { _mm_prefetch::<_MM_HINT_T0>(address.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        if IS_URGENT {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
     }
 }
