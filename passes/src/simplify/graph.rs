@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use egg::{Analysis, DidMerge, EGraph, Id, Language};
 use primfuse_dialects::{DType, Expr, OpKind, Prim, Scalar, ScalarOp, Sizes, TensorType, Type, Value, interrupt};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 /// How many of a class's nodes a rule looks at, so that a large class cannot make matching quadratic.
@@ -151,11 +151,14 @@ pub struct Graph<'a> {
     kinds: FxHashMap<Arc<OpKind>, usize>,
     types: FxHashMap<Arc<TensorType>, usize>,
     sizes: &'a Sizes,
+    /// The classes that the program puts in memory, as far as they have arrived.
+    pub stored: FxHashSet<Id>,
 }
 
 impl<'a> Graph<'a> {
     pub fn new(sizes: &'a Sizes) -> Self {
-        Self { egraph: EGraph::new(Constants), kinds: Default::default(), types: Default::default(), sizes }
+        let (kinds, types, stored) = Default::default();
+        Self { egraph: EGraph::new(Constants), kinds, types, sizes, stored }
     }
 
     /// The number of nodes, whose ids count up from zero.

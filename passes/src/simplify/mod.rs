@@ -13,8 +13,9 @@ mod tests;
 
 use egg::Id;
 use graph::{Graph, Head};
-use primfuse_dialects::{Builder, Function, FunctionKind, Op, OpKind, Result, Val, Value, ensure};
+use primfuse_dialects::{Builder, Function, FunctionKind, Op, OpKind, Prim, Result, Val, Value, ensure};
 use rules::RuleSet;
+use rustc_hash::FxHashSet;
 
 /// How many times rules run on the results of rules.
 const MAX_ITERATIONS: usize = 6;
@@ -60,11 +61,15 @@ impl<'a> Saturation<'a> {
         let (graph, nodes) = (Graph::new(&function.sizes), vec![None; function.types.len()]);
         let mut this = Self { function, rules, graph, definitions: Vec::new(), nodes, origins: Vec::new() };
         this.add_leaves(&function.body.params);
+        let copies = function.body.ops.iter().filter(|op| op.kind == Prim::Materialize.into());
+        let stored: FxHashSet<Value> = copies.map(|op| op.operands[0]).collect();
         for (position, op) in function.body.ops.iter().enumerate() {
             if this.add_pure(op).is_none() {
                 this.definitions.push(Definition::Pinned(position));
                 this.add_leaves(&op.results);
             }
+            let classes = Vec::from_iter(this.classes(op.results.iter().filter(|result| stored.contains(result))));
+            this.graph.stored.extend(classes);
             this.origins.resize(this.graph.len(), position);
         }
         this.graph.restore_congruence();

@@ -63,3 +63,19 @@ func @powers(%x: tensor<8xf32, contiguous>) {
   %b = prims.pow(%x, %four) : tensor<8xf32>
   return %a, %b
 }
+
+// -----
+
+// The rounding changes nothing, but its result is in memory anyway, so later ops go on from there.
+// CHECK-LABEL: func @residual
+// CHECK: [[NARROW:%[0-9]+]] = prims.convert({{.*}}) : tensor<8xbf16>
+// CHECK: prims.convert([[NARROW]]) : tensor<8xf32>
+func @residual(%x: tensor<8xbf16, contiguous>) {
+  %wide = prims.convert(%x) : tensor<8xf32>
+  %size = prims.abs(%wide) : tensor<8xf32>
+  %narrow = prims.convert(%size) : tensor<8xbf16>
+  %saved = prims.materialize(%narrow) : tensor<8xbf16, contiguous>
+  %again = prims.convert(%narrow) : tensor<8xf32>
+  %next = prims.exp(%again) : tensor<8xf32>
+  return %saved, %next
+}

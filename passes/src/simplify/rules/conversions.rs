@@ -53,6 +53,8 @@ fn undo_through_view(graph: &mut Graph, node: &Node) -> Option<Id> {
 /// `widen(narrow(x))` is `x` if that is a narrow number, with its sign changed or held between others.
 fn undo_idle_rounding(graph: &mut Graph, node: &Node) -> Option<Id> {
     const DEPTH: usize = 3;
+    // Reading the narrow copy is cheaper than storing `x` too, or computing it again.
+    (!graph.stored.contains(&graph.class(node.operands[0]))).then_some(())?;
     let rounding = graph.defined_by(node.operands[0], ScalarOp::Convert.name())?;
     let (x, narrow) = (rounding.operands[0], rounding.ty.dtype);
     (narrow.is_half() && graph.ty(x).dtype == node.ty.dtype && is_held_by(graph, x, narrow, DEPTH)).then_some(x)
