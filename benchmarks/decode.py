@@ -9,7 +9,7 @@ The model is plain PyTorch with a Llama's shape and random weights: 1.2B paramet
   step   GPU: between CUDA events, with the host running ahead, and every back end in CUDA graphs. CPU: wall.
   wall   host clock per step, steps issued back to back.
 `inductor-tuned` adds coordinate descent, with which Inductor generates its own matrix-vector products.
-`saved` is an exported program, which the runtime runs with no CUDA graph. It cannot run `stock`.
+`saved` is an exported program, which the runtime runs by itself. It cannot run `stock`.
 Logits are wrong above twice eager's own error against float32, on any of three steps in a row.
 """
 

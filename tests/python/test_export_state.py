@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.export import Dim
+from torch.profiler import ProfilerActivity, profile
 
 import primfuse
 
@@ -150,3 +151,41 @@ def test_random_numbers_follow_the_seed(saved, device):
     assert torch.equal(unseeded[0][0], unseeded[1][0]) and not torch.equal(*unseeded[0])
     with pytest.raises(primfuse.Error, match=r"the seed must be an integer .* not 0\.5"):
         program(weights, seed=0.5)
+
+
+class Chain(torch.nn.Module):
+    """Many launches, and no library call."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(64))
+
+    def forward(self, x):
+        for _ in range(12):
+            x = (x + x.roll(3, 1) + x.amax(0) + self.total) % 17
+        self.total += x.amin(0)
+        return x
+
+
+@pytest.mark.cuda
+def test_calls_that_repeat_see_new_inputs_and_their_own_state(saved):
+    module, inputs = Chain().cuda(), [torch.randint(9, (count, 64), device="cuda").float() for count in (40, 40, 33)]
+    program = saved(module, (inputs[0],), ({0: Dim("n", min=32, max=64)},))
+    pairs = [(program, module), (program.fork(), copy.deepcopy(module))]
+    for step in range(90):
+        advance(*pairs[step % 2], inputs[step % 3].add_(1))
+
+
+@pytest.mark.cuda
+def test_a_replay_launches_no_kernel_of_its_own(saved):
+    x = torch.zeros(40, 64, device="cuda")
+    program = saved(Chain().cuda(), (x,))
+
+    def launches():
+        with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as trace:
+            program(x)
+            torch.cuda.synchronize()
+        return sum("LaunchKernel" in event.name for event in trace.events())
+
+    counts = [launches() for _ in range(8)]
+    assert counts[0] >= 12 and counts[-1] == 0, counts

@@ -46,6 +46,8 @@ macro_rules! functions {
         struct Driver {
             $($name: unsafe extern "C" fn($($ty),*) -> Status,)*
             cuGetErrorString: unsafe extern "C" fn(Status, *mut *const c_char) -> Status,
+            /// From CUDA 12.3 on.
+            cuGraphAddDependencies_v2: Option<AddDependencies>,
             _library: Library,
         }
 
@@ -59,6 +61,7 @@ macro_rules! functions {
                     Ok(Self {
                         $($name: *library.get(stringify!($name))?,)*
                         cuGetErrorString: *library.get("cuGetErrorString")?,
+                        cuGraphAddDependencies_v2: library.get("cuGraphAddDependencies_v2").ok().map(|own| *own),
                         _library: library,
                     })
                 }
@@ -114,6 +117,14 @@ functions! {
     cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char);
     cuModuleUnload(module: CUmodule);
     cuFuncSetAttribute(function: CUfunction, attribute: CUfunction_attribute, value: c_int);
+    cuGraphCreate(graph: *mut CUgraph, flags: c_uint);
+    cuGraphAddKernelNode_v2(
+        node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize, launch: *const CUDA_KERNEL_NODE_PARAMS
+    );
+    cuGraphInstantiateWithFlags(executable: *mut CUgraphExec, graph: CUgraph, flags: u64);
+    cuGraphLaunch(executable: CUgraphExec, stream: CUstream);
+    cuGraphExecDestroy(executable: CUgraphExec);
+    cuGraphDestroy(graph: CUgraph);
     cuLaunchKernelEx(
         config: *const CUlaunchConfig, function: CUfunction, params: *mut *mut c_void, extra: *mut *mut c_void
     );
@@ -125,6 +136,18 @@ const NOT_LOADED: Status = Status(CUresult::CUDA_ERROR_NOT_INITIALIZED as u32);
 unsafe fn cuGetErrorString(status: Status, text: *mut *const c_char) -> Status {
     // SAFETY: the caller vouches for the pointer.
     driver().as_ref().map_or(NOT_LOADED, |driver| unsafe { (driver.cuGetErrorString)(status, text) })
+}
+
+/// Its fourth argument is a `CUgraphEdgeData`.
+type AddDependencies = unsafe extern "C" fn(CUgraph, &CUgraphNode, &CUgraphNode, &[u8; 8], usize) -> Status;
+
+/// Lets the kernel `to` start once `from` has allowed it. Both must be nodes of `graph`.
+pub(super) unsafe fn add_overlapping_edge(graph: CUgraph, from: CUgraphNode, to: CUgraphNode) -> Status {
+    /// From the programmatic port to the default one, with the programmatic type.
+    const EDGE: [u8; 8] = [1, 0, 1, 0, 0, 0, 0, 0];
+    let add = driver().as_ref().and_then(|driver| driver.cuGraphAddDependencies_v2);
+    // SAFETY: the caller vouches for the nodes.
+    add.map_or(NOT_LOADED, |add| unsafe { add(graph, &from, &to, &EDGE, 1) })
 }
 
 fn driver() -> &'static Option<Driver> {

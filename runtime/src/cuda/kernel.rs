@@ -45,7 +45,7 @@ pub(crate) struct CudaKernel {
     function: sys::CUfunction,
     shape: BlockShape,
     /// Whether a launch may start before the one before it has ended. If not, an await has nothing to wait for.
-    overlaps: bool,
+    pub(super) overlaps: bool,
     /// Whether a CUDA graph has recorded a launch. That graph may outlive the kernel's owner, so the module must stay.
     is_captured: AtomicBool,
 }
@@ -94,14 +94,37 @@ impl CudaKernel {
         self.shape.table
     }
 
+    /// The address of each parameter among `words`.
+    pub(super) fn params(&self, words: &mut [u64]) -> SmallVec<[*mut c_void; 32]> {
+        let (first, count) = (words.as_mut_ptr(), if self.shape.table.is_some() { 1 } else { words.len() });
+        (0..count).map(|at| first.wrapping_add(at).cast()).collect()
+    }
+
+    /// A launch, as a graph describes it.
+    pub(super) fn node(&self, blocks: u32, params: &mut [*mut c_void]) -> sys::CUDA_KERNEL_NODE_PARAMS {
+        sys::CUDA_KERNEL_NODE_PARAMS {
+            func: self.function,
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.shape.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shape.shared_bytes,
+            kernelParams: params.as_mut_ptr(),
+            extra: std::ptr::null_mut(),
+            kern: std::ptr::null_mut(),
+            ctx: std::ptr::null_mut(),
+        }
+    }
+
     /// Queues `blocks` blocks on `stream`. The driver copies `words` before this returns, also into a captured graph.
     ///
     /// # Safety
     ///
     /// `words` must be the entry's arguments, or its whole table, and `stream` must belong to this GPU.
     pub(crate) unsafe fn launch(&self, stream: Stream, blocks: u32, words: &mut [u64]) -> Result<()> {
-        let (first, count) = (words.as_mut_ptr(), if self.shape.table.is_some() { 1 } else { words.len() });
-        let mut params: SmallVec<[*mut c_void; 32]> = (0..count).map(|at| first.wrapping_add(at).cast()).collect();
+        let mut params = self.params(words);
         let _current = self.context.enter()?;
         // SAFETY: the caller vouches for the stream.
         if unsafe { is_capturing(stream) } {

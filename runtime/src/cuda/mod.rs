@@ -6,9 +6,11 @@ mod blas_algorithm;
 mod blas_library;
 mod context;
 mod driver;
+mod graph;
 mod kernel;
 mod memory;
 mod pool;
+mod replays;
 mod tail;
 
 use std::ffi::c_void;
@@ -20,9 +22,11 @@ use primfuse_dialects::GpuTarget;
 pub use self::blas::prepare_blas;
 pub(crate) use self::blas::{Terms, WORKSPACE_BYTES, multiply};
 use self::context::{Context, attribute};
+pub(crate) use self::graph::Chain;
 pub(crate) use self::kernel::{BlockShape, CudaKernel};
 pub(crate) use self::memory::{DeviceMemory, clear, copy, download, finish_uploads, read_flag, upload};
 pub(crate) use self::pool::Pool;
+pub(crate) use self::replays::Replays;
 pub(crate) use self::tail::Tail;
 use crate::{Error, Result};
 

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::product::Workspace;
 use super::{Sizes, malformed};
-use crate::cuda::{self, Stream};
+use crate::cuda::{self, Chain, Stream};
 use crate::{Error, Geometry, Host, Kernel, Result};
 
 /// The address of each [`Region`] that is lent to a call.
@@ -23,6 +23,8 @@ pub(crate) struct Loan<'a> {
     pub scratch: u64,
     /// Present if that memory is a GPU's.
     pub gpu: Option<GpuLoan>,
+    /// If present, launches are added to it instead of being queued.
+    pub chain: Option<&'a mut Chain>,
 }
 
 /// What a call on a GPU is lent beside its tensors.

@@ -36,7 +36,12 @@ impl<H: Host> Frame<'_, H> {
             self.launches += 1;
             // SAFETY: the code was generated for these invocations, their tensors have been checked against the plan,
             // and the host or the lender vouches for the stream.
-            unsafe { kernel.launch(stream, blocks, &mut self.words) }?;
+            unsafe {
+                match &mut self.loan.chain {
+                    Some(chain) => chain.add(kernel, blocks, &mut self.words),
+                    None => kernel.launch(stream, blocks, &mut self.words),
+                }
+            }?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use primfuse_dialects::{DType, Device, Plan};
 use super::loaded::Memory;
 use super::manifest::Variant;
 use super::{FileError, LoadedProgram, container};
-use crate::cuda::{self, Stream};
+use crate::cuda::{self, Chain, Stream};
 use crate::execute::{GpuLoan, Loan, Sizes, run_standalone};
 use crate::{DefaultHost, Dims, Error, Geometry, Host, Kernel, Refusal, Result};
 
@@ -18,6 +18,8 @@ const KERNEL_ALIGNMENT: usize = 16;
 /// A program with less scratch memory and fewer steps than these is over before another thread could take it up.
 const MIN_POOLED_BYTES: usize = 64 << 10;
 const MIN_POOLED_STEPS: usize = 32;
+/// Fewer launches cost no more than a graph does.
+const MIN_REPLAYED_LAUNCHES: usize = 8;
 
 /// A [`LoadedProgram`] for inputs of given shapes. It may be run any number of times, and by several threads at once.
 pub struct PreparedCall<'p> {
@@ -125,12 +127,9 @@ impl<'p> PreparedCall<'p> {
         self.check_addresses(inputs, outputs)?;
         let (bytes, shared) = (self.scratch_bytes(), &self.program.shared);
         let state = self.program.state.as_ref().map_or(&[][..], |state| &state.addresses);
-        let mut walk = |scratch, gpu| {
-            let loan = Loan { inputs, outputs, weights: &shared.weights, state, scratch, gpu };
-            // SAFETY: the plan was validated when it was read, and whoever loaded it vouched for its steps. The caller
-            // vouches for the addresses and the stream, and only this call has the scratch memory.
-            unsafe { run_standalone(self.plan, &self.kernels, &self.sizes, loan, host) }
-        };
+        let loan = |scratch, gpu| Loan { inputs, outputs, weights: &shared.weights, state, scratch, gpu, chain: None };
+        // SAFETY: the caller vouches for the addresses and the stream, and only this call has the scratch memory.
+        let mut walk = |scratch, gpu| unsafe { self.run_steps(loan(scratch, gpu), host) };
         match &shared.memory {
             Memory::Host(spare) => {
                 let spare = || spare.lock().unwrap_or_else(PoisonError::into_inner);
@@ -140,19 +139,43 @@ impl<'p> PreparedCall<'p> {
                 spare().push(memory);
                 outcome
             }
-            Memory::Gpu { ordinal, pool, .. } => {
+            Memory::Gpu { ordinal, pool, replays, .. } => {
                 let mut outcome = Ok(());
-                // SAFETY: the caller vouches for the stream.
+                // SAFETY: the caller vouches for the stream, and the key has all that the launches depend on.
                 let lent = unsafe {
                     pool.lend(bytes + BUFFER_ALIGNMENT + cuda::WORKSPACE_BYTES, stream, |address| {
                         let workspace = address.next_multiple_of(BUFFER_ALIGNMENT as u64);
-                        let gpu = GpuLoan { ordinal: *ordinal, stream, workspace };
-                        outcome = walk(workspace + cuda::WORKSPACE_BYTES as u64, Some(gpu));
+                        let gpu = Some(GpuLoan { ordinal: *ordinal, stream, workspace });
+                        let scratch = workspace + cuda::WORKSPACE_BYTES as u64;
+                        let record = |chain: &mut Chain| {
+                            let loan = Loan { chain: Some(chain), ..loan(scratch, gpu) };
+                            self.run_steps(loan, &mut DefaultHost::default()).ok()
+                        };
+                        let key = self.replay_key(&[inputs, outputs, state, &[scratch]]);
+                        let replayed = key.map_or(Ok(false), |key| replays.replay(key, (*ordinal, stream), record));
+                        outcome = match replayed {
+                            Ok(false) => walk(scratch, gpu),
+                            done => done.map(drop).map_err(Into::into),
+                        };
                     })
                 };
                 outcome.and(lent.map_err(Into::into))
             }
         }
+    }
+
+    /// `loan` must have this call's memory.
+    unsafe fn run_steps<H: Host>(&self, loan: Loan, host: &mut H) -> Result<(), H::Error> {
+        // SAFETY: the plan was validated when it was read, and whoever loaded it vouched for its steps.
+        unsafe { run_standalone(self.plan, &self.kernels, &self.sizes, loan, host) }
+    }
+
+    /// What tells this call from others, if it is nothing but several launches.
+    fn replay_key(&self, addresses: &[&[u64]]) -> Option<Vec<u64>> {
+        let steps = &self.plan.steps;
+        let suits = steps.len() >= MIN_REPLAYED_LAUNCHES && steps.iter().all(|step| matches!(step, Step::Launch(_)));
+        // The sizes choose the plan.
+        suits.then(|| self.sizes.symbols.iter().map(|&size| size as u64).chain(addresses.concat()).collect())
     }
 
     fn check_addresses(&self, inputs: &[u64], outputs: &[u64]) -> Result<()> {

@@ -13,7 +13,7 @@ use super::state::State;
 use super::variants::Chooser;
 use super::{FileError, PreparedCall, SavedProgram};
 use crate::cpu::NativeCode;
-use crate::cuda::{self, CudaKernel, DeviceMemory, Pool, Stream};
+use crate::cuda::{self, CudaKernel, DeviceMemory, Pool, Replays, Stream};
 use crate::kernel::Code;
 use crate::{Element, Error, Geometry, Kernel, Result, Tensor};
 
@@ -74,6 +74,7 @@ pub(super) enum Memory {
         ordinal: u8,
         /// Dropped before the weights, as it waits for the calls that read them.
         pool: Pool,
+        replays: Replays,
         _weights: DeviceMemory,
     },
 }
@@ -99,7 +100,8 @@ impl SavedProgram {
                     cuda::prepare_blas(ordinal)?;
                 }
                 let (addresses, weights) = self.upload_weights(ordinal)?;
-                (addresses, Memory::Gpu { ordinal, pool: Pool::new(ordinal)?, _weights: weights })
+                let (pool, replays) = (Pool::new(ordinal)?, Replays::default());
+                (addresses, Memory::Gpu { ordinal, pool, replays, _weights: weights })
             }
         };
         let kernels = build.entries.iter().map(|_| OnceLock::new()).collect();
