@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import primfuse
-from harness import assert_same, check, relocate
+from harness import Place, assert_same, check, relocate
 
 BF16 = torch.bfloat16
 
@@ -155,6 +155,19 @@ def test_hidden_keys_and_values_are_not_read(place):
     clean = compiled(query, keys, values, mask)
     keys[:, :, 50:] = values[:, :, 50:] = torch.nan
     assert torch.equal(compiled(query, keys, values, mask), clean)
+
+
+def test_a_cpu_skips_the_products_of_hidden_keys():
+    args = randn(1, 6, 1, 64), randn(1, 2, 700, 64), randn(1, 2, 700, 64), (torch.arange(700) % 97 < 11).view(1, -1)
+    with torch.no_grad():
+        check(Place("cpu", "cpu"), attend, *args)
+        assert primfuse.explain(attend, *args).ir("kernel").count("kernel.if(") >= 2
+
+
+def test_a_nan_still_meets_the_zeros_of_a_masked_factor(place):
+    x, weights, shown = randn(2, 64), randn(64, 48), torch.arange(64).view(-1, 1) < 20
+    x[0, 50] = torch.nan
+    check(place, lambda x, weights, shown: x @ torch.where(shown, weights, 0), x, weights, shown)
 
 
 def test_a_cache_is_updated_in_place(place):

@@ -49,7 +49,7 @@ pub(super) fn demand(
     numel: &impl Fn(Value) -> f64,
     is_transparent: &impl Fn(&Op) -> bool,
 ) -> Demand {
-    let count = function.types.len();
+    let (count, definitions) = (function.types.len(), function.definitions());
     let mut demand = Demand {
         uses: vec![0.0; count],
         repeated: vec![false; count],
@@ -68,7 +68,9 @@ pub(super) fn demand(
         if let (OpKind::Prim(Prim::Contract { .. }), &[left, right]) = (&op.kind, &op.operands[..]) {
             let sides = function.ty(op.results[0]).as_tensor().map_or(&[][..], |ty| &ty.shape[ty.rank() - 2..]);
             let is_left = sides.is_sorted_by_key(|side| function.sizes.hint(side));
-            demand.multiplied[if is_left { left } else { right }.index()] = true;
+            // A product that sees a select of zeros can skip them.
+            let factor = if is_left { left } else { right };
+            demand.multiplied[unmasked(&definitions, factor).unwrap_or(factor).index()] = true;
         }
         let transparent = is_transparent(op);
         for (position, &operand) in op.operands.iter().enumerate() {
@@ -121,4 +123,12 @@ pub(super) fn demand(
         }
     }
     demand
+}
+
+/// What `value` is where a select does not make it zero.
+fn unmasked(definitions: &[Option<&Op>], value: Value) -> Option<Value> {
+    let select =
+        definitions[value.index()].filter(|op| matches!(op.kind, OpKind::Scalar { op: ScalarOp::Select, .. }))?;
+    let otherwise = &definitions[select.operands[2].index()]?.kind;
+    matches!(otherwise, OpKind::Prim(Prim::Constant { value }) if value.as_f64() == 0.0).then(|| select.operands[1])
 }

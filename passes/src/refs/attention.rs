@@ -69,8 +69,12 @@ fn attention<'b>(
     let shape = [batch.clone(), vec![extent(query, 2), extent(key, 2)]].concat();
     let shown = mask.filter(|_| is_few).map(|mask| shown_keys(mask, &shape)).transpose()?;
     let unless_hidden = |x: Tensor<'b>| shown.map_or(x.read(), |shown| shown.select(x.read(), 0));
+    // A CPU would spend its time on those zeros. With these selects it can tell that they change nothing, and skip them.
+    let by_column = shown.filter(|_| query.ty().device == Device::Cpu).map(transposed);
+    let where_shown = |x: Val<'b>| by_column.map_or(x, |shown| shown.select(x, 0));
     // The scores keep 32 bits, as they do in PyTorch's fused kernels.
     let scores = query.read().contract(transposed(unless_hidden(key)), dtype.computed_as());
+    let scores = by_column.map_or(scores, |_| where_shown(scores).materialize(&Layout::contiguous(&shape).strides));
     let mut logits = scores * scale.unwrap_or_else(|| (builder.pin(&extent(query, 1)) as f64).sqrt().recip());
     if let Some(mask) = mask {
         logits = match mask.expand(&shape)?.read() {
@@ -82,7 +86,7 @@ fn attention<'b>(
         let [row, column] = [2, 1].map(|from_end| builder.iota(&shape, shape.len() - from_end, scores.device()));
         logits = row.ge(column).select(logits, f64::NEG_INFINITY);
     }
-    let mixed = probabilities(logits, dtype).contract(unless_hidden(value), dtype.computed_as());
+    let mixed = where_shown(probabilities(logits, dtype)).contract(unless_hidden(value), dtype.computed_as());
     Ok(Output::Fresh(mixed.to(dtype)))
 }
 

@@ -19,6 +19,7 @@ mod index;
 mod memory;
 mod nest;
 mod reducers;
+mod skips;
 mod staging;
 mod team;
 mod tiles;
@@ -234,39 +235,8 @@ impl<'a, 'b> Emitter<'a, 'b> {
         let new_frames = |sweep: &'a Sweep| sweep.points.iter().map(|point| self.frame(point)).collect::<Vec<_>>();
         let mut held: Vec<Vec<Frame>> = self.mapping.sweeps.iter().map(new_frames).collect();
         for (level, pass) in self.job.passes().iter().enumerate() {
-            let roots = pass.roots();
-            if roots.is_empty() {
-                continue;
-            }
-            let needed = self.group.needed_by(roots, |id| self.is_row_value(id));
-            let row_values: Vec<NodeId> = (0..needed.len()).filter(|&id| needed[id] && self.is_row_value(id)).collect();
-            self.evaluate(std::slice::from_mut(&mut row), &row_values);
-            let mut progress = self.initial_progress(pass, &needed);
-            for (sweep, frames) in self.mapping.sweeps.iter().zip(&mut held) {
-                for frame in frames.iter_mut() {
-                    row_values.iter().for_each(|&id| frame.values[id] = row.values[id]);
-                }
-                let Some(trips) = &sweep.trips else {
-                    self.prefetch(level, frames);
-                    self.advance(pass, frames, &mut progress);
-                    continue;
-                };
-                let initial = progress.values().map(|value| *value).collect();
-                let last = self.repeat(Counter::Trip, trips, initial, |carried| {
-                    progress.values().zip(carried).for_each(|(value, carried)| *value = *carried);
-                    self.prefetch(level, frames);
-                    let mut frames = frames.clone();
-                    self.with_row_caches(level, &mut frames, |frames| self.advance(pass, frames, &mut progress));
-                    progress.values().map(|value| *value).collect()
-                });
-                progress.values().zip(last).for_each(|(value, last)| *value = last);
-            }
-            let reducers: Vec<Reducer> = pass.accumulators.iter().map(|accumulator| accumulator.reducer).collect();
-            for (accumulator, total) in pass.accumulators.iter().zip(self.join_row(&reducers, progress.accumulators)) {
-                accumulator
-                    .parts
-                    .iter()
-                    .for_each(|&(part, id)| row.values[id] = Some(total[part].to(self.group.nodes[id].dtype)));
+            if !pass.roots().is_empty() {
+                self.unless_discarded(pass, &mut row, |row| self.one_pass(level, pass, row, &mut held));
             }
         }
         let row_writes: Vec<&Write> = self.group.writes.iter().filter(|write| write.per_row).collect();
@@ -276,6 +246,42 @@ impl<'a, 'b> Emitter<'a, 'b> {
                 self.evaluate(std::slice::from_mut(&mut row), &roots);
                 self.write(&row_writes, &row);
             });
+        }
+    }
+
+    /// `held` has the frames of each sweep.
+    fn one_pass(&self, level: usize, pass: &Pass, row: &mut Frame<'a, 'b>, held: &mut [Vec<Frame<'a, 'b>>]) {
+        let needed = self.group.needed_by(pass.roots(), |id| self.is_row_value(id));
+        let row_values: Vec<NodeId> = (0..needed.len()).filter(|&id| needed[id] && self.is_row_value(id)).collect();
+        self.evaluate(std::slice::from_mut(row), &row_values);
+        let mut progress = self.initial_progress(pass, &needed);
+        for (sweep, frames) in self.mapping.sweeps.iter().zip(held) {
+            for frame in frames.iter_mut() {
+                row_values.iter().for_each(|&id| frame.values[id] = row.values[id]);
+            }
+            let Some(trips) = &sweep.trips else {
+                self.prefetch(level, frames);
+                self.advance(pass, frames, &mut progress);
+                continue;
+            };
+            let initial = progress.values().map(|value| *value).collect();
+            let last = self.repeat(Counter::Trip, trips, initial, |carried| {
+                progress.values().zip(carried).for_each(|(value, carried)| *value = *carried);
+                self.prefetch(level, frames);
+                let mut frames = frames.clone();
+                self.with_row_caches(level, &mut frames, |frames| {
+                    self.advance_unless_zero(pass, frames, &mut progress)
+                });
+                progress.values().map(|value| *value).collect()
+            });
+            progress.values().zip(last).for_each(|(value, last)| *value = last);
+        }
+        let reducers: Vec<Reducer> = pass.accumulators.iter().map(|accumulator| accumulator.reducer).collect();
+        for (accumulator, total) in pass.accumulators.iter().zip(self.join_row(&reducers, progress.accumulators)) {
+            accumulator
+                .parts
+                .iter()
+                .for_each(|&(part, id)| row.values[id] = Some(total[part].to(self.group.nodes[id].dtype)));
         }
     }
 
