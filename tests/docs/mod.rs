@@ -48,7 +48,7 @@ fn the_examples_run() -> Result<(), Box<dyn std::error::Error>> {
     let function = program.function().clone();
     let scale = Tensor::from_slice(&[2], &[10.0f32, 0.5])?;
     let mut options = ExportOptions::default();
-    options.targets = vec!["x86-64-v3".parse()?, "sm_80".parse()?];
+    options.targets = vec!["cpu".parse()?, "sm_80".parse()?];
     options.weights.push(("scale".into(), scale));
     options.maxima.insert("n".into(), 1024);
     primfuse::export(&function, &options)?.save("scaled_relu.pfx")?;

@@ -8,6 +8,7 @@ use primfuse_runtime::{Error, Result};
 const VERSION_1: &[u8] = include_bytes!("../data/version1.pfx");
 
 /// One program in each version. Its source is `branches.mlir`.
+#[cfg(target_arch = "x86_64")]
 const BRANCHES: [&[u8]; 2] = [include_bytes!("../data/version1-branches.pfx"), VERSION_2];
 const VERSION_2: &[u8] = include_bytes!("../data/version2.pfx");
 
