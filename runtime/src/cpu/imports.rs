@@ -30,6 +30,7 @@ pub(super) fn address(name: &str) -> Option<*const ()> {
     match name.strip_prefix("libm.").unwrap_or(name) {
         "__extendhfsf2" => Some(widen_f16 as *const ()),
         "__truncsfhf2" => Some(narrow_to_f16 as *const ()),
+        "__truncdfhf2" => Some(narrow_twice_to_f16 as *const ()),
         name => c_function(name),
     }
 }
@@ -42,4 +43,9 @@ extern "C" fn widen_f16(half: f32) -> f32 {
 
 extern "C" fn narrow_to_f16(single: f32) -> f32 {
     f32::from_bits(f16::from_f32(single).to_bits().into())
+}
+
+/// LLVM sometimes joins the two roundings that eager makes of an `f64` into this call.
+extern "C" fn narrow_twice_to_f16(double: f64) -> f32 {
+    narrow_to_f16(double as f32)
 }
