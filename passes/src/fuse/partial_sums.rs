@@ -50,7 +50,9 @@ pub(super) fn with_common_first_steps(function: Function, targets: &Targets) -> 
             let commons = sets.keys().flat_map(|left| sets.keys().map(move |right| left & right));
             let commons = commons.filter(|common| length(common) >= MIN_COMMON_LENGTH && served(common) > 1);
             let Some(common) = commons.max_by_key(|common| (served(common), length(common))) else { break };
-            for (dims, alike) in sets.extract_if(.., |dims, alike| joins(&common, dims, alike)) {
+            let joined: BTreeMap<Dims, Alike>;
+            (joined, sets) = sets.into_iter().partition(|(dims, alike)| joins(&common, dims, alike));
+            for (dims, alike) in joined {
                 first_steps
                     .extend(alike.results.into_iter().filter(|_| dims != common).map(|own| (own, common.clone())));
             }

@@ -208,9 +208,14 @@ impl Group {
 
     /// For each node, whether its value depends on some read.
     pub fn nodes_that_read(&self) -> Vec<bool> {
+        self.nodes_that_read_from(|_| true)
+    }
+
+    /// The same, for the buffers that are `chosen`.
+    pub fn nodes_that_read_from(&self, chosen: impl Fn(BufferId) -> bool) -> Vec<bool> {
         let mut reads: Vec<bool> = Vec::with_capacity(self.nodes.len());
         for node in &self.nodes {
-            reads.push(node.buffer().is_some() || node.inputs().iter().any(|&input| reads[input]));
+            reads.push(node.buffer().is_some_and(&chosen) || node.inputs().iter().any(|&input| reads[input]));
         }
         reads
     }

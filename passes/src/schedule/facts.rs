@@ -52,6 +52,11 @@ impl<'a> Facts<'a> {
         matches!(self.target, Target::Gpu(_))
     }
 
+    /// A CPU counts as one.
+    pub fn multiprocessors(&self) -> i64 {
+        if let Target::Gpu(gpu) = self.target { gpu.multiprocessors as i64 } else { 1 }
+    }
+
     /// The expected value of `size` in the largest member. Only speed may depend on it.
     pub fn hint(&self, size: &Expr) -> i64 {
         self.largest.hint(size)

@@ -8,6 +8,7 @@
 //!
 //! Then `overlap` lets short kernels start before the launch before them has ended.
 
+mod apart;
 mod cpu;
 mod emit;
 mod facts;

@@ -9,7 +9,7 @@
 
 use std::collections::BTreeSet;
 
-use primfuse_dialects::{Expr, Target};
+use primfuse_dialects::Expr;
 
 use super::facts::Facts;
 use super::job::Job;
@@ -46,7 +46,7 @@ pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
         return None;
     }
     let points = facts.hint(&Expr::product(&group.axes));
-    let fewest = POINTS_TO_FILL * if let Target::Gpu(gpu) = facts.target { gpu.multiprocessors as i64 } else { 1 };
+    let fewest = POINTS_TO_FILL * facts.multiprocessors();
     let most_points = (points / fewest).min(if facts.is_gpu() { MAX_POINTS } else { MAX_CPU_POINTS });
     if let Some(sides) = narrow_columns(job, facts).filter(|sides| sides.iter().product::<i64>() <= most_points) {
         return Some(Job::new(tiled(group, &sides, facts)));
@@ -108,7 +108,8 @@ fn interleaved_side(job: &Job, facts: &Facts) -> Option<i64> {
     // A GPU joins the parts of a sector only if one instruction writes them.
     let is_sparse =
         |access: &Access| access.is_write && access.strides[last] == 1 && access.strides[last - 1] >= 4 * side;
-    (has_window || !main.iter().all(is_dense) && !(facts.is_gpu() && main.iter().any(is_sparse))).then_some(side)
+    let suits_lanes = main.iter().all(is_dense) || facts.is_gpu() && main.iter().any(is_sparse);
+    (has_window || !suits_lanes).then_some(side)
 }
 
 /// The sides of a tile that has all the columns of a reduction, if those are too few for a vector. It runs along memory.

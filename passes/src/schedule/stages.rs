@@ -2,6 +2,7 @@
 
 use primfuse_dialects::{Builder, DType, Expr, Function, FunctionKind, Result, Stage, Target, ensure};
 
+use super::apart::windows_apart;
 use super::facts::Facts;
 use super::jam::with_register_tiles;
 use super::job::Job;
@@ -39,9 +40,13 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
         job.group = with_online_reductions(&job.group);
     }
     let splits = runs(Stage::Split);
-    let mut relays = Vec::new();
+    let mut earlier = Vec::new();
     if let (true, Target::Gpu(gpu)) = (splits && !is_nest, facts.target) {
-        (relays, job) = gpu::with_relays(job, facts, gpu, &mut scratch);
+        (earlier, job) = gpu::with_relays(job, facts, gpu, &mut scratch);
+    }
+    if let Some([windows, rest]) = splits.then(|| windows_apart(&job, facts, &mut scratch)).flatten() {
+        earlier.push(with_shared_neighbours(&windows, facts).unwrap_or(windows));
+        job = rest;
     }
     if splits && is_nest {
         job = nests::with_batches_as_rows(&job, facts).unwrap_or(job);
@@ -63,7 +68,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
         ..Function::new(&function.name, kind)
     };
     let mut functions = Vec::new();
-    for job in relays.into_iter().chain(parts.flatten().unwrap_or_else(|| vec![job])) {
+    for job in earlier.into_iter().chain(parts.flatten().unwrap_or_else(|| vec![job])) {
         let is_nest = job.group.is_nest();
         let mapping = match facts.target {
             _ if *reached == Stage::Mapped => Some(Mapping::from_function(function, &ids)),

@@ -3,7 +3,7 @@
 use primfuse_dialects::{DType, Module, Reduction, Val};
 
 use crate::harness::{allocations, check, launches};
-use crate::{count, normalize, softmax};
+use crate::{count, neighbourhood, normalize, softmax};
 
 fn has_detour(module: &Module) -> bool {
     count(module, "kernel.shared(") > 0 && count(module, "kernel.barrier(") > 0
@@ -46,6 +46,15 @@ fn a_read_across_long_rows_is_copied_first() {
         vec![(i.floats(&[40, 1100]) * across).reduce(Reduction::Sum, &[1])]
     });
     assert_eq!((launches(&module), allocations(&module)), (2, 2), "{module}");
+}
+
+#[test]
+fn a_wide_window_is_computed_before_it_is_transposed() {
+    let module = check(|i| {
+        let sums = neighbourhood(i.halves(&[2, 19, 21, 12]), [1, 2], 4).permute(&[0, 3, 1, 2]);
+        vec![sums * i.floats(&[12, 1, 1]).exp()]
+    });
+    assert_eq!(launches(&module), 2, "{module}");
 }
 
 #[test]

@@ -11,7 +11,7 @@ from torch._functorch import partitioners
 from torch._functorch.partitioners import min_cut_rematerialization_partition, pointwise_ops
 from torch.utils.checkpoint import CheckpointPolicy
 
-# Elementwise ops with a ref that lack PyTorch's tag. The split would take them for library calls, and save their operands.
+# Elementwise ops that lack PyTorch's tag. The split would take them for library calls, and save their operands.
 _UNTAGGED = """
     binary_cross_entropy_backward elu_backward hardshrink_backward hardsigmoid_backward hardswish hardswish_backward
     hardtanh_backward huber_loss_backward leaky_relu leaky_relu_backward mish_backward mse_loss_backward

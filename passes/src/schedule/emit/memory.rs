@@ -301,8 +301,8 @@ impl<'b> Emitter<'_, 'b> {
         let by_data = address.guard.iter().chain([&address.index]).any(|expr| self.varies_by_data(expr, frame));
         // A condition on the lane alone leaves out the same lanes every time. Consecutive ones still take one masked access.
         let is_known = |condition: &Expr| {
-            !condition.contains(|atom| !is_lane(atom) && !matches!(atom, Atom::Binary(..)))
-                && !(masks && self.is_consecutive(address, frame))
+            let varies = condition.contains(|atom| !is_lane(atom) && !matches!(atom, Atom::Binary(..)));
+            !(varies || masks && self.is_consecutive(address, frame))
         };
         let needs_mask = |condition: &Expr| {
             uniform_condition(condition, frame.point.lanes).contains(is_lane) && !is_known(condition)
