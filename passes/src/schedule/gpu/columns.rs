@@ -45,7 +45,7 @@ pub(super) fn chunks(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<Chunks
     /// Below this, a second launch costs more than a narrow kernel does.
     const MIN_SPLIT_ELEMENTS: i64 = 1 << 20;
     /// For each multiprocessor. Joining a block's threads costs several trips of its loop, so few do best.
-    const SPLIT_BLOCKS: i64 = 8;
+    const SPLIT_BLOCKS: i64 = 4;
     let (rows, length) = (job.group.rows(), job.group.row_length());
     let (inner, turns) = (job.inner_axes(facts), turns(job, facts));
     let (lanes, width) = if turns > 1 { (widest_lanes(&job.main_accesses(facts)), WARP) } else { shape(job, facts) };
