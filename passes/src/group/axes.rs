@@ -34,6 +34,11 @@ impl Access {
         self.index.contains(|atom| matches!(atom, Atom::Var(var) if var.kind == VarKind::Data))
     }
 
+    /// Orders axes from the innermost to the outermost. Those along which it stays come last.
+    pub fn outwardness(&self, axis: usize) -> i64 {
+        if self.strides[axis] == 0 { i64::MAX } else { self.strides[axis] }
+    }
+
     /// The axis along which it moves least.
     pub fn inner_axis(&self) -> Option<usize> {
         (0..self.strides.len()).rev().filter(|&axis| self.strides[axis] != 0).min_by_key(|&axis| self.strides[axis])

@@ -37,9 +37,7 @@ pub(super) fn windows_apart(job: &Job, facts: &Facts, scratch: &mut Scratch) -> 
     (1..=MAX_RESULTS).contains(&results.len()).then_some(())?;
 
     let (positions, mut order) = (group.positions(), Vec::from_iter(0..group.axes.len()));
-    order.sort_by_key(|&axis| {
-        std::cmp::Reverse(if window.strides[axis] == 0 { i64::MAX } else { window.strides[axis] })
-    });
+    order.sort_by_key(|&axis| std::cmp::Reverse(window.outwardness(axis)));
     let index = Expr::dot(&positions, &Layout::in_order(&group.axes, &order).strides);
     let [mut first, mut rest] = [(); 2].map(|()| Group::new(&group.axes, &[]));
     let values = Copier::new(group, &positions).copy(&mut first, &results, &mut |_, _, _| None);

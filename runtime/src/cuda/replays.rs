@@ -23,7 +23,8 @@ struct Call {
 pub(crate) struct Replays(Mutex<Vec<Call>>);
 
 impl Replays {
-    /// Queues the call that `key` stands for if it has come often enough, and says whether it did. `record` gives its launches.
+    /// Queues the call that `key` stands for if it has come often enough, and says whether it did.
+    /// `record` gives its launches.
     ///
     /// # Safety
     ///

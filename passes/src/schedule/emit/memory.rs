@@ -296,7 +296,7 @@ impl<'b> Emitter<'_, 'b> {
     }
 
     /// Whether an access needs a vector of indices or of mask bits. A CPU has masked accesses; a GPU thread does
-    /// better with one predicated access for each lane. `masks` says whether this kind of masked access is a fast instruction.
+    /// better with one predicated access for each lane. `masks` says whether such a masked access is fast.
     fn needs_lane_addresses(&self, address: &Address, frame: &Frame, masks: bool) -> bool {
         let by_data = address.guard.iter().chain([&address.index]).any(|expr| self.varies_by_data(expr, frame));
         // A condition on the lane alone leaves out the same lanes every time. Consecutive ones still take one masked access.

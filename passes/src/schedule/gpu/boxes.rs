@@ -59,9 +59,9 @@ struct Direction {
 impl Direction {
     fn of(axis: usize, accesses: &[Access]) -> Option<Self> {
         let accesses = Vec::from_iter(accesses.iter().filter(|access| access.inner_axis() == Some(axis)).cloned());
-        let strides = &accesses.first()?.strides;
-        let mut order = Vec::from_iter((0..strides.len()).rev());
-        order.sort_by_key(|&axis| if strides[axis] == 0 { i64::MAX } else { strides[axis] });
+        let largest = accesses.first()?;
+        let mut order = Vec::from_iter((0..largest.strides.len()).rev());
+        order.sort_by_key(|&axis| largest.outwardness(axis));
         Some(Self { accesses, order })
     }
 

@@ -44,12 +44,12 @@ impl Crossing {
         let accesses: Vec<Access> = group.main_accesses(hint).into_iter().filter(crosses).collect();
         let is_plain =
             || group.writes.iter().all(|write| write.bins.is_none()) && !group.has_dots() && !group.is_columnwise(hint);
-        let strides = &accesses.first().filter(|_| is_plain())?.strides;
+        let largest = accesses.first().filter(|_| is_plain())?;
         let (buffers, bytes) = group.detoured(accesses.iter().map(|access| access.buffer))?;
         let most_rows = 1 << (MAX_SPAN_BYTES / (bytes * length) - 1).max(1).ilog2();
         (most_rows * accesses[0].dtype.size() as i64 >= SECTOR_BYTES).then_some(())?;
         let mut order = Vec::from_iter(0..group.parallel);
-        order.sort_by_key(|&axis| std::cmp::Reverse(if strides[axis] == 0 { i64::MAX } else { strides[axis] }));
+        order.sort_by_key(|&axis| std::cmp::Reverse(largest.outwardness(axis)));
         Some(Self { accesses, buffers, order, length, most_rows })
     }
 

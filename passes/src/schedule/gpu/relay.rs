@@ -29,9 +29,7 @@ pub(in crate::schedule) fn with_relays(
     let moves = group.axes_of_nodes();
     let own_axes = |read: NodeId| {
         let mut axes = Vec::from_iter((0..group.axes.len()).filter(|axis| moves[read] >> axis & 1 == 1));
-        axes.sort_by_key(|&axis| {
-            std::cmp::Reverse(if leader.strides[axis] == 0 { i64::MAX } else { leader.strides[axis] })
-        });
+        axes.sort_by_key(|&axis| std::cmp::Reverse(leader.outwardness(axis)));
         axes
     };
     let crosses = |access: &&Access| {
