@@ -2,7 +2,8 @@
 //! and its gradient are generated.
 //!
 //! There eager rounds the convolution and then adds the bias in a pass of its own, which can join the next kernel. The
-//! CPU's library adds it to sums that it still holds, at no cost and with one rounding, so those calls stay whole.
+//! CPU's library adds it to sums that it still holds, at no cost and with one rounding, so those calls stay whole,
+//! unless they are plain products: see [`SingleTap`]. A saved program has no library, and goes to [`patches`].
 
 use primfuse_dialects::{Attr, Call, Type};
 

@@ -8,6 +8,7 @@ use super::library::{contract, product_type};
 use super::prelude::*;
 use super::standalone::row_major;
 use super::view;
+use crate::eager::layout;
 use crate::plan::MIN_CPU_SIDE;
 
 pub(super) struct SingleTap<'b> {
@@ -106,9 +107,7 @@ impl<'b> SingleTap<'b> {
 
 /// `x`, or a copy if it is not row-major.
 fn dense(x: Tensor) -> Tensor {
-    let (shape, strides) = (x.shape(), x.layout().strides);
-    let wanted = Layout::contiguous(&shape).strides;
-    if (0..shape.len()).all(|dim| shape[dim] == 1 || strides[dim] == wanted[dim]) { x } else { row_major(x, x.read()) }
+    if layout::is_dense_in(x.builder(), &x.ty(), &Vec::from_iter(0..x.rank())) { x } else { row_major(x, x.read()) }
 }
 
 fn multiply<'b>(left: Tensor<'b>, right: Tensor<'b>) -> Result<Tensor<'b>> {
