@@ -22,12 +22,11 @@ from .._torch.aot import (
     compile_dynamo_graph,
     inputs_updated_afterwards,
     keeping_unused_draws,
-    needs_no_wrapper,
     replaying_no_views,
+    without_wrapper,
 )
 from .._torch.precompile import is_to_be_saved
 from .._torch.switches import guard_attention_switches, is_autocasting
-from .._torch.tensors import has_duals
 from .identities import keeping_identities, repeated_results
 from .preconditions import preconditions, same_attention_switches, unless_broken, updated_overlaps
 from .saving import SavableGraph
@@ -55,18 +54,18 @@ def compile_graph(
     may_unwrap = not training and not is_autocasting()
     # `compiler` lives until the backward graph is compiled, so it must not hold the examples.
     input_types = [type(example) for example in examples]
-    unwrapped: list[CompiledGraph] = []
+    unwrapped: Callable[..., Any] | None = None
     records = options.cuda_graphs
 
     def compiler(aten_module: fx.GraphModule, role: str) -> CompiledGraph:
-        nonlocal records
+        nonlocal records, unwrapped
         graph = CompiledGraph(aten_module, role, settings, records, inputs_updated_afterwards(role), made is not None)
         # A backward graph is recorded for saved tensors at the addresses that a recorded forward graph gives them.
         records = graph.is_recorded
         if made is not None:
             made.append(graph)
-        if role == "inference" and may_unwrap and needs_no_wrapper(module, input_types, aten_module):
-            unwrapped.append(graph)
+        if role == "inference" and may_unwrap:
+            unwrapped = without_wrapper(module, input_types, aten_module, graph.run)
         return graph
 
     repair(module)
@@ -93,11 +92,9 @@ def compile_graph(
 
     if is_to_be_saved(module):
         return SavableGraph.of(module, compiled, assumed)
-    repeats = repeated_results(module)
     if unwrapped and not assumed:
-        run_graph = unwrapped[0].run
-        return keeping_identities(repeats, lambda *args: module(*args) if has_duals(args) else run_graph([*args]))
-    return keeping_identities(repeats, unless_broken(assumed, compiled, module))
+        compiled = unwrapped
+    return keeping_identities(repeated_results(module), unless_broken(assumed, compiled, module))
 
 
 def _has_attention(module: fx.GraphModule) -> bool:

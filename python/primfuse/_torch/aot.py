@@ -170,11 +170,25 @@ def inputs_updated_afterwards(role: str) -> list[int]:
     return [len(found.tokens) + at for at in found.mutated_inp_runtime_indices if found.input_info[at].mutates_data]
 
 
-def needs_no_wrapper(outer: fx.GraphModule, input_types: Sequence[type], inner: fx.GraphModule) -> bool:
-    """Whether AOTAutograd's wrapper around `inner`, the inference graph that it is handing over, would do nothing.
+def without_wrapper(
+    outer: fx.GraphModule, input_types: Sequence[type], inner: fx.GraphModule, run: Callable[[list[Any]], Any]
+) -> Callable[..., Any] | None:
+    """What can stand in for AOTAutograd's wrapper around `run`, the code of the inference graph that it is handing over.
 
-    `outer` is Dynamo's graph. The wrapper costs more than a small kernel does.
+    `inner` is that graph, and `outer` Dynamo's. The wrapper costs more than a small kernel does.
     """
+    if not _wrapper_only_counts_updates(outer, input_types, inner):
+        return None
+    updated = list(forward_metadata().mutated_graph_handled_indices_seen_by_autograd)
+
+    def count_and_run(*args: Any) -> Any:
+        torch._C._increment_version([args[position] for position in updated])
+        return run([*args])
+
+    return count_and_run if updated else lambda *args: run([*args])
+
+
+def _wrapper_only_counts_updates(outer: fx.GraphModule, input_types: Sequence[type], inner: fx.GraphModule) -> bool:
     found, context = forward_metadata(), torch._guards.TracingContext.get()
     results = [
         getattr(node, "meta", {}).get("example_value") for node in tree_flatten(outer.graph.output_node().args)[0]
@@ -184,7 +198,8 @@ def needs_no_wrapper(outer: fx.GraphModule, input_types: Sequence[type], inner: 
         all(kind in plain for kind in (*input_types, *map(type, results)))
         and len(inner.graph.find_nodes(op="placeholder")) == len(input_types)
         and len(tree_flatten(inner.graph.output_node().args)[0]) == len(results)
-        and not any(x.mutates_data or x.mutates_metadata or x.mutates_storage_metadata for x in found.input_info)
+        and not found.mutated_inp_runtime_indices
+        and not any(x.mutates_metadata or x.mutates_storage_metadata for x in found.input_info)
         and not (found.num_outputs_aliased or found.num_unsafe_view_outputs or found.dynamic_outputs or found.tokens)
         and found.grad_enabled_mutation is None
         and not context.fakify_first_call
