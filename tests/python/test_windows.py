@@ -98,6 +98,10 @@ def test_circular_padding_is_one_kernel(place, widths):
     check(place, lambda x: F.pad(x, widths, "circular") * 2, x, exact=True, launches=1 if min(widths) >= 0 else None)
 
 
+def test_the_gradient_of_circular_padding_is_row_major(place):
+    check(place, lambda x: F.pad(x, (1, 2, 3, 0), "circular").permute(0, 2, 3, 1).contiguous(), image(2, 3, 7, 9))
+
+
 def test_a_small_table_that_is_gathered_many_times(place):
     check(place, lambda table, at: table[at] * 2, image(32, 6), torch.randint(32, (300, 512)))
 

@@ -90,6 +90,8 @@ def _pad_circular(x: torch.Tensor, widths: Sequence[int]) -> Any:
     is_usual = 0 < len(widths) == 2 * len(sides) and x.dim() - len(sides) in (1, 2)
     if not (is_usual and all(0 <= width <= x.shape[dim] for dim, *both in sides for width in both)):
         return native_definition(_aten._pad_circular.default)(x, widths)
+    if x.requires_grad:
+        x = x.narrow(0, 0, x.shape[0])  # A slice's gradient is row-major, as eager's is here.
     for dim, before, after in sides:
         x = torch.cat([x.narrow(dim, x.shape[dim] - before, before), x, x.narrow(dim, 0, after)], dim)
     return x.clone(memory_format=torch.contiguous_format)
