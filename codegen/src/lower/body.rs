@@ -199,6 +199,10 @@ impl Body<'_, '_> {
                 ensure!(!lanes.is_empty(), "a vector needs at least one lane");
                 Some(mlir.pick(operands, lanes.iter().copied()))
             }
+            KernelOp::LookUp => {
+                let [table, places] = [operands[0], operands[1]];
+                Some(self.backend.permute(table, places).unwrap_or_else(|| mlir.look_up(table, places)))
+            }
             KernelOp::Exchange { xor } => Some(self.backend.exchange(operands[0], xor)?),
             KernelOp::Mma => {
                 Some(self.backend.mma(operands[0], operands[1], operands[2], self.dtype(op.operands[0]))?)

@@ -197,6 +197,19 @@ impl Backend for Cpu<'_, '_> {
         Err(Error::invalid("an atomic on a CPU must be legalised to a load and a store"))
     }
 
+    fn permute(&self, table: Reg, places: Reg) -> Option<Reg> {
+        let (mlir, Ty { lanes, .. }, bits) = (self.mlir, table.ty, table.ty.bits());
+        let name = match lanes {
+            _ if bits > 32 || 4 * lanes > self.vector_bytes => return None,
+            8 => "llvm.x86.avx2.permd",
+            16 => "llvm.x86.avx512.permvar.si.512",
+            _ => return None,
+        };
+        let words = mlir.resize(mlir.bitcast(table, Ty::int(bits, lanes)), 32, false);
+        let found = mlir.intrinsic(name, &[words, places]).result(words.ty);
+        Some(mlir.bitcast(mlir.resize(found, bits, false), table.ty))
+    }
+
     fn exchange(&self, x: Reg, xor: usize) -> Result<Reg> {
         ensure!(xor == 0, "a CPU kernel has no other thread to exchange with");
         Ok(x)

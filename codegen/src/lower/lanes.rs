@@ -55,6 +55,17 @@ impl MlirBuilder<'_> {
         picked
     }
 
+    /// The lane of `table` at each of `places`, modulo their number.
+    pub fn look_up(&self, table: Reg, places: Reg) -> Reg {
+        if table.ty.lanes == 1 {
+            return table;
+        }
+        let places = self.uniform("arith.andi", &[places, self.constant(places.ty, table.ty.lanes as u64 - 1)]);
+        self.each_lane(&[places], |place| {
+            self.op("llvm.extractelement", &[table, place[0]]).result(table.ty.with_lanes(1))
+        })
+    }
+
     /// The vector of `sources`, each a lane of another.
     fn assemble(&self, sources: &[(Reg, usize)]) -> Reg {
         let mut used: Vec<Reg> = Vec::new();

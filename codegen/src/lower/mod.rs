@@ -67,6 +67,10 @@ trait Backend {
     }
     fn prefetch(&self, address: Reg);
     fn atomic(&self, access: Access, x: Reg, combine: Combine, dtype: DType) -> Result<()>;
+    /// The machine's own way to do [`MlirBuilder::look_up`], where it has one.
+    fn permute(&self, _table: Reg, _places: Reg) -> Option<Reg> {
+        None
+    }
     fn exchange(&self, x: Reg, xor: usize) -> Result<Reg>;
     /// `dtype` is that of the factors.
     fn mma(&self, a: Reg, b: Reg, c: Reg, dtype: DType) -> Result<Reg>;

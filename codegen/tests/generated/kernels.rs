@@ -101,6 +101,28 @@ fn a_pick_takes_lanes_from_operands_of_any_width() {
 }
 
 #[test]
+fn a_look_up_wraps_its_places_at_any_width() {
+    for (target, lanes) in cpus().flat_map(|target| [1, 4, 8, 16].map(|lanes| (target.clone(), lanes))) {
+        for dtype in [DType::U8, DType::BF16, DType::F32, DType::I64] {
+            let entry = elementwise(&target, &[dtype, DType::I32], lanes, |x| {
+                vec![x[0].builder.op(KernelOp::LookUp, &x[..2], x[0].ty())]
+            });
+            let (count, place) = (lanes as i64, |lane: i64| 7 * lane - 20);
+            let mut buffers = [
+                Buffer::new(dtype, 100..100 + count),
+                Buffer::new(DType::I32, (0..count).map(place)),
+                Buffer::zeros(dtype, lanes),
+            ];
+            run(&entry, &target, &mut buffers, &[], 1);
+            assert_eq!(
+                buffers[2].integers(),
+                Vec::from_iter((0..count).map(|lane| 100 + place(lane).rem_euclid(count)))
+            );
+        }
+    }
+}
+
+#[test]
 #[cfg(target_arch = "x86_64")]
 fn vectors_have_the_targets_width_and_halves_need_no_calls() {
     for (vector_bytes, widest, too_wide) in [(64, "zmm", "none"), (32, "ymm", "zmm")] {

@@ -159,6 +159,8 @@ ops! {
         Atomic "atomic" { combine: Combine },
         /// `(vectors...)`: the chosen `lanes` of the operands laid end to end. Splats, extracts and shuffles.
         Pick "pick" { lanes: Vec<usize> },
+        /// `(table, places)`: the lane of `table` at each of as many `i32` places, modulo their number, a power of two.
+        LookUp "look_up",
         /// `(x)`: the `x` of the thread whose number differs by the bits of `xor`, below 32. The whole warp takes part.
         Exchange "exchange" { xor: usize },
         /// `(a, b, c)`: the warp's `a * b + c` on tensor cores, for a 16 by 16 `a` and a 16 by 8 `b` of `f16` or `bf16`,

@@ -89,7 +89,9 @@ impl OpKind {
             Self::Scalar { .. } => true,
             Self::Prim(op) => !matches!(op, Prim::Materialize | Prim::WriteBack | Prim::Contract { .. }),
             Self::Group(_) => !self.has_effects(),
-            Self::Kernel(op) => matches!(op, KernelOp::BlockId | KernelOp::ThreadId | KernelOp::Pick { .. }),
+            Self::Kernel(op) => {
+                matches!(op, KernelOp::BlockId | KernelOp::ThreadId | KernelOp::Pick { .. } | KernelOp::LookUp)
+            }
         }
     }
 

@@ -184,6 +184,9 @@ pub(super) fn check_kernel(signature: &Signature, op: &KernelOp) -> Result<()> {
             let alike = parts.iter().all(|part| matches!(part, Type::Vector(own, _) if own == dtype));
             alike && lanes.len() == *count && lanes.iter().all(|&lane| lane < available)
         }
+        (KernelOp::LookUp, [table @ Type::Vector(_, lanes), Type::Vector(DType::I32, count)], [result]) => {
+            lanes.is_power_of_two() && lanes == count && table == result
+        }
         (KernelOp::Exchange { xor }, [x @ Type::Vector(..)], [result]) => *xor < 32 && x == result,
         (KernelOp::Mma, [Type::Vector(a, 8), Type::Vector(b, 4), c @ Type::Vector(DType::F32, 4)], [result]) => {
             a.is_half() && a == b && c == result

@@ -132,7 +132,7 @@ impl<'a> Facts<'a> {
     pub fn index_dtype(&self, job: &Job) -> DType {
         // Nothing counts the points of a nest in one number.
         let group = &job.group;
-        let mut magnitudes =
+        let mut bounds =
             if group.is_nest() { vec![group.rows(), group.row_length()] } else { vec![Expr::product(&group.axes)] };
         for expr in job
             .group
@@ -142,21 +142,27 @@ impl<'a> Facts<'a> {
             .flat_map(|node| node.exprs())
             .chain(job.group.writes.iter().map(|write| &write.index))
         {
-            magnitudes.push(magnitude(expr));
-            expr.visit(&mut |atom| {
-                if let Atom::Binary(_, left, right) = atom {
-                    magnitudes.extend([magnitude(left), magnitude(right)]);
-                }
-            });
+            bounds.extend(magnitudes(expr));
         }
-        magnitudes.sort();
-        magnitudes.dedup();
-        if magnitudes.iter().all(|bound| self.at_most(bound, MAX_NARROW_INDEX)) { DType::I32 } else { DType::I64 }
+        bounds.sort();
+        bounds.dedup();
+        if bounds.iter().all(|bound| self.at_most(bound, MAX_NARROW_INDEX)) { DType::I32 } else { DType::I64 }
     }
 
     fn values(&self, size: &Expr) -> Vec<Expr> {
         self.members.iter().map(|sizes| bind(size, self.function, sizes)).collect()
     }
+}
+
+/// Bounds on the absolute values of `expr` and of all that is computed on the way to it.
+pub(super) fn magnitudes(expr: &Expr) -> Vec<Expr> {
+    let mut bounds = vec![magnitude(expr)];
+    expr.visit(&mut |atom| {
+        if let Atom::Binary(_, left, right) = atom {
+            bounds.extend([magnitude(left), magnitude(right)]);
+        }
+    });
+    bounds
 }
 
 /// A bound on the absolute value of `expr`, over sizes alone.

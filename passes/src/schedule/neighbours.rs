@@ -109,7 +109,8 @@ fn interleaved_side(job: &Job, facts: &Facts) -> Option<i64> {
     let is_sparse =
         |access: &Access| access.is_write && access.strides[last] == 1 && access.strides[last - 1] >= 4 * side;
     let suits_lanes = main.iter().all(is_dense) || facts.is_gpu() && main.iter().any(is_sparse);
-    (has_window || !suits_lanes).then_some(side)
+    // A CPU loads each tap of a window as a vector, at any address.
+    (has_window && facts.is_gpu() || !suits_lanes).then_some(side)
 }
 
 /// The sides of a tile that has all the columns of a reduction, if those are too few for a vector. It runs along memory.

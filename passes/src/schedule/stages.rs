@@ -4,11 +4,13 @@ use primfuse_dialects::{Builder, DType, Expr, Function, FunctionKind, Result, St
 
 use super::apart::windows_apart;
 use super::facts::Facts;
+use super::hoist::hoist;
 use super::jam::with_register_tiles;
 use super::job::Job;
 use super::mapping::Mapping;
 use super::neighbours::with_shared_neighbours;
 use super::online::with_online_reductions;
+use super::relay::relays;
 use super::split::Scratch;
 use super::{Scheduling, cpu, emit, gpu, nests};
 use crate::group::{BufferId, Group, Sites};
@@ -41,8 +43,9 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
     }
     let splits = runs(Stage::Split);
     let mut earlier = Vec::new();
-    if let (true, Target::Gpu(gpu)) = (splits && !is_nest, facts.target) {
-        (earlier, job) = gpu::with_relays(job, facts, gpu, &mut scratch);
+    if splits && !is_nest {
+        let relays = relays(&job, facts);
+        (earlier, job) = hoist(job, &relays, facts, &mut scratch);
     }
     if let Some([windows, rest]) = splits.then(|| windows_apart(&job, facts, &mut scratch)).flatten() {
         earlier.push(with_shared_neighbours(&windows, facts).unwrap_or(windows));
@@ -53,6 +56,12 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
     } else if splits && !(facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some()) {
         let tilings = [cpu::with_panel_tiles, with_register_tiles, with_shared_neighbours];
         job = tilings.iter().find_map(|tiled| tiled(&job, facts)).unwrap_or(job);
+    }
+    if let (true, Target::Cpu(cpu)) = (splits && !is_nest, facts.target) {
+        let tables = cpu::tables(&job, facts, cpu);
+        let (fillers, rest) = hoist(job, &tables, facts, &mut scratch);
+        earlier.extend(fillers);
+        job = rest;
     }
     let parts = splits.then(|| match facts.target {
         _ if is_nest => nests::split_up(&job, facts, &mut scratch),

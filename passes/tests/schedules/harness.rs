@@ -63,6 +63,16 @@ pub fn check(program: impl for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>>) -> Module {
     run(&program, false, gpu(90))
 }
 
+/// Checks both widths of a CPU, with static and dynamic sizes. Returns the static module for the wider.
+#[track_caller]
+pub fn check_on_cpus(program: impl for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>>) -> Module {
+    let on = |dynamic, vector_bytes| run(&program, dynamic, Target::Cpu(CpuTarget { vector_bytes }));
+    on(true, 32);
+    on(false, 32);
+    on(true, 64);
+    on(false, 64)
+}
+
 pub fn launches(module: &Module) -> usize {
     module.main().unwrap().body.ops.iter().filter(|op| matches!(op.kind, OpKind::Host(HostOp::Launch { .. }))).count()
 }

@@ -1,5 +1,6 @@
 //! Every scheduler, at sizes on both sides of its thresholds, with every access checked by the simulator.
 
+mod cpu;
 mod directions;
 mod harness;
 mod odd_sizes;

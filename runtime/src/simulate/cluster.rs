@@ -151,6 +151,13 @@ impl<'a> Cluster<'a> {
             KernelOp::AwaitCopies => self.await_copies(active),
             KernelOp::LoadPeer => self.load_peer(op, active)?,
             KernelOp::Pick { ref lanes } => self.pick(op, lanes, active),
+            KernelOp::LookUp => {
+                let [table, places] = [0, 1].map(|at| op.operands[at].index());
+                let lanes = self.registers[table].lanes;
+                self.define(op.results[0], active, |registers, thread, lane| {
+                    registers[table].lane(thread, registers[places].lane(thread, lane) as usize % lanes)
+                });
+            }
             KernelOp::Exchange { xor } => {
                 self.require_all(op, active, WARP, "warp")?;
                 let x = op.operands[0].index();

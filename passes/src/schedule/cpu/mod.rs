@@ -4,10 +4,14 @@ mod borders;
 mod panels;
 mod prefetch;
 mod ragged;
+mod tables;
+
+use std::ops::Range;
 
 use primfuse_dialects::{CpuTarget, DType, Expr, Target};
 
 use self::panels::Panels;
+pub(super) use self::tables::tables;
 use super::facts::Facts;
 use super::job::Job;
 use super::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
@@ -68,14 +72,40 @@ pub(super) fn map(job: &Job, facts: &Facts, cpu: &CpuTarget) -> Mapping {
     if let Some(mapping) = Panels::find(job, facts).and_then(|panels| panels.map(job, facts)) {
         return mapping;
     }
-    let lanes = (cpu.vector_bytes / if job.computes_in(DType::F64) { 8 } else { 4 }) as i64;
+    let lanes = vector_lanes(job, cpu);
     if job.group.is_reduction() {
-        if job.is_columnwise(facts) { columns(job, facts, lanes) } else { rows(job, facts, lanes) }
+        if has_rows_in_lanes(job, facts, lanes) { columns(job, facts, lanes) } else { rows(job, facts, lanes) }
     } else {
         job.transposed_axis(facts)
             .and_then(|across| tiles(job, facts, lanes, across))
             .unwrap_or_else(|| lines(job, facts, lanes))
     }
+}
+
+fn vector_lanes(job: &Job, cpu: &CpuTarget) -> i64 {
+    (cpu.vector_bytes / if job.computes_in(DType::F64) { 8 } else { 4 }) as i64
+}
+
+/// Whether each lane of a reduction has a row of its own.
+fn has_rows_in_lanes(job: &Job, facts: &Facts, lanes: i64) -> bool {
+    job.is_columnwise(facts) || short_rows(job, facts, lanes).is_some()
+}
+
+/// The length of rows along memory that would leave half of a vector idle, if there are enough of them to fill one.
+fn short_rows(job: &Job, facts: &Facts, lanes: i64) -> Option<i64> {
+    let group = &job.group;
+    let length = group.row_length().as_const().filter(|length| (1..=lanes / 2).contains(length))?;
+    let is_plain = job.remaining.is_none() && job.bins().is_none() && !group.has_dots() && !job.accumulates_in_memory();
+    (is_plain && facts.hint(group.parallel_axes().last()?) >= lanes && !job.is_columnwise(facts)).then_some(length)
+}
+
+/// The axes that a vector's lanes run along. Pointwise work walks those that are too short together with the next ones out.
+fn lane_axes(job: &Job, facts: &Facts, lanes: i64) -> Range<usize> {
+    let (group, axes) = (&job.group, &job.group.axes);
+    let end = if group.is_reduction() && has_rows_in_lanes(job, facts, lanes) { group.parallel } else { axes.len() };
+    let is_long_enough =
+        |&first: &usize| group.is_reduction() || facts.hint(&Expr::product(&axes[first..])) >= shortest_line(lanes);
+    (0..end).rev().find(is_long_enough).unwrap_or(0)..end
 }
 
 /// How many vectors a trip of a reduction's loop takes: `wanted`, unless its formula is long enough to hide its own latency,
@@ -87,6 +117,20 @@ fn vectors_together(job: &Job, wanted: i64) -> i64 {
     } else {
         wanted.min(1 << (MAX_INSTRUCTIONS / job.element_cost().1.max(1)).max(1).ilog2())
     }
+}
+
+/// From this length on, a line gets vectors of its own. A vector across several lines would take gathers.
+fn shortest_line(lanes: i64) -> i64 {
+    (lanes / 2).min(5)
+}
+
+fn may_repeat_points(job: &Job) -> bool {
+    !job.updates_in_place() && !job.accumulates_in_memory()
+}
+
+/// Whether the last `side` points along `extent` may move back to end with it, and do some again. Masked accesses are slow.
+fn may_move_back(job: &Job, facts: &Facts, extent: &Expr, side: i64) -> bool {
+    may_repeat_points(job) && facts.hint(extent) >= side && facts.at_least(extent, side)
 }
 
 /// Rows dealt out to blocks: the blocks, the trips of each one's loop over rows, and the row's number.
@@ -122,10 +166,7 @@ fn line_sweeps(
 
 /// Pointwise work, along the innermost axis.
 fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
-    let axes = &job.group.axes;
-    // Axes too short to fill a vector are walked together with the next ones out.
-    let is_long_enough = |first: &usize| facts.hint(&Expr::product(&axes[*first..])) >= lanes / 2;
-    let (outer, inner) = axes.split_at((0..axes.len()).rev().find(is_long_enough).unwrap_or(0));
+    let (outer, inner) = job.group.axes.split_at(lane_axes(job, facts, lanes).start);
     let length = Expr::product(inner);
     // Two narrow vectors at a time hide the latency of long formulas.
     let has_room = facts.hint(&length) >= 8 * lanes && job.group.read_buffers().count() <= MAX_DOUBLED_READS;
@@ -146,13 +187,12 @@ fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let at = |position: &Expr, mask: Option<Expr>| {
         Point::new([line.clone(), (&start + position).unflatten(inner)].concat(), Lanes::line(lanes), mask)
     };
-    // Masked accesses are slow, so the last vector moves back to end with the line, where it does some points again.
-    let may_overlap = !serial && !job.updates_in_place();
     let parts = own.as_const().filter(|_| inner.len() == 1);
-    let sweeps =
-        parts.and_then(|length| borders::apart(&job.group, length, lanes, may_overlap, at)).unwrap_or_else(|| {
+    let sweeps = parts
+        .and_then(|length| borders::apart(&job.group, length, lanes, may_repeat_points(job), at))
+        .unwrap_or_else(|| {
             let is_ragged = length.alignment(lanes) < lanes;
-            if is_ragged && may_overlap && facts.hint(&length) >= lanes && facts.at_least(&length, lanes) {
+            if is_ragged && may_move_back(job, facts, &length, lanes) {
                 let first = (Counter::Trip.up_to(limit.ceil_div(lanes)) * lanes).minimum(&length - &start - lanes);
                 return vec![Sweep::repeated(
                     own.ceil_div(lanes),
@@ -173,8 +213,15 @@ fn tiles(job: &Job, facts: &Facts, lanes: i64, across: usize) -> Option<Mapping>
     let along = axes.len() - 1;
     let side = |axis: usize, widest: i64| {
         let narrow = axes[axis].as_const().filter(|&extent| extent <= MAX_NARROW_SIDE);
+        let longest = widest.min(1 << facts.hint(&axes[axis]).max(1).ilog2());
+        if may_repeat_points(job) && axes[axis].as_const().is_some() {
+            // A tile costs about as much as if each side were two longer.
+            let cost = |side: &i64| facts.hint(&axes[axis].ceil_div(*side)) * (side + 2);
+            let sides = [longest, longest / 2, longest / 4].into_iter().filter(|&side| side >= MAX_NARROW_SIDE);
+            return narrow.or(sides.min_by_key(cost)).unwrap_or(longest);
+        }
         let dividing = Some(axes[axis].alignment(widest)).filter(|&side| side >= MAX_NARROW_SIDE);
-        narrow.or(dividing).unwrap_or(widest.min(1 << facts.hint(&axes[axis]).max(1).ilog2()))
+        narrow.or(dividing).unwrap_or(longest)
     };
     let inner = side(along, lanes);
     // A square tile of 32-bit elements would spill from the registers.
@@ -192,21 +239,29 @@ fn tiles(job: &Job, facts: &Facts, lanes: i64, across: usize) -> Option<Mapping>
     let corner = Counter::Block.up_to(&blocks).unflatten(&grid);
     let (left, top) = (&corner[along] * width, &corner[across] * height);
     let cell_row = &top + Counter::Row.up_to(height);
+    let is_ragged = |axis: usize, side: i64| !axes[axis].is_multiple_of(&side.into());
+    let edges = [(along, lanes.inner), (across, lanes.outer)].map(|(axis, side)| (axis, side, is_ragged(axis, side)));
+    let moves_back =
+        edges.iter().all(|&(axis, side, is_ragged)| !is_ragged || may_move_back(job, facts, &axes[axis], side));
     let place = |cell: Expr, row_in_cell: Expr| {
         let mut position = corner.clone();
-        position[along] = (&left + cell) * lanes.inner + Counter::Lane.up_to(lanes.inner);
-        position[across] = &cell_row * lanes.outer + row_in_cell;
+        let places = [(&left + cell, Counter::Lane.up_to(lanes.inner)), (cell_row.clone(), row_in_cell)];
+        for ((axis, side, is_ragged), (cell, within)) in edges.into_iter().zip(places) {
+            position[axis] =
+                if is_ragged && moves_back { (cell * side).minimum(&axes[axis] - side) } else { cell * side } + within;
+        }
         position
     };
 
-    let is_ragged = |axis: usize, side: i64| !axes[axis].is_multiple_of(&side.into());
-    let mut whole = (axes[along].floor_div(lanes.inner) - &left).minimum(width);
-    if is_ragged(across, lanes.outer) {
+    let [is_cut_along, is_cut_across] = edges.map(|(.., is_ragged)| is_ragged && !moves_back);
+    let mut whole =
+        (if is_cut_along { axes[along].floor_div(lanes.inner) } else { cells_along.clone() } - &left).minimum(width);
+    if is_cut_across {
         whole = whole * (axes[across].floor_div(lanes.outer) - &cell_row).minimum(1);
     }
     let tile = Point::new(place(Counter::Trip.up_to(width), Counter::OuterLane.up_to(lanes.outer)), lanes, []);
     let mut sweeps = vec![Sweep::repeated(whole.clone(), vec![tile])];
-    if is_ragged(across, lanes.outer) || is_ragged(along, lanes.inner) {
+    if is_cut_along || is_cut_across {
         // The cells that an edge cuts go line by line, under a mask, from the last cell back.
         let (cells, step) = ((cells_along - &left).minimum(width), Counter::Trip.up_to(width * lanes.outer));
         let position = place(&cells - 1 - step.floor_div(lanes.outer), step.modulo(lanes.outer));
@@ -271,30 +326,31 @@ fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     }
 }
 
-/// Reductions across memory: each lane has a row of its own.
+/// Reductions across memory, and short ones along it: each lane has a row of its own.
 fn columns(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let group = &job.group;
     let Some((across, outer)) = group.parallel_axes().split_last() else { return rows(job, facts, lanes) };
     // Wide strips stream better, as far as the registers can hold their state.
     let (strip, unroll) = if job.state_size() == 1 { (2 * UNROLL, UNROLL / 2) } else { (UNROLL, UNROLL) };
     let room = vectors_together(job, strip * unroll);
-    let strip = strip.min(room.max(2));
+    let short = short_rows(job, facts, lanes);
+    let strip = if short.is_some() { 1 } else { strip.min(room.max(2)) };
     let unroll = (room / strip).max(1);
     let lanes = (strip * lanes).min((facts.hint(across).max(1) as u64).next_power_of_two() as i64);
     let vectors = across.ceil_div(lanes);
     let each = BLOCK_ELEMENTS / (lanes * facts.bound(&group.row_length().minimum(BLOCK_ELEMENTS))).max(1);
     let (blocks, row_trips, number) = deal_rows(&(Expr::product(outer) * &vectors), Some(each));
-    // Masked accesses are slow, so the last strip moves back to end with the axis, where it may do some rows again.
-    let moves_back = !job.updates_in_place()
-        && !job.accumulates_in_memory()
-        && facts.hint(across) >= lanes
-        && facts.at_least(across, lanes);
+    let moves_back = may_move_back(job, facts, across, lanes);
     let first = number.modulo(&vectors) * lanes;
     let column = if moves_back { first.minimum(across - lanes) } else { first } + Counter::Lane.up_to(lanes);
     let axes = [number.floor_div(&vectors).unflatten(outer), vec![column.clone()]].concat();
     let row = Point::new(axes, Lanes::line(lanes), (!moves_back).then(|| below(&column, across)));
     let (length, limit) = (job.length_of(&row), group.row_length());
     let at = |position: Expr| Point::in_row(group, &row, &position, row.lanes, []);
+    if let Some(length) = short {
+        let sweeps = vec![Sweep::once((0..length).map(|position| at(position.into())).collect())];
+        return Mapping { row_trips: Some(row_trips), row, ..Mapping::new(blocks, 1, sweeps) };
+    }
     let (trips, first) = (length.floor_div(unroll), Counter::Trip.up_to(limit.floor_div(unroll).maximum(1)) * unroll);
     let rest = Sweep::repeated(length.modulo(unroll), vec![at(&trips * unroll + Counter::Trip.up_to(unroll))]);
     let sweeps = vec![Sweep::repeated(trips, (0..unroll).map(|step| at(&first + step)).collect()), rest];

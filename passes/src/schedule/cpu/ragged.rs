@@ -2,7 +2,7 @@
 
 use primfuse_dialects::Expr;
 
-use super::{MAX_CACHED_LENGTH, ROW_CHUNK, UNROLL, vectors_together};
+use super::{MAX_CACHED_LENGTH, ROW_CHUNK, UNROLL, shortest_line, vectors_together};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Point, Sweep, below};
@@ -10,7 +10,10 @@ use crate::schedule::mapping::{Counter, Lanes, Point, Sweep, below};
 /// Whether a row is made of lines whose ends a vector would straddle, which would take a gather.
 pub(super) fn has_ragged_lines(job: &Job, facts: &Facts, lanes: i64) -> bool {
     let [_, .., line] = job.group.reduced_axes() else { return false };
-    job.remaining.is_none() && !job.group.has_scan() && line.alignment(lanes) < lanes && facts.hint(line) >= lanes / 2
+    job.remaining.is_none()
+        && !job.group.has_scan()
+        && line.alignment(lanes) < lanes
+        && facts.hint(line) >= shortest_line(lanes)
 }
 
 /// The length of chunks that hold whole lines of such a row, and divide it.
@@ -33,6 +36,7 @@ pub(super) fn whole_lines(job: &Job) -> Option<i64> {
 /// Sweeps over such a row: the whole vectors of every line, and then what is left of each.
 pub(super) fn line_by_line(job: &Job, row: &Point, lanes: i64) -> Vec<Sweep> {
     let (outer, line) = job.group.reduced_axes().split_at(job.group.reduced_axes().len() - 1);
+    let lanes = line[0].as_const().map_or(lanes, |length| lanes.min((length as u64).next_power_of_two() as i64));
     let (lines, vectors) = (Expr::product(outer), line[0].floor_div(lanes));
     let at = |number: Expr, vector: &Expr, is_masked: bool| {
         let position = vector * lanes + Counter::Lane.up_to(lanes);

@@ -1,10 +1,14 @@
 //! Index expressions and conditions as instructions.
 
-use primfuse_dialects::{Atom, Binary, Expr, Prim, Type, Val, VarKind};
+use primfuse_dialects::{Atom, Binary, DType, Expr, Prim, Type, Val, VarKind};
 
 use super::{Emitter, Frame};
+use crate::schedule::facts::magnitudes;
 use crate::schedule::footprint::uniform_condition;
 use crate::schedule::mapping::{Counter, is_lane};
+
+/// Leaves room for the difference of two such indices.
+const MAX_NARROW_LANE: i64 = 1 << 29;
 
 impl<'b> Emitter<'_, 'b> {
     /// An expression over the counters, and over nothing that differs between lanes.
@@ -14,8 +18,35 @@ impl<'b> Emitter<'_, 'b> {
 
     /// An expression over the counters and the frame's data.
     pub(super) fn index(&self, expr: &Expr, frame: &Frame<'_, 'b>) -> Val<'b> {
+        if self.is_gpu || !self.varies(expr, frame) {
+            return self.index_as(self.index_dtype, expr, frame);
+        }
+        let (base, offsets) = self.split_by_lanes(expr, frame);
+        self.index(&base, frame) + self.lane_index(&offsets, frame).to(self.index_dtype)
+    }
+
+    /// The terms of `expr` that are the same in all the frame's lanes, and the others.
+    pub(super) fn split_by_lanes(&self, expr: &Expr, frame: &Frame) -> (Expr, Expr) {
+        let offsets = Expr::from_terms(expr.summands().filter(|term| self.varies(&term.clone().into(), frame)));
+        (expr - &offsets, offsets)
+    }
+
+    /// As [`index`](Self::index), in as narrow a dtype as will do.
+    pub(super) fn lane_index(&self, expr: &Expr, frame: &Frame<'_, 'b>) -> Val<'b> {
+        self.index_as(self.lane_dtype(expr, frame), expr, frame)
+    }
+
+    /// A CPU's vectors hold half as many indices of 64 bits, and divide them one lane at a time.
+    fn lane_dtype(&self, expr: &Expr, frame: &Frame) -> DType {
+        let fits = |bound: Expr| bound.as_const().is_some_and(|bound| bound < MAX_NARROW_LANE);
+        let is_narrow = !self.is_gpu && self.varies(expr, frame) && magnitudes(expr).into_iter().all(fits);
+        if is_narrow { DType::I32 } else { self.index_dtype }
+    }
+
+    fn index_as(&self, dtype: DType, expr: &Expr, frame: &Frame<'_, 'b>) -> Val<'b> {
         let term = |term: &primfuse_dialects::Term| {
-            let product = term.factors.iter().map(|atom| self.atom(atom, frame)).reduce(|left, right| left * right);
+            let product =
+                term.factors.iter().map(|atom| self.atom(dtype, atom, frame)).reduce(|left, right| left * right);
             product.map(|product| if term.coefficient == 1 { product } else { product * term.coefficient })
         };
         // Scalars are summed before vectors join them, and the constant last, where it can become an address offset.
@@ -24,7 +55,7 @@ impl<'b> Emitter<'_, 'b> {
         match terms.into_iter().reduce(|left, right| left + right) {
             Some(sum) if expr.constant() == 0 => sum,
             Some(sum) => sum + expr.constant(),
-            None => self.builder.constant(expr.constant(), Type::scalar(self.index_dtype)),
+            None => self.builder.constant(expr.constant(), Type::scalar(dtype)),
         }
     }
 
@@ -36,9 +67,15 @@ impl<'b> Emitter<'_, 'b> {
             .filter(|e| !e.is_non_negative());
         let test = |condition: Expr| {
             let (subtracted, added): (Vec<_>, Vec<_>) = condition.summands().partition(|term| term.coefficient < 0);
-            self.index(&-Expr::from_terms(subtracted), frame).le(self.index(&Expr::from_terms(added), frame))
+            let side = |side: Expr| self.index_as(self.lane_dtype(&condition, frame), &side, frame);
+            side(-Expr::from_terms(subtracted)).le(side(Expr::from_terms(added)))
         };
         open.map(test).reduce(|left, right| left & right)
+    }
+
+    /// Whether `expr` may have different values in the frame's lanes.
+    pub(super) fn varies(&self, expr: &Expr, frame: &Frame) -> bool {
+        expr.contains(is_lane) || self.varies_by_data(expr, frame)
     }
 
     /// Whether `expr` has different values in the frame's lanes through data, which no offset table can describe.
@@ -48,24 +85,22 @@ impl<'b> Emitter<'_, 'b> {
         )
     }
 
-    fn atom(&self, atom: &Atom, frame: &Frame<'_, 'b>) -> Val<'b> {
+    fn atom(&self, dtype: DType, atom: &Atom, frame: &Frame<'_, 'b>) -> Val<'b> {
         match atom {
-            Atom::Symbol(_) => {
-                self.builder.op(Prim::Size { value: atom.clone().into() }, &[], Type::scalar(self.index_dtype))
-            }
-            Atom::Var(var) if var.kind == VarKind::Data => frame.value(var.id).to(self.index_dtype),
+            Atom::Symbol(_) => self.builder.op(Prim::Size { value: atom.clone().into() }, &[], Type::scalar(dtype)),
+            Atom::Var(var) if var.kind == VarKind::Data => frame.value(var.id).to(dtype),
             Atom::Var(_) if is_lane(atom) => {
                 let lanes = frame.point.lanes;
-                let number = self.builder.op(Prim::Iota { dim: 0 }, &[], Type::Vector(self.index_dtype, lanes.count()));
+                let number = self.builder.op(Prim::Iota { dim: 0 }, &[], Type::Vector(dtype, lanes.count()));
                 match Counter::Lane.is(atom) {
                     true if lanes.outer == 1 => number,
                     true => number % lanes.inner,
                     false => number / lanes.inner,
                 }
             }
-            Atom::Var(var) => self.counters.borrow()[var.id].expect("a counter is used inside its own loop"),
+            Atom::Var(var) => self.counters.borrow()[var.id].expect("a counter is used inside its own loop").to(dtype),
             Atom::Binary(op, left, right) => {
-                let (a, b) = (self.index(left, frame), self.index(right, frame));
+                let (a, b) = (self.index_as(dtype, left, frame), self.index_as(dtype, right, frame));
                 let power_of_two = right.as_const().filter(|&divisor| divisor > 0 && divisor.count_ones() == 1);
                 match (op, power_of_two) {
                     (Binary::Min, _) => a.min(b),

@@ -126,53 +126,70 @@ impl<'b> Emitter<'_, 'b> {
             loaded.extend((0..run.length).map(|lane| ((run.first.0, run.first.1 + lane), (vector, lane as usize))));
         }
         let mut elements = by_runs.iter().zip(elements).peekable();
-        let assemble =
-            |request: &(&Address, &Frame<'_, 'b>)| match elements.next_if(|(own, _)| std::ptr::eq(**own, request)) {
-                Some((_, lanes)) => {
-                    let zero = || (self.builder.constant(0, Type::scalar(dtype)), 0);
-                    self.assemble(
-                        &lanes
-                            .iter()
-                            .map(|element| element.map_or_else(zero, |element| loaded[&element]))
-                            .collect::<Vec<_>>(),
-                    )
-                }
-                None => {
-                    let (address, frame) = *request;
-                    let ty = Type::Vector(dtype, frame.point.lanes.count());
-                    self.builder.op(
-                        KernelOp::Load { align: dtype.size() },
-                        &self.lane_operands(pointer, address, frame),
-                        ty,
-                    )
-                }
-            };
+        let assemble = |request: &(&Address, &Frame<'_, 'b>)| match elements
+            .next_if(|(own, _)| std::ptr::eq(**own, request))
+        {
+            Some((_, lanes)) => {
+                let zero = || (self.builder.constant(0, Type::scalar(dtype)), 0);
+                self.assemble(
+                    &lanes
+                        .iter()
+                        .map(|element| element.map_or_else(zero, |element| loaded[&element]))
+                        .collect::<Vec<_>>(),
+                )
+            }
+            None => {
+                let (address, frame) = *request;
+                let gather = || {
+                    let (operands, lanes) = (self.lane_operands(pointer, address, frame), frame.point.lanes.count());
+                    self.builder.op(KernelOp::Load { align: dtype.size() }, &operands, Type::Vector(dtype, lanes))
+                };
+                let may_look_up = !self.is_gpu && masks && !self.is_consecutive(address, frame) && is_fixed();
+                may_look_up.then(|| self.load_near(pointer, address, frame, gather)).flatten().unwrap_or_else(gather)
+            }
+        };
         requests.iter().map(assemble).collect()
     }
 
     /// Does `writes` at one frame. Those to one buffer share their stores.
     pub(super) fn write(&self, writes: &[&Write], frame: &Frame<'_, 'b>) {
-        let mut by_buffer: IndexMap<BufferId, (NodeId, Vec<(Address, Val)>)> = IndexMap::new();
-        for write in writes {
-            self.attribute_to(write.value);
-            if let Some(array) = self.detours.of_write(write) {
-                self.store(array, &self.held_address(frame), frame.value(write.value), frame);
-                continue;
+        self.write_together(writes, std::slice::from_ref(frame));
+    }
+
+    /// The same at frames of equal lanes, which share stores whose addresses need no data.
+    pub(super) fn write_together(&self, writes: &[&Write], frames: &[Frame<'_, 'b>]) {
+        let needs_data = writes.iter().any(|write| write.inputs().len() > 1 || self.validity(write).is_some());
+        for frames in frames.chunks(if needs_data { 1 } else { frames.len() }) {
+            let mut by_buffer: IndexMap<BufferId, (NodeId, Vec<(Address, Val)>)> = IndexMap::new();
+            for (frame, write) in frames.iter().flat_map(|frame| writes.iter().map(move |write| (frame, write))) {
+                if let Some(store) = self.unless_plain_store(write, frame) {
+                    by_buffer.entry(write.buffer).or_insert((write.value, Vec::new())).1.push(store);
+                }
             }
-            let pointer = &self.pointers[&write.buffer];
-            let (address, value) =
-                (self.address(pointer, &write.index, self.validity(write).as_slice(), frame), frame.value(write.value));
-            match write.combine {
-                _ if write.bins.is_some() => self.add_to_bin(write, frame),
-                Some(combine) => self.join_in_memory(pointer, combine, &address, value, frame),
-                None => by_buffer.entry(write.buffer).or_insert((write.value, Vec::new())).1.push((address, value)),
+            for (buffer, (first, stores)) in by_buffer {
+                self.attribute_to(first);
+                let stores: Vec<(&Address, Val)> = stores.iter().map(|(address, value)| (address, *value)).collect();
+                self.store_together(&self.pointers[&buffer], &stores, &frames[0]);
             }
         }
-        for (buffer, (first, stores)) in by_buffer {
-            self.attribute_to(first);
-            let stores: Vec<(&Address, Val)> = stores.iter().map(|(address, value)| (address, *value)).collect();
-            self.store_together(&self.pointers[&buffer], &stores, frame);
+    }
+
+    /// Does `write`, unless it is a plain store, whose address and value it returns.
+    fn unless_plain_store(&self, write: &Write, frame: &Frame<'_, 'b>) -> Option<(Address, Val<'b>)> {
+        self.attribute_to(write.value);
+        let value = frame.value(write.value);
+        if let Some(array) = self.detours.of_write(write) {
+            self.store(array, &self.held_address(frame), value, frame);
+            return None;
         }
+        let pointer = &self.pointers[&write.buffer];
+        let address = self.address(pointer, &write.index, self.validity(write).as_slice(), frame);
+        match write.combine {
+            _ if write.bins.is_some() => self.add_to_bin(write, frame),
+            Some(combine) => self.join_in_memory(pointer, combine, &address, value, frame),
+            None => return Some((address, value)),
+        }
+        None
     }
 
     /// A CPU kernel goes on after a fault, so a scatter must not write where it has moved an index that was out of range.
@@ -375,6 +392,13 @@ impl<'b> Emitter<'_, 'b> {
             return first.pick(picked);
         }
         let parts: Vec<Val> = parts.into_values().map(|(vector, _)| vector).collect();
-        self.builder.op(KernelOp::Pick { lanes: picked }, &parts, Type::Vector(first.dtype(), lanes.len()))
+        let pick = |parts: &[Val<'b>]| {
+            self.builder.op(KernelOp::Pick { lanes: picked }, parts, Type::Vector(parts[0].dtype(), lanes.len()))
+        };
+        // Setting one bit of a CPU's mask register takes five instructions, each of which waits for the last.
+        if !self.is_gpu && first.dtype() == DType::Bool {
+            return pick(&Vec::from_iter(parts.iter().map(|part| part.to(DType::U8)))).gt(0);
+        }
+        pick(&parts)
     }
 }

@@ -17,6 +17,7 @@ mod bins;
 mod detours;
 mod index;
 mod memory;
+mod near;
 mod nest;
 mod reducers;
 mod skips;
@@ -99,6 +100,7 @@ struct Emitter<'a, 'b> {
     timings: Vec<Timing>,
     mapping: &'a Mapping,
     sites: Sites<'a>,
+    facts: &'a Facts<'a>,
     is_gpu: bool,
     vector_bytes: i64,
     can_copy_asynchronously: bool,
@@ -144,7 +146,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
         job: &'a Job,
         mapping: &'a Mapping,
         sites: Sites<'a>,
-        facts: &Facts,
+        facts: &'a Facts<'a>,
         pointers: IndexMap<BufferId, Pointer<'b>>,
         counters: Counters<'b>,
     ) -> Self {
@@ -155,6 +157,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
             timings: job.group.timings(),
             mapping,
             sites,
+            facts,
             is_gpu: facts.is_gpu(),
             vector_bytes: if let Target::Cpu(cpu) = facts.target { cpu.vector_bytes as i64 } else { MAX_ACCESS_BYTES },
             can_copy_asynchronously: facts.has_ampere_instructions(),
@@ -320,9 +323,9 @@ impl<'a, 'b> Emitter<'a, 'b> {
             accumulator.parts.iter().for_each(|&(_, id)| self.attribute_to(id));
             self.absorb(accumulator, frames, state);
         }
-        for frame in frames {
-            self.write(&pass.writes, frame);
-        }
+        // Where each lane has a short row, only all its points together fill whole vectors of memory.
+        let together = if !self.is_gpu && self.mapping.row.lanes.count() > 1 { frames.len().max(1) } else { 1 };
+        frames.chunks(together).for_each(|frames| self.write_together(&pass.writes, frames));
     }
 
     /// Gives `roots` their values in each frame, with a GPU's loads first so that they overlap. A CPU looks ahead by

@@ -6,14 +6,12 @@ pub(super) mod crossing;
 mod cut;
 mod estimate;
 mod pointwise;
-mod relay;
 mod rows;
 pub(super) mod tiles;
 mod transposes;
 
 use primfuse_dialects::GpuTarget;
 
-pub(super) use self::relay::with_relays;
 use super::facts::Facts;
 use super::footprint::{MAX_ACCESS_BYTES, loaded_registers, vectorized_share};
 use super::job::Job;
@@ -25,7 +23,7 @@ const WARP: i64 = 32;
 /// The usual threads of a block. Several such blocks share a multiprocessor at any register count that kernels reach.
 const BLOCK: i64 = 256;
 /// What the caches move at a time.
-const SECTOR_BYTES: i64 = 32;
+pub(super) const SECTOR_BYTES: i64 = 32;
 /// One full access of a 16-bit dtype. More lanes cost registers once they are widened to 32 bits.
 const MAX_LANES: i64 = 8;
 /// Lanes pay once this share of the bytes moves in full vectors. The rest then goes element by element, as before.

@@ -1,0 +1,117 @@
+//! What a CPU does in place of gathers and masks.
+
+use primfuse_dialects::{Combine, DType, Module, Prim, Reduction, Val};
+
+use crate::harness::{check_on_cpus, launches};
+use crate::{count, neighbourhood, normalize, softmax};
+
+/// The loads and stores that take an index for each lane.
+fn gathers(module: &Module) -> usize {
+    let mut found = 0;
+    for kernel in &module.functions[1..] {
+        kernel.body.walk(&mut |op| {
+            let is_access = matches!(&*op.kind.name(), "kernel.load" | "kernel.store");
+            found += usize::from(is_access && kernel.ty(op.operands[1]).lanes() > 1);
+        });
+    }
+    found
+}
+
+/// The nearest of `x`'s columns for each of `width`, which lie `step` apart.
+fn resized(x: Val, width: i64, step: f64) -> Val {
+    let shape = [x.extent(0), width.into()];
+    let [row, column] = [0, 1].map(|dim| x.builder.iota(&shape, dim, x.device()));
+    x.gather(&[row, (column.to(DType::F32) * step).to(DType::I64)], true)
+}
+
+#[test]
+fn lanes_that_lie_close_together_are_looked_up() {
+    for (width, step) in [(75, 0.49), (37, 1.0), (18, 2.07), (10, 3.7)] {
+        for dtype in [DType::F32, DType::BF16, DType::U8] {
+            let module = check_on_cpus(|i| vec![resized(i.of(dtype, &[5, 37]), width, step)]);
+            assert!(count(&module, "kernel.look_up(") > 0, "{module}");
+        }
+    }
+    let module = check_on_cpus(|i| vec![resized(i.floats(&[5, 400]), 40, 9.9)]);
+    assert_eq!(count(&module, "kernel.look_up("), 0, "{module}");
+}
+
+#[test]
+fn a_look_up_reads_nothing_that_a_guard_hides() {
+    let module = check_on_cpus(|i| {
+        let x = i.floats(&[3, 21]);
+        let margin = x.slice(1, 0, 20, 1).constant(2.0);
+        vec![resized(i.builder.cat(&[margin, x, margin], 1), 100, 0.6)]
+    });
+    assert!(count(&module, "kernel.look_up(") > 0, "{module}");
+}
+
+#[test]
+fn lanes_that_turn_out_far_apart_are_gathered() {
+    let module = check_on_cpus(|i| {
+        let (x, order) = (i.floats(&[6, 200]), i.of(DType::I64, &[50]));
+        let shape = [x.extent(0), order.extent(0)];
+        vec![x.gather(&[i.builder.iota(&shape, 0, x.device()), (order * 49).broadcast(&shape, &[1])], true)]
+    });
+    assert!(count(&module, "kernel.look_up(") > 0 && gathers(&module) > 0, "{module}");
+}
+
+#[test]
+fn short_lines_have_vectors_of_their_own() {
+    for side in [5, 7] {
+        assert_eq!(gathers(&check_on_cpus(|i| vec![neighbourhood(i.floats(&[9, side, side]), [1, 2], 3)])), 0);
+        assert_eq!(gathers(&check_on_cpus(|i| vec![normalize(i.floats(&[20, 4, side]), &[0, 2])])), 0);
+    }
+}
+
+#[test]
+fn short_rows_go_side_by_side() {
+    for width in [2, 3, 5, 8] {
+        let module = check_on_cpus(|i| vec![softmax(i.halves(&[101, width]), 1).to(DType::BF16)]);
+        assert_eq!(count(&module, "prims.exp("), width as usize, "{module}");
+        assert_eq!(gathers(&module), 0, "{module}");
+        check_on_cpus(|i| {
+            let x = i.floats(&[3, 37, width]);
+            i.builder.effect(Prim::WriteBack, &[x, normalize(x, &[2]).scan(Combine::Sum, 2)]);
+            vec![x.reduce(Reduction::ArgMax, &[2])]
+        });
+    }
+}
+
+#[test]
+fn the_last_tile_of_a_transpose_moves_back() {
+    for (rows, width) in [(15, 57), (17, 21), (131, 35)] {
+        let module = check_on_cpus(|i| vec![i.floats(&[2, rows, width]).permute(&[0, 2, 1]) + i.halves(&[rows])]);
+        assert_eq!(gathers(&module), 0, "{module}");
+        check_on_cpus(|i| {
+            let sum = i.floats(&[width, rows]);
+            i.builder.effect(Prim::WriteBack, &[sum, sum + i.floats(&[rows, width]).permute(&[1, 0])]);
+            Vec::new()
+        });
+    }
+}
+
+#[test]
+fn scattered_and_costly_factors_come_from_tables() {
+    for channels in [3, 40] {
+        let module = check_on_cpus(|i| {
+            let (x, weights) = (i.floats(&[33_000 / 20 / channels + 1, 20, channels]), i.floats(&[channels, 27]));
+            let weight = |tap: i64| weights.slice(1, tap, 1, 1).reshape(&[x.extent(2)]);
+            vec![x * weight(2) + x.slice(1, x.extent(1) - 1, x.extent(1), -1) * weight(20).sqrt()]
+        });
+        assert_eq!(
+            gathers(&Module { functions: vec![module.functions[0].clone(), module.functions.last().unwrap().clone()] }),
+            0
+        );
+        assert!(channels == 3 || launches(&module) == 2, "{module}");
+    }
+}
+
+#[test]
+fn a_read_across_a_reduction_is_copied_first() {
+    let module = check_on_cpus(|i| {
+        let across = i.floats(&[1700, 40]).permute(&[1, 0]);
+        vec![(i.floats(&[40, 1700]) * across).reduce(Reduction::Sum, &[1])]
+    });
+    assert_eq!((launches(&module), gathers(&module)), (2, 0), "{module}");
+}
