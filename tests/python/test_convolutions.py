@@ -139,6 +139,14 @@ def test_the_cpu_keeps_its_layout_and_its_bias():
     assert not any(calls.layouts) and all(calls.biases)
 
 
+@pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_cpu_enlarges_images_as_channels_last(stride, grad):
+    args = [torch.randn(shape, requires_grad=grad) for shape in ((2, 8, 48, 48), (8, 16, 4, 4), (16,))]
+    calls = calls_of(PLACES[0], lambda *args: F.conv_transpose2d(*args, stride=stride).tanh(), *args)
+    assert calls.layouts == [stride > 1] * 2 + [False] * 3 * grad and all(calls.biases)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("tf32", [False, True])
 def test_float32_is_channels_last_only_for_the_tensor_cores(tf32):

@@ -41,7 +41,7 @@ impl<'f> Choice<'f> {
             this.definitions = function.definitions();
             this.find_regions();
             this.find_observed(saved);
-            this.keep_those_that_pay();
+            this.keep_those_that_pay(library);
         }
         this
     }
@@ -97,7 +97,7 @@ impl<'f> Choice<'f> {
         }
     }
 
-    fn keep_those_that_pay(&mut self) {
+    fn keep_those_that_pay(&mut self, library: ConvolutionLibrary) {
         let mut positions: Vec<usize> = self.converted.keys().copied().collect();
         positions.sort_unstable();
         let mut regions: FxHashMap<Region, Vec<usize>> = FxHashMap::default();
@@ -106,7 +106,7 @@ impl<'f> Choice<'f> {
         }
         for positions in regions.into_values() {
             let convolutions: Vec<&Convolution> = positions.iter().map(|position| &self.converted[position]).collect();
-            let in_library: f64 = convolutions.iter().map(|convolution| convolution.bytes_converted()).sum();
+            let in_library: f64 = convolutions.iter().map(|convolution| convolution.bytes_converted(library)).sum();
             let as_is = in_library + self.bytes_copied(&convolutions, |ty| ty.layout.clone());
             if self.bytes_copied(&convolutions, |ty| Some(channels_last(&ty.shape))) < as_is {
                 let tensors = convolutions.iter().flat_map(|convolution| convolution.tensors());

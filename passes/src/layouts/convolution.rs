@@ -1,6 +1,6 @@
 //! A call of the library's convolution or of its gradients, and the copies that the library makes around it.
 
-use primfuse_dialects::{Attr, Call, DType, Expr, Function, Layout, Op, OpKind, Sizes, TensorType, Value};
+use primfuse_dialects::{Attr, Call, DType, Device, Expr, Function, Layout, Op, OpKind, Sizes, TensorType, Value};
 
 use crate::ConvolutionLibrary;
 
@@ -9,6 +9,11 @@ const ALIGNMENT: i64 = 16;
 /// With fewer channels or multiplications, cuDNN may keep all of `f32`'s precision for row-major images alone.
 const FEWEST_TF32_CHANNELS: i64 = 32;
 const FEWEST_TF32_MULTIPLICATIONS: f64 = (1 << 28) as f64;
+/// On a CPU, a smaller result does not repay the launches that convert it, and one of fewer channels comes no faster.
+const FEWEST_CPU_ELEMENTS: i64 = 1 << 16;
+const FEWEST_CPU_CHANNELS: i64 = 8;
+/// How many times as long as a generated kernel oneDNN takes to convert an image.
+const CPU_LIBRARY_SLOWNESS: f64 = 2.0;
 
 /// The stride, padding, dilation and output padding: where each lies in the window's arguments, and its idle value.
 const WINDOW_LISTS: [(usize, i64); 4] = [(0, 1), (1, 0), (2, 1), (4, 0)];
@@ -58,6 +63,9 @@ impl<'f> Convolution<'f> {
     /// Whether the library is at least as fast and as accurate on channels-last.
     pub fn suits_channels_last(&self, library: ConvolutionLibrary) -> bool {
         let (weights, sizes) = (self.weights(), &self.function.sizes);
+        if is_one_dnn(library, weights) {
+            return self.enlarges_images();
+        }
         let channels = [0, 1].map(|dim| sizes.hint(&weights.shape[dim]));
         let is_depthwise = self.groups() > 1 && channels[1] == 1;
         let takes_tf32 = || {
@@ -75,17 +83,37 @@ impl<'f> Convolution<'f> {
             && (weights.dtype.is_half() || weights.dtype == DType::F32 && takes_tf32())
     }
 
+    /// Whether it is a forward, transposed and strided convolution of a batch of `f32` images, with one group.
+    fn enlarges_images(&self) -> bool {
+        let (weights, sizes) = (self.weights(), &self.function.sizes);
+        let is_large = |(_, ty): (Value, &TensorType)| sizes.hint(&ty.numel()) >= FEWEST_CPU_ELEMENTS;
+        (self.operands.len(), weights.dtype, weights.rank(), self.groups()) == (2, DType::F32, 4, 1)
+            && self.window()[TRANSPOSED] == Attr::Bool(true)
+            && !self.has_unit_strides()
+            && sizes.hint(&weights.shape[1]) >= FEWEST_CPU_CHANNELS
+            && self.tensors().last().is_some_and(is_large)
+    }
+
+    fn has_unit_strides(&self) -> bool {
+        matches!(&self.window()[0], Attr::List(strides) if strides.iter().all(|size| *size == Attr::Int(Expr::ONE)))
+    }
+
     /// The bytes that the library reads and writes to convert the tensors, as they are laid out now.
-    pub fn bytes_converted(&self) -> f64 {
+    pub fn bytes_converted(&self, library: ConvolutionLibrary) -> f64 {
         let sizes = &self.function.sizes;
+        // oneDNN rearranges the weights from either layout.
+        if is_one_dnn(library, self.weights()) {
+            let images =
+                self.tensors().filter(|(value, ty)| *value != self.operands[1] && !is_channels_last(sizes, ty));
+            return images.map(|(_, ty)| 2.0 * CPU_LIBRARY_SLOWNESS * bytes(sizes, ty)).sum();
+        }
         // One channels-last operand makes PyTorch convert the others. It takes no notice of that in one dimension.
         let decides =
             |(_, ty): (Value, &TensorType)| ty.rank() > 3 && is_channels_last(sizes, ty) && !is_flat(sizes, ty);
         let is_begun = self.tensors().take(self.operands.len()).skip(self.operands.len() - 2).any(decides);
         // The library has kernels that take row-major images as they are, for groups and for a plain matrix product.
-        let is_unit = |size: &Attr| *size == Attr::Int(Expr::ONE);
         let is_product = self.weights().shape[2..].iter().all(|extent| *extent == 1)
-            && matches!(&self.window()[0], Attr::List(strides) if strides.iter().all(is_unit))
+            && self.has_unit_strides()
             && self.window()[TRANSPOSED] == Attr::Bool(false);
         let is_converted = |ty: &TensorType| {
             let is_aligned = sizes.hint(&ty.shape[1]).saturating_mul(ty.dtype.size() as i64) % ALIGNMENT == 0;
@@ -119,6 +147,11 @@ impl<'f> Convolution<'f> {
     fn groups(&self) -> i64 {
         if let Attr::Int(groups) = &self.window()[GROUPS] { self.function.sizes.hint(groups) } else { 1 }
     }
+}
+
+/// Whether the CPU's library gets a tensor of this type.
+pub(super) fn is_one_dnn(library: ConvolutionLibrary, ty: &TensorType) -> bool {
+    ty.device == Device::Cpu && !library.is_simulated
 }
 
 pub(super) fn bytes(sizes: &Sizes, ty: &TensorType) -> f64 {

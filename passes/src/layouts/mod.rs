@@ -10,15 +10,17 @@
 //! only `x`, the weights and `y` need a pass of their own, and not even those if a kernel makes or reads them anyway.
 //!
 //! `convolution` knows the calls, `choice` weighs the two layouts for each region of the program, and `rewrite` applies
-//! the choice. The CPU is left alone: oneDNN is no faster on channels-last, and some of its gradients err more there.
+//! the choice. On a CPU only transposed convolutions with strides convert, and not their gradients. oneDNN's others are
+//! no faster on channels-last, and err up to four times as much there.
 
 mod choice;
 mod convolution;
 mod rewrite;
 
-use primfuse_dialects::{Function, Result};
+use primfuse_dialects::{Function, Result, Value};
 
 use self::choice::Choice;
+use self::convolution::is_one_dnn;
 use crate::ConvolutionLibrary;
 
 /// Gives the operands and results of convolutions the channels-last layout, where that moves fewer bytes.
@@ -34,6 +36,8 @@ pub fn choose_layouts(function: &Function, library: ConvolutionLibrary) -> Resul
 /// A forward graph is asked this of what it saves, so that its backward graph need not convert the same images again.
 pub fn best_saved_channels_last(function: &Function, library: ConvolutionLibrary, saved: &[usize]) -> Vec<usize> {
     let choice = Choice::new(function, library, saved);
-    let is_best = |&position: &usize| function.body.results.get(position).is_some_and(|&own| choice.follows(own));
+    let follows =
+        |&own: &Value| choice.follows(own) && function.ty(own).as_tensor().is_some_and(|ty| !is_one_dnn(library, ty));
+    let is_best = |&position: &usize| function.body.results.get(position).is_some_and(follows);
     saved.iter().copied().filter(is_best).collect()
 }
