@@ -42,7 +42,7 @@ pub(super) fn uniform_condition(condition: &Expr, lanes: Lanes) -> Expr {
     coarser.find(|coarse| !coarse.contains(is_lane)).unwrap_or_else(|| condition.clone())
 }
 
-fn at_lane(expr: &Expr, lanes: Lanes, lane: i64) -> Expr {
+pub(super) fn at_lane(expr: &Expr, lanes: Lanes, lane: i64) -> Expr {
     expr.substitute(&mut |atom| {
         is_lane(atom).then(|| if Counter::Lane.is(atom) { lane % lanes.inner } else { lane / lanes.inner }.into())
     })

@@ -11,6 +11,7 @@ use crate::group::{Access, NodeId};
 /// For each multiprocessor of a GPU, and for a CPU. Smaller tensors stay in the cache, and do not repay a launch.
 const MIN_GPU_BYTES: i64 = 32 << 10;
 const MIN_CPU_BYTES: i64 = 256 << 10;
+const MAX_SHUFFLED_SIDE: i64 = 4;
 
 /// The reads of `job` to copy.
 pub(super) fn relays(job: &Job, facts: &Facts) -> Vec<Hoisted> {
@@ -22,6 +23,10 @@ pub(super) fn relays(job: &Job, facts: &Facts) -> Vec<Hoisted> {
     let min_bytes = if facts.is_gpu() { MIN_GPU_BYTES * facts.multiprocessors() } else { MIN_CPU_BYTES };
     let lane_axis = if job.is_columnwise(facts) { group.parallel } else { group.axes.len() } - 1;
     let Some(leader) = accesses.iter().find(|access| access.strides[lane_axis] == 1) else { return Vec::new() };
+    // A CPU's vector across a few elements of each of several lines is made of as few loads.
+    if !facts.is_gpu() && facts.hint(&group.axes[lane_axis]) <= MAX_SHUFFLED_SIDE {
+        return Vec::new();
+    }
     let moves = group.axes_of_nodes();
     let own_axes = |read: NodeId| {
         let mut axes = Vec::from_iter((0..group.axes.len()).filter(|axis| moves[read] >> axis & 1 == 1));

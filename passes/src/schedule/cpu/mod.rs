@@ -16,6 +16,7 @@ use super::facts::Facts;
 use super::job::Job;
 use super::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
 use super::split::{Chunks, Scratch, split};
+use crate::group::Access;
 
 /// The elements of one block: few enough that threads share out the tensors of a small model evenly.
 const BLOCK_ELEMENTS: i64 = 1 << 13;
@@ -99,13 +100,20 @@ fn short_rows(job: &Job, facts: &Facts, lanes: i64) -> Option<i64> {
     (is_plain && facts.hint(group.parallel_axes().last()?) >= lanes && !job.is_columnwise(facts)).then_some(length)
 }
 
-/// The axes that a vector's lanes run along. Pointwise work walks those that are too short together with the next ones out.
+/// The axes that a vector's lanes run along. Those that are too short are walked together with the next ones out.
 fn lane_axes(job: &Job, facts: &Facts, lanes: i64) -> Range<usize> {
     let (group, axes) = (&job.group, &job.group.axes);
     let end = if group.is_reduction() && has_rows_in_lanes(job, facts, lanes) { group.parallel } else { axes.len() };
-    let is_long_enough =
-        |&first: &usize| group.is_reduction() || facts.hint(&Expr::product(&axes[first..])) >= shortest_line(lanes);
-    (0..end).rev().find(is_long_enough).unwrap_or(0)..end
+    let is_first = |&first: &usize| {
+        let length = facts.hint(&Expr::product(&axes[first..end]));
+        if !group.is_reduction() {
+            return length >= shortest_line(lanes);
+        }
+        let goes_on = |access: &Access| access.strides[first - 1] == access.strides[first] * facts.hint(&axes[first]);
+        let is_ragged = end == group.parallel && length % lanes != 0 && length < UNROLL * lanes;
+        !(is_ragged && first > 0 && job.main_accesses(facts).iter().all(goes_on))
+    };
+    (0..end).rev().find(is_first).unwrap_or(0)..end
 }
 
 /// How many vectors a trip of a reduction's loop takes: `wanted`, unless its formula is long enough to hide its own latency,
@@ -329,21 +337,26 @@ fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
 /// Reductions across memory, and short ones along it: each lane has a row of its own.
 fn columns(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let group = &job.group;
-    let Some((across, outer)) = group.parallel_axes().split_last() else { return rows(job, facts, lanes) };
+    let (outer, inner) = group.parallel_axes().split_at(lane_axes(job, facts, lanes).start);
+    let across = &Expr::product(inner);
     // Wide strips stream better, as far as the registers can hold their state.
     let (strip, unroll) = if job.state_size() == 1 { (2 * UNROLL, UNROLL / 2) } else { (UNROLL, UNROLL) };
     let room = vectors_together(job, strip * unroll);
     let short = short_rows(job, facts, lanes);
     let strip = if short.is_some() { 1 } else { strip.min(room.max(2)) };
     let unroll = (room / strip).max(1);
-    let lanes = (strip * lanes).min((facts.hint(across).max(1) as u64).next_power_of_two() as i64);
+    // A strip costs about as much as if it were one vector wider.
+    let widths = (0..=strip.ilog2()).rev().map(|bit| lanes << bit).filter(|&width| across.as_const() >= Some(width));
+    let cheapest = widths.min_by_key(|&width| facts.hint(&across.ceil_div(width)) * (width + lanes));
+    let covering = (strip * lanes).min((facts.hint(across).max(1) as u64).next_power_of_two() as i64);
+    let lanes = cheapest.filter(|_| may_repeat_points(job)).unwrap_or(covering);
     let vectors = across.ceil_div(lanes);
     let each = BLOCK_ELEMENTS / (lanes * facts.bound(&group.row_length().minimum(BLOCK_ELEMENTS))).max(1);
     let (blocks, row_trips, number) = deal_rows(&(Expr::product(outer) * &vectors), Some(each));
     let moves_back = may_move_back(job, facts, across, lanes);
     let first = number.modulo(&vectors) * lanes;
     let column = if moves_back { first.minimum(across - lanes) } else { first } + Counter::Lane.up_to(lanes);
-    let axes = [number.floor_div(&vectors).unflatten(outer), vec![column.clone()]].concat();
+    let axes = [number.floor_div(&vectors).unflatten(outer), column.unflatten(inner)].concat();
     let row = Point::new(axes, Lanes::line(lanes), (!moves_back).then(|| below(&column, across)));
     let (length, limit) = (job.length_of(&row), group.row_length());
     let at = |position: Expr| Point::in_row(group, &row, &position, row.lanes, []);

@@ -42,7 +42,9 @@ pub(in crate::schedule) fn tables(job: &Job, facts: &Facts, cpu: &CpuTarget) -> 
         (!lanes.is_empty()).then(|| others.chain(lanes.iter().copied()).collect::<Vec<usize>>())
     };
     let size = |axes: &[usize]| facts.hint(&group.count(axes));
-    let fits = |id: NodeId| axes_of(id).is_none_or(|axes| size(&axes) <= MAX_ELEMENTS.min(points / MIN_USES));
+    // What stays the same along a row is evaluated once for it.
+    let evaluations = |id: NodeId| if moves[id] >> group.parallel == 0 { facts.hint(&group.rows()) } else { points };
+    let fits = |id: NodeId| axes_of(id).is_none_or(|axes| size(&axes) <= MAX_ELEMENTS.min(evaluations(id) / MIN_USES));
 
     let dense = Layout::contiguous(&group.axes[along.clone()]).strides;
     let dense: Vec<i64> = dense.iter().map(|stride| facts.hint(stride)).collect();

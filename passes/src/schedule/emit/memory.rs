@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Emitter, Frame};
 use crate::group::{BufferId, Kind, NodeId, Write};
-use crate::schedule::footprint::{Element, Footprint, MAX_ACCESS_BYTES, Run, uniform_condition};
+use crate::schedule::footprint::{Element, Footprint, MAX_ACCESS_BYTES, Run, at_lane, uniform_condition};
 use crate::schedule::mapping::{Counter, Point, is_lane};
 
 #[derive(Clone)]
@@ -44,6 +44,18 @@ impl<'b> Emitter<'_, 'b> {
         Address { index: address.index - &pointer.origin, ..address }
     }
 
+    /// The address of a CPU's read that is the same in all lanes, under the mask of the first, if that is the last to fail.
+    /// Under all their masks it would give a vector, and what it indexes would be gathered.
+    fn uniform_address(&self, pointer: &Pointer, index: &Expr, guard: &[Expr], frame: &Frame) -> Option<Address> {
+        let mask = Some(self.mask(frame)).filter(|mask| !self.is_gpu && !mask.is_empty())?;
+        let of_first = |condition: &Expr| {
+            Some(at_lane(condition, frame.point.lanes, 0)).filter(|first| (first - condition).is_non_negative())
+        };
+        let address = Address::at(frame.point, index, guard, &mask.iter().map(of_first).collect::<Option<Vec<_>>>()?);
+        let is_uniform = !address.guard.iter().chain([&address.index]).any(|expr| self.varies(expr, frame));
+        is_uniform.then(|| Address { index: address.index - &pointer.origin, ..address })
+    }
+
     /// Evaluates read nodes in every frame. Reads of one buffer share their loads.
     pub(super) fn read(&self, nodes: &[NodeId], frames: &mut [Frame<'_, 'b>]) {
         let mut by_buffer: IndexMap<BufferId, Vec<(NodeId, usize, Address)>> = IndexMap::new();
@@ -60,6 +72,8 @@ impl<'b> Emitter<'_, 'b> {
                     && self.job.may_read_unmasked(*buffer, index, guard, frame.point);
                 let address = if is_safe {
                     Address::at(frame.point, index, guard, &[])
+                } else if let Some(address) = self.uniform_address(&self.pointers[buffer], index, guard, frame) {
+                    address
                 } else {
                     self.address(&self.pointers[buffer], index, guard, frame)
                 };

@@ -12,10 +12,13 @@ use crate::schedule::mapping::{Counter, is_lane};
 
 /// Shorter gathers cost less than finding their ends.
 const MIN_LANES: usize = 5;
-/// The lanes that a gather loads in the time that one more vector takes to be loaded and looked into.
-const LANES_A_VECTOR: usize = 4;
 /// The sampled points, in sevenths of each loop.
 const SAMPLES: [i64; 3] = [0, 3, 5];
+
+/// How many vectors of `width` lanes can be loaded and looked into in the time of one gather.
+fn most_vectors(width: usize) -> usize {
+    width / 2 - 2
+}
 
 impl<'b> Emitter<'_, 'b> {
     /// The load of `address` by look-ups, or by `gather` where its lanes turn out to be far apart.
@@ -30,7 +33,7 @@ impl<'b> Emitter<'_, 'b> {
         (lanes >= MIN_LANES && width >= 8 && dtype.size() <= 4).then_some(())?;
         let (base, offsets) = self.split_by_lanes(&address.index, frame);
         let vectors = self.sampled_span(&offsets, frame, width)? / width + 1;
-        (vectors <= width / LANES_A_VECTOR).then_some(())?;
+        (vectors <= most_vectors(width)).then_some(())?;
 
         let offsets = self.lane_index(&offsets, frame).splat(lanes);
         let (by_lane, for_all): (Vec<Expr>, Vec<Expr>) =
@@ -83,7 +86,7 @@ impl<'b> Emitter<'_, 'b> {
         let (moves, all_axes) = (self.group.axes_of_nodes(), self.group.axes.len() as u32);
         let from_memory = |id: NodeId, extent: &Expr, lane: i64| {
             let last = self.facts.hint(extent) - 1;
-            let may_rise = moves[id].count_ones() < all_axes && last >= (width * width / LANES_A_VECTOR) as i64;
+            let may_rise = moves[id].count_ones() < all_axes && last >= (width * most_vectors(width)) as i64;
             if may_rise { 2 * lane } else { lane % 2 * last }
         };
         let mut offset = |sevenths: i64, lane: i64| {
