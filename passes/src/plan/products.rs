@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::{buffer, is_row_major, lifetimes};
 
-/// With fewer terms or columns, the runtime's wide tiles lose to PyTorch's library on any CPU.
+/// With fewer terms or columns, the runtime's wide tiles lose to PyTorch's library.
 pub(crate) const MIN_CPU_SIDE: i64 = 64;
 
 /// Replaces each call of `aten.mm` or `aten.bmm` with an allocation and a [`Step::Product`].

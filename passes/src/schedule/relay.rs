@@ -11,6 +11,7 @@ use crate::group::{Access, NodeId};
 /// For each multiprocessor of a GPU, and for a CPU. Smaller tensors stay in the cache, and do not repay a launch.
 const MIN_GPU_BYTES: i64 = 32 << 10;
 const MIN_CPU_BYTES: i64 = 256 << 10;
+/// Along an axis this short, a CPU makes a vector of as few loads, and needs no copy.
 const MAX_SHUFFLED_SIDE: i64 = 4;
 
 /// The reads of `job` to copy.
@@ -23,7 +24,6 @@ pub(super) fn relays(job: &Job, facts: &Facts) -> Vec<Hoisted> {
     let min_bytes = if facts.is_gpu() { MIN_GPU_BYTES * facts.multiprocessors() } else { MIN_CPU_BYTES };
     let lane_axis = if job.is_columnwise(facts) { group.parallel } else { group.axes.len() } - 1;
     let Some(leader) = accesses.iter().find(|access| access.strides[lane_axis] == 1) else { return Vec::new() };
-    // A CPU's vector across a few elements of each of several lines is made of as few loads.
     if !facts.is_gpu() && facts.hint(&group.axes[lane_axis]) <= MAX_SHUFFLED_SIDE {
         return Vec::new();
     }

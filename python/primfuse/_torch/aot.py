@@ -173,7 +173,7 @@ def inputs_updated_afterwards(role: str) -> list[int]:
 def without_wrapper(
     outer: fx.GraphModule, input_types: Sequence[type], inner: fx.GraphModule, run: Callable[[list[Any]], Any]
 ) -> Callable[..., Any] | None:
-    """What can stand in for AOTAutograd's wrapper around `run`, the code of the inference graph that it is handing over.
+    """What can stand in for AOTAutograd's wrapper around `run`, the code of the inference graph that it hands over.
 
     `inner` is that graph, and `outer` Dynamo's. The wrapper costs more than a small kernel does.
     """

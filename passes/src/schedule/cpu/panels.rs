@@ -7,7 +7,7 @@
 
 use primfuse_dialects::{CpuTarget, DType, Expr, Layout};
 
-use super::deal_rows;
+use super::loops::deal_rows;
 use crate::PANEL;
 use crate::group::{Access, Copier, Group, Kind, Product};
 use crate::schedule::facts::Facts;

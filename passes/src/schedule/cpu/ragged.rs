@@ -2,7 +2,8 @@
 
 use primfuse_dialects::Expr;
 
-use super::{MAX_CACHED_LENGTH, ROW_CHUNK, UNROLL, shortest_line, vectors_together};
+use super::lanes::{UNROLL, shortest_line, vectors_together};
+use super::{MAX_CACHED_LENGTH, ROW_CHUNK};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Point, Sweep, below};

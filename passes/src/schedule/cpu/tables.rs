@@ -6,7 +6,7 @@
 use indexmap::IndexMap;
 use primfuse_dialects::{CpuTarget, Expr, Layout};
 
-use super::{lane_axes, vector_lanes};
+use super::lanes::{lane_axes, vector_lanes};
 use crate::group::{Group, Kind, NodeId};
 use crate::schedule::facts::Facts;
 use crate::schedule::hoist::Hoisted;

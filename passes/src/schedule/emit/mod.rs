@@ -19,11 +19,13 @@ mod index;
 mod memory;
 mod near;
 mod nest;
+mod reads;
 mod reducers;
 mod skips;
 mod staging;
 mod team;
 mod tiles;
+mod writes;
 
 use std::cell::RefCell;
 

@@ -1,0 +1,97 @@
+//! Mappings for reductions and scans.
+
+use primfuse_dialects::Expr;
+
+use super::lanes::{UNROLL, lane_axes, short_rows, vectors_together};
+use super::loops::{BLOCK_ELEMENTS, deal_rows, line_sweeps, may_move_back, may_repeat_points};
+use super::{MAX_CACHED_LENGTH, prefetch, ragged};
+use crate::schedule::facts::Facts;
+use crate::schedule::job::Job;
+use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
+
+/// Rows of up to this many vectors stay in registers.
+const MAX_HELD_VECTORS: i64 = 4;
+
+/// Reductions along memory.
+pub(super) fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
+    let group = &job.group;
+    let limit = group.row_length();
+    let (blocks, row_trips, number) = match job.bins() {
+        Some(bins) => {
+            let each = group.rows().ceil_div(bins);
+            let first = Counter::Block.up_to(bins) * &each;
+            (bins.into(), (group.rows() - &first).minimum(&each).maximum(0), first + Counter::Row.up_to(each))
+        }
+        None => deal_rows(&group.rows(), Some(BLOCK_ELEMENTS / facts.bound(&limit.minimum(BLOCK_ELEMENTS)).max(1))),
+    };
+    let row = Point::new(number.unflatten(group.parallel_axes()), Lanes::line(1), []);
+    let length = job.length_of(&row);
+    let at = |position: &Expr, mask: Option<Expr>| Point::in_row(group, &row, position, Lanes::line(lanes), mask);
+    let sweeps = match length.as_const().filter(|&length| length <= MAX_HELD_VECTORS * lanes) {
+        None if ragged::has_ragged_lines(job, facts, lanes) => ragged::line_by_line(job, &row, lanes),
+        Some(known) => {
+            let positions = (0..known).step_by(lanes as usize).map(|first| Counter::Lane.up_to(lanes) + first);
+            vec![Sweep::once(positions.map(|position| at(&position, Some(below(&position, &length)))).collect())]
+        }
+        // Many sums hide each other's latency, and leave no registers for more loads.
+        None => line_sweeps(
+            &length,
+            &limit,
+            lanes,
+            if !group.has_dots() {
+                vectors_together(job, UNROLL)
+            } else if job.state_size() > UNROLL {
+                1
+            } else {
+                UNROLL
+            },
+            at,
+        ),
+    };
+    let row_cache = facts.at_most(&limit, MAX_CACHED_LENGTH).then(|| facts.bound(&limit));
+    Mapping {
+        row_trips: Some(row_trips),
+        row_cache,
+        prefetches: if row_cache.is_some() { prefetch::rows(job, facts) } else { prefetch::streams(job, facts) },
+        row,
+        bin: Counter::Block.up_to(&blocks),
+        ..Mapping::new(blocks, 1, sweeps)
+    }
+}
+
+/// Reductions across memory, and short ones along it: each lane has a row of its own.
+pub(super) fn columns(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
+    let group = &job.group;
+    let (outer, inner) = group.parallel_axes().split_at(lane_axes(job, facts, lanes).start);
+    let across = &Expr::product(inner);
+    // Wide strips stream better, as far as the registers can hold their state.
+    let (strip, unroll) = if job.state_size() == 1 { (2 * UNROLL, UNROLL / 2) } else { (UNROLL, UNROLL) };
+    let room = vectors_together(job, strip * unroll);
+    let short = short_rows(job, facts, lanes);
+    let strip = if short.is_some() { 1 } else { strip.min(room.max(2)) };
+    let unroll = (room / strip).max(1);
+    // A strip costs about as much as if it were one vector wider.
+    let widths = (0..=strip.ilog2()).rev().map(|bit| lanes << bit).filter(|&width| across.as_const() >= Some(width));
+    let cheapest = widths.min_by_key(|&width| facts.hint(&across.ceil_div(width)) * (width + lanes));
+    let covering = (strip * lanes).min((facts.hint(across).max(1) as u64).next_power_of_two() as i64);
+    let lanes = cheapest.filter(|_| may_repeat_points(job)).unwrap_or(covering);
+    let vectors = across.ceil_div(lanes);
+    let each = BLOCK_ELEMENTS / (lanes * facts.bound(&group.row_length().minimum(BLOCK_ELEMENTS))).max(1);
+    let (blocks, row_trips, number) = deal_rows(&(Expr::product(outer) * &vectors), Some(each));
+    let moves_back = may_move_back(job, facts, across, lanes);
+    let first = number.modulo(&vectors) * lanes;
+    let column = if moves_back { first.minimum(across - lanes) } else { first } + Counter::Lane.up_to(lanes);
+    let axes = [number.floor_div(&vectors).unflatten(outer), column.unflatten(inner)].concat();
+    let row = Point::new(axes, Lanes::line(lanes), (!moves_back).then(|| below(&column, across)));
+    let (length, limit) = (job.length_of(&row), group.row_length());
+    let at = |position: Expr| Point::in_row(group, &row, &position, row.lanes, []);
+    if let Some(length) = short {
+        let sweeps = vec![Sweep::once((0..length).map(|position| at(position.into())).collect())];
+        return Mapping { row_trips: Some(row_trips), row, ..Mapping::new(blocks, 1, sweeps) };
+    }
+    let (trips, first) = (length.floor_div(unroll), Counter::Trip.up_to(limit.floor_div(unroll).maximum(1)) * unroll);
+    let rest = Sweep::repeated(length.modulo(unroll), vec![at(&trips * unroll + Counter::Trip.up_to(unroll))]);
+    let sweeps = vec![Sweep::repeated(trips, (0..unroll).map(|step| at(&first + step)).collect()), rest];
+    let prefetches = prefetch::columns(job, facts);
+    Mapping { row_trips: Some(row_trips), row, prefetches, ..Mapping::new(blocks, 1, sweeps) }
+}
