@@ -49,6 +49,18 @@ def test_a_result_and_its_view_share_a_version(compile, device, name):
     loss.backward()
 
 
+@scenario(raises="modified by an inplace operation")
+def test_an_updated_input_gets_a_new_version(compile, device):
+    def update(x):
+        x[1] += 1
+
+    x, compiled = torch.randn(3, 4, device=device), compile(update)
+    compiled(x)
+    loss = (x * torch.ones((), device=device, requires_grad=True)).sum()
+    compiled(x)
+    loss.backward()
+
+
 @scenario
 def test_a_detached_result_takes_no_gradient(compile, device):
     x = torch.randn(4, device=device, requires_grad=True)

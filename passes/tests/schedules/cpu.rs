@@ -79,6 +79,32 @@ fn short_rows_go_side_by_side() {
 }
 
 #[test]
+fn an_index_that_all_lanes_share_takes_no_gather() {
+    for width in [7, 37, 96, 197] {
+        let module = check_on_cpus(|i| {
+            let (table, bags) = (i.floats(&[6, width]), i.of(DType::I64, &[9, 40]));
+            let shape = [bags.extent(0), bags.extent(1), table.extent(1)];
+            let places = [bags.broadcast(&shape, &[0, 1]), i.builder.iota(&shape, 2, table.device())];
+            vec![table.gather(&places, true).reduce(Reduction::Sum, &[1])]
+        });
+        assert_eq!(gathers(&module), 0, "{module}");
+    }
+}
+
+#[test]
+fn short_dense_axes_share_a_strip_of_columns() {
+    for width in [3, 7, 21] {
+        let module = check_on_cpus(|i| {
+            let x = i.floats(&[40, 19, width]);
+            let scale = i.floats(&[19]).broadcast(&[x.extent(1), x.extent(2)], &[0]);
+            vec![x.reduce(Reduction::Sum, &[0]) * scale]
+        });
+        assert!(!module.to_string().contains(&format!("vector<{width}x")), "{module}");
+        assert!(module.to_string().contains("vector<64xf32>") || width == 3, "{module}");
+    }
+}
+
+#[test]
 fn the_last_tile_of_a_transpose_moves_back() {
     for (rows, width) in [(15, 57), (17, 21), (131, 35)] {
         let module = check_on_cpus(|i| vec![i.floats(&[2, rows, width]).permute(&[0, 2, 1]) + i.halves(&[rows])]);
