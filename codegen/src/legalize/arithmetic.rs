@@ -41,6 +41,16 @@ pub(super) fn convert(x: Val, dtype: DType, converts_bf16: bool) -> Val {
     }
 }
 
+/// `Min` or `Max` of floats. A comparison and a select are one instruction on x86, which gives its second operand for a NaN.
+/// So a NaN goes into that operand first: LLVM would merge a select afterwards with the other, and lose the instruction.
+pub(super) fn extreme<'b>(op: ScalarOp, x: Val<'b>, other: Operand<'b>) -> Val<'b> {
+    let with = |y: Val<'b>| if op == ScalarOp::Min { x.lt(y) } else { x.gt(y) }.select(x, y);
+    match other.constant {
+        Some(_) => x.is_nan().select(x, with(other.val)),
+        None => with(x.is_nan().select(x, other.val)),
+    }
+}
+
 /// Rounds to nearest even in integers, because x86's instruction for this flushes subnormals.
 fn round_to_bf16(x: Val) -> Val {
     const QUIET_NAN: i64 = 0x7fc0_0000;
