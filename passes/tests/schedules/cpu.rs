@@ -65,6 +65,19 @@ fn short_lines_have_vectors_of_their_own() {
 }
 
 #[test]
+fn a_rolled_line_of_short_pixels_has_parts() {
+    for (width, shift) in [(150, 3), (45, 32), (16, 15)] {
+        let module = check_on_cpus(|i| {
+            let x = i.floats(&[4, width, 3]);
+            let shape = x.shape();
+            let [row, column, channel] = [0, 1, 2].map(|dim| i.builder.iota(&shape, dim, x.device()));
+            vec![x.gather(&[row, (column + shift) % &shape[1], channel], true).exp()]
+        });
+        assert_eq!(gathers(&module), 0, "{module}");
+    }
+}
+
+#[test]
 fn short_rows_go_side_by_side() {
     for width in [2, 3, 5, 8] {
         let module = check_on_cpus(|i| vec![softmax(i.halves(&[101, width]), 1).to(DType::BF16)]);

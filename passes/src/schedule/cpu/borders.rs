@@ -17,19 +17,23 @@ const MAX_COPIES: usize = 9;
 const FEW_COPIES: usize = 3;
 const MAX_NODES: usize = 600;
 
-/// Sweeps over the group's last axis, of `length` elements. The last vector moves back to end with it, if it `may_overlap`.
+/// Sweeps over `length` elements of the group's axes from `first_axis` on, along which the borders lie.
+/// The last vector moves back to end with them, if it `may_overlap`.
 pub(super) fn apart(
     group: &Group,
+    first_axis: usize,
     length: i64,
     lanes: i64,
     may_overlap: bool,
     at: impl Fn(&Expr, Option<Expr>) -> Point,
 ) -> Option<Vec<Sweep>> {
+    let step = Expr::product(&group.axes[first_axis + 1..]).as_const().filter(|&step| step > 0)?;
     let mut borders = BTreeSet::new();
-    find_borders(&Vec::from_iter(conditions(group)), group.axes.len() - 1, 0..length, &mut borders)?;
+    find_borders(&Vec::from_iter(conditions(group)), first_axis, 0..length / step, &mut borders)?;
     (!borders.is_empty()).then_some(())?;
     // Counted in vectors, a part ends at both sides of one that a border cuts.
-    let ends = borders.iter().chain([&0, &length]).flat_map(|border| [border / lanes, (border + lanes - 1) / lanes]);
+    let ends = borders.iter().map(|border| border * step).chain([0, length]);
+    let ends = ends.flat_map(|border| [border / lanes, (border + lanes - 1) / lanes]);
     let ends = Vec::from_iter(ends.collect::<BTreeSet<i64>>());
     (ends.len() - 1 <= (MAX_NODES / group.nodes.len()).clamp(FEW_COPIES, MAX_COPIES)).then_some(())?;
 

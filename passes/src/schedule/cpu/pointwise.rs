@@ -39,9 +39,9 @@ pub(super) fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let at = |position: &Expr, mask: Option<Expr>| {
         Point::new([line.clone(), (&start + position).unflatten(inner)].concat(), Lanes::line(lanes), mask)
     };
-    let parts = own.as_const().filter(|_| inner.len() == 1);
+    let parts = own.as_const().filter(|_| !inner.is_empty());
     let sweeps = parts
-        .and_then(|length| borders::apart(&job.group, length, lanes, may_repeat_points(job), at))
+        .and_then(|length| borders::apart(&job.group, outer.len(), length, lanes, may_repeat_points(job), at))
         .unwrap_or_else(|| {
             let is_ragged = length.alignment(lanes) < lanes;
             if is_ragged && may_move_back(job, facts, &length, lanes) {
