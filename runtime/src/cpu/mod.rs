@@ -3,6 +3,7 @@
 mod imports;
 mod loader;
 mod region;
+mod shares;
 
 pub use loader::NativeCode;
 pub(crate) use region::{Job, run_jobs};

@@ -1,19 +1,17 @@
 //! One parallel region over the blocks of all of a launch's members.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicI64, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use primfuse_dialects::{Fault, Location};
 
 use super::NativeCode;
+use super::shares::Shares;
 use crate::{Error, Host, Result};
 
 /// A few blocks, or members of one block each, are not worth waking threads for until they touch this many elements.
 const MIN_PARALLEL_ELEMENTS: i64 = 1 << 16;
 const MAX_SERIAL_BLOCKS: i64 = 4;
-
-/// More claims balance uneven blocks and busy cores better; fewer keep each thread on consecutive memory.
-const CLAIMS_PER_WORKER: i64 = 8;
 
 /// One member of a launch.
 pub(crate) struct Job<'a> {
@@ -53,18 +51,9 @@ unsafe fn share_out(host: &mut impl Host, jobs: &[Job], words: &[u64], elements:
     if workers <= 1 {
         return run(0..total);
     }
-    let claim = (total / (workers * CLAIMS_PER_WORKER)).max(1);
-    let (next, faults) = (AtomicI64::new(0), AtomicU32::new(0));
+    let (shares, faults) = (Shares::new(total, workers), AtomicU32::new(0));
     host.parallel(workers as usize, &|| {
-        let mut own_faults = 0;
-        loop {
-            let start = next.fetch_add(claim, Ordering::Relaxed);
-            if start >= total {
-                break;
-            }
-            own_faults |= run(start..total.min(start + claim));
-        }
-        faults.fetch_or(own_faults, Ordering::Relaxed);
+        faults.fetch_or(shares.claims().fold(0, |faults, claim| faults | run(claim)), Ordering::Relaxed);
     });
     faults.into_inner()
 }
