@@ -1,5 +1,6 @@
 """`flex_attention` is generated, forward and backward, whatever its functions do."""
 
+import functools
 import math
 import re
 
@@ -9,7 +10,7 @@ import torch.nn.attention.flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
 import primfuse
-from flex_cases import Case
+from flex_cases import Case, row_major_gradients
 from harness import PLACES, check
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -71,9 +72,6 @@ CASES = {
     "one_query": Case(soft_cap, lengths=(1, 70), heads=(4, 1)),
     "bias": Case(lambda s, b, h, m, n, bias: s + bias[h, m, n], causal, learned((2, 37, 70), dtype=BF16)),
     "relative_bias": Case(lambda s, b, h, m, n, t: s + t[m - n + 69] + t[n - m], window, learned((106,)), dtype=F32),
-    "slopes": Case(
-        lambda s, b, h, m, n, t, c: s * (c + t[0]) + t[h] * (m - n) / 50, causal, learned((2,), ()), dtype=F32
-    ),
     "bucketed_bias": Case(lambda s, b, h, m, n, t: s + (2 * t)[((m - n).abs() / 10).long()], None, learned((8,))),
     "gated": Case(lambda s, b, h, m, n: torch.sigmoid(s) * s / (1 + s * s).sqrt() + torch.where(m > n, s, 0.1)),
     "scores_ignored": Case(lambda s, b, h, m, n: (m - n) / 30, trains=False),
@@ -91,6 +89,21 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_results_and_gradients(place, name):
     CASES[name].check(place)
+
+
+def test_gradients_of_slopes_and_of_a_scalar(place):
+    """Each is one sum that cancels, whose error is any multiple of eager's by chance. So many are judged together."""
+
+    def for_each_draw(attend):
+        return lambda q, k, v, *draws: torch.stack([attend(q, k, v, *own) for own in zip(*draws, strict=True)])
+
+    def sloped(s, _b, h, m, n, slopes, scale):
+        return s * (scale + slopes[0]) + slopes[h] * (m - n) / 50
+
+    case = Case(sloped, causal, learned((24, 2), (24,)), dtype=F32)
+    compiled = functools.partial(place.compile(case.flex), case.block_mask(place.device, ()))
+    eager = row_major_gradients(for_each_draw(case.written_out))
+    check(place, eager, *case.arguments(), compiled=for_each_draw(compiled))
 
 
 def test_a_gradient_of_vectors_for_each_score_goes_through_the_library(place):
