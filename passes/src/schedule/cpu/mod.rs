@@ -28,7 +28,7 @@ const ROW_CHUNK: i64 = 1 << 15;
 const MAX_CACHED_LENGTH: i64 = 1 << 17;
 /// With this many rows, there is no need to split them to keep the threads busy.
 const MANY_ROWS: i64 = 32;
-/// Short enough that a running sum down a column stays accurate.
+/// The rows of one chunk of a split column.
 const COLUMN_CHUNK: i64 = 256;
 
 /// Whether a reduction's rows are too long to stay in the cache, or too few to keep the threads busy.

@@ -16,6 +16,7 @@
 mod bins;
 mod detours;
 mod index;
+mod loops;
 mod memory;
 mod near;
 mod nest;
@@ -139,6 +140,21 @@ impl<'b> Progress<'b> {
     fn values(&mut self) -> impl Iterator<Item = &mut Val<'b>> {
         self.accumulators.iter_mut().flatten().chain(self.scans.iter_mut().map(|(_, _, carry)| carry))
     }
+
+    fn carried(&mut self) -> Vec<Val<'b>> {
+        self.values().map(|value| *value).collect()
+    }
+
+    fn resume(&mut self, carried: &[Val<'b>]) {
+        self.values().zip(carried).for_each(|(value, carried)| *value = *carried);
+    }
+
+    /// What is carried after `step`, which goes on from `carried`.
+    fn advanced(&mut self, carried: &[Val<'b>], step: impl FnOnce(&mut Self)) -> Vec<Val<'b>> {
+        self.resume(carried);
+        step(self);
+        self.carried()
+    }
 }
 
 impl<'a, 'b> Emitter<'a, 'b> {
@@ -183,26 +199,6 @@ impl<'a, 'b> Emitter<'a, 'b> {
     /// Has the ops that follow point at the user's line for `node`.
     fn attribute_to(&self, node: NodeId) {
         self.builder.set_location(self.sites.locate(self.group.nodes[node].site));
-    }
-
-    /// Emits a loop counted by `counter`, and returns what its last trip yields.
-    fn repeat(
-        &self,
-        counter: Counter,
-        trips: &Expr,
-        initial: Vec<Val<'b>>,
-        body: impl FnOnce(&[Val<'b>]) -> Vec<Val<'b>>,
-    ) -> Vec<Val<'b>> {
-        if (trips - 1).is_negative() {
-            return initial;
-        }
-        let operands = [vec![self.scalar_index(trips)], initial].concat();
-        let types: Vec<Type> = operands.iter().map(|operand| operand.ty()).collect();
-        let region = self.builder.region(types.clone(), |params| {
-            self.counters.borrow_mut()[counter as usize] = Some(params[0]);
-            body(&params[1..])
-        });
-        self.builder.op_with(KernelOp::For, &operands, types[1..].to_vec(), vec![region])
     }
 
     fn only_if(&self, conditions: &[Expr], body: impl FnOnce()) {
@@ -269,17 +265,11 @@ impl<'a, 'b> Emitter<'a, 'b> {
                 self.advance(pass, frames, &mut progress);
                 continue;
             };
-            let initial = progress.values().map(|value| *value).collect();
-            let last = self.repeat(Counter::Trip, trips, initial, |carried| {
-                progress.values().zip(carried).for_each(|(value, carried)| *value = *carried);
+            self.sweep(trips, pass, &mut progress, |progress| {
                 self.prefetch(level, frames);
                 let mut frames = frames.clone();
-                self.with_row_caches(level, &mut frames, |frames| {
-                    self.advance_unless_zero(pass, frames, &mut progress)
-                });
-                progress.values().map(|value| *value).collect()
+                self.with_row_caches(level, &mut frames, |frames| self.advance_unless_zero(pass, frames, progress));
             });
-            progress.values().zip(last).for_each(|(value, last)| *value = last);
         }
         let reducers: Vec<Reducer> = pass.accumulators.iter().map(|accumulator| accumulator.reducer).collect();
         for (accumulator, total) in pass.accumulators.iter().zip(self.join_row(&reducers, progress.accumulators)) {

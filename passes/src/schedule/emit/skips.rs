@@ -38,12 +38,12 @@ impl<'a, 'b> Emitter<'a, 'b> {
         let Some(is_shown) = conditions.and_then(|conditions| self.any_holds(&conditions, frames)) else {
             return self.advance(pass, frames, progress);
         };
-        let before = progress.values().map(|value| *value).collect();
+        let before = progress.carried();
         let after = self.only_where(is_shown, before, || {
             self.advance(pass, frames, progress);
-            progress.values().map(|value| *value).collect()
+            progress.carried()
         });
-        progress.values().zip(after).for_each(|(value, after)| *value = after);
+        progress.resume(&after);
     }
 
     /// Whether `pass` does nothing but sum products, on a CPU.
