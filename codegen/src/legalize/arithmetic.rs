@@ -1,18 +1,26 @@
 //! Division, shifts and conversions, in terms of instructions that are defined on what they are given.
 
-use primfuse_dialects::{DType, ScalarOp, Val};
+use primfuse_dialects::{DType, KernelOp, ScalarOp, Val};
 
 use super::Operand;
 
 /// Integer `div` or `rem`, with the divisors that trap replaced by 1.
-pub(super) fn divide<'b>(op: ScalarOp, x: Val<'b>, divisor: Operand<'b>) -> Val<'b> {
+pub(super) fn divide<'b>(op: ScalarOp, x: Val<'b>, divisor: Operand<'b>, on_gpu: bool) -> Val<'b> {
     let (builder, y) = (x.builder, divisor.val);
     if divisor.constant.is_some_and(|constant| !matches!(constant.as_i64(), 0 | -1)) {
         return builder.map(op, &[x, y]);
     }
     let negates = if x.dtype().is_unsigned() { y.eq(0).constant(false) } else { y.eq(-1) };
-    let result = builder.map(op, &[x, y.replace_where(y.eq(0) | negates, 1)]);
+    let safe = y.replace_where(y.eq(0) | negates, 1);
+    let result = if on_gpu { builder.map(op, &[x, safe]) } else { lane_by_lane(op, x, safe) };
     if op == ScalarOp::Rem { result } else { result.replace_where(negates, -x).replace_where(y.eq(0), 0) }
+}
+
+/// No CPU divides vectors of integers. Left to split one for AVX-512, LLVM 22 can take the wrong lanes of a shuffle.
+fn lane_by_lane<'b>(op: ScalarOp, x: Val<'b>, y: Val<'b>) -> Val<'b> {
+    let lanes = Vec::from_iter(0..x.lanes());
+    let results = Vec::from_iter(lanes.iter().map(|&lane| x.builder.map(op, &[x.pick([lane]), y.pick([lane])])));
+    x.builder.op(KernelOp::Pick { lanes }, &results, x.ty())
 }
 
 /// `shl` or `shr`, with the count brought into range.

@@ -133,7 +133,7 @@ impl<'b> Legalizer<'b> {
         let Shortcuts { exp2, reciprocal } = self.shortcuts();
         Some(match op {
             Convert => self.convert(last, dtype),
-            Div | Rem if dtype.is_int() => arithmetic::divide(op, x, last),
+            Div | Rem if dtype.is_int() => arithmetic::divide(op, x, last, self.on_gpu),
             Shl | Shr => arithmetic::shift(op, x, last),
             Div if approx => x * self.cheap_reciprocal(last)?,
             Div if self.on_gpu => quotients::by_shared_divisor(x, last.splat_of?)?,
