@@ -164,9 +164,6 @@ unsafe impl Host for DefaultHost<'_> {
     }
 
     fn parallel(&mut self, workers: usize, work: &(dyn Fn() + Sync)) {
-        rayon::in_place_scope(|scope| {
-            (1..workers).for_each(|_| scope.spawn(|_| work()));
-            work();
-        });
+        crate::cpu::parallel(workers, work);
     }
 }

@@ -15,9 +15,6 @@ use crate::{DefaultHost, Dims, Error, Geometry, Host, Kernel, Refusal, Result};
 /// What GPU kernels assume of every input and output, in bytes.
 const KERNEL_ALIGNMENT: usize = 16;
 
-/// A program with less scratch memory and fewer steps than these is over before another thread could take it up.
-const MIN_POOLED_BYTES: usize = 64 << 10;
-const MIN_POOLED_STEPS: usize = 32;
 /// Fewer launches cost no more than a graph does.
 const MIN_REPLAYED_LAUNCHES: usize = 8;
 
@@ -83,14 +80,7 @@ impl<'p> PreparedCall<'p> {
     /// primary context.
     pub unsafe fn run(&self, inputs: &[u64], outputs: &[u64], stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        let walk = |stream| unsafe { self.walk(&mut DefaultHost::default(), inputs, outputs, stream) };
-        let call = || match self.program.device() {
-            // Threads inside the pool spin between steps, where one outside it would sleep at each.
-            Device::Cpu if self.is_long() => rayon::scope(|_| walk(Stream::DEFAULT)),
-            _ => walk(stream),
-        };
-        // SAFETY: the caller vouches for the stream.
-        unsafe { self.in_turn(stream, call) }
+        unsafe { self.in_turn(stream, || self.walk(&mut DefaultHost::default(), inputs, outputs, stream)) }
     }
 
     /// As [`run`](Self::run), with the threads or the current stream of another framework.
@@ -200,10 +190,6 @@ impl<'p> PreparedCall<'p> {
         }
         let mut outputs = outputs.iter().zip(&self.outputs).enumerate();
         outputs.try_for_each(|(at, (&address, output))| check(address, output.dtype, &|| format!("output {at}")))
-    }
-
-    fn is_long(&self) -> bool {
-        self.scratch_bytes() >= MIN_POOLED_BYTES || self.plan.steps.len() >= MIN_POOLED_STEPS
     }
 
     fn scratch_bytes(&self) -> usize {

@@ -45,8 +45,7 @@ impl<'a> HostSlice<'a> {
 
 /// A saved program, ready to run on one device. Any number of threads may call it at once.
 ///
-/// If it has [state](SavedProgram::state), each call advances that, and calls take turns. Give each of
-/// rayon's tasks a [fork](Self::fork) then: a thread that waits inside a call may take up another of those tasks.
+/// If it has [state](SavedProgram::state), each call advances that, and calls take turns.
 pub struct LoadedProgram {
     pub(super) state: Option<State>,
     pub(super) shared: Arc<Shared>,
