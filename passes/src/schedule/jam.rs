@@ -23,12 +23,21 @@ pub(super) fn with_register_tiles(job: &Job, facts: &Facts) -> Option<Job> {
     // Where lanes run across the weights' rows, each sum takes several vectors.
     let room = (MAX_SUMS / (product.dots.len() as i64 * if across_memory || in_pairs { 2 } else { 1 })).max(1) as u64;
     let rows = facts.hint(&few).max(1) as u64;
-    if rows == 1 && !in_pairs {
+    // A CPU's core gets more from memory by two streams than by one, if they are too far apart to share a page.
+    let in_halves = rows == 1 && !in_pairs;
+    if in_halves && !(is_one_stream(job, &product, facts) && facts.divides(2, &many)) {
         return None;
     }
     // Equal tiles waste the least on repeats of the last row.
     let width = rows.div_ceil(rows.div_ceil(room)) as i64;
-    let height = if across_memory { 1 } else { (room as i64 / width).clamp(1, MAX_WIDE_ROWS) };
+    let tallest = if in_halves {
+        2
+    } else if across_memory {
+        1
+    } else {
+        MAX_WIDE_ROWS
+    };
+    let height = (room as i64 / width).clamp(1, tallest);
 
     // The tiles that share their weights follow each other, unless the lanes are to run across the weights.
     let mut axes = [group.count(&product.batch), many.ceil_div(height), few.ceil_div(width)];
@@ -41,9 +50,10 @@ pub(super) fn with_register_tiles(job: &Job, facts: &Facts) -> Option<Job> {
     let along: Vec<Expr> = own.collect();
     for (down, across) in (0..height).flat_map(|down| (0..width).map(move |across| (down, across))) {
         // Past the end, a tile repeats its last row, and writes the same value to the same place.
-        let at = |axis: usize, side: i64, offset: i64, end: &Expr| (&tile[axis] * side + offset).minimum(end - 1);
-        let row =
-            product.place(group, &tile[0], &at(many_axis, height, down, &many), &at(few_axis, width, across, &few));
+        let wide =
+            if in_halves { &tile[many_axis] + many.ceil_div(height) * down } else { &tile[many_axis] * height + down };
+        let narrow = &tile[few_axis] * width + across;
+        let row = product.place(group, &tile[0], &wide.minimum(&many - 1), &narrow.minimum(&few - 1));
         let positions = |last: &[Expr]| [&row, &along, last].concat();
         if in_pairs {
             add_in_pairs(group, &product, [Expr::ZERO, Expr::ONE].map(|last| positions(&[last])), &mut tiled);
@@ -52,6 +62,13 @@ pub(super) fn with_register_tiles(job: &Job, facts: &Facts) -> Option<Job> {
         }
     }
     Some(Job::new(tiled.pruned()))
+}
+
+/// Whether a CPU reads one large matrix along its rows.
+fn is_one_stream(job: &Job, product: &Product, facts: &Facts) -> bool {
+    const MIN_BYTES: i64 = 256 << 10;
+    let is_large = || job.main_accesses(facts).first().is_some_and(|access| access.bytes >= MIN_BYTES);
+    !facts.is_gpu() && product.dots.len() == 1 && product.batch.is_empty() && !job.is_columnwise(facts) && is_large()
 }
 
 /// Whether the sums end in an axis of two, as where two weights share a byte. Lanes would have to choose between them.

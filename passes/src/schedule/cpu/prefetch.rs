@@ -15,14 +15,16 @@ const MIN_BYTES: i64 = 1 << 20;
 /// Enough to cover the latency of memory at one core's bandwidth.
 const STREAM_DISTANCE: i64 = 512;
 /// Narrow weights go by as many bytes a second as wide ones, so their distance is in bytes.
-const WEIGHTS_DISTANCE_BYTES: i64 = 2048;
+const WEIGHTS_DISTANCE_BYTES: i64 = 8192;
 const COLUMN_DISTANCE: i64 = 8;
 const TRANSPOSED_DISTANCE_BYTES: i64 = 128;
 
 /// One large access for each buffer, or for each row of a product's tile, where its addresses do not depend on data.
 fn large_accesses(job: &Job, facts: &Facts) -> Vec<Access> {
     let mut accesses = job.main_accesses(facts);
-    accesses.retain(|access| access.bytes >= MIN_BYTES && !access.needs_data());
+    // Each row of a product's tile has only its share of the weights.
+    let fewest = if job.group.has_dots() { MIN_BYTES / 2 } else { MIN_BYTES };
+    accesses.retain(|access| access.bytes >= fewest && !access.needs_data());
     accesses.sort_by_key(|access| (access.buffer, access.is_write));
     accesses.dedup_by(|next, kept| next.buffer == kept.buffer && (next.index == kept.index || !job.group.has_dots()));
     accesses
