@@ -61,6 +61,8 @@ pub(super) fn demand(
         written: vec![false; count],
         multiplied: vec![false; count],
     };
+    // The users of each value that are not transparent, also by way of those that are.
+    let mut users = vec![0.0_f64; count];
     for op in function.body.ops.iter().rev() {
         if let (OpKind::Prim(Prim::Materialize | Prim::WriteBack), Some(source)) = (&op.kind, op.operands.last()) {
             demand.written[source.index()] = true;
@@ -110,7 +112,11 @@ pub(super) fn demand(
             }
             if transparent {
                 let result = op.results[0].index();
-                demand.uses[operand.index()] += demand.uses[result] * ratio.min(1.0);
+                // A slice of a padded value is a smaller share of that than of the value.
+                let is_padding = matches!(op.kind, OpKind::Prim(Prim::Cat { .. }));
+                let inside = if is_padding { (demand.uses[result] * ratio).min(users[result]).floor() } else { 0.0 };
+                demand.uses[operand.index()] += inside.max(demand.uses[result] * ratio.min(1.0));
+                users[operand.index()] += users[result];
                 demand.repeated[operand.index()] |= demand.repeated[result];
                 demand.shifted[operand.index()] |= demand.shifted[result];
                 demand.spread_over[operand.index()] =
@@ -119,6 +125,7 @@ pub(super) fn demand(
                 demand.written[operand.index()] |= demand.written[result] && op.kind == Prim::Reshape.into();
             } else if op.operands[..position].last() != Some(&operand) {
                 demand.uses[operand.index()] += 1.0;
+                users[operand.index()] += 1.0;
             }
         }
     }
