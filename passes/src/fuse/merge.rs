@@ -31,6 +31,8 @@ const SHORT_ROW: i64 = 1024;
 const MAX_PASSES_OF_SHORT_ROW: usize = 12;
 /// With this many reads of one large tensor, register tiles save more than joining a reduction does.
 const MIN_WINDOW: usize = 8;
+/// The elements of a record whose fields share a line of memory, or two.
+const MAX_RECORD: i64 = 32;
 /// How many pairs of accesses to a common buffer, the largest first, may propose a common domain.
 const MAX_DOMAINS: usize = 4;
 /// How many of the latest readers of a buffer are tried as siblings.
@@ -274,13 +276,25 @@ fn join(producer: &Group, consumer: &Group, domain: &Domain, written: &BTreeSet<
         let Kind::Read { buffer, index, .. } = &node.kind else { return None };
         let source = merged.writes[..produced].iter().find(|write| write.buffer == *buffer && write.index == *index);
         mismatched |= source.is_none() && written.contains(buffer);
-        shares |= source.is_some() || merged.nodes.get_index_of(node).is_some_and(|id| id < producer_nodes);
+        shares = shares
+            || source.is_some()
+            || merged.nodes.get_index_of(node).is_some_and(|id| id < producer_nodes)
+            || merged.nodes.iter().take(producer_nodes).any(|other| is_of_the_record(other, *buffer, index));
         source.map(|write| write.value)
     });
     for (position, write) in merged.writes.iter_mut().enumerate() {
         write.per_row |= domain.per_row[usize::from(position >= produced)];
     }
     if mismatched || !shares { Err("it needs elements that other threads produce") } else { Ok(merged) }
+}
+
+/// Whether `node` reads another field of the short record that `index` is in, and so the same line of memory.
+fn is_of_the_record(node: &Node, buffer: BufferId, index: &Expr) -> bool {
+    let Kind::Read { buffer: own_buffer, index: own, .. } = &node.kind else { return false };
+    let length = index.terms().iter().map(|term| term.coefficient.saturating_abs()).min().unwrap_or(0);
+    *own_buffer == buffer
+        && length <= MAX_RECORD
+        && (own - index).as_const().is_some_and(|distance| distance.saturating_abs() < length)
 }
 
 fn check_worth(

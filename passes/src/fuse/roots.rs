@@ -230,7 +230,10 @@ impl<'f> Roots<'f> {
             }
             let home = self.home_in_order(value, &order)?;
             return match op.kind {
-                OpKind::Prim(Prim::Cat { dim }) => self.write_parts(op, dim, &home),
+                OpKind::Prim(Prim::Cat { dim }) => match turns::fields(&self.graph.sizes, ty, &home.strides, dim) {
+                    Some(sides) => self.write_in_turns(value, &home, dim, sides, op),
+                    None => self.write_parts(op, dim, &home),
+                },
                 _ if self.scratch.contains(&value) => {
                     self.graph.add_unit(Work::Group(Group::default(), ty.device), &[], &[home.buffer], &op.location);
                     self.scatter(op, &home)
@@ -247,7 +250,7 @@ impl<'f> Roots<'f> {
         if let Some(home) = self.graph.homes[value.index()].clone().filter(|home| !home.strides.contains(&Expr::ZERO))
             && let Some(sides) = turns::sides(self.graph.function, &self.values, value, true)
         {
-            return self.write_in_turns(value, &home, sides, op);
+            return self.write_in_turns(value, &home, ty.rank() - 1, sides, op);
         }
         let reduced_dims: &[usize] = match &op.kind {
             OpKind::Prim(Prim::Reduce { dims, .. }) if self.values.placements[value.index()] == Placement::Required => {
@@ -354,7 +357,7 @@ impl<'f> Roots<'f> {
         if let Some(sides) = turns::sides(self.graph.function, &self.values, value, false)
             && !home.strides.contains(&Expr::ZERO)
         {
-            return self.write_in_turns(value, home, sides, op);
+            return self.write_in_turns(value, home, ty.rank() - 1, sides, op);
         }
         // Along a stride of zero every element would go to one place.
         let extent = |(extent, stride): (&Expr, &Expr)| if *stride == 0 { extent.minimum(1) } else { extent.clone() };
@@ -368,18 +371,18 @@ impl<'f> Roots<'f> {
         Ok(())
     }
 
-    /// Computes `value` into `home`, with `sides` neighbours along the last dimension at each point.
-    fn write_in_turns(&mut self, value: Value, home: &Home, sides: i64, op: &Op) -> Result<()> {
+    /// Computes `value` into `home`, with `sides` neighbours along `dim` at each point.
+    fn write_in_turns(&mut self, value: Value, home: &Home, dim: usize, sides: i64, op: &Op) -> Result<()> {
         let ty = self.tensor(value)?;
         if ty.numel() == 0 {
             return Ok(());
         }
-        let (mut shape, last) = (ty.shape.clone(), ty.rank() - 1);
-        shape[last] = shape[last].floor_div(sides);
+        let mut shape = ty.shape.clone();
+        shape[dim] = shape[dim].floor_div(sides);
         let mut lowering = Lowering::new(&self.graph, &self.values, Group::new(&shape, &[]));
         for side in 0..sides {
             let mut point = lowering.group.positions();
-            point[last] = &point[last] * sides + side;
+            point[dim] = &point[dim] * sides + side;
             let node = lowering.computed_element(value, &point)?;
             lowering.group.writes.push(Write::new(home.buffer, home.address(&point), node, false));
         }

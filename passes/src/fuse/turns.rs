@@ -4,11 +4,15 @@
 //! what they share is needed at two points. With a point for each *turn* there is no choice, and the group merges as any
 //! pointwise one does.
 
-use primfuse_dialects::{Expr, Function, OpKind, Prim, Value};
+use primfuse_dialects::{Expr, Function, OpKind, Prim, Sizes, TensorType, Value};
 
 use super::lower::Values;
 
 const MAX_SIDES: usize = 4;
+/// The formulas of longer records would make too large a kernel.
+const MAX_FIELDS: i64 = 16;
+/// The parts of fewer do better to join the kernels that make them.
+const MIN_RECORDS: i64 = 64;
 /// How many values one question may look at.
 const MAX_VISITS: usize = 16;
 
@@ -34,4 +38,11 @@ pub(super) fn sides(function: &Function, values: &Values, value: Value, is_compu
         }
     }
     None
+}
+
+/// The elements of each turn of a `cat` of many parts along `dim`, if it makes many short records of them. A part by itself
+/// would write a little of every line of memory.
+pub(super) fn fields(sizes: &Sizes, ty: &TensorType, strides: &[Expr], dim: usize) -> Option<i64> {
+    let fields = ty.shape[dim].as_const().filter(|fields| strides[dim] == 1 && (1..=MAX_FIELDS).contains(fields))?;
+    (sizes.hint(&ty.numel()) >= MIN_RECORDS * fields).then_some(fields)
 }
