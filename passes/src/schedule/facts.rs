@@ -166,7 +166,7 @@ pub(super) fn magnitudes(expr: &Expr) -> Vec<Expr> {
 }
 
 /// A bound on the absolute value of `expr`, over sizes alone.
-fn magnitude(expr: &Expr) -> Expr {
+pub(super) fn magnitude(expr: &Expr) -> Expr {
     let of_atom = |atom: &Atom| match atom {
         Atom::Symbol(symbol) => {
             let value = Expr::from(symbol.clone());

@@ -1,5 +1,8 @@
 //! The work of one kernel, and the passes over each row that it takes.
 
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
 use primfuse_dialects::{Atom, DType, Expr, Layout, VarKind};
 use smallvec::SmallVec;
 
@@ -177,7 +180,12 @@ impl Job {
     }
 
     /// Large buffers that are accessed only in the group's own order, with no gaps. An element of each fits in `bytes`.
-    pub fn dense_buffers(&self, facts: &Facts, mut bytes: i64) -> Vec<BufferId> {
+    pub fn dense_buffers(&self, facts: &Facts, bytes: i64) -> Vec<BufferId> {
+        self.dense_records(facts, bytes, 1..=1).into_iter().map(|(buffer, _)| buffer).collect()
+    }
+
+    /// The same where each point has a record of consecutive elements, with the length of that: one of `lengths`.
+    pub fn dense_records(&self, facts: &Facts, mut bytes: i64, lengths: RangeInclusive<i64>) -> Vec<(BufferId, i64)> {
         let group = &self.group;
         let dense = Expr::dot(&group.positions(), &Layout::contiguous(&group.axes).strides);
         let all = group.accesses(&|size| facts.hint(size));
@@ -186,16 +194,29 @@ impl Job {
                 |node| matches!(&node.kind, Kind::Read { buffer: own, guard, .. } if *own == buffer && !guard.is_empty()),
             )
         };
-        let is_dense =
-            |buffer| all.iter().all(|other| other.buffer != buffer || other.index == dense) && !is_guarded(buffer);
-        let mut buffers = Vec::new();
-        for access in self.main_accesses(facts).into_iter().filter(|access| is_dense(access.buffer)) {
-            if !buffers.contains(&access.buffer) && access.dtype.size() as i64 <= bytes {
-                buffers.push(access.buffer);
-                bytes -= access.dtype.size() as i64;
+        let record_length = |buffer| {
+            let own = || all.iter().filter(move |access| access.buffer == buffer);
+            let length = own().map(|access| access.index.constant() + 1).max().filter(|own| lengths.contains(own))?;
+            let is_field = |access: &Access| {
+                access.index.constant() >= 0 && &access.index - access.index.constant() == &dense * length
+            };
+            // Whole records are moved, so a field that is left alone would be overwritten.
+            let written: BTreeSet<i64> =
+                own().filter(|access| access.is_write).map(|access| access.index.constant()).collect();
+            let is_whole = written.is_empty() || written.len() as i64 == length;
+            (own().all(is_field) && is_whole && !is_guarded(buffer)).then_some(length)
+        };
+        let mut records: Vec<(BufferId, i64)> = Vec::new();
+        for access in self.main_accesses(facts) {
+            if records.iter().all(|(buffer, _)| *buffer != access.buffer)
+                && let Some(length) = record_length(access.buffer)
+                && length * access.dtype.size() as i64 <= bytes
+            {
+                records.push((access.buffer, length));
+                bytes -= length * access.dtype.size() as i64;
             }
         }
-        buffers
+        records
     }
 
     /// Whether some write joins with what is in memory, so that threads may meet there.

@@ -23,6 +23,7 @@ mod neighbours;
 mod nests;
 mod online;
 mod overlap;
+mod parts;
 mod program;
 mod relay;
 mod split;

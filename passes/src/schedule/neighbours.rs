@@ -12,6 +12,7 @@ use std::collections::BTreeSet;
 use primfuse_dialects::Expr;
 
 use super::facts::Facts;
+use super::gpu::is_clearly_faster;
 use super::job::Job;
 use crate::group::{Access, BufferId, Copier, Group, Kind, Node, fold_constants};
 
@@ -83,7 +84,8 @@ pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
         let Some(tile) = larger.into_iter().rev().min_by(|left, right| left.cost.total_cmp(&right.cost)) else { break };
         best = tile;
     }
-    best.sides.iter().any(|&side| side > 1).then_some(best.job)
+    // A tile may spoil the accesses by more than it saves.
+    (best.sides.iter().any(|&side| side > 1) && !is_clearly_faster(job, &best.job, facts)).then_some(best.job)
 }
 
 /// The parallel axes worth trying: short ones, and those that some read does not follow or is one of several along.
@@ -189,7 +191,7 @@ impl Tile {
 }
 
 /// The group with each point doing the work of a tile with these `sides`.
-fn tiled(group: &Group, sides: &[i64], facts: &Facts) -> Group {
+pub(super) fn tiled(group: &Group, sides: &[i64], facts: &Facts) -> Group {
     let counts: Vec<Expr> = group.axes.iter().zip(sides).map(|(extent, &side)| extent.ceil_div(side)).collect();
     let kept: Vec<Expr> = counts.iter().filter(|count| **count != 1).cloned().collect();
     let mut tiled = Group::new(&kept, group.reduced_axes());

@@ -10,6 +10,7 @@ use super::job::Job;
 use super::mapping::Mapping;
 use super::neighbours::with_shared_neighbours;
 use super::online::with_online_reductions;
+use super::parts::with_parts_together;
 use super::relay::relays;
 use super::split::Scratch;
 use super::{Scheduling, cpu, emit, gpu, nests};
@@ -54,6 +55,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
     if splits && is_nest {
         job = nests::with_batches_as_rows(&job, facts).unwrap_or(job);
     } else if splits && !(facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some()) {
+        job = with_parts_together(&job, facts).unwrap_or(job);
         let tilings = [cpu::with_panel_tiles, with_register_tiles, with_shared_neighbours];
         job = tilings.iter().find_map(|tiled| tiled(&job, facts)).unwrap_or(job);
     }

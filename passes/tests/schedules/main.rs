@@ -4,6 +4,7 @@ mod cpu;
 mod directions;
 mod harness;
 mod odd_sizes;
+mod records;
 
 use harness::{allocations, check, launches};
 use primfuse_dialects::{Combine, DType, Expr, GpuTarget, Module, Prim, Reduction, Target, Targets, TensorType, Val};
@@ -72,11 +73,11 @@ fn padding_at_odd_edges() {
 
 #[test]
 fn transposes() {
-    for (rows, width) in [(3, 64), (64, 3), (37, 45), (72, 264), (144, 272)] {
+    for (rows, width) in [(3, 64), (64, 3), (37, 45), (72, 264), (144, 272), (256, 128)] {
         let module =
             check(|i| vec![(i.halves(&[rows, width]) + i.halves(&[width, rows]).permute(&[1, 0])).to(DType::BF16)]);
         assert_eq!(launches(&module), 1);
-        if width == 272 {
+        if width == 128 {
             assert_only_wide_loads(&module);
         }
     }

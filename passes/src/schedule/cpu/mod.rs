@@ -20,7 +20,7 @@ pub(super) use self::tables::tables;
 use super::facts::Facts;
 use super::job::Job;
 use super::mapping::Mapping;
-use super::split::{Chunks, Scratch, split};
+use super::split::{Chunks, Pieces, Scratch, split};
 
 /// The elements of one chunk of a split row.
 const ROW_CHUNK: i64 = 1 << 15;
@@ -31,11 +31,14 @@ const MANY_ROWS: i64 = 32;
 /// The rows of one chunk of a split column.
 const COLUMN_CHUNK: i64 = 256;
 
-/// Whether a reduction's rows are too long to stay in the cache, or too few to keep the threads busy.
+/// Whether a reduction's rows are too long or too scattered to stay in the cache, or too few to keep the threads busy.
 pub(super) fn is_long(job: &Job, facts: &Facts) -> bool {
     let group = &job.group;
     if !group.is_reduction() || group.has_scan() || job.bins().is_some() || Panels::find(job, facts).is_some() {
         return false;
+    }
+    if Pieces::find(job, facts).is_some() {
+        return true;
     }
     let longest = if job.is_columnwise(facts) {
         2 * COLUMN_CHUNK
@@ -50,6 +53,9 @@ pub(super) fn is_long(job: &Job, facts: &Facts) -> bool {
 /// The jobs that do the work of `job` in chunks, where that pays.
 pub(super) fn split_up(job: &Job, facts: &Facts, scratch: &mut Scratch) -> Option<Vec<Job>> {
     is_long(job, facts).then(|| {
+        if let Some(pieces) = Pieces::find(job, facts) {
+            return pieces.split(job, COLUMN_CHUNK, facts, scratch);
+        }
         let along = || Chunks::along(ragged::whole_lines(job).unwrap_or(ROW_CHUNK));
         split(job, if job.is_columnwise(facts) { Chunks::down(COLUMN_CHUNK) } else { along() }, scratch)
     })

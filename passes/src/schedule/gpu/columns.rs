@@ -10,7 +10,7 @@ use crate::group::Access;
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, Team, below};
-use crate::schedule::split::Chunks;
+use crate::schedule::split::{Chunks, Pieces};
 
 /// The rows whose elements a block of the usual shape can hold in registers.
 const MAX_HELD_LENGTH: i64 = LOADS_IN_FLIGHT * BLOCK / WARP;
@@ -25,6 +25,8 @@ const MAX_STATE: i64 = 48;
 const THREADS_TO_FILL: i64 = 8 << 10;
 /// With fewer threads than this for each multiprocessor, a scan waits for its loads.
 const SCANNING_THREADS: i64 = 512;
+/// For each multiprocessor. Joining a block's threads costs several trips of its loop, so few do best.
+const SPLIT_BLOCKS: i64 = 4;
 
 pub(super) fn fits_a_block(job: &Job, facts: &Facts) -> bool {
     facts.at_most(&job.group.row_length(), MAX_HELD_LENGTH) || is_tall(job, facts)
@@ -44,27 +46,39 @@ fn is_tall(job: &Job, facts: &Facts) -> bool {
 pub(super) fn chunks(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<Chunks> {
     /// Below this, a second launch costs more than a narrow kernel does.
     const MIN_SPLIT_ELEMENTS: i64 = 1 << 20;
-    /// For each multiprocessor. Joining a block's threads costs several trips of its loop, so few do best.
-    const SPLIT_BLOCKS: i64 = 4;
     let (rows, length) = (job.group.rows(), job.group.row_length());
     let (inner, turns) = (job.inner_axes(facts), turns(job, facts));
     let (lanes, width) = if turns > 1 { (widest_lanes(&job.main_accesses(facts)), WARP) } else { shape(job, facts) };
     let enough = BLOCKS_TO_FILL * gpu.multiprocessors as i64;
-    let shortest = 4 * LOADS_IN_FLIGHT * BLOCK / width;
+    let shortest = shortest_chunk(width);
     let is_small = facts.at_most(&(&rows * &length), MIN_SPLIT_ELEMENTS) && facts.at_most(&length, 32 * shortest);
     if is_small || !facts.at_most(&rows, enough / 2 * lanes * width) || facts.at_most(&length, 2 * shortest * turns) {
         return None;
     }
-    let blocks = SPLIT_BLOCKS * gpu.multiprocessors as i64;
-    let count = (blocks * lanes * width / (facts.total(&rows) * turns).max(1)).max(1);
-    let wanted = ceil_div(facts.hint(&length), count * turns).max(shortest);
-    // Equal chunks end together. Sizes that vary get powers of two, and so few kernels.
-    let length = if length.as_const().is_some() {
-        ceil_div(wanted, shortest / 4) * (shortest / 4)
-    } else {
-        next_power_of_two(wanted)
-    };
+    let (count, length) = cut(&(rows * turns), &length.floor_div(turns), lanes, width, facts, gpu);
     (count > 1 || turns > 1).then_some(Chunks { turns, inner, ..Chunks::down(length) })
+}
+
+/// The pieces of a chunk.
+pub(super) fn chunk_of_pieces(job: &Job, pieces: &Pieces, facts: &Facts, gpu: &GpuTarget) -> i64 {
+    let (columns, lanes) = (job.group.rows() * pieces.length, widest_lanes(&job.main_accesses(facts)));
+    cut(&columns, &pieces.count, lanes, WARP, facts, gpu).1
+}
+
+fn shortest_chunk(width: i64) -> i64 {
+    4 * LOADS_IN_FLIGHT * BLOCK / width
+}
+
+/// How many chunks of each column would fill the GPU, and their length, if `width` threads sit side by side.
+fn cut(columns: &Expr, length: &Expr, lanes: i64, width: i64, facts: &Facts, gpu: &GpuTarget) -> (i64, i64) {
+    let (blocks, shortest) = (SPLIT_BLOCKS * gpu.multiprocessors as i64, shortest_chunk(width));
+    let count = (blocks * lanes * width / facts.total(columns).max(1)).max(1);
+    let wanted = ceil_div(facts.hint(length), count).max(shortest);
+    // Equal chunks end together. Sizes that vary get powers of two, and so few kernels.
+    match length.as_const() {
+        Some(_) => (count, ceil_div(wanted, shortest / 4) * (shortest / 4)),
+        None => (count, next_power_of_two(wanted)),
+    }
 }
 
 /// How many lines of a matrix make whole vectors, if its lines follow each other and that many divide them.

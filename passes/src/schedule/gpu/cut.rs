@@ -5,7 +5,7 @@ use primfuse_dialects::{Atom, Expr, VarKind};
 use super::{MAX_LANES, row_alignment, useful_lanes, widest_lanes};
 use crate::group::Access;
 use crate::schedule::facts::Facts;
-use crate::schedule::footprint::vectorized_share;
+use crate::schedule::footprint::{MAX_ACCESS_BYTES, vectorized_share};
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Point, below};
 
@@ -31,7 +31,8 @@ impl Cut {
         };
 
         let is_long = facts.hint(&group.row_length()) >= MIN_PEELED_LENGTH;
-        let aligned = lanes_for(None, if is_long { MAX_LANES } else { row_alignment(job, MAX_LANES) });
+        let most = lanes_for_records(job, accesses);
+        let aligned = lanes_for(None, if is_long { most } else { row_alignment(job, most) });
         let is_contiguous = |access: &&Access| group.reduced_axes().len() == 1 && access.strides[group.parallel] == 1;
         // A scan needs its elements in order, and a bin needs every row cut alike.
         let may_peel = is_long && !group.has_scan() && job.bins().is_none();
@@ -43,7 +44,7 @@ impl Cut {
         let depends_on_data = leader.index.contains(|atom| matches!(atom, Atom::Var(var) if var.kind == VarKind::Data));
         Some(leader)
             .filter(|_| !depends_on_data)
-            .map(|leader| lanes_for(Some(leader.clone()), MAX_LANES))
+            .map(|leader| lanes_for(Some(leader.clone()), most))
             .filter(|peeled| peeled.lanes > aligned.lanes)
             .unwrap_or(aligned)
     }
@@ -96,4 +97,17 @@ impl Cut {
             [below(&position, &length), below(&member.minimum(self.lanes), &(head + in_tail * (self.lanes + 1)))];
         Point::in_row(&job.group, row, &position, Lanes::line(1), mask)
     }
+}
+
+/// The lanes with which a thread's part of interleaved records is one access. The threads of a warp then fill its lines.
+fn lanes_for_records(job: &Job, accesses: &[Access]) -> i64 {
+    let record_bytes = |access: &Access| {
+        let fields = accesses.iter().filter(|other| (other.buffer, other.is_write) == (access.buffer, access.is_write));
+        let stride = *access.strides.last()?;
+        // What several rows share comes from the cache, and narrower dtypes need their lanes for the arithmetic.
+        let is_streamed = !access.strides.contains(&0) && access.dtype.size() >= 4;
+        (is_streamed && (2..=fields.count() as i64).contains(&stride)).then(|| stride * access.dtype.size() as i64)
+    };
+    let widest = accesses.iter().filter_map(record_bytes).max().filter(|_| !job.group.has_dots());
+    widest.map_or(MAX_LANES, |bytes| 1 << (MAX_ACCESS_BYTES / bytes).max(1).ilog2())
 }

@@ -8,30 +8,39 @@ use primfuse_dialects::{Atom, Binary, DType, Expr, GpuTarget, ScalarOp, VarKind}
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{SECTOR_BYTES, WARP, ceil_div};
-use crate::group::{BufferId, Kind, Node};
-use crate::schedule::facts::Facts;
+use crate::group::{Access, BufferId, Kind, Node};
+use crate::schedule::facts::{Facts, magnitude};
 use crate::schedule::footprint::{Footprint, MAX_ACCESS_BYTES};
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Mapping, Point, Sweep, is_lane};
 
-/// What a multiprocessor does in a cycle. It issues four instructions at best, and those on integers at half the rate.
-const MEMORY_BYTES: f64 = 18.0;
-const INSTRUCTIONS: f64 = 3.2;
-const CACHED_SECTORS: f64 = 1.1;
+/// What a multiprocessor does in a cycle. These and the weights below are fitted to the times of an H200.
+const MEMORY_BYTES: f64 = 20.0;
+const INSTRUCTIONS: f64 = 5.2;
+const WAVEFRONTS: f64 = 1.7;
+const SECTORS: f64 = 3.4;
+/// What an instruction on addresses counts as. Integers run at half the rate.
+const ADDRESSING: f64 = 1.5;
 /// The further sectors that one counts as if a warp writes only part of it. The cache may have to fetch the rest.
-const PARTIAL_SECTOR: f64 = 5.0;
-/// The cycles from a load to its data, while memory is busy.
-const LATENCY: f64 = 900.0;
+const PARTIAL_SECTOR: f64 = 1.6;
+/// Stores are not joined on their way to the second-level cache. Each sends a request for every line that it touches,
+/// and sends a sector again that another has written to.
+const STORED_LINE: f64 = 10.0;
+const REPEATED_SECTOR: f64 = 1.4;
+/// The cycles from a load to its data while memory is busy, and those that each instruction adds to a warp's life.
+const LATENCY: f64 = 1000.0;
+const INSTRUCTION_LATENCY: f64 = 5.5;
 /// The first-level cache serves one line at a time, and shared memory one word of each bank.
 const LINE_BYTES: i64 = 128;
 const BANKS: i64 = 32;
 const REGISTERS: f64 = 65536.0;
 const MAX_WARPS: f64 = 64.0;
-/// What a thread needs beside its loaded data.
-const BASE_REGISTERS: f64 = 20.0;
+/// What a thread needs beside its loaded data, and the share of that which it holds at once.
+const BASE_REGISTERS: f64 = 28.0;
+const HELD_SHARE: f64 = 0.55;
 const BASE_INSTRUCTIONS: f64 = 12.0;
 /// A guess replaces the usual choice only if it is clearly better.
-const CLEARLY: f64 = 0.93;
+const CLEARLY: f64 = 0.96;
 
 /// The `usual` mapping, or one of the `others` that is clearly faster.
 pub(super) fn fastest(
@@ -43,12 +52,28 @@ pub(super) fn fastest(
 ) -> Mapping {
     let estimator = Estimator::new(job, facts, gpu);
     let to_beat = CLEARLY * estimator.cycles(&usual);
-    if to_beat <= estimator.memory_cycles() {
+    if to_beat <= estimator.memory_cycles {
         return usual;
     }
     let timed = others.into_iter().map(|mapping| (estimator.cycles(&mapping), mapping));
     let best = timed.filter(|(cycles, _)| *cycles < to_beat).min_by(|left, right| left.0.total_cmp(&right.0));
     best.map_or(usual, |(_, mapping)| mapping)
+}
+
+/// The cycles that `mapping` would take.
+pub(super) fn cycles(job: &Job, facts: &Facts, gpu: &GpuTarget, mapping: &Mapping) -> f64 {
+    Estimator::new(job, facts, gpu).cycles(mapping)
+}
+
+/// The bytes that the accesses touch. Those to one buffer may overlap, but cover no more than their indices span.
+fn distinct_bytes(job: &Job, facts: &Facts) -> f64 {
+    let mut buffers: IndexMap<(BufferId, bool), (f64, f64)> = IndexMap::new();
+    for access in job.group.accesses(&|size| facts.hint(size)) {
+        let span = facts.hint(&magnitude(&(&access.index - access.index.constant()))).saturating_add(1);
+        let (sum, widest) = buffers.entry((access.buffer, access.is_write)).or_default();
+        (*sum, *widest) = (*sum + access.bytes as f64, widest.max(span as f64 * access.dtype.size() as f64));
+    }
+    buffers.values().map(|(sum, widest)| sum.min(*widest)).sum()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -63,14 +88,32 @@ enum Traffic {
 /// What one warp asks of its multiprocessor.
 #[derive(Default)]
 struct Load {
-    instructions: f64,
+    arithmetic: f64,
+    addressing: f64,
     /// The turns of the first-level cache and of shared memory.
     wavefronts: f64,
     /// Those that cross to or from the second-level cache.
     sectors: f64,
+    partial_sectors: f64,
+    repeated_sectors: f64,
+    stored_lines: f64,
     registers: f64,
     /// How often it waits for memory.
     waits: f64,
+}
+
+impl Load {
+    fn add(&mut self, other: &Self, times: f64) {
+        self.arithmetic += times * other.arithmetic;
+        self.addressing += times * other.addressing;
+        self.wavefronts += times * other.wavefronts;
+        self.sectors += times * other.sectors;
+        self.partial_sectors += times * other.partial_sectors;
+        self.repeated_sectors += times * other.repeated_sectors;
+        self.stored_lines += times * other.stored_lines;
+        self.registers = self.registers.max(other.registers);
+        self.waits += times * other.waits;
+    }
 }
 
 struct Estimator<'a> {
@@ -79,40 +122,64 @@ struct Estimator<'a> {
     gpu: &'a GpuTarget,
     moves: Vec<u128>,
     reads_memory: Vec<bool>,
+    memory_cycles: f64,
 }
 
 impl<'a> Estimator<'a> {
     fn new(job: &'a Job, facts: &'a Facts, gpu: &'a GpuTarget) -> Self {
-        Self { job, facts, gpu, moves: job.group.axes_of_nodes(), reads_memory: job.group.nodes_that_read() }
-    }
-
-    fn memory_cycles(&self) -> f64 {
-        self.job.bytes_moved(self.facts) / MEMORY_BYTES / self.gpu.multiprocessors as f64
+        let (moves, reads_memory) = (job.group.axes_of_nodes(), job.group.nodes_that_read());
+        let memory_cycles = distinct_bytes(job, facts) / MEMORY_BYTES / gpu.multiprocessors as f64;
+        Self { job, facts, gpu, moves, reads_memory, memory_cycles }
     }
 
     fn cycles(&self, mapping: &Mapping) -> f64 {
-        let mut load = Load { instructions: BASE_INSTRUCTIONS, ..Load::default() };
+        let (mut load, span_bytes) = self.load_of_spans(mapping);
+        load.addressing += BASE_INSTRUCTIONS;
         for sweep in &mapping.sweeps {
-            let trips = sweep.trips.as_ref().map_or(1, |trips| self.evaluate(trips, mapping, 0)).max(0) as f64;
-            let own = self.load_of(sweep, mapping);
-            load.instructions += trips * own.instructions;
-            load.wavefronts += trips * own.wavefronts;
-            load.sectors += trips * own.sectors;
-            load.registers = load.registers.max(own.registers);
-            load.waits += trips * own.waits;
+            let trips = sweep.trips.as_ref().map_or(1, |trips| self.evaluate(trips, mapping, 0)).max(0);
+            load.add(&self.load_of(sweep, mapping), trips as f64);
         }
-        let blocks = ceil_div(self.facts.total(&mapping.blocks), self.gpu.multiprocessors as i64);
-        let warps = blocks as f64 * mapping.threads as f64 / WARP as f64;
-        let resident = (REGISTERS / WARP as f64 / (BASE_REGISTERS + 0.75 * load.registers)).min(MAX_WARPS);
+        let blocks = ceil_div(self.facts.total(&mapping.blocks), self.gpu.multiprocessors as i64) as f64;
+        let block_warps = mapping.threads as f64 / WARP as f64;
+        let warps = blocks * block_warps;
+        let resident = (REGISTERS / WARP as f64 / (BASE_REGISTERS + HELD_SHARE * load.registers))
+            .min((self.gpu.shared_bytes() as f64 / span_bytes).floor().max(1.0) * block_warps)
+            .min(MAX_WARPS);
+        let instructions = load.arithmetic + ADDRESSING * load.addressing;
+        let sectors = load.sectors
+            + PARTIAL_SECTOR * load.partial_sectors
+            + REPEATED_SECTOR * load.repeated_sectors
+            + STORED_LINE * load.stored_lines;
+        let life = LATENCY * load.waits.max(1.0) + INSTRUCTION_LATENCY * instructions;
         let limits = [
-            self.memory_cycles(),
-            warps * load.instructions / INSTRUCTIONS,
-            warps * load.wavefronts,
-            warps * load.sectors / CACHED_SECTORS,
-            (warps / resident).max(1.0) * (LATENCY * load.waits.max(1.0) + 2.0 * load.instructions),
+            self.memory_cycles,
+            warps * instructions / INSTRUCTIONS,
+            warps * load.wavefronts / WAVEFRONTS,
+            warps * sectors / SECTORS,
+            (warps / resident).max(1.0) * life,
         ];
-        // Resources that are nearly as busy as the busiest get in its way.
-        limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt()
+        // Resources that are nearly as busy as the busiest get in its way. The last warps end at different times.
+        limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt() + life / 2.0
+    }
+
+    /// What copying the spans asks of a warp, and the shared memory that they take in a block.
+    fn load_of_spans(&self, mapping: &Mapping) -> (Load, f64) {
+        let (mut load, mut shared_bytes) = (Load::default(), 0.0);
+        let accesses = if mapping.spans.is_empty() { Vec::new() } else { self.job.group.accesses(&|_| 1) };
+        for span in &mapping.spans {
+            for is_write in [false, true] {
+                let is_own = |access: &&Access| (access.buffer, access.is_write) == (span.buffer, is_write);
+                let Some(access) = accesses.iter().find(is_own) else { continue };
+                let bytes = (span.capacity * access.dtype.size() as i64) as f64;
+                let lines = bytes / mapping.threads as f64 * WARP as f64 / LINE_BYTES as f64;
+                shared_bytes += bytes;
+                load.addressing += lines;
+                load.wavefronts += 2.0 * lines;
+                load.sectors += lines * (LINE_BYTES / SECTOR_BYTES) as f64;
+                load.stored_lines += if is_write { lines } else { 0.0 };
+            }
+        }
+        (load, shared_bytes)
     }
 
     fn load_of(&self, sweep: &Sweep, mapping: &Mapping) -> Load {
@@ -120,7 +187,7 @@ impl<'a> Estimator<'a> {
         let mut footprints: IndexMap<(Traffic, DType), Footprint> = IndexMap::new();
         let mut arrays = 0;
         let mut add = |traffic: Traffic, buffer: BufferId, dtype: DType, index: &Expr, guard: &[Expr]| {
-            // A span moves whole sectors, and the points meet it in shared memory.
+            // The points meet a span in shared memory.
             let is_spanned = mapping.spans.iter().any(|span| span.buffer == buffer);
             let traffic = if is_spanned { Traffic::Spanned(buffer) } else { traffic };
             let is_detoured = mapping.detour.as_ref().is_some_and(|detour| detour.buffers.contains(&buffer));
@@ -146,20 +213,20 @@ impl<'a> Estimator<'a> {
             add(Traffic::Write(write.buffer), write.buffer, group.nodes[write.value].dtype, &write.index, &[]);
         }
 
-        let mut load = Load { instructions: self.arithmetic(&sweep.points), ..Load::default() };
+        let mut load = Load { arithmetic: self.arithmetic(&sweep.points), ..Load::default() };
         let mut shared_work = FxHashSet::default();
         for (&(traffic, dtype), footprint) in &footprints {
             self.add_accesses(&mut load, traffic, dtype, footprint, mapping);
             for anchor in footprint.anchors() {
                 for expr in anchor.guard.iter().chain([&anchor.base]) {
                     if shared_work.insert(expr.clone()) {
-                        load.instructions += 1.0 + expr.terms().len() as f64 / 2.0;
+                        load.addressing += 1.0 + expr.terms().len() as f64 / 2.0;
                     }
                     expr.visit(&mut |atom| {
                         if let Atom::Binary(op, _, right) = atom
                             && shared_work.insert(atom.clone().into())
                         {
-                            load.instructions += index_instructions(*op, right);
+                            load.addressing += index_instructions(*op, right);
                         }
                     });
                 }
@@ -187,7 +254,7 @@ impl<'a> Estimator<'a> {
                 units
             };
             // Narrow elements are also put together, or taken apart.
-            load.instructions += if run.length * size < 4 { 1.5 } else { 1.0 };
+            load.addressing += if run.length * size < 4 { 1.5 } else { 1.0 };
             load.wavefronts += if let Traffic::Shared(_) | Traffic::Spanned(_) = traffic {
                 let (width, mut banks) = ((run.length * size).max(4), [0; BANKS as usize]);
                 units(width).iter().for_each(|unit| banks[unit.rem_euclid(4 * BANKS / width) as usize] += 1);
@@ -201,16 +268,18 @@ impl<'a> Estimator<'a> {
                     (load.registers, load.waits) = (load.registers + ceil_div(run.length * size, 4) as f64, 1.0);
                 }
                 Traffic::Write(_) => {
+                    load.stored_lines += units(LINE_BYTES).len() as f64;
+                    load.repeated_sectors += units(SECTOR_BYTES).len() as f64;
                     for piece in units(run.length * size) {
                         *written.entry(piece * run.length * size / SECTOR_BYTES).or_insert(0) += run.length * size;
                     }
                 }
-                Traffic::Spanned(_) => load.sectors += (WARP * run.length * size) as f64 / SECTOR_BYTES as f64,
-                Traffic::Shared(_) => {}
+                Traffic::Shared(_) | Traffic::Spanned(_) => {}
             }
         }
-        let partial = written.values().filter(|&&bytes| bytes < SECTOR_BYTES).count();
-        load.sectors += (read.len() + written.len()) as f64 + PARTIAL_SECTOR * partial as f64;
+        load.sectors += (read.len() + written.len()) as f64;
+        load.partial_sectors += written.values().filter(|&&bytes| bytes < SECTOR_BYTES).count() as f64;
+        load.repeated_sectors -= written.len() as f64;
     }
 
     /// The instructions of the group's own ops, of which those at equal positions are done once.

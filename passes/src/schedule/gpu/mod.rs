@@ -10,13 +10,13 @@ mod rows;
 pub(super) mod tiles;
 mod transposes;
 
-use primfuse_dialects::GpuTarget;
+use primfuse_dialects::{GpuTarget, Target};
 
 use super::facts::Facts;
 use super::footprint::{MAX_ACCESS_BYTES, loaded_registers, vectorized_share};
 use super::job::Job;
 use super::mapping::{Mapping, Point};
-use super::split::{Chunks, Scratch, split, split_scan};
+use super::split::{Chunks, Pieces, Scratch, split, split_scan};
 use crate::group::Access;
 
 const WARP: i64 = 32;
@@ -39,10 +39,10 @@ const BLOCKS_TO_FILL: i64 = 16;
 pub(super) fn aligned(job: Job, facts: &Facts) -> Job {
     // The measure of an access leaves out the inner position, and so says little about a nest's factors.
     let accesses = if job.group.is_nest() { job.group.accesses(&|_| 1) } else { job.main_accesses(facts) };
-    job.with_aligned_symbols(facts, &accesses, widest_lanes(&accesses))
+    job.with_aligned_symbols(facts, &accesses, filling_lanes(&accesses))
 }
 
-/// Whether a reduction's rows are too long for a block's registers.
+/// Whether a reduction's rows are too long for a block's registers, or too scattered for one block to read.
 pub(super) fn outgrows_a_block(job: &Job, facts: &Facts) -> bool {
     if !job.group.is_reduction()
         || job.bins().is_some()
@@ -50,6 +50,9 @@ pub(super) fn outgrows_a_block(job: &Job, facts: &Facts) -> bool {
         || tiles::product_of(job, facts).is_some()
     {
         return false;
+    }
+    if Pieces::find(job, facts).is_some() {
+        return true;
     }
     !if job.is_columnwise(facts) { columns::fits_a_block(job, facts) } else { rows::fits_registers(job, facts) }
 }
@@ -66,6 +69,9 @@ pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut 
     }
     if !outgrows_a_block(job, facts) {
         return None;
+    }
+    if let Some(pieces) = Pieces::find(job, facts) {
+        return Some(pieces.split(job, columns::chunk_of_pieces(job, &pieces, facts, gpu), facts, scratch));
     }
     let columnwise = job.is_columnwise(facts);
     if !columnwise && rows::shared_memory_team(job, facts, gpu).is_some() {
@@ -101,12 +107,30 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     }
 }
 
+/// Whether `job` is known to be faster than an `other` form of the same work. Only a GPU's pointwise jobs can be.
+pub(super) fn is_clearly_faster(job: &Job, other: &Job, facts: &Facts) -> bool {
+    /// Estimates of different jobs agree less than those of one job's mappings.
+    const CLEARLY: f64 = 0.9;
+    /// Larger forms are slow to estimate, and are windows that gain far more than their accesses lose.
+    const MAX_NODES: usize = 400;
+    let Target::Gpu(gpu) = facts.target else { return false };
+    let cycles = |job| estimate::cycles(job, facts, gpu, &pointwise::map(job, facts, gpu));
+    let may_compare = |job: &&Job| !job.group.is_reduction() && job.group.nodes.len() <= MAX_NODES;
+    [job, other].iter().all(may_compare) && cycles(job) < CLEARLY * cycles(other)
+}
+
 /// Lanes enough for a full access of the narrowest dtype, at no more than two accesses of the widest.
-fn widest_lanes(accesses: &[Access]) -> i64 {
+fn filling_lanes(accesses: &[Access]) -> i64 {
     let sizes = || accesses.iter().map(|access| access.dtype.size() as i64);
     (MAX_ACCESS_BYTES / sizes().min().unwrap_or(4))
         .min(2 * MAX_ACCESS_BYTES / sizes().max().unwrap_or(4))
         .min(MAX_LANES)
+}
+
+/// The same at no more than one store, since each of two would fill half of every sector.
+fn widest_lanes(accesses: &[Access]) -> i64 {
+    let written = accesses.iter().filter(|access| access.is_write).map(|access| access.dtype.size() as i64);
+    filling_lanes(accesses).min(MAX_ACCESS_BYTES / written.max().unwrap_or(1).min(4))
 }
 
 /// The most lanes, up to `limit`, with which a good part of the traffic moves in vectors.

@@ -1,15 +1,17 @@
 //! Groups with no reduction: a flat walk in memory order, unless two accesses run across each other.
 
+use std::collections::BTreeSet;
+
 use primfuse_dialects::{Expr, GpuTarget};
 
 use super::estimate::fastest;
-use super::{BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES};
+use super::{BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, MAX_SPAN_BYTES};
 use super::{boxes, ceil_div, is_too_heavy, transposes, useful_lanes, widest_lanes};
-use crate::group::Access;
+use crate::group::{Access, BufferId};
 use crate::schedule::facts::Facts;
 use crate::schedule::footprint::MAX_ACCESS_BYTES;
 use crate::schedule::job::Job;
-use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
+use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Span, Sweep, below};
 
 /// The nodes of all the points that a thread takes together.
 const MAX_UNROLLED_NODES: i64 = 256;
@@ -17,25 +19,60 @@ const MAX_UNROLLED_NODES: i64 = 256;
 const MAX_UNROLLED_ELEMENTS: i64 = 32;
 /// The threads past the end compute positions up to this far beyond it, which narrow indices have room for.
 const MAX_OVERRUN: i64 = 1 << 23;
+/// With more large accesses, fewer lanes may leave room for more threads.
+const MAX_PLAIN_ACCESSES: usize = 12;
 /// With fewer points, no mapping takes longer than its launch.
 const FEWEST_TO_COMPARE: i64 = 1 << 12;
 
 pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
-    let is_large = facts.total(&job.group.rows()) >= FEWEST_TO_COMPARE;
+    let may_compare = facts.total(&job.group.rows()) >= FEWEST_TO_COMPARE && !job.accumulates_in_memory();
+    let accesses = job.main_accesses(facts);
+    let spanned = || std::iter::once_with(|| through_spans(job, facts, &accesses)).flatten();
     if let Some(across) = job.transposed_axis(facts).filter(|_| !job.accumulates_in_memory()) {
         let in_registers = transposes::map(job, facts, across);
-        return if is_large {
-            fastest(job, facts, gpu, in_registers, boxes::mappings(job, facts, across))
+        return if may_compare {
+            fastest(job, facts, gpu, in_registers, boxes::mappings(job, facts, across).chain(spanned()))
         } else {
             in_registers
         };
     }
-    let (accesses, usual) = (job.main_accesses(facts), Walk::usual(job, facts, gpu));
-    if !is_large || job.accumulates_in_memory() || usual.is_plain(job, facts, &accesses) {
+    let usual = Walk::usual(job, facts, gpu);
+    if !may_compare || usual.is_plain(job, facts, &accesses) {
         return usual.mapping(job);
     }
     let others = Walk::all(job, facts, &accesses).into_iter().filter(|walk| *walk != usual);
-    fastest(job, facts, gpu, usual.mapping(job), others.map(|walk| walk.mapping(job)))
+    fastest(job, facts, gpu, usual.mapping(job), others.map(|walk| walk.mapping(job)).chain(spanned()))
+}
+
+/// Flat walks whose blocks move records of several elements as spans. Otherwise each store of a warp would touch all the
+/// lines of its records, and fill none.
+fn through_spans(job: &Job, facts: &Facts, accesses: &[Access]) -> Vec<Mapping> {
+    let (total, mut mappings) = (job.group.rows(), Vec::new());
+    let records_within = |bytes| job.dense_records(facts, bytes, 2..=i64::MAX);
+    if records_within(MAX_SPAN_BYTES / BLOCK).is_empty() {
+        return mappings;
+    }
+    let is_written = |buffer| job.group.writes.iter().any(|write| write.buffer == buffer);
+    let all_lanes = (0..=total.alignment(widest_lanes(accesses)).ilog2()).map(|bits| 1 << bits);
+    for lanes in all_lanes.take_while(|&lanes| lanes == 1 || !is_too_heavy(job, facts, &sample(job, lanes))) {
+        for steps in BTreeSet::from([1, (LOADS_IN_FLIGHT / lanes).clamp(1, most_steps(job))]) {
+            let points = BLOCK * steps * lanes;
+            let records = records_within(MAX_SPAN_BYTES / points);
+            let written = Vec::from_iter(records.iter().copied().filter(|&(buffer, _)| is_written(buffer)));
+            for records in BTreeSet::from([written, records]).into_iter().filter(|records| !records.is_empty()) {
+                let mapping = Walk { lanes, steps, period: BLOCK }.mapping(job);
+                let first = Counter::Block.up_to(&mapping.blocks) * points;
+                let span = |(buffer, length): (BufferId, i64)| Span {
+                    buffer,
+                    start: &first * length,
+                    capacity: points * length,
+                    remaining: (&total - &first) * length,
+                };
+                mappings.push(Mapping { spans: records.into_iter().map(span).collect(), ..mapping });
+            }
+        }
+    }
+    mappings
 }
 
 /// Consecutive threads take consecutive vectors, and each takes `steps` of them that are a `period` of vectors apart.
@@ -77,14 +114,16 @@ impl Walk {
         Self { lanes, steps: if fills_the_gpu { wanted.min(most_steps(job)) } else { 1 }, period: BLOCK }
     }
 
-    /// Whether its vectors are full, and lie within lines that every access follows. Nothing does better then.
+    /// Whether its vectors are few and full, and lie within lines that every access follows. Nothing does better then.
     fn is_plain(self, job: &Job, facts: &Facts, accesses: &[Access]) -> bool {
         let (axes, all) = (&job.group.axes, job.group.accesses(&|size| facts.hint(size)));
         let follows = |access: &Access| {
             let is_aligned = || sample(job, self.lanes).locate(&access.index).constant() % self.lanes == 0;
-            access.strides.last().is_none_or(|&stride| stride == 0 || stride == 1 && is_aligned())
+            let is_in_step = |&stride: &i64| stride == 0 || stride == 1 && is_aligned();
+            !access.needs_data() && access.strides.last().is_none_or(is_in_step)
         };
         self.lanes == widest_lanes(accesses)
+            && accesses.len() <= MAX_PLAIN_ACCESSES
             && (axes.len() < 2 || axes[axes.len() - 1].alignment(self.lanes) == self.lanes)
             && all.iter().all(follows)
     }

@@ -2,6 +2,7 @@
 //! one that joins their states in a fixed order.
 
 mod nest;
+mod pieces;
 
 use primfuse_dialects::{DType, Expr, Layout, ScalarOp};
 use rustc_hash::FxHashMap;
@@ -9,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::job::{Accumulator, Job, Pass};
 use crate::group::{BufferId, Copier, Group, Kind, Node, NodeId, Reducer, Write};
 pub(super) use nest::split_nest;
+pub(super) use pieces::Pieces;
 
 /// The buffers that a split group needs beside its own.
 pub(super) struct Scratch {
@@ -36,12 +38,14 @@ pub(super) struct Chunks {
     /// A matrix of an odd width is then walked as one that is this many times as wide. The count divides the rows' length.
     pub turns: i64,
     pub inner: usize,
+    /// How often a value of the whole row is saved: once, or once for each position along its last axis.
+    pub copies: i64,
 }
 
 impl Chunks {
     /// For rows that run along memory.
     pub fn along(length: i64) -> Self {
-        Self { length, columnwise: false, turns: 1, inner: 0 }
+        Self { length, columnwise: false, turns: 1, inner: 0, copies: 1 }
     }
 
     /// For rows that run across it.
@@ -128,7 +132,7 @@ impl<'a> Splitter<'a> {
 
     /// An empty group with a row for each chunk, the old axes over its own, and the chunk's number.
     fn chunked_domain(&self) -> (Group, Vec<Expr>, Expr) {
-        let Chunks { length, columnwise, turns, inner } = self.cut;
+        let Chunks { length, columnwise, turns, inner, .. } = self.cut;
         let (chunk_axis, turn_axis) = (if columnwise { 0 } else { self.group.parallel }, self.group.parallel - inner);
         let mut parallel = self.group.parallel_axes().to_vec();
         if turns > 1 {
@@ -177,8 +181,10 @@ impl<'a> Splitter<'a> {
         let mut copier = Copier::new(self.group, positions);
         let mut saved: Vec<_> = self.saved.iter().collect();
         saved.sort();
+        let index =
+            self.row_number(positions) * self.cut.copies + positions[positions.len() - 1].modulo(self.cut.copies);
         for (&id, &buffer) in saved {
-            copier.copies[id] = Some(target.read(buffer, self.row_number(positions), self.group.nodes[id].dtype));
+            copier.copies[id] = Some(target.read(buffer, index.clone(), self.group.nodes[id].dtype));
         }
         copier
     }
@@ -230,8 +236,9 @@ impl<'a> Splitter<'a> {
         let mut positions = target.positions();
         let state_index = self.state_index(&positions, &positions[group.parallel]);
         positions.resize(group.axes.len(), Expr::ZERO);
+        let copies = self.cut.copies;
         let buffers: Vec<BufferId> =
-            values.iter().map(|&id| self.scratch.add(group.nodes[id].dtype, group.rows())).collect();
+            values.iter().map(|&id| self.scratch.add(group.nodes[id].dtype, group.rows() * copies)).collect();
 
         let mut copier = self.copier(&positions, &mut target);
         for (accumulator, state) in pass.accumulators.iter().zip(states) {
@@ -247,7 +254,8 @@ impl<'a> Splitter<'a> {
             }
         }
         for (value, &buffer) in copier.copy(&mut target, values, &mut keep).into_iter().zip(&buffers) {
-            target.writes.push(Write::new(buffer, self.row_number(&positions), value, true));
+            let write = |copy: i64| Write::new(buffer, self.row_number(&positions) * copies + copy, value, true);
+            target.writes.extend((0..copies).map(write));
         }
         for write in group.writes.iter().filter(|write| write.per_row && is_last) {
             let write = copier.copy_write(&mut target, write, &mut keep);

@@ -1,0 +1,69 @@
+//! Data whose elements take turns: short records, the parts of a `cat`, and rows that lie in pieces.
+
+use primfuse_dialects::{DType, Reduction, Val};
+
+use crate::harness::{check, check_on_cpus, launches};
+use crate::{count, normalize};
+
+fn column(x: Val, at: i64) -> Val {
+    x.slice(1, at, 1, 1)
+}
+
+#[test]
+fn a_stack_of_many_fields_is_written_in_whole_vectors() {
+    for (rows, fields) in [(8192, 5), (8191, 9), (4100, 16)] {
+        let module = check(|i| {
+            let x = i.floats(&[rows, 3]);
+            let field = |at: i64| column(x, at % 3) * column(x, (at + 1) % 3) + at as f64;
+            vec![i.builder.cat(&Vec::from_iter((0..fields).map(field)), 1)]
+        });
+        assert_eq!(module.functions.len(), 2, "{module}");
+        assert!(count(&module, "kernel.shared") > 0, "{module}");
+    }
+}
+
+#[test]
+fn fields_of_several_widths_and_dtypes() {
+    for dtype in [DType::BF16, DType::U8, DType::F64] {
+        check(|i| {
+            let parts = [3, 1, 2, 1, 4].map(|width| (i.floats(&[4200, width]).abs() * 9.0).to(dtype));
+            vec![i.builder.cat(&parts, 1)]
+        });
+    }
+}
+
+#[test]
+fn the_readers_of_one_record_share_a_kernel() {
+    let module = check(|i| {
+        let x = i.floats(&[5000, 8]);
+        Vec::from_iter((0..8).map(|at| column(x, at) * 2.0))
+    });
+    assert_eq!(module.functions.len(), 2, "{module}");
+}
+
+#[test]
+fn sums_of_two_columns() {
+    check(|i| vec![i.floats(&[70_001, 2]).reduce(Reduction::Sum, &[0])]);
+}
+
+#[test]
+fn equal_parts_need_no_choice() {
+    for width in [64, 37] {
+        let module = check(|i| {
+            let x = i.halves(&[300, width]);
+            vec![i.builder.cat(&[x.tanh(), x.tanh().exp(), x.exp().log(), x.sin()], 1).to(DType::BF16)]
+        });
+        assert!(width != 64 || count(&module, "prims.select") == 0, "{module}");
+    }
+}
+
+#[test]
+fn rows_in_pieces_are_read_as_columns() {
+    for [images, pieces, rows, length] in [[2, 300, 8, 10], [1, 1025, 6, 4], [3, 129, 16, 3]] {
+        let module = check(|i| vec![normalize(i.halves(&[images, pieces, rows, length]), &[1, 3]).to(DType::BF16)]);
+        assert_eq!(launches(&module), 3, "{module}");
+        let module = check_on_cpus(|i| vec![normalize(i.floats(&[images, pieces, rows, length]), &[1, 3])]);
+        assert_eq!(launches(&module), 3, "{module}");
+    }
+    check(|i| vec![i.floats(&[2, 700, 5, 3]).reduce(Reduction::ArgMax, &[1, 3])]);
+}
