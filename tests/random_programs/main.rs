@@ -55,8 +55,11 @@ fn every_stage_prints_as_text_that_prints_the_same_again() {
     for seed in seeds() {
         let (cpu, cuda) = (Target::Cpu(CpuTarget::host()), Target::Gpu(GpuTarget::typical(90)));
         let mut manager = PassManager::new(Targets { cpu, cuda });
-        let device = if seed % 2 == 0 { Device::Cpu } else { Device::Cuda(0) };
-        let mut module = parse(&Program::random(seed).text(device), "random").unwrap();
+        let program = Program::random(seed);
+        // Eager pools integers only on the CPU.
+        let is_for_cpu = seed % 2 == 0 || program.text(Device::Cpu).contains("max_pool2d");
+        let mut module =
+            parse(&program.text(if is_for_cpu { Device::Cpu } else { Device::Cuda(0) }), "random").unwrap();
         check(&module);
         for &pass in Pass::EACH {
             module = manager.run(pass, &module).unwrap();
