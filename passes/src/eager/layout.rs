@@ -110,9 +110,11 @@ pub(crate) fn channel_order(builder: &Builder, rank: usize, operands: &[Arc<Tens
     let channels_last = MemoryFormat::ChannelsLast.order(rank).unwrap_or_default();
     let mut images = operands.iter().filter(|operand| operand.rank() == rank).peekable();
     let is_channels_last = |image: &Arc<TensorType>| {
-        let strides = builder.hints(strides(image));
-        let rising = channels_last.iter().rev().map(|&dim| strides[dim]).is_sorted();
-        rising && strides[1] != 0 && !is_dense_in(builder, image, &row_major)
+        // The strides of dimensions of extent 1 count too: they tell how such an image came about.
+        let (extents, strides) = (builder.hints(&image.shape), builder.hints(strides(image)));
+        let end = |dim: usize| strides[dim].saturating_mul(extents[dim]);
+        let is_nested = channels_last.windows(2).all(|pair| strides[pair[0]] >= end(pair[1]));
+        is_nested && strides[1] != 0 && end(2) != strides[1] && !extents.contains(&0)
     };
     let applies = matches!(rank, 4 | 5) && images.peek().is_some() && images.all(is_channels_last);
     if applies { channels_last } else { row_major }

@@ -52,3 +52,14 @@ func @copy_only_at_some_sizes[m = 3 from 2, n = 2 from 2](%x: tensor<(m)x(n)xf32
   %1 = aten.reshape(%0, [m, n])
   return %1
 }
+
+// -----
+
+// An image of one pixel is channels-last if the strides of its sides say so.
+// CHECK-LABEL: func @padded_pixel
+// CHECK: tensor<2x2x1x3xf32, strides [6, 1, 6, 2]>
+func @padded_pixel(%x: tensor<2x1x1x2xf32, contiguous>) {
+  %0 = aten.transpose(%x, 1, 3)
+  %1 = aten.constant_pad_nd(%0, [2, 0], 1)
+  return %1
+}
