@@ -10,7 +10,7 @@ use super::shares::Shares;
 use crate::{Error, Host, Result};
 
 /// A few blocks, or members of one block each, are not worth waking threads for until they touch this many elements.
-const MIN_PARALLEL_ELEMENTS: i64 = 1 << 16;
+const MIN_PARALLEL_ELEMENTS: i64 = 1 << 14;
 const MAX_SERIAL_BLOCKS: i64 = 4;
 
 /// One member of a launch.
