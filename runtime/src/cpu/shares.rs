@@ -48,9 +48,11 @@ impl Shares {
 
     fn claim_from(&self, share: &Share) -> Option<Range<i64>> {
         // Every thread passes every share, and a load leaves a finished one in all their caches.
-        (share.next.load(Ordering::Relaxed) < share.end).then_some(())?;
-        let start = share.next.fetch_add(self.claim, Ordering::Relaxed);
-        (start < share.end).then(|| start..share.end.min(start + self.claim))
+        let left = Some(share.end - share.next.load(Ordering::Relaxed)).filter(|&left| left > 0)?;
+        // The last claims are small, so that the threads end together.
+        let claim = (left / 4).clamp(1, self.claim);
+        let start = share.next.fetch_add(claim, Ordering::Relaxed);
+        (start < share.end).then(|| start..share.end.min(start + claim))
     }
 }
 
