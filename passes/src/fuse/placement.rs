@@ -28,7 +28,7 @@ pub(super) const MAX_UNROLLED_REUSE: i64 = 32;
 const MAX_UNROLLED_OPS: f64 = 1024.0;
 /// From this many terms for each element read, they are such terms.
 const REUSE: f64 = 2.0;
-/// Beyond this, a `cat` has each part written to its place instead of choosing among them at every element.
+/// Beyond this, a `cat` is stored instead of choosing among its parts at every element.
 const MAX_INLINE_PARTS: usize = 4;
 /// These bound the size of a group before merging, and the recursion that builds it.
 const MAX_INLINE_OPS: usize = 96;
@@ -75,7 +75,7 @@ fn unrolled_length(operand: &TensorType, dims: &[usize], spreads: bool, reused_o
     (length <= longest).then_some(length)
 }
 
-/// Whether a `cat` is written part by part.
+/// Whether a `cat` has each part written to its place: by a group of its own, or as a field of short records.
 pub(super) fn is_written_in_parts(op: &Op) -> bool {
     matches!(op.kind, OpKind::Prim(Prim::Cat { .. })) && op.operands.len() > MAX_INLINE_PARTS
 }
