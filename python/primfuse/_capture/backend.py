@@ -18,6 +18,7 @@ from .._rewrites.partition import partition
 from .._rewrites.repairs import repair
 from .._rewrites.small_attention import claim_small_attention
 from .._running.compiled import CompiledGraph
+from .._running.head_start import starting_early
 from .._torch.aot import (
     compile_dynamo_graph,
     inputs_updated_afterwards,
@@ -94,6 +95,8 @@ def compile_graph(
         return SavableGraph.of(module, compiled, assumed)
     if unwrapped and not assumed:
         compiled = unwrapped
+    elif training:
+        compiled = starting_early(compiled, len(examples))
     return keeping_identities(repeated_results(module), unless_broken(assumed, compiled, module))
 
 

@@ -11,7 +11,7 @@ from .._options import Settings
 from .._rewrites.partition import reads_activations
 from .._torch.aot_cache import BypassAOTAutogradCache, OutputCode
 from .._torch.graph_trees import note_unrecorded_backward
-from . import Run, donation, gradients
+from . import Run, donation, gradients, head_start
 from .aliasing import Aliasing
 from .cuda_graphs import CudaGraph
 from .programs import Whole, prepare
@@ -59,6 +59,8 @@ class CompiledGraph(OutputCode):
         run = self._aliasing.wrap(run)
         if self.role == "backward":
             run = gradients.taking_any_gradient(run, self._in_pytorch, self._tensors)
+        elif self.role == "forward" and not self._cuda_graph:
+            run = head_start.unless_started(run)
         self.run = gradients.refusing_second_derivatives(run) if self._reads_activations else run
         self._uncompiled: Run | None = None
 

@@ -1,4 +1,4 @@
-"""Running ops on real tensors while a trace is in progress."""
+"""The modes that ops run in: outside a trace in progress, or as inside an autograd function."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,6 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 def outside_tracing() -> Iterator[None]:
     """Runs ops on real tensors, unseen by any trace in progress."""
     with _disable_current_modes(), no_python_dispatcher(), torch._C._DisableFuncTorch(), torch._C._DisableAutocast():
+        yield
+
+
+@contextlib.contextmanager
+def as_in_autograd_function() -> Iterator[None]:
+    """Runs ops as AOTAutograd's wrapper has a forward graph run them."""
+    with torch.no_grad(), torch._C._DisableAutocast(), torch.autograd._force_original_view_tracking(True):
         yield
 
 
