@@ -1,6 +1,7 @@
 """Forward and backward graphs."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -62,6 +63,76 @@ def test_an_activation_is_computed_again_rather_than_saved():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         compiled(x, scale)
     assert {own.data_ptr() for own in saved} == {x.data_ptr(), scale.data_ptr()}
+
+
+def large_saved(fn, *args):
+    """The addresses of the tensors that a compiled `fn` saves and that are as large as its first argument."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        torch.compile(fn, backend="primfuse", fullgraph=True)(*args)
+    return {own.data_ptr() for own in saved if own.numel() >= args[0].numel() // 2}
+
+
+MOVES = {
+    "cat": lambda x: torch.cat((x, -x), 1),
+    "stack": lambda x: torch.stack((x, x * x), 2),
+    "unbind": lambda x: torch.mul(*x.unflatten(-1, (-1, 2)).sigmoid().unbind(-1)),
+    "roll": lambda x: x.roll(1, 2).flip(3).transpose(1, 2),
+    "pad": lambda x: F.pad(F.pad(x, (1, 2)), (1, 1, 2, 2), "reflect"),
+    "shuffle": lambda x: F.pixel_unshuffle(F.interpolate(x, scale_factor=2), 2),
+}
+
+
+@pytest.mark.parametrize("move", MOVES.values(), ids=MOVES.keys())
+def test_moved_elements_are_not_saved(place, move):
+    x = leaf(3, 4, 6, 8)
+    assert large_saved(lambda x: F.silu(move(x)), x) == {x.data_ptr()}
+    check(place, lambda x: F.silu(move(x)), x)
+
+
+NORMS = {
+    "layer": lambda x, weight, bias: F.layer_norm(x, (8,), weight, bias),
+    "bare": lambda x, _weight, _bias: F.layer_norm(x, (6, 8)),
+    "rms": lambda x, weight, _bias: torch.ops.aten._fused_rms_norm(x, (8,), weight, 1e-5)[0],
+    "group": lambda x, weight, bias: F.group_norm(x, 2, weight, bias),
+    "batch": lambda x, weight, bias: F.batch_norm(x, None, None, weight, bias, training=True),
+    "instance": lambda x, _weight, _bias: F.instance_norm(x),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS.keys())
+def test_the_result_of_a_norm_is_not_saved(place, norm, dynamic):
+    def fn(x, weight, bias):
+        return F.silu(norm(x, weight, bias)) + weight + bias
+
+    x, params = leaf(3, 8, 6, 8), (leaf(8), leaf(8))
+    check(place, fn, x, *params, compiled=place.compile(fn, dynamic=dynamic))
+    assert large_saved(fn, x, *params) == {x.data_ptr()}
+
+
+@pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS.keys())
+def test_backward_has_the_very_result_of_a_norm(place, norm):
+    """Otherwise a `relu` could pass an element forward and drop its gradient."""
+    x, weight, bias = (torch.randn(shape, device=place.device, requires_grad=True) for shape in [(3, 8, 6, 8), 8, 8])
+    factor = torch.ones_like(x, requires_grad=True)
+    product = place.compile(lambda x, factor: norm(x, weight, bias) * factor)(x, factor)
+    seed = torch.ones_like(x)
+    assert torch.equal(torch.autograd.grad(product, (factor, x), seed, retain_graph=True)[0], product)
+    # PyTorch runs the backward graph for a batch of gradients.
+    (batched,) = torch.autograd.grad(product, factor, seed[None], is_grads_batched=True)
+    torch.testing.assert_close(batched[0], product)
+
+
+def test_a_relu_between_layers_is_not_read_by_the_norm(place):
+    def fn(x, weight, bias, matrix):
+        return F.batch_norm(x, None, None, weight, bias, training=True).relu() @ matrix
+
+    args = leaf(40, 48), leaf(48), leaf(48), leaf(48, 40)
+    check(place, fn, *args, ignored={"aten.mm"})
+    forward, backward = primfuse.explain(fn, *args).ir("aten").split("// -----")
+    assert "primfuse.normalized" not in forward
+    assert re.search(r"(%\d+) = primfuse.normalized.*threshold_backward.default\(%\d+, \1,", backward, re.DOTALL)
 
 
 def test_batch_norm_updates_its_statistics(place):

@@ -46,17 +46,47 @@ pub(super) fn register(table: &mut Table) {
             grad_out, input, weight, running_mean, running_var, save_mean, save_invstd, train, eps, output_mask
         ) => batch_norm_backward;
     }
+    rows! { table, primfuse, First:
+        normalized(x, mean, scale, weight, bias, kind) =>
+            |x, mean, scale, weight, bias, kind: String| normalized(x, mean, scale, weight, bias, &kind);
+    }
 }
 
 fn first<const N: usize>(results: [Val; N]) -> Val {
     results[0]
 }
 
-/// The mean, the reciprocal of the standard deviation, and `x` standardized with them.
-fn standardize<'b>(x: Val<'b>, axes: &Axes, eps: f64) -> [Val<'b>; 3] {
-    let [mean, deviations, squares] = axes.moments(x);
-    let scale = (squares / &axes.count() + eps).rsqrt();
-    [mean, scale, deviations * axes.spread(scale)]
+/// The mean, and the reciprocal of the standard deviation.
+fn statistics<'b>(x: Val<'b>, axes: &Axes, eps: f64) -> [Val<'b>; 2] {
+    let [mean, _, squares] = axes.moments(x);
+    [mean, (squares / &axes.count() + eps).rsqrt()]
+}
+
+/// The result of a norm of this `kind` from its input and its statistics. A backward graph has it so, to the bit.
+fn normalized<'b>(
+    x: Val<'b>,
+    mean: Option<Val<'b>>,
+    scale: Val<'b>,
+    weight: Option<Val<'b>>,
+    bias: Option<Val<'b>>,
+    kind: &str,
+) -> Result<Val<'b>> {
+    let wide = widened(x);
+    let result = match (kind, mean) {
+        ("layer", _) => affine(mean.map_or(wide, |mean| wide - mean) * scale, weight, bias, |param| param),
+        ("group", Some(mean)) if scale.rank() == 2 => {
+            let shape = grouped_shape(x, x.builder.pin(&scale.extent(1)))?;
+            let [mean, scale] = [mean, scale].map(|statistic| statistic.broadcast(&shape, &[0, 1]));
+            let place = |param: Val<'b>| param.reshape(&shape[1..3]).broadcast(&shape, &[1, 2]);
+            affine((wide.reshape(&shape) - mean) * scale, weight, bias, place).reshape(&x.shape())
+        }
+        ("batch", Some(mean)) => {
+            let (batch, factor) = (batch_axes(x)?, affine(scale, weight, None, |param| param));
+            affine(wide - batch.spread(mean), Some(factor), bias, |param| batch.spread(param))
+        }
+        _ => return Err(Error::invalid(format!("no norm of the kind {kind:?} has these statistics"))),
+    };
+    Ok(result.to(x.dtype()))
 }
 
 /// `x * weight + bias`, with `place` bringing each parameter to the shape of `x`.
@@ -104,51 +134,52 @@ fn trailing_axes(x: Val, normalized: &[Expr]) -> Result<[Axes; 2]> {
 
 fn layer_norm<'b>(
     x: Val<'b>,
-    normalized: Vec<Expr>,
+    shape: Vec<Expr>,
     weight: Option<Val<'b>>,
     bias: Option<Val<'b>>,
     eps: f64,
 ) -> Result<[Val<'b>; 3]> {
-    let [row, _] = trailing_axes(x, &normalized)?;
-    let [mean, scale, normal] = standardize(widened(x), &row, eps);
+    let [row, _] = trailing_axes(x, &shape)?;
+    let [mean, scale] = statistics(widened(x), &row, eps);
+    let result = normalized(x, Some(row.spread(mean)), row.spread(scale), weight, bias, "layer")?;
     let mean = if row.count() == 0 { mean.constant(0.0) } else { mean };
     let saved = |statistic: Val<'b>| row.keep(statistic.to(statistics_dtype(x, weight)), true);
-    Ok([affine(normal, weight, bias, |param| param).to(x.dtype()), saved(mean), saved(scale)])
+    Ok([result, saved(mean), saved(scale)])
 }
 
 fn layer_norm_backward<'b>(
     grad: Val<'b>,
     x: Val<'b>,
-    normalized: Vec<Expr>,
+    shape: Vec<Expr>,
     mean: Val<'b>,
     scale: Val<'b>,
     weight: Option<Val<'b>>,
     bias: Option<Val<'b>>,
     mask: Vec<bool>,
 ) -> Result<Vec<Option<Val<'b>>>> {
-    let [row, column] = trailing_axes(x, &normalized)?;
+    let [row, column] = trailing_axes(x, &shape)?;
     let [grad, mean, scale, wide] = [grad, mean, scale, x].map(widened);
     let normal = (wide - mean) * scale;
     let input = standardize_backward(affine(grad, weight, None, |param| param), normal, &row) * scale;
     Ok(asked([(input, Some(x)), (column.sum(grad * normal), weight), (column.sum(grad), bias)], &mask))
 }
 
-fn rms_norm<'b>(x: Val<'b>, normalized: Vec<Expr>, weight: Option<Val<'b>>, eps: Option<f64>) -> Result<[Val<'b>; 2]> {
-    let ([row, _], wide) = (trailing_axes(x, &normalized)?, widened(x));
+fn rms_norm<'b>(x: Val<'b>, shape: Vec<Expr>, weight: Option<Val<'b>>, eps: Option<f64>) -> Result<[Val<'b>; 2]> {
+    let ([row, _], wide) = (trailing_axes(x, &shape)?, widened(x));
     let eps = eps.unwrap_or(if wide.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() });
     let scale = (row.mean(wide * wide) + eps).rsqrt();
-    Ok([affine(wide * row.spread(scale), weight, None, |param| param).to(x.dtype()), row.keep(scale, true)])
+    Ok([normalized(x, None, row.spread(scale), weight, None, "layer")?, row.keep(scale, true)])
 }
 
 fn rms_norm_backward<'b>(
     grad: Val<'b>,
     x: Val<'b>,
-    normalized: Vec<Expr>,
+    shape: Vec<Expr>,
     scale: Val<'b>,
     weight: Option<Val<'b>>,
     mask: Vec<bool>,
 ) -> Result<Vec<Option<Val<'b>>>> {
-    let [row, column] = trailing_axes(x, &normalized)?;
+    let [row, column] = trailing_axes(x, &shape)?;
     let [grad, scale, wide] = [grad, scale, x].map(widened);
     let (normal, scaled) = (wide * scale, affine(grad, weight, None, |param| param));
     let input = normal.fma(row.spread(-row.mean(scaled * normal)), scaled) * scale;
@@ -172,12 +203,10 @@ pub(super) fn group_norm<'b>(
     bias: Option<Val<'b>>,
     eps: f64,
 ) -> Result<[Val<'b>; 3]> {
-    let shape = grouped_shape(x, groups)?;
-    let grouped = widened(x).reshape(&shape);
-    let [mean, scale, normal] = standardize(grouped, &Axes::of(grouped, |dim| dim >= 2), eps);
-    let result = affine(normal, weight, bias, |param| param.reshape(&shape[1..3]).broadcast(&shape, &[1, 2]));
+    let grouped = widened(x).reshape(&grouped_shape(x, groups)?);
+    let [mean, scale] = statistics(grouped, &Axes::of(grouped, |dim| dim >= 2), eps);
     let saved = weight.unwrap_or(x).dtype();
-    Ok([result.reshape(&x.shape()).to(x.dtype()), mean.to(saved), scale.to(saved)])
+    Ok([normalized(x, Some(mean), scale, weight, bias, "group")?, mean.to(saved), scale.to(saved)])
 }
 
 fn group_norm_backward<'b>(
@@ -237,13 +266,12 @@ fn batch_norm<'b>(
         (mean.to(wide.dtype()), variance.to(wide.dtype()), running)
     };
     let scale = (variance + eps).rsqrt();
-    let factor = affine(scale, weight, None, |param| param);
-    let result = affine(wide - batch.spread(mean), Some(factor), bias, |param| batch.spread(param));
+    let result = normalized(x, Some(mean), scale, weight, bias, "batch")?;
     let saved = [mean, scale].map(|statistic| {
         let is_kept = training || x.device() != Device::Cpu;
         if is_kept { statistic } else { statistic.slice(0, 0, 0, 1) }.to(statistics_dtype(x, weight))
     });
-    Ok([result.to(x.dtype())].into_iter().chain(saved).chain(running.into_iter().flatten()).collect())
+    Ok([result].into_iter().chain(saved).chain(running.into_iter().flatten()).collect())
 }
 
 fn batch_norm_in_place<'b>(

@@ -10,15 +10,24 @@ from torch import fx
 from .._graphs import dataflow
 from .._options import Settings
 from .._torch.operators import is_random, operator_name, writes_argument
-from .._torch.partitioner import is_backward, is_recomputed, is_saved_with_version, mark_recomputed, min_cut_partition
+from .._torch.partitioner import (
+    is_backward,
+    is_recomputed,
+    is_saved_with_version,
+    mark_recomputed,
+    mark_saved,
+    min_cut_partition,
+)
 from .._torch.tensors import is_plain_fake
 from . import layouts
 from .dropout import seed_checkpointed_dropout
 from .flex import drop_idle_block_lists
+from .norms import close_norms, open_norms
 from .repairs import MENTION
 from .saved_layouts import save_channels_last
 
 _VISIBLE, _READS_ACTIVATIONS = "primfuse_visible_results", "primfuse_reads_activations"
+_MOST_FUSED_PARTS = 4
 
 
 def partition(
@@ -33,6 +42,9 @@ def partition(
     for node in joint.graph.find_nodes(op="call_function", target=MENTION):
         if _is_mention(node):
             joint.graph.erase_node(node)
+    open_norms(joint.graph)
+    for node in filter(_joins_many, joint.graph.nodes):
+        mark_saved(node)
     # Kernels can conjugate or negate what is saved, but cannot take a view that has been.
     for node in joint.graph.nodes:
         if node.op == "call_function" and _has_lazy_sign(node):
@@ -46,6 +58,7 @@ def partition(
             break
         for node in unprotected:
             mark_recomputed(node)
+    close_norms(forward)
     forward.meta[_VISIBLE] = num_fwd_outputs
     backward.meta[_READS_ACTIVATIONS] = any(map(_is_activation, dataflow.results(forward)[num_fwd_outputs:]))
     _save(_watched(forward, saved_by_eager), forward, backward)
@@ -69,6 +82,12 @@ def _is_activation(saved: object) -> bool:
         return False
     is_differentiable = saved.meta["val"].is_floating_point() or saved.meta["val"].is_complex()
     return is_differentiable and dataflow.view_path(saved)[-1].op == "call_function"
+
+
+def _joins_many(node: fx.Node) -> bool:
+    """Whether the node is a `cat` of the forward pass that takes kernels of its own, and so is not worth repeating."""
+    joins = node.target in (torch.ops.aten.cat.default, torch.ops.aten.stack.default)
+    return joins and len(node.all_input_nodes) > _MOST_FUSED_PARTS and not (is_recomputed(node) or is_backward(node))
 
 
 def _has_lazy_sign(node: fx.Node) -> bool:

@@ -8,7 +8,7 @@ import torch
 import torch._functorch.config
 from torch import fx
 from torch._functorch import partitioners
-from torch._functorch.partitioners import min_cut_rematerialization_partition, pointwise_ops
+from torch._functorch.partitioners import get_default_op_list, min_cut_rematerialization_partition
 from torch.utils.checkpoint import CheckpointPolicy
 
 # Elementwise ops that lack PyTorch's tag. The split would take them for library calls, and save their operands.
@@ -17,17 +17,44 @@ _UNTAGGED = """
     hardtanh_backward huber_loss_backward leaky_relu leaky_relu_backward mish_backward mse_loss_backward
     smooth_l1_loss_backward soft_margin_loss_backward softplus_backward softshrink_backward
 """
+# The split knows only the ops that Inductor's decompositions leave. These cost as little in a generated kernel.
+_VIEWS = "split_with_sizes transpose unbind"
+_MOVES = """
+    cat constant_pad_nd flip pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d repeat
+    replication_pad1d replication_pad2d replication_pad3d roll stack upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d
+"""
+# These share a kernel with their neighbours too, but are not to be repeated.
+_FUSED = """
+    _fused_rms_norm _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm native_group_norm
+    native_layer_norm reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
+    replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
+"""
+
+
+def _packets(names: str) -> list[Any]:
+    return [getattr(torch.ops.aten, name) for name in names.split()]
 
 
 @functools.cache
-def _pointwise_ops() -> list[Any]:
-    return [*pointwise_ops(), *(getattr(torch.ops.aten, name) for name in _UNTAGGED.split())]
+def _op_types() -> Any:
+    types = get_default_op_list()
+    recomputable = [*_packets(_UNTAGGED + _VIEWS + _MOVES), torch.ops.primfuse.normalized]
+    types.view_ops.update(_packets(_VIEWS))
+    types.recomputable_ops.update(recomputable)
+    types.fusible_ops.update(recomputable + _packets(_FUSED))
+    return types
 
 
 def min_cut_partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """PyTorch's own split, without its merging of repeated calls."""
-    with torch._functorch.config.patch(cse=False), mock.patch.object(partitioners, "pointwise_ops", _pointwise_ops):
+    with torch._functorch.config.patch(cse=False), mock.patch.object(partitioners, "get_default_op_list", _op_types):
         return min_cut_rematerialization_partition(joint, inputs, compiler="inductor", **settings)
+
+
+def is_recomputable(node: fx.Node) -> bool:
+    """Whether the split may repeat the node's op in the backward graph."""
+    return bool(_op_types().is_recomputable(node))
 
 
 def is_backward(node: fx.Node) -> bool:
