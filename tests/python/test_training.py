@@ -77,7 +77,7 @@ MOVES = {
     "cat": lambda x: torch.cat((x, -x), 1),
     "stack": lambda x: torch.stack((x, x * x), 2),
     "unbind": lambda x: torch.mul(*x.unflatten(-1, (-1, 2)).sigmoid().unbind(-1)),
-    "roll": lambda x: x.roll(1, 2).flip(3).transpose(1, 2),
+    "flip": lambda x: x.flip(3).transpose(1, 2),
     "pad": lambda x: F.pad(F.pad(x, (1, 2)), (1, 1, 2, 2), "reflect"),
     "shuffle": lambda x: F.pixel_unshuffle(F.interpolate(x, scale_factor=2), 2),
 }
@@ -133,6 +133,19 @@ def test_a_relu_between_layers_is_not_read_by_the_norm(place):
     forward, backward = primfuse.explain(fn, *args).ir("aten").split("// -----")
     assert "primfuse.normalized" not in forward
     assert re.search(r"(%\d+) = primfuse.normalized.*threshold_backward.default\(%\d+, \1,", backward, re.DOTALL)
+
+
+@pytest.mark.parametrize(("side", "dtype"), [(12, torch.int16), (200, torch.int32)])
+def test_a_max_pool_saves_narrow_positions(side, dtype):
+    def fn(x):
+        return F.max_pool2d(x.relu(), 3, 2, 1)
+
+    x, saved = leaf(2, 3, side, side), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.append(own) or own, lambda own: own):
+        result = torch.compile(fn, backend="primfuse")(x)
+    assert [own.dtype for own in saved if not own.is_floating_point()] == [dtype]
+    torch.testing.assert_close(*(torch.autograd.grad(own, x, own) for own in (result, fn(x))))
+    assert not primfuse.stats().fallback_ops
 
 
 def test_batch_norm_updates_its_statistics(place):

@@ -61,8 +61,14 @@ def open_norms(joint: fx.Graph) -> None:
         with joint.inserting_after(norm):
             mean, scale = _item(norm, 1) if has_mean else None, _item(norm, 2 if has_mean else 1)
         params = (None if position is None else norm.args[position] for position in (weight, bias))
-        result.target, result.args = NORMALIZED, (norm.args[0], mean, scale, *params, kind)
-        _mask_by_result(result)
+        with joint.inserting_after(result):
+            # Kernels are named after the nodes that they come from.
+            args = (norm.args[0], mean, scale, *params, kind)
+            opened = joint.create_node("call_function", NORMALIZED, args, name=norm.name)
+        opened.meta = result.meta
+        result.replace_all_uses_with(opened)
+        joint.erase_node(result)
+        _mask_by_result(opened)
 
 
 def close_norms(forward: fx.GraphModule) -> None:

@@ -23,6 +23,7 @@ from . import layouts
 from .dropout import seed_checkpointed_dropout
 from .flex import drop_idle_block_lists
 from .norms import close_norms, open_norms
+from .pool_indices import narrow_pool_indices
 from .repairs import MENTION
 from .saved_layouts import save_channels_last
 
@@ -43,6 +44,7 @@ def partition(
         if _is_mention(node):
             joint.graph.erase_node(node)
     open_norms(joint.graph)
+    narrow_pool_indices(joint)
     for node in filter(_joins_many, joint.graph.nodes):
         mark_saved(node)
     # Kernels can conjugate or negate what is saved, but cannot take a view that has been.

@@ -21,14 +21,15 @@ _UNTAGGED = """
 _VIEWS = "split_with_sizes transpose unbind"
 _MOVES = """
     cat constant_pad_nd flip pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d repeat
-    replication_pad1d replication_pad2d replication_pad3d roll stack upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d
+    replication_pad1d replication_pad2d replication_pad3d stack upsample_nearest1d upsample_nearest2d upsample_nearest3d
 """
 # These share a kernel with their neighbours too, but are not to be repeated.
 _FUSED = """
     _fused_rms_norm _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm native_group_norm
     native_layer_norm reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
-    replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
+    replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward _adaptive_avg_pool2d_backward
+    _adaptive_avg_pool3d_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward avg_pool2d_backward
+    avg_pool3d_backward max_pool2d_with_indices_backward max_pool3d_with_indices_backward
 """
 
 
@@ -48,7 +49,9 @@ def _op_types() -> Any:
 
 def min_cut_partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """PyTorch's own split, without its merging of repeated calls."""
-    with torch._functorch.config.patch(cse=False), mock.patch.object(partitioners, "get_default_op_list", _op_types):
+    # A saved view is one more tensor for the host to make, and backward addresses its base for nothing.
+    switches = torch._functorch.config.patch(cse=False, recompute_views=True)
+    with switches, mock.patch.object(partitioners, "get_default_op_list", _op_types):
         return min_cut_rematerialization_partition(joint, inputs, compiler="inductor", **settings)
 
 
