@@ -16,7 +16,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::facts;
 
 /// With more blocks than this for each multiprocessor, their awaits may cost more than an early start gains.
-const MAX_SHORT_WAVES: i64 = 128;
+const MAX_SHORT_WAVES: i64 = 64;
 /// Blocks that start early go wherever there is room, so fewer long ones than this would not spread evenly.
 const MIN_LOOPING_WAVES: i64 = 16;
 
