@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import PLACES, channels_last, check
+from harness import PLACES, Place, channels_last, check
 
 CONVOLUTIONS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 
@@ -33,6 +33,16 @@ def test_a_depthwise_convolution_is_generated(place, sides, taps, stride, paddin
         return F.silu(CONVOLUTIONS[len(sides)](x, weight, bias, stride, padding, dilation, len(weight)))
 
     check(place, convolve, image(3, 16, *sides, last=last), image(16, 1, *taps), image(16))
+
+
+@pytest.mark.parametrize("last", [False, True], ids=["row-major", "channels-last"])
+@pytest.mark.parametrize(("height", "taps", "stride"), [(23, 3, 1), (19, 5, 1), (14, 7, 1), (37, 5, 2)])
+def test_the_weights_of_a_large_depthwise_convolution(device, height, taps, stride, last):
+    def fn(x, weight):
+        return F.conv2d(x, weight, None, stride, taps // 2, groups=48)
+
+    x = image(100 if device == "cuda" else 2, 48, height, 29, last=last)
+    check(Place(device, device), fn, x, image(48, 1, taps, taps))
 
 
 def test_a_depthwise_convolution_joins_its_neighbours(place):
@@ -83,7 +93,7 @@ def test_overlapping_windows_choose_eagers_element(place):
     check(place, lambda x: F.max_pool3d(x, 3, 1, 1, return_indices=True), x.requires_grad_())
 
 
-@pytest.mark.parametrize(("mode", "corners"), itertools.product(["bilinear", "bicubic"], [False, True]))
+@pytest.mark.parametrize(("mode", "corners"), [*itertools.product(["bilinear", "bicubic"], [False, True])])
 def test_an_infinite_gradient_reaches_the_pixels_that_it_does_in_eager(mode, corners):
     grad = torch.randn(1, 2, 12, 16)
     grad[0, 0, 0, 0] = grad[0, 1, -1, -1] = grad[0, 1, 5, 6] = torch.inf

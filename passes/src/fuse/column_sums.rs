@@ -5,11 +5,11 @@
 
 use std::collections::BTreeSet;
 
-use primfuse_dialects::{Atom, Combine, Expr, Layout, Reduction, Target, Targets, TensorType, VarKind};
+use primfuse_dialects::{Atom, Combine, Expr, Layout, Target, Targets, TensorType, VarKind};
 
 use super::graph::{Graph, Origin, UnitId, Work};
 use super::merge::join_groups;
-use crate::group::{Access, Copier, Group, Kind, NodeId, Reducer, Write};
+use crate::group::{Access, Copier, Group, Write};
 
 /// A GPU block holds a row and its sums in registers.
 pub(super) const ROW_LENGTHS: std::ops::RangeInclusive<i64> = 64..=8192;
@@ -24,7 +24,7 @@ const MIN_ROWS_A_BIN: i64 = 6;
 
 pub(super) fn fold_column_sums(graph: &mut Graph, targets: &Targets) {
     for column in 0..graph.units.len() {
-        let Some(group) = graph.group(column).filter(|group| has_only_plain_sums(group)) else { continue };
+        let Some(group) = graph.group(column).filter(|group| group.has_only_plain_sums()) else { continue };
         let reads = group.main_accesses(&|size| graph.sizes.hint(size));
         let users = reads
             .iter()
@@ -42,20 +42,6 @@ fn nearest(units: &[UnitId], unit: UnitId) -> &[UnitId] {
     &units[middle.saturating_sub(REACH)..units.len().min(middle + REACH)]
 }
 
-fn sums(group: &Group) -> impl Iterator<Item = NodeId> {
-    (0..group.nodes.len()).filter(|&id| matches!(group.nodes[id].kind, Kind::Reduce { .. }))
-}
-
-/// Whether one pass of float sums is all the reducing that a group does, with no element waiting for them.
-fn has_only_plain_sums(group: &Group) -> bool {
-    let timings = group.timings();
-    let plain_sum = Kind::Reduce { reducer: Reducer::Plain(Reduction::Sum), part: 0 };
-    let is_plain =
-        |id: NodeId| group.nodes[id].kind == plain_sum && group.nodes[id].dtype.is_float() && timings[id].level == 1;
-    let is_early = |write: &Write| write.bins.is_none() && (write.per_row || timings[write.value].level == 0);
-    !group.is_nest() && sums(group).next().is_some() && sums(group).all(is_plain) && group.writes.iter().all(is_early)
-}
-
 /// A GPU gets a bin for each row that its threads hold at one time.
 fn bins_for(target: &Target, row_length: i64, sums: usize) -> i64 {
     let Target::Gpu(gpu) = target else { return CPU_BINS };
@@ -67,31 +53,37 @@ fn fold(graph: &mut Graph, targets: &Targets, row: UnitId, column: UnitId) -> Op
     let (Work::Group(rows, device), columns) = (&graph.units[row].work, graph.group(column)?) else { return None };
     let (device, hint) = (*device, |size: &Expr| graph.sizes.hint(size));
     let length = rows.row_length().as_const().filter(|length| ROW_LENGTHS.contains(length))?;
-    let bins = bins_for(targets.of(device), length, sums(columns).count());
+    let bins = bins_for(targets.of(device), length, columns.reductions().count());
     let runs_along_rows = |access: &Access| access.inner_axis().is_some_and(|axis| axis >= rows.parallel);
     let crosses =
         columns.rows() == length && columns.row_length() == rows.rows() && hint(&rows.rows()) >= MIN_ROWS_A_BIN * bins;
-    if !crosses
-        || !rows.main_accesses(&hint).iter().all(runs_along_rows)
-        || graph.units[column].successors.contains(&row)
-    {
+    let needs_sums = |write: &Write| write.per_row && rows.read_buffers().any(|read| read == graph.whole(write.buffer));
+    if !crosses || !rows.main_accesses(&hint).iter().all(runs_along_rows) || columns.writes.iter().any(needs_sums) {
         return None;
     }
 
     let first_buffer = graph.buffers.len();
-    let merged = join_groups(graph, (row, rows), (column, &contributions(columns, first_buffer, bins))).ok()?;
+    let mut parts = [(row, rows), (column, &contributions(columns, first_buffer, bins))];
+    // The column group may have taken in a value that the rows need too, as an activation's gradient is.
+    if graph.units[column].successors.contains(&row) {
+        (!rows.has_scan()).then_some(())?;
+        parts.reverse();
+    }
+    let merged = join_groups(graph, parts[0], parts[1]).ok()?;
     let is_parallel =
         |atom: &Atom| matches!(atom, Atom::Var(var) if var.kind == VarKind::Axis && var.id < merged.parallel);
     if merged.writes.iter().any(|write| write.bins.is_some() && write.index.contains(is_parallel)) {
         return None;
     }
     let rest = sum_of_bins(columns, first_buffer, bins);
-    for dtype in sums(columns).map(|sum| columns.nodes[sum].dtype).collect::<Vec<_>>() {
+    for dtype in Vec::from_iter(columns.reductions().map(|sum| columns.nodes[sum].dtype)) {
         graph.add_buffer(TensorType::new(dtype, [bins.into(), length.into()], device).contiguous(), Origin::Fresh);
     }
     for before in graph.units[column].predecessors.clone().into_iter().filter(|&before| before != row) {
         graph.add_edge(before, row);
     }
+    graph.units[column].successors.remove(&row);
+    graph.units[row].predecessors.remove(&column);
     graph.add_edge(row, column);
     for buffer in merged.read_buffers().collect::<BTreeSet<_>>() {
         graph.buffers[buffer].readers.push(row);
@@ -114,7 +106,7 @@ fn column_number(columns: &Group, positions: &[Expr]) -> Expr {
 fn contributions(columns: &Group, first_buffer: usize, bins: i64) -> Group {
     let mut pointwise = Group { parallel: columns.axes.len(), ..columns.clone() };
     pointwise.writes.retain(|write| !write.per_row);
-    for (buffer, sum) in (first_buffer..).zip(sums(columns)) {
+    for (buffer, sum) in (first_buffer..).zip(columns.reductions()) {
         let write =
             Write::new(buffer, column_number(columns, &columns.positions()), columns.nodes[sum].operands[0], false);
         pointwise.writes.push(Write { combine: Some(Combine::Sum), bins: Some(bins as usize), ..write });
@@ -128,7 +120,7 @@ fn sum_of_bins(columns: &Group, first_buffer: usize, bins: i64) -> Group {
     let index = &positions[rest.parallel] * rest.rows() + column_number(columns, &positions);
     positions.resize(columns.axes.len(), Expr::ZERO);
     let mut copier = Copier::new(columns, &positions);
-    for (buffer, sum) in (first_buffer..).zip(sums(columns)) {
+    for (buffer, sum) in (first_buffer..).zip(columns.reductions()) {
         let node = &columns.nodes[sum];
         let partial = rest.read(buffer, index.clone(), node.dtype);
         copier.copies[sum] = Some(rest.add(node.kind.clone(), &[partial], node.dtype));

@@ -31,6 +31,8 @@ const SHORT_ROW: i64 = 1024;
 const MAX_PASSES_OF_SHORT_ROW: usize = 12;
 /// With this many reads of one large tensor, register tiles save more than joining a reduction does.
 const MIN_WINDOW: usize = 8;
+/// Half as many do in a group with this many nodes, most of which a tile shares or folds away.
+const MIN_LARGE_NODES: usize = 64;
 /// The elements of a record whose fields share a line of memory, or two.
 const MAX_RECORD: i64 = 32;
 /// How many pairs of accesses to a common buffer, the largest first, may propose a common domain.
@@ -131,7 +133,9 @@ pub(super) fn join_groups(
     {
         return Err("the kernel would be too large");
     }
-    let written: BTreeSet<BufferId> = producer.writes.iter().map(|write| graph.whole(write.buffer)).collect();
+    // Bins become buffers only once the groups have joined.
+    let plain_writes = producer.writes.iter().filter(|write| write.bins.is_none());
+    let written: BTreeSet<BufferId> = plain_writes.map(|write| graph.whole(write.buffer)).collect();
     let is_piecemeal = |buffer: usize| {
         producer.writes.iter().all(|write| write.buffer != buffer) || graph.buffers[buffer].writers.len() > 1
     };
@@ -315,7 +319,8 @@ fn check_worth(
     let has_window = |group: &Group| {
         let reads = group.main_accesses(hint).into_iter().filter(|access| !access.is_write);
         let reads: Vec<BufferId> = reads.map(|access| access.buffer).collect();
-        reads.iter().any(|buffer| reads.iter().filter(|other| *other == buffer).count() >= MIN_WINDOW)
+        let fewest = if group.nodes.len() >= MIN_LARGE_NODES { MIN_WINDOW / 2 } else { MIN_WINDOW };
+        reads.iter().any(|buffer| reads.iter().filter(|other| *other == buffer).count() >= fewest)
     };
     if merged.is_reduction() && [producer, consumer].into_iter().any(|part| !part.is_reduction() && has_window(part)) {
         return Err("in a reduction, the points of a window could not share their reads");

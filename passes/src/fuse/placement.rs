@@ -40,9 +40,11 @@ const WORTH_HOISTING: f64 = 20.0;
 /// Over a very large one, all but the cheapest values are worth it: a launch takes about as long as this many instructions.
 const CHEAP: f64 = 6.0;
 const LAUNCH_INSTRUCTIONS: f64 = 1e8;
-/// The instructions and the reads of all the times that overlapping windows would compute a value again. A CPU allows half.
-const MAX_REPEATED_INSTRUCTIONS: f64 = 200.0;
+/// The instructions and the reads of all the times that overlapping windows would compute a value again.
+const MAX_REPEATED_INSTRUCTIONS: f64 = 100.0;
 const MAX_REPEATED_READS: f64 = 24.0;
+/// A GPU allows twice the instructions if an op takes this many on average. Its units for the costlier ones are few.
+const SIMPLE_OP: f64 = 1.5;
 /// The instructions that each further read of such a value counts as, with its guard.
 const REPEATED_READ: f64 = 3.0;
 /// Elements, from which moving a tensor takes longer than a launch.
@@ -185,7 +187,8 @@ pub(super) fn place_values(
         let again =
             overlaps[result.index()].max(if numel(result) >= LARGE_TENSOR { uses[result.index()] } else { 0.0 });
         let on_gpu = function.ty(result).as_tensor().is_some_and(|ty| matches!(targets.of(ty.device), Target::Gpu(_)));
-        let most_repeated = if on_gpu { MAX_REPEATED_INSTRUCTIONS } else { MAX_REPEATED_INSTRUCTIONS / 2.0 };
+        let is_simple = instructions <= SIMPLE_OP * recipe.ops.total();
+        let most_repeated = MAX_REPEATED_INSTRUCTIONS * if on_gpu && is_simple { 2.0 } else { 1.0 };
         let worth_storing = uses[result.index()] > SEVERAL_USES
             && !is_a_stage
             && (saves_bytes || instructions > WORTH_SHARING)

@@ -3,13 +3,16 @@
 use primfuse_dialects::{Atom, Binary, DType, Expr, VarKind};
 use smallvec::SmallVec;
 
-use super::{BufferId, Group, Kind};
+use super::copy::undivided;
+use super::{BufferId, Group, Kind, Node};
 
 /// The value that a size is expected to have.
 pub(crate) type Hint<'a> = &'a dyn Fn(&Expr) -> i64;
 
 /// An access with this many times fewer bytes than a group's largest has no say in how the group is laid out.
 pub(crate) const MINOR_ACCESS: i64 = 8;
+/// An axis of at most this extent is too short for a vector.
+const MAX_SHORT_AXIS: i64 = 7;
 /// Scattered writes cost more than scattered reads.
 const WRITE_WEIGHT: f64 = 1.5;
 
@@ -171,7 +174,15 @@ impl Group {
             let parts = positions[inner - 1].unflatten(&self.axes[inner - 1..=inner]);
             positions.splice(inner - 1..inner, parts);
             let copier = super::Copier::new(&self, &positions);
-            if self.exprs().all(|expr| divisions(&copier.expr(expr)) <= divisions(expr)) {
+            // A guard on the outer axis alone keeps a long inner one apart, so that tiles can run along the outer.
+            let is_short = self.axes[inner].as_const().is_some_and(|extent| extent <= MAX_SHORT_AXIS);
+            let stays_simple = |expr: &Expr, is_guard: bool| {
+                let copy = copier.expr(expr);
+                divisions(&if is_guard && is_short { undivided(copy) } else { copy }) <= divisions(expr)
+            };
+            let is_simple =
+                |node: &Node| node.exprs().enumerate().all(|(at, expr)| stays_simple(expr, node.is_guard(at)));
+            if self.nodes.iter().all(is_simple) && self.writes.iter().all(|write| stays_simple(&write.index, false)) {
                 self = self.remapped(joined, &positions);
             }
         }

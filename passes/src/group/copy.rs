@@ -1,6 +1,6 @@
 //! Copying nodes between groups, which is how every rewrite of a group is made.
 
-use primfuse_dialects::{Atom, DType, Expr, Scalar, ScalarOp, VarKind};
+use primfuse_dialects::{Atom, Binary, DType, Expr, Scalar, ScalarOp, VarKind};
 
 use super::{Group, Kind, Node, NodeId, Write};
 
@@ -28,6 +28,17 @@ pub(crate) fn fold_constants(target: &mut Group, _: NodeId, node: &Node) -> Opti
         _ => return None,
     };
     Some(target.constant(value, node.dtype))
+}
+
+/// The same condition, with a bound on a quotient as one on its dividend.
+pub(super) fn undivided(condition: Expr) -> Expr {
+    let [term] = condition.terms() else { return condition };
+    let [Atom::Binary(Binary::Div, dividend, divisor)] = &term.factors[..] else { return condition };
+    match (term.coefficient, divisor.as_const().filter(|&divisor| divisor > 0)) {
+        (1, Some(divisor)) => dividend + Expr::from(condition.constant()) * divisor,
+        (-1, Some(divisor)) => (Expr::from(condition.constant()) + 1) * divisor - 1 - dividend,
+        _ => condition,
+    }
 }
 
 /// Copies nodes from one group to another, changing axes and symbols on the way.
@@ -69,28 +80,31 @@ impl<'g> Copier<'g> {
             return copies;
         }
         let needed = self.source.needed_by(roots.iter().copied(), |id| self.copies[id].is_some());
-        for (id, node) in self.source.nodes.iter().enumerate() {
-            if !needed[id] || self.copies[id].is_some() {
-                continue;
-            }
-            let guard = |guard: &[Expr]| {
-                guard.iter().map(|expr| self.expr(expr)).filter(|expr| !expr.is_non_negative()).collect()
-            };
-            let kind = match &node.kind {
-                Kind::Bits(expr) => Kind::Bits(self.expr(expr)),
-                Kind::Index(expr) => Kind::Index(self.expr(expr)),
-                Kind::Holds(conditions) => Kind::Holds(guard(conditions)),
-                Kind::Read { buffer, index, guard: conditions } => {
-                    Kind::Read { buffer: *buffer, index: self.expr(index), guard: guard(conditions) }
-                }
-                other => other.clone(),
-            };
-            let operands = node.operands.iter().filter_map(|&operand| self.copies[operand]).collect();
-            let node = Node { kind, operands, dtype: node.dtype, site: node.site };
-            target.site = node.site;
-            self.copies[id] = Some(replace(target, id, &node).unwrap_or_else(|| target.nodes.insert_full(node).0));
+        for id in (0..needed.len()).filter(|&id| needed[id]) {
+            self.copy_node(target, id, replace);
         }
         roots.iter().filter_map(|&root| self.copies[root]).collect()
+    }
+
+    /// Copies one node, whose inputs have their copies, unless it has its own.
+    pub fn copy_node(&mut self, target: &mut Group, id: NodeId, replace: &mut Replace) {
+        let (node, None) = (&self.source.nodes[id], self.copies[id]) else { return };
+        let guard = |guard: &[Expr]| {
+            guard.iter().map(|expr| undivided(self.expr(expr))).filter(|expr| !expr.is_non_negative()).collect()
+        };
+        let kind = match &node.kind {
+            Kind::Bits(expr) => Kind::Bits(self.expr(expr)),
+            Kind::Index(expr) => Kind::Index(self.expr(expr)),
+            Kind::Holds(conditions) => Kind::Holds(guard(conditions)),
+            Kind::Read { buffer, index, guard: conditions } => {
+                Kind::Read { buffer: *buffer, index: self.expr(index), guard: guard(conditions) }
+            }
+            other => other.clone(),
+        };
+        let operands = node.operands.iter().filter_map(|&operand| self.copies[operand]).collect();
+        let node = Node { kind, operands, dtype: node.dtype, site: node.site };
+        target.site = node.site;
+        self.copies[id] = Some(replace(target, id, &node).unwrap_or_else(|| target.nodes.insert_full(node).0));
     }
 
     pub fn copy_write(&mut self, target: &mut Group, write: &Write, replace: &mut Replace) -> Write {

@@ -13,7 +13,7 @@ pub(crate) mod traffic;
 use std::hash::{Hash, Hasher};
 
 use indexmap::IndexSet;
-use primfuse_dialects::{Atom, Combine, DType, Expr, Fault, Scalar, ScalarOp, Value, VarKind};
+use primfuse_dialects::{Atom, Combine, DType, Expr, Fault, Reduction, Scalar, ScalarOp, Value, VarKind};
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
@@ -190,6 +190,24 @@ impl Group {
         self.nodes.iter().any(|node| matches!(node.kind, Kind::Scan(_)))
     }
 
+    pub fn reductions(&self) -> impl Iterator<Item = NodeId> {
+        (0..self.nodes.len()).filter(|&id| matches!(self.nodes[id].kind, Kind::Reduce { .. }))
+    }
+
+    /// Whether one pass of float sums is all the reducing that it does, with no element waiting for them.
+    pub fn has_only_plain_sums(&self) -> bool {
+        let timings = self.timings();
+        let plain_sum = Kind::Reduce { reducer: Reducer::Plain(Reduction::Sum), part: 0 };
+        let is_plain =
+            |id: NodeId| self.nodes[id].kind == plain_sum && self.nodes[id].dtype.is_float() && timings[id].level == 1;
+        let is_early = |write: &Write| write.bins.is_none() && (write.per_row || timings[write.value].level == 0);
+        self.reductions().next().is_some()
+            && !self.is_nest()
+            && !self.has_scan()
+            && self.reductions().all(is_plain)
+            && self.writes.iter().all(is_early)
+    }
+
     pub fn rows(&self) -> Expr {
         Expr::product(self.parallel_axes())
     }
@@ -294,7 +312,13 @@ impl Group {
     pub fn write_level(&self, write: &Write, timings: &[Timing]) -> usize {
         // A write in place waits for the last pass, since earlier ones may read the old value again.
         let in_place = self.read_buffers().any(|buffer| buffer == write.buffer);
-        let inputs = if in_place { (0..timings.len()).collect() } else { write.inputs() };
+        // The fields of a record wait for each other, or each pass would write a part of every line.
+        let fields = self.writes.iter().filter(|other| other.buffer == write.buffer && !other.per_row);
+        let inputs: Vec<NodeId> = if in_place {
+            (0..timings.len()).collect()
+        } else {
+            fields.chain([write]).flat_map(Write::inputs).collect()
+        };
         inputs.iter().map(|&input| timings[input].level).max().unwrap_or(0)
     }
 

@@ -144,7 +144,9 @@ impl<'b> Depthwise<'b> {
             .fold(self.x, |x, (dim, slide)| slide.windows().taps_of(x, dim, Scalar::Int(0)));
         let (own, summed) = (Vec::from_iter(0..grad.rank()), Vec::from_iter((0..grad.rank()).filter(|&dim| dim != 1)));
         let of_tap = |tap: Val<'b>| {
-            let sum = (widened(tap) * widened(grad).broadcast(&tap.shape(), &own)).reduce(Reduction::Sum, &summed);
+            // In this form, a scheduler may add to the product without rounding it.
+            let sum =
+                widened(tap).fma(widened(grad).broadcast(&tap.shape(), &own), -0.0).reduce(Reduction::Sum, &summed);
             sum.to(self.x.dtype()).reshape(&[sum.shape(), vec![Expr::ONE]].concat())
         };
         let sums: Vec<Val> = self.taps(windows, outer).into_iter().map(of_tap).collect();

@@ -33,10 +33,10 @@ pub(super) struct Run {
 #[derive(Default)]
 pub(super) struct Footprint(IndexMap<Anchor, BTreeSet<i64>>);
 
-/// An equivalent of `condition >= 0` that is the same for all lanes, if there is one.
+/// An equivalent of `condition >= 0` that is the same for all lanes, if there is one, and for a tile's neighbours.
 pub(super) fn uniform_condition(condition: &Expr, lanes: Lanes) -> Expr {
     if !condition.contains(is_lane) {
-        return condition.clone();
+        return condition.floor_div((condition - condition.constant()).alignment(MAX_ACCESS_BYTES));
     }
     let mut coarser = [lanes.inner, lanes.outer].into_iter().map(|width| condition.floor_div(width));
     coarser.find(|coarse| !coarse.contains(is_lane)).unwrap_or_else(|| condition.clone())

@@ -174,9 +174,19 @@ impl Job {
     /// The innermost axis of a large access, where that is not the innermost axis of the group.
     pub fn transposed_axis(&self, facts: &Facts) -> Option<usize> {
         let last = self.group.axes.len().checked_sub(1)?;
-        let across =
-            |access: &Access| access.inner_axis().filter(|&axis| access.strides[axis] == 1 && access.strides[last] > 1);
-        self.main_accesses(facts).iter().find_map(across)
+        let accesses = self.main_accesses(facts);
+        let is_paired = |write: &Access| {
+            accesses
+                .iter()
+                .any(|other| other.buffer == write.buffer && other.is_write && &other.index - &write.index == 1)
+        };
+        let across = |access: &Access| {
+            let step = if access.is_write && is_paired(access) { 2 } else { 1 };
+            access
+                .inner_axis()
+                .filter(|&axis| access.strides[axis] <= step && access.strides[last] > access.strides[axis])
+        };
+        accesses.iter().find_map(across)
     }
 
     /// Large buffers that are accessed only in the group's own order, with no gaps. An element of each fits in `bytes`.

@@ -26,8 +26,11 @@ mod overlap;
 mod parts;
 mod program;
 mod relay;
+mod short_rows;
+mod sliding;
 mod split;
 mod stages;
+mod tables;
 mod visibility;
 
 pub(crate) use gpu::crossing::serves_two_directions;

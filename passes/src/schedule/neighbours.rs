@@ -21,11 +21,13 @@ const MAX_WHOLE_AXIS: i64 = 4;
 const MAX_POINTS: i64 = 16;
 /// A CPU has few registers, and follows only a few streams through memory.
 const MAX_CPU_POINTS: i64 = 4;
-/// Reads and sums take registers. A group that has many reads may have half as many again.
-const MAX_READS: usize = 64;
+/// With so many reads at a point, arithmetic bounds it, and twice the points keep its units busier.
+const MANY_READS: usize = 48;
+/// Reads and sums take registers, on a CPU and on a GPU. A group that has many reads may have half as many again.
+const MAX_READS: [usize; 2] = [64, 160];
 const MAX_SUMS: usize = 12;
 /// Larger kernels take LLVM too long.
-const MAX_NODES: usize = 1400;
+pub(super) const MAX_NODES: usize = 1400;
 /// In instructions: the access, its address and its guard.
 const READ_COST: f64 = 4.0;
 /// The same for a small tensor, such as a bias, whose address is simple and whose data is in the nearest cache.
@@ -37,7 +39,7 @@ const INSTRUCTIONS_A_BYTE: f64 = 3.0;
 /// A larger tile must bring the cost of a point below this share.
 const WORTHWHILE: f64 = 0.87;
 /// The points that keep a multiprocessor busy, and that repay a CPU for the longer compilation.
-const POINTS_TO_FILL: i64 = 8 << 10;
+pub(super) const POINTS_TO_FILL: i64 = 8 << 10;
 
 pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
     let group = &job.group;
@@ -48,13 +50,14 @@ pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
     }
     let points = facts.hint(&Expr::product(&group.axes));
     let fewest = POINTS_TO_FILL * facts.multiprocessors();
-    let most_points = (points / fewest).min(if facts.is_gpu() { MAX_POINTS } else { MAX_CPU_POINTS });
+    let on_cpu = if group.read_buffers().count() < MANY_READS { MAX_CPU_POINTS } else { 2 * MAX_CPU_POINTS };
+    let most_points = (points / fewest).min(if facts.is_gpu() { MAX_POINTS } else { on_cpu });
     if let Some(sides) = narrow_columns(job, facts).filter(|sides| sides.iter().product::<i64>() <= most_points) {
         return Some(Job::new(tiled(group, &sides, facts)));
     } else if group.is_reduction() && !is_one_pass() {
         return None;
     }
-    let enough = INSTRUCTIONS_A_BYTE * job.bytes_moved(facts) / points as f64;
+    let enough = INSTRUCTIONS_A_BYTE * job.bytes_moved(facts);
     let mut sides = vec![1; group.parallel];
     let mut best = match interleaved_side(job, facts).filter(|&side| side <= most_points) {
         Some(side) => {
@@ -63,7 +66,7 @@ pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
         }
         None => Tile::measure(Job::new(group.clone()), sides, facts),
     };
-    let most_reads = MAX_READS.max(best.job.group.read_buffers().count() * 3 / 2);
+    let most_reads = MAX_READS[usize::from(facts.is_gpu())].max(best.job.group.read_buffers().count() * 3 / 2);
     let mut axes = sharing_axes(group);
     while best.cost > enough {
         let mut larger = Vec::new();
@@ -103,9 +106,11 @@ fn sharing_axes(group: &Group) -> Vec<usize> {
 /// The extent of a short last axis that lanes cannot just run across, since some large access jumps or is guarded there.
 fn interleaved_side(job: &Job, facts: &Facts) -> Option<i64> {
     let (group, main) = (&job.group, job.main_accesses(facts));
-    let last = group.axes.len().checked_sub(1).filter(|&last| last > 0 && !group.is_reduction())?;
+    let has_lanes_across =
+        !group.is_reduction() || job.is_columnwise(facts) && job.state_size() * MAX_WHOLE_AXIS <= MAX_SUMS as i64;
+    let last = group.parallel.checked_sub(1).filter(|&last| last > 0 && has_lanes_across)?;
     let side = whole_side(group, last).filter(|_| group.nodes.len() * MAX_WHOLE_AXIS as usize <= MAX_NODES)?;
-    let is_dense = |access: &Access| access.strides[last - 1..] == [side, 1];
+    let is_dense = |access: &Access| access.strides[last - 1..=last] == [side, 1];
     let has_window = main.len() > 2 * main.iter().map(|access| access.buffer).collect::<BTreeSet<_>>().len();
     // A GPU joins the parts of a sector only if one instruction writes them.
     let is_sparse =
@@ -125,8 +130,49 @@ fn narrow_columns(job: &Job, facts: &Facts) -> Option<Vec<i64>> {
     is_narrow.then(|| [vec![1; last], vec![side]].concat())
 }
 
+/// Whether the reads of a window of one dimension each lead to a costly op.
+fn has_costly_taps(group: &Group) -> bool {
+    const COSTLY: u32 = 8;
+    const MIN_TAPS: usize = 3;
+    const MAX_SPAN: i64 = 32;
+    let reads = group.nodes.iter().filter_map(|node| match &node.kind {
+        Kind::Read { buffer, index, .. } => Some((buffer, index)),
+        _ => None,
+    });
+    let is_near = |(buffer, index): (&BufferId, &Expr)| {
+        let mut taps = reads.clone().filter(|(other, _)| *other == buffer);
+        taps.all(|(_, other)| (other - index).as_const().is_some_and(|distance| distance.abs() <= MAX_SPAN))
+    };
+    let costly = group.nodes.iter().filter(|node| matches!(node.kind, Kind::Map { op, .. } if op.cost() >= COSTLY));
+    costly.count() >= MIN_TAPS && reads.clone().all(is_near)
+}
+
 fn whole_side(group: &Group, axis: usize) -> Option<i64> {
     group.axes[axis].as_const().filter(|&extent| extent <= MAX_WHOLE_AXIS)
+}
+
+/// What a point of `job` costs.
+pub(super) fn instructions(job: &Job, facts: &Facts) -> f64 {
+    let (group, main) = (&job.group, job.main_accesses(facts));
+    let along_rows = group.is_reduction() && !job.is_columnwise(facts);
+    let lane_axis = if along_rows { group.axes.len() } else { group.parallel }.saturating_sub(1);
+    let of_node = |(node, moves): (&Node, u128)| {
+        let instructions = match node.kind {
+            Kind::Read { buffer, .. } if main.iter().any(|access| access.buffer == buffer) => READ_COST,
+            Kind::Read { .. } => MINOR_READ_COST,
+            Kind::Holds(_) | Kind::Index(_) => UNIFORM_SHARE,
+            Kind::Map { op, .. } => op.cost().into(),
+            Kind::Constant(_) | Kind::Bits(_) => 0.0,
+            Kind::Reduce { .. } => return 1.0,
+            _ => 1.0,
+        };
+        match moves >> lane_axis & 1 {
+            _ if group.is_reduction() && moves >> group.parallel == 0 => 0.0,
+            0 => instructions * UNIFORM_SHARE,
+            _ => instructions,
+        }
+    };
+    group.nodes.iter().zip(group.axes_of_nodes()).map(of_node).sum()
 }
 
 /// A job whose point is a tile of the original one's.
@@ -134,33 +180,14 @@ struct Tile {
     job: Job,
     /// Along each parallel axis of the original.
     sides: Vec<i64>,
-    /// The instructions for each point of the original.
+    /// The instructions of all its points.
     cost: f64,
 }
 
 impl Tile {
     fn measure(job: Job, sides: Vec<i64>, facts: &Facts) -> Self {
-        let (group, main) = (&job.group, job.main_accesses(facts));
-        let along_rows = group.is_reduction() && !job.is_columnwise(facts);
-        let lane_axis = if along_rows { group.axes.len() } else { group.parallel }.saturating_sub(1);
-        let of_node = |(node, moves): (&Node, u128)| {
-            let instructions = match node.kind {
-                Kind::Read { buffer, .. } if main.iter().any(|access| access.buffer == buffer) => READ_COST,
-                Kind::Read { .. } => MINOR_READ_COST,
-                Kind::Holds(_) | Kind::Index(_) => UNIFORM_SHARE,
-                Kind::Map { op, .. } => op.cost().into(),
-                Kind::Constant(_) | Kind::Bits(_) => 0.0,
-                Kind::Reduce { .. } => return 1.0,
-                _ => 1.0,
-            };
-            match moves >> lane_axis & 1 {
-                _ if group.is_reduction() && moves >> group.parallel == 0 => 0.0,
-                0 => instructions * UNIFORM_SHARE,
-                _ => instructions,
-            }
-        };
-        let cost: f64 = group.nodes.iter().zip(group.axes_of_nodes()).map(of_node).sum();
-        Self { cost: cost / sides.iter().product::<i64>() as f64, job, sides }
+        let points = facts.hint(&Expr::product(&job.group.axes)) as f64;
+        Self { cost: instructions(&job, facts) * points, job, sides }
     }
 
     fn fits(&self, most_reads: usize) -> bool {
@@ -177,13 +204,20 @@ impl Tile {
         if whole_side(group, axis).is_some() {
             return (sides != self.sides).then_some(sides);
         }
-        // Neighbouring lanes keep neighbouring elements, and share their loads as it is.
-        let has_lanes_across = !group.is_reduction() || self.job.is_columnwise(facts);
+        // Neighbouring lanes share their loads as it is, though not what a window of one dimension computes from those.
+        let has_lanes_across = if group.is_reduction() {
+            self.job.is_columnwise(facts)
+        } else {
+            !(facts.is_gpu() && has_costly_taps(group))
+        };
         let is_last = (axis + 1..group.parallel).all(|later| whole_side(group, later).is_some());
         let is_transposed = !group.is_reduction() && self.job.transposed_axis(facts).is_some();
+        if let Some(length) = extent.as_const() {
+            // As many tiles as this side needs, but no longer than they must be.
+            sides[axis] = Expr::from(length).ceil_div(extent.ceil_div(sides[axis])).as_const()?;
+        }
         let (length, side) = (facts.hint(extent), sides[axis]);
-        let wastes_little = length % side == 0 || length >= 4 * side || length % side == side - 1;
-        let may_tile = !(has_lanes_across && is_last || is_transposed) && wastes_little;
+        let may_tile = !(has_lanes_across && is_last || is_transposed) && side > self.sides[axis];
         let has_room =
             || if original.updates_in_place() { facts.divides(side, extent) } else { facts.at_least(extent, side) };
         (may_tile && length >= side && has_room()).then_some(sides)
@@ -200,7 +234,7 @@ pub(super) fn tiled(group: &Group, sides: &[i64], facts: &Facts) -> Group {
         counts.iter().map(|count| if *count == 1 { Expr::ZERO } else { own.next().unwrap_or_default() }).collect();
     let along: Vec<Expr> = own.collect();
     let shape: Vec<Expr> = sides.iter().map(|&side| side.into()).collect();
-    for place in 0..sides.iter().product() {
+    let point = |place: i64| {
         let position = |(axis, offset): (usize, Expr)| {
             let (first, extent, side) = (&tile[axis] * sides[axis], &group.axes[axis], sides[axis]);
             match group.is_reduction() {
@@ -212,8 +246,14 @@ pub(super) fn tiled(group: &Group, sides: &[i64], facts: &Facts) -> Group {
             }
         };
         let row = Expr::from(place).unflatten(&shape).into_iter().enumerate().map(position);
-        let positions: Vec<Expr> = row.chain(along.iter().cloned()).collect();
-        Copier::new(group, &positions).copy_writes(&mut tiled, &mut fold_constants);
+        Vec::from_iter(row.chain(along.iter().cloned()))
+    };
+    let points = Vec::from_iter((0..sides.iter().product()).map(point));
+    let mut copiers = Vec::from_iter(points.iter().map(|point| Copier::new(group, point)));
+    // The points take turns, so that a long chain of ops in one does not wait for its own latency.
+    for id in 0..group.nodes.len() {
+        copiers.iter_mut().for_each(|copier| copier.copy_node(&mut tiled, id, &mut fold_constants));
     }
+    copiers.iter_mut().for_each(|copier| copier.copy_writes(&mut tiled, &mut fold_constants));
     tiled.pruned()
 }

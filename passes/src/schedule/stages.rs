@@ -12,7 +12,10 @@ use super::neighbours::with_shared_neighbours;
 use super::online::with_online_reductions;
 use super::parts::with_parts_together;
 use super::relay::relays;
+use super::short_rows::with_rows_written_out;
+use super::sliding::with_terms_together;
 use super::split::Scratch;
+use super::tables::tables;
 use super::{Scheduling, cpu, emit, gpu, nests};
 use crate::group::{BufferId, Group, Sites};
 
@@ -45,6 +48,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
     let splits = runs(Stage::Split);
     let mut earlier = Vec::new();
     if splits && !is_nest {
+        job = with_rows_written_out(&job, facts).unwrap_or(job);
         let relays = relays(&job, facts);
         (earlier, job) = hoist(job, &relays, facts, &mut scratch);
     }
@@ -56,11 +60,11 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
         job = nests::with_batches_as_rows(&job, facts).unwrap_or(job);
     } else if splits && !(facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some()) {
         job = with_parts_together(&job, facts).unwrap_or(job);
-        let tilings = [cpu::with_panel_tiles, with_register_tiles, with_shared_neighbours];
+        let tilings = [cpu::with_panel_tiles, with_register_tiles, with_terms_together, with_shared_neighbours];
         job = tilings.iter().find_map(|tiled| tiled(&job, facts)).unwrap_or(job);
     }
-    if let (true, Target::Cpu(cpu)) = (splits && !is_nest, facts.target) {
-        let tables = cpu::tables(&job, facts, cpu);
+    if splits && !is_nest {
+        let tables = tables(&job, facts);
         let (fillers, rest) = hoist(job, &tables, facts, &mut scratch);
         earlier.extend(fillers);
         job = rest;

@@ -65,6 +65,15 @@ fn short_lines_have_vectors_of_their_own() {
 }
 
 #[test]
+fn joined_lines_of_short_pixels_are_one_line() {
+    let module = check_on_cpus(|i| {
+        let parts = [i.floats(&[40, 17, 17, 3]).abs(), i.floats(&[40, 17, 17, 3])];
+        vec![i.builder.cat(&parts, 2).reduce(Reduction::Sum, &[1, 2, 3])]
+    });
+    assert_eq!(gathers(&module), 0, "{module}");
+}
+
+#[test]
 fn a_rolled_line_of_short_pixels_has_parts() {
     for (width, shift) in [(150, 3), (45, 32), (16, 15)] {
         let module = check_on_cpus(|i| {

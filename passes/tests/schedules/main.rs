@@ -5,6 +5,7 @@ mod directions;
 mod harness;
 mod odd_sizes;
 mod records;
+mod windows;
 
 use harness::{allocations, check, launches};
 use primfuse_dialects::{Combine, DType, Expr, GpuTarget, Module, Prim, Reduction, Target, Targets, TensorType, Val};
@@ -136,6 +137,16 @@ fn column_sums_ride_along_with_rows() {
         let uses_gradient = |op: &&primfuse_dialects::Op| op.operands.contains(&main.body.params[1]);
         assert_eq!((main.body.ops.iter().filter(uses_gradient).count(), launches(&module)), (1, 2), "{main}");
     }
+}
+
+#[test]
+fn column_sums_ride_along_when_they_took_in_what_the_rows_need() {
+    let module = check(|i| {
+        let [x, result, gradient] = [(); 3].map(|()| i.halves(&[770, 64]));
+        let gradient = gradient * (1.0 - result * result) * x.exp();
+        vec![(gradient * x).reduce(Reduction::Sum, &[0]), gradient - spread(gradient * x, Reduction::Sum, &[1])]
+    });
+    assert_eq!(launches(&module), 2, "{module}");
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! Data whose elements take turns: short records, the parts of a `cat`, and rows that lie in pieces.
 
-use primfuse_dialects::{DType, Reduction, Val};
+use primfuse_dialects::{DType, HostOp, Op, OpKind, Reduction, Val};
 
 use crate::harness::{check, check_on_cpus, launches};
-use crate::{count, normalize};
+use crate::{count, normalize, softmax};
 
 fn column(x: Val, at: i64) -> Val {
     x.slice(1, at, 1, 1)
@@ -66,4 +66,47 @@ fn rows_in_pieces_are_read_as_columns() {
         assert_eq!(launches(&module), 3, "{module}");
     }
     check(|i| vec![i.floats(&[2, 700, 5, 3]).reduce(Reduction::ArgMax, &[1, 3])]);
+}
+
+#[test]
+fn short_rows_need_no_team() {
+    for (rows, length) in [(4096, 2), (4099, 3), (2500, 5), (4104, 7)] {
+        let module = check(|i| {
+            let x = i.halves(&[rows, length]);
+            vec![softmax(x, 1).to(DType::BF16), normalize(x, &[1]).reduce(Reduction::Max, &[1])]
+        });
+        assert_eq!((launches(&module), count(&module, "kernel.exchange")), (1, 0), "{module}");
+    }
+}
+
+#[test]
+fn pairs_that_are_written_across_the_reads() {
+    check(|i| {
+        let x = i.floats(&[40, 72, 1]).permute(&[1, 0, 2]);
+        vec![i.builder.cat(&[x.exp(), x * 2.0], 2)]
+    });
+}
+
+#[test]
+fn sums_down_columns_of_pairs() {
+    check(|i| {
+        let x = i.floats(&[9, 40, 48, 2]).tanh();
+        let [low, high] = [0, 1].map(|at| x.slice(3, at, 1, 1));
+        vec![i.builder.cat(&[low - high, low * high], 3).reduce(Reduction::Sum, &[1])]
+    });
+}
+
+#[test]
+fn a_field_waits_for_the_one_that_needs_a_reduction() {
+    let module = check(|i| {
+        let (x, y) = (i.floats(&[9000, 24, 1]), i.floats(&[9000, 24, 1]));
+        vec![i.builder.cat(&[normalize(x, &[0]), y], 2)]
+    });
+    let main = module.main().unwrap();
+    let reads_y = |op: &&Op| op.operands.contains(&main.body.params[1]);
+    assert_eq!(main.body.ops.iter().rposition(|op| reads_y(&op)), main.body.ops.iter().rposition(is_launch), "{main}");
+}
+
+fn is_launch(op: &Op) -> bool {
+    matches!(op.kind, OpKind::Host(HostOp::Launch { .. }))
 }

@@ -8,15 +8,15 @@ mod pointwise;
 mod prefetch;
 mod ragged;
 mod reductions;
-mod tables;
+
+use std::ops::Range;
 
 use primfuse_dialects::{CpuTarget, Target};
 
-use self::lanes::{has_rows_in_lanes, vector_lanes};
+use self::lanes::{has_rows_in_lanes, lane_axes, vector_lanes};
 use self::panels::Panels;
 use self::pointwise::{lines, tiles};
 use self::reductions::{columns, rows};
-pub(super) use self::tables::tables;
 use super::facts::Facts;
 use super::job::Job;
 use super::mapping::Mapping;
@@ -57,8 +57,13 @@ pub(super) fn split_up(job: &Job, facts: &Facts, scratch: &mut Scratch) -> Optio
             return pieces.split(job, COLUMN_CHUNK, facts, scratch);
         }
         let along = || Chunks::along(ragged::whole_lines(job).unwrap_or(ROW_CHUNK));
-        split(job, if job.is_columnwise(facts) { Chunks::down(COLUMN_CHUNK) } else { along() }, scratch)
+        split(job, if job.is_columnwise(facts) { Chunks::down(COLUMN_CHUNK) } else { along() }, facts, scratch)
     })
+}
+
+/// The axes that the lanes of `job` will run along.
+pub(super) fn axes_of_lanes(job: &Job, facts: &Facts, cpu: &CpuTarget) -> Range<usize> {
+    lane_axes(job, facts, vector_lanes(job, cpu))
 }
 
 /// The job in register tiles, if it is a product with a factor in panels.

@@ -137,7 +137,8 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
         (width, held_steps) = ((BLOCK / size).clamp(fewest, WARP), ceil_div(bound, size));
     } else if length > MAX_HELD_LENGTH && facts.total(&group.rows()) < lanes * width * gpu.multiprocessors as i64 {
         // Too few rows to occupy the GPU: narrow blocks, and as many threads down each row as a block allows.
-        (lanes, width) = (lanes.min(2), width.min(WARP / 4));
+        // States of one lane share the barriers of their join.
+        (lanes, width) = (lanes.min(if job.state_size() > 2 { 1 } else { 2 }), width.min(WARP / 4));
         size = next_power_of_two(ceil_div(length, LOADS_IN_FLIGHT)).min(4 * BLOCK / width);
     }
     let threads = (width * size).max(block);

@@ -2,7 +2,7 @@
 
 use primfuse_dialects::{Atom, Expr, VarKind};
 
-use super::{MAX_LANES, row_alignment, useful_lanes, widest_lanes};
+use super::{MAX_LANES, is_too_heavy, row_alignment, useful_lanes, weight, widest_lanes};
 use crate::group::Access;
 use crate::schedule::facts::Facts;
 use crate::schedule::footprint::{MAX_ACCESS_BYTES, vectorized_share};
@@ -31,7 +31,11 @@ impl Cut {
         };
 
         let is_long = facts.hint(&group.row_length()) >= MIN_PEELED_LENGTH;
-        let most = lanes_for_records(job, accesses);
+        let mut most = lanes_for_records(job, accesses);
+        let crowds = |lanes| is_too_heavy(job, facts, &Self { lanes, ..Self::elements() }.sample(job));
+        while most > 1 && weight(job) > 1 && crowds(most) {
+            most /= 2;
+        }
         let aligned = lanes_for(None, if is_long { most } else { row_alignment(job, most) });
         let is_contiguous = |access: &&Access| group.reduced_axes().len() == 1 && access.strides[group.parallel] == 1;
         // A scan needs its elements in order, and a bin needs every row cut alike.

@@ -60,7 +60,7 @@ pub(super) fn outgrows_a_block(job: &Job, facts: &Facts) -> bool {
 /// The jobs that do the work of `job` in chunks, where that pays.
 pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut Scratch) -> Option<Vec<Job>> {
     if let Some(product) = tiles::product_of(job, facts) {
-        return Some(split(job, Chunks::along(tiles::chunk(job, &product, facts, gpu)?), scratch));
+        return Some(split(job, Chunks::along(tiles::chunk(job, &product, facts, gpu)?), facts, scratch));
     }
     if job.group.is_reduction() && job.group.has_scan() && job.bins().is_none() {
         let columnwise = job.is_columnwise(facts);
@@ -79,7 +79,7 @@ pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut 
     }
     let chunks =
         if columnwise { columns::chunks(job, facts, gpu)? } else { Chunks::along(rows::chunk(job, facts, gpu)?) };
-    Some(split(job, chunks, scratch))
+    Some(split(job, chunks, facts, scratch))
 }
 
 /// The length of the chunks to cut a scan's rows into, if a warp or a thread for each row would be too few.
@@ -156,6 +156,17 @@ fn points_together(job: &Job, wanted: i64) -> i64 {
     let scale = (wanted / LOADS_IN_FLIGHT).max(1);
     let fitting = (scale * MAX_LOADS / reads.max(1)).min(scale * MAX_INSTRUCTIONS / instructions.max(1));
     wanted.min(1 << fitting.max(1).ilog2())
+}
+
+/// How many usual elements one of a reduction stands for. Only the points of a tile count as more than one.
+fn weight(job: &Job) -> i64 {
+    const USUAL_READS: i64 = 8;
+    const MAX_WEIGHT: i64 = 8;
+    if job.group.has_only_plain_sums() {
+        1 << (job.element_cost().0 / USUAL_READS).clamp(1, MAX_WEIGHT).ilog2()
+    } else {
+        1
+    }
 }
 
 fn ceil_div(dividend: i64, divisor: i64) -> i64 {

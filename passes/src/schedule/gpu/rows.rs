@@ -17,7 +17,7 @@ use super::crossing::Crossing;
 use super::cut::{Cut, MIN_PEELED_LENGTH};
 use super::estimate::fastest;
 use super::{
-    BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_SPAN_BYTES, WARP, ceil_div, next_power_of_two, points_together,
+    BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_SPAN_BYTES, WARP, ceil_div, next_power_of_two, points_together, weight,
     widest_lanes,
 };
 use crate::group::{BufferId, NodeId};
@@ -39,7 +39,7 @@ const OTHER_SHARED_BYTES: i64 = 8 << 10;
 const SMALL_BLOCK: i64 = 128;
 
 pub(super) fn fits_registers(job: &Job, facts: &Facts) -> bool {
-    facts.at_most(&job.group.row_length(), HELD_ELEMENTS * MAX_HOLDING_THREADS)
+    facts.at_most(&job.group.row_length(), HELD_ELEMENTS * MAX_HOLDING_THREADS / weight(job))
 }
 
 /// A team that can keep what the passes share in its shared memory, and the reads that this is.
@@ -66,13 +66,14 @@ pub(super) fn shared_memory_team(job: &Job, facts: &Facts, gpu: &GpuTarget) -> O
 
 /// The length of the chunks to cut rows into, if whole rows would leave multiprocessors idle.
 pub(super) fn chunk(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<i64> {
-    let (short, long) = (BLOCK * HELD_ELEMENTS, 4 * BLOCK * HELD_ELEMENTS);
+    let short = BLOCK * HELD_ELEMENTS / weight(job);
+    let long = 4 * short;
     let enough = BLOCKS_TO_FILL * gpu.multiprocessors as i64;
     // A row that is read twice may find itself in the cache the second time, if it is not split.
     let few_rows = facts.at_most(&job.group.rows(), if job.rereads(facts).is_empty() { enough } else { enough / 4 });
     let elements = facts.total(&Expr::product(&job.group.axes));
     let chunk = if elements >= enough * long / 2 { long } else { short };
-    (few_rows && !facts.at_most(&job.group.row_length(), long)).then_some(chunk)
+    (few_rows && !facts.at_most(&job.group.row_length(), if weight(job) > 1 { short } else { long })).then_some(chunk)
 }
 
 pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
@@ -80,7 +81,7 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     accesses.retain(|access| crossing.as_ref().is_none_or(|crossing| !crossing.buffers.contains(&access.buffer)));
     let cut = Cut::choose(job, facts, &accesses);
     let is_narrow = cut.lanes < widest_lanes(&accesses) && !cut.ragged;
-    let staged = if is_narrow && crossing.is_none() { spannable(job, facts) } else { Vec::new() };
+    let staged = if is_narrow && crossing.is_none() { spannable(job, facts, gpu) } else { Vec::new() };
     if !staged.is_empty() {
         return map_with(job, facts, gpu, Cut::elements(), staged, None);
     }
@@ -110,6 +111,8 @@ fn map_with(
             .filter(|_| crossing.is_none())
             .unwrap_or_else(|| (streaming_team(job, facts, gpu, &cut), Vec::new())),
     };
+    // Heavy points take so many registers that a large block would have a multiprocessor to itself.
+    let team = if weight(job) > 2 { Team { size: team.size.min(SMALL_BLOCK), ..team } } else { team };
     let (team, threads) = crossing.map_or((team, team.size.max(SMALL_BLOCK)), |crossing| crossing.block(team));
     let (teams, cluster) = (threads / team.size, team.cluster as i64);
     let blocks = job.bins().map_or(group.rows(), Expr::from).ceil_div(teams) * cluster;
@@ -259,7 +262,7 @@ fn streaming_team(job: &Job, facts: &Facts, gpu: &GpuTarget, cut: &Cut) -> Team 
 }
 
 /// The buffers that hold whole short rows back to back, so that a block's rows are one span of each.
-fn spannable(job: &Job, facts: &Facts) -> Vec<usize> {
+fn spannable(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Vec<usize> {
     let group = &job.group;
     let Some(length) = group.row_length().as_const().filter(|&length| length < MIN_PEELED_LENGTH) else {
         return Vec::new();
@@ -268,5 +271,9 @@ fn spannable(job: &Job, facts: &Facts) -> Vec<usize> {
         return Vec::new();
     }
     let rows_a_block = SMALL_BLOCK / next_power_of_two(ceil_div(length, HELD_ELEMENTS));
+    // Spans are copied one after another, which only many blocks hide.
+    if facts.launch_total(&group.rows()) < rows_a_block * gpu.multiprocessors as i64 / 4 {
+        return Vec::new();
+    }
     job.dense_buffers(facts, MAX_SPAN_BYTES / (rows_a_block * length).max(1))
 }

@@ -7,6 +7,7 @@ mod pieces;
 use primfuse_dialects::{DType, Expr, Layout, ScalarOp};
 use rustc_hash::FxHashMap;
 
+use super::facts::Facts;
 use super::job::{Accumulator, Job, Pass};
 use crate::group::{BufferId, Copier, Group, Kind, Node, NodeId, Reducer, Write};
 pub(super) use nest::split_nest;
@@ -55,7 +56,7 @@ impl Chunks {
 }
 
 /// The jobs that do the work of `job` with its rows cut into `chunks`.
-pub(super) fn split(job: &Job, chunks: Chunks, scratch: &mut Scratch) -> Vec<Job> {
+pub(super) fn split(job: &Job, chunks: Chunks, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {
     let group = &job.group;
     let mut splitter = Splitter::new(group, chunks, scratch);
     let timings = group.timings();
@@ -63,7 +64,7 @@ pub(super) fn split(job: &Job, chunks: Chunks, scratch: &mut Scratch) -> Vec<Job
     let mut jobs = Vec::new();
     for (level, pass) in passes.iter().enumerate() {
         if pass.accumulators.is_empty() {
-            jobs.extend((!pass.writes.is_empty()).then(|| splitter.pointwise(pass)));
+            jobs.extend((!pass.writes.is_empty()).then(|| splitter.pointwise(pass, facts)));
             continue;
         }
         let (partial, states) = splitter.partial(pass);
@@ -189,7 +190,7 @@ impl<'a> Splitter<'a> {
         copier
     }
 
-    fn pointwise(&self, pass: &Pass) -> Job {
+    fn pointwise(&self, pass: &Pass, facts: &Facts) -> Job {
         // The axis that runs along memory goes last.
         let (mut axes, rotation) = (self.group.axes.clone(), if self.cut.columnwise { self.group.parallel } else { 0 });
         axes.rotate_left(rotation);
@@ -201,7 +202,7 @@ impl<'a> Splitter<'a> {
             let write = copier.copy_write(&mut target, write, &mut keep);
             target.writes.push(write);
         }
-        Job::new(target.pruned())
+        Job::new(target.normalized(&|size| facts.hint(size)).coalesced())
     }
 
     /// The kernel over the chunks, and the buffer of each part of each accumulator's state.

@@ -43,13 +43,8 @@ impl Pieces {
 
     /// The jobs that do the work of `job`, with so many pieces in a `chunk`.
     pub fn split(&self, job: &Job, chunk: i64, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {
-        let in_memory_order = |job: Job| match job.group.is_reduction() {
-            true => job,
-            false => Job::new(job.group.normalized(&|size| facts.hint(size)).coalesced()),
-        };
         // A CPU's lanes would gather the values of their rows.
         let copies = if facts.is_gpu() { 1 } else { self.length };
-        let jobs = split(job, Chunks { turns: self.length, copies, ..Chunks::down(chunk) }, scratch);
-        jobs.into_iter().map(in_memory_order).collect()
+        split(job, Chunks { turns: self.length, copies, ..Chunks::down(chunk) }, facts, scratch)
     }
 }

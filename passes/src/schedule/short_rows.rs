@@ -1,0 +1,47 @@
+//! Rows so short that a GPU's thread should take several. Their reductions are written out, and what is left is pointwise.
+//!
+//! A row then is a record to the pointwise scheduler, which gives a thread as many as fill its vectors.
+
+use primfuse_dialects::Expr;
+
+use super::facts::Facts;
+use super::job::Job;
+use crate::group::{Copier, Group, Kind, Reducer, Write, fold_constants};
+
+const MAX_LENGTH: i64 = 8;
+const MAX_NODES: i64 = 640;
+/// For each multiprocessor. With fewer, sharing a row between threads shortens the launch.
+const MIN_ROWS: i64 = 1 << 11;
+
+pub(super) fn with_rows_written_out(job: &Job, facts: &Facts) -> Option<Job> {
+    let group = &job.group;
+    (facts.is_gpu() && group.is_reduction() && !job.accumulates_in_memory() && job.remaining.is_none()).then_some(())?;
+    let length = group.row_length().as_const().filter(|length| (1..=MAX_LENGTH).contains(length))?;
+    let is_small = group.nodes.len() as i64 * length <= MAX_NODES;
+    (is_small && facts.hint(&group.rows()) >= MIN_ROWS * facts.multiprocessors() && !job.is_columnwise(facts))
+        .then_some(())?;
+
+    let mut flat = Group::new(group.parallel_axes(), &[]);
+    let point = |place: i64| [flat.positions(), Expr::from(place).unflatten(group.reduced_axes())].concat();
+    let points = Vec::from_iter((0..length).map(point));
+    let mut copiers = Vec::from_iter(points.iter().map(|point| Copier::new(group, point)));
+    for (id, node) in group.nodes.iter().enumerate() {
+        let op = match node.kind {
+            Kind::Reduce { reducer: Reducer::Plain(kind), .. } if !kind.is_positional() => kind.combine().op(),
+            Kind::Reduce { .. } | Kind::Scan(_) => return None,
+            _ => continue,
+        };
+        let term = |copier: &mut Copier| copier.copy(&mut flat, &node.operands, &mut fold_constants)[0];
+        let terms = Vec::from_iter(copiers.iter_mut().map(term));
+        let total = terms.into_iter().reduce(|total, term| flat.map(op, &[total, term]));
+        copiers.iter_mut().for_each(|copier| copier.copies[id] = total);
+    }
+    for write in &group.writes {
+        for copier in copiers.iter_mut().take(if write.per_row { 1 } else { points.len() }) {
+            let write = copier.copy_write(&mut flat, write, &mut fold_constants);
+            flat.writes.push(Write { per_row: false, ..write });
+        }
+    }
+    Some(Job::new(flat.normalized(&|size| facts.hint(size)).coalesced()))
+        .filter(|flat| flat.transposed_axis(facts).is_none())
+}

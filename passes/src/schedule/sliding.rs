@@ -1,0 +1,110 @@
+//! Sums over sliding windows, as the gradient of a stencil's weights is: a point takes several terms of every sum.
+//!
+//! For `s[k] = sum(g[h] * x[h + k])` with three `k`, a point of four `h` reads `g` four times and `x` six times for twelve
+//! terms. Each term by itself would take two reads.
+
+use primfuse_dialects::{DType, Expr, Reduction, Scalar, ScalarOp};
+
+use super::facts::Facts;
+use super::job::Job;
+use super::neighbours::{MAX_NODES, POINTS_TO_FILL, instructions, tiled};
+use crate::group::{Access, Copier, Group, Kind, NodeId, Reducer, fold_constants};
+
+/// The reads of one tensor that make a window.
+const MIN_TAPS: usize = 3;
+/// The sums that a point may have. Each takes a register, and a GPU's thread has room for more where its lanes share them.
+const MAX_SUMS: i64 = 27;
+const MAX_SHARED_SUMS: i64 = 49;
+/// On a CPU and on a GPU.
+const MAX_TERMS: [i64; 2] = [4, 8];
+/// The new points must bring the cost of a term below this share.
+const WORTHWHILE: f64 = 0.75;
+
+pub(super) fn with_terms_together(job: &Job, facts: &Facts) -> Option<Job> {
+    let (group, machine) = (&job.group, usize::from(facts.is_gpu()));
+    let points = facts.hint(&Expr::product(&group.axes));
+    let is_plain = group.has_only_plain_sums() && !job.accumulates_in_memory() && !job.updates_in_place();
+    (is_plain && job.remaining.is_none() && points >= POINTS_TO_FILL * facts.multiprocessors()).then_some(())?;
+    let reads = Vec::from_iter(job.main_accesses(facts).into_iter().filter(|access| !access.is_write));
+    let taps = |read: &&Access| reads.iter().filter(|other| other.buffer == read.buffer).count();
+    let window = reads.iter().max_by_key(taps).filter(|window| taps(window) >= MIN_TAPS)?;
+
+    // Rows that only shift the window are taps too.
+    let (mut sides, mut sums) = (vec![1; group.parallel], job.state_size());
+    let most_sums = if facts.is_gpu() && !job.is_columnwise(facts) { MAX_SHARED_SUMS } else { MAX_SUMS };
+    for axis in (0..group.parallel).rev() {
+        let shifts = window.strides[axis] != 0 && reads.iter().any(|read| read.strides[axis] == 0);
+        if let Some(extent) = group.axes[axis].as_const().filter(|extent| shifts && sums * extent <= most_sums) {
+            (sides[axis], sums) = (extent, sums * extent);
+        }
+    }
+    let rows = tiled(group, &sides, facts);
+
+    let last = rows.axes.len() - usize::from(!Job::new(rows.clone()).is_columnwise(facts));
+    let cost = |job: &Job| instructions(job, facts) * facts.hint(&Expr::product(&job.group.axes)) as f64;
+    let tiles = (rows.parallel..last).filter_map(|axis| {
+        let most = MAX_TERMS[machine].min((2 * MAX_NODES / rows.nodes.len()) as i64);
+        let extent = &rows.axes[axis];
+        let terms = match extent.as_const() {
+            Some(extent) => (extent as u64).div_ceil((extent as u64).div_ceil(most.max(1) as u64).max(1)) as i64,
+            None => (2..=most).rev().find(|&terms| facts.hint(extent) % terms == 0 && facts.divides(terms, extent))?,
+        };
+        (terms > 1).then(|| Job::new(in_terms(&rows, axis, terms)))
+    });
+    let (least, best) = tiles.map(|tile| (cost(&tile), tile)).min_by(|left, right| left.0.total_cmp(&right.0))?;
+    (least <= WORTHWHILE * cost(job)).then_some(best)
+}
+
+/// The group with so many `terms` along a reduced `axis` at each point. They divide its extent, unless that is constant.
+fn in_terms(group: &Group, axis: usize, terms: i64) -> Group {
+    let (extent, mut axes) = (&group.axes[axis], group.axes.clone());
+    let repeated = extent.as_const().map_or(0, |extent| (-extent).rem_euclid(terms));
+    axes[axis] = (extent + repeated).floor_div(terms);
+    let mut tiled = Group::new(&axes[..group.parallel], &axes[group.parallel..]);
+    let (own, sums) = (tiled.positions(), Vec::from_iter(group.reductions()));
+    // The last point moves back to end with the axis, and drops the terms that the one before it has.
+    let first = if repeated > 0 { (&own[axis] * terms).minimum(extent - terms) } else { &own[axis] * terms };
+    let is_early = tiled.add(Kind::Holds(vec![&axes[axis] - 2 - &own[axis]]), &[], DType::Bool);
+
+    let mut totals: Vec<Option<NodeId>> = vec![None; sums.len()];
+    for term in 0..terms {
+        let mut positions = own.clone();
+        positions[axis] = &first + term;
+        let mut copier = Copier::new(group, &positions);
+        for (&sum, total) in sums.iter().zip(&mut totals) {
+            let value = copier.copy(&mut tiled, &group.nodes[sum].operands, &mut fold_constants)[0];
+            let mut next = total.map_or(value, |total| add(&mut tiled, value, total));
+            if term + 1 == repeated {
+                let zero = tiled.constant(0, group.nodes[sum].dtype);
+                next = tiled.map(ScalarOp::Select, &[is_early, next, zero]);
+            }
+            *total = Some(next);
+        }
+        for write in group.writes.iter().filter(|write| !write.per_row) {
+            let write = copier.copy_write(&mut tiled, write, &mut fold_constants);
+            tiled.writes.push(write);
+        }
+    }
+
+    let mut copier = Copier::new(group, &own);
+    for (sum, total) in sums.into_iter().zip(totals.into_iter().flatten()) {
+        let kind = Kind::Reduce { reducer: Reducer::Plain(Reduction::Sum), part: 0 };
+        copier.copies[sum] = Some(tiled.add(kind, &[total], group.nodes[sum].dtype));
+    }
+    for write in group.writes.iter().filter(|write| write.per_row) {
+        let write = copier.copy_write(&mut tiled, write, &mut fold_constants);
+        tiled.writes.push(write);
+    }
+    tiled.pruned()
+}
+
+/// `term + total`. A product that is written `fma(a, b, -0.0)` belongs to the same op as its sum, and need not be rounded.
+fn add(group: &mut Group, term: NodeId, total: NodeId) -> NodeId {
+    let is_neutral = |id: NodeId| matches!(group.nodes[id].kind, Kind::Constant(value) if value == Scalar::Float(-0.0));
+    match group.nodes[term].operands[..] {
+        [left, right, addend] if group.nodes[term].is_map(ScalarOp::Fma) && is_neutral(addend) => {
+            group.map(ScalarOp::Fma, &[left, right, total])
+        }
+        _ => group.map(ScalarOp::Add, &[term, total]),
+    }
+}

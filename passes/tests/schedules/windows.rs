@@ -1,0 +1,75 @@
+//! Stencils with weights, and the sums that give those weights' gradients.
+
+use primfuse_dialects::{DType, Module, Reduction, Val};
+
+use crate::count;
+use crate::harness::{Inputs, check, launches};
+
+/// Each shift of `x` along two `dims` by up to `side - 1`.
+fn taps(x: Val, dims: [usize; 2], side: i64) -> Vec<Val> {
+    let shifted = |x, dim: usize, by: i64| Val::slice(x, dim, by, x.extent(dim) - (side - 1), 1);
+    Vec::from_iter((0..side * side).map(|tap| shifted(shifted(x, dims[0], tap / side), dims[1], tap % side)))
+}
+
+/// The sums over all but the `channels` of each tap times a gradient, and of that gradient.
+fn correlations<'b>(i: &Inputs<'b>, shape: [i64; 4], dims: [usize; 2], channels: usize) -> Vec<Val<'b>> {
+    let (x, summed) = (i.halves(&shape), Vec::from_iter((0..4).filter(|&dim| dim != channels)));
+    let gradient = taps(i.halves(&shape), dims, 3)[0];
+    let products = taps(x, dims, 3).into_iter().map(|tap| tap.fma(gradient, -0.0));
+    products.chain([gradient]).map(|term| term.reduce(Reduction::Sum, &summed)).collect()
+}
+
+/// Whether some multiply-add continues a sum, as those of a point with several terms do.
+fn chains_products(module: &Module) -> bool {
+    module.functions[1..].iter().any(|kernel| {
+        let (mut products, mut chains) = (Vec::new(), false);
+        kernel.body.walk(&mut |op| {
+            if op.kind.name() == "prims.fma" {
+                chains |= products.contains(&op.operands[2]);
+                products.push(op.results[0]);
+            }
+        });
+        chains
+    })
+}
+
+#[test]
+fn a_point_takes_several_terms_of_sliding_sums() {
+    for height in [18, 15, 21] {
+        assert!(chains_products(&check(|i| correlations(i, [7, 3, height, 35], [2, 3], 1))));
+        assert!(chains_products(&check(|i| correlations(i, [3, height, 13, 24], [1, 2], 3))));
+    }
+}
+
+#[test]
+fn a_repeated_term_is_dropped_even_if_it_is_infinite() {
+    let module = check(|i| {
+        let x = i.floats(&[5, 4, 13, 42]);
+        let sums = taps(x.abs() / x.gt(-1.4999).to(DType::F32), [2, 3], 3);
+        sums.into_iter().map(|tap| tap.reduce(Reduction::Sum, &[0, 2, 3]).min(1e30)).collect()
+    });
+    assert!(count(&module, "prims.select") > 0, "{module}");
+}
+
+#[test]
+fn weights_that_lie_across_the_lanes_come_from_a_table() {
+    let module = check(|i| {
+        let (x, weights) = (i.halves(&[64, 18, 18, 32]), i.halves(&[32, 9]));
+        let weight = |tap: i64| weights.slice(1, tap, 1, 1).reshape(&[x.extent(3)]);
+        let terms = (0..).zip(taps(x, [1, 2], 3)).map(|(at, tap)| tap * weight(at).broadcast(&tap.shape(), &[3]));
+        vec![terms.reduce(|sum, term| sum + term).unwrap().to(DType::BF16)]
+    });
+    assert_eq!(launches(&module), 2, "{module}");
+}
+
+#[test]
+fn a_window_of_one_dimension_shares_what_it_computes() {
+    for length in [4100, 4099] {
+        let module = check(|i| {
+            let x = i.halves(&[17, length]).tanh();
+            let tap = |at: i64| x.slice(1, at, x.extent(1) - 4, 1);
+            vec![(1..5).fold(tap(0), |sum, at| sum + tap(at)).to(DType::BF16)]
+        });
+        assert!(launches(&module) <= 2, "{module}");
+    }
+}
