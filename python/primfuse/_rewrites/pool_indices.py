@@ -1,4 +1,4 @@
-"""The positions that a max pool saves for backward, in as few bits as they need. Eager's 64 outweigh the pooled values."""
+"""The positions that a max pool saves for backward, in as few bits as will do. In 64 they outweigh its result."""
 
 import math
 
