@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use primfuse_dialects::{Atom, Combine, Expr, Layout, Target, Targets, TensorType, VarKind};
 
 use super::graph::{Graph, Origin, UnitId, Work};
-use super::merge::join_groups;
+use super::merge::{MAX_FOLDED_PARTS, join_groups};
 use crate::group::{Access, Copier, Group, Write};
 
 /// A GPU block holds a row and its sums in registers.
@@ -49,19 +49,12 @@ fn bins_for(target: &Target, row_length: i64, sums: usize) -> i64 {
     (threads * THREAD_ELEMENTS / (row_length as u64).next_power_of_two() as i64).max(1)
 }
 
-fn fold(graph: &mut Graph, targets: &Targets, row: UnitId, column: UnitId) -> Option<()> {
-    let (Work::Group(rows, device), columns) = (&graph.units[row].work, graph.group(column)?) else { return None };
-    let (device, hint) = (*device, |size: &Expr| graph.sizes.hint(size));
-    let length = rows.row_length().as_const().filter(|length| ROW_LENGTHS.contains(length))?;
-    let bins = bins_for(targets.of(device), length, columns.reductions().count());
-    let runs_along_rows = |access: &Access| access.inner_axis().is_some_and(|axis| axis >= rows.parallel);
-    let crosses =
-        columns.rows() == length && columns.row_length() == rows.rows() && hint(&rows.rows()) >= MIN_ROWS_A_BIN * bins;
-    let needs_sums = |write: &Write| write.per_row && rows.read_buffers().any(|read| read == graph.whole(write.buffer));
-    if !crosses || !rows.main_accesses(&hint).iter().all(runs_along_rows) || columns.writes.iter().any(needs_sums) {
-        return None;
-    }
-
+/// The row group with the column group's sums in its bins, what is left of the column group, and the bins.
+fn joined(graph: &Graph, target: &Target, row: UnitId, column: UnitId, columns: &Group) -> Option<(Group, Group, i64)> {
+    let (rows, hint) = (graph.group(row)?, |size: &Expr| graph.sizes.hint(size));
+    let length = columns.rows().as_const().filter(|length| ROW_LENGTHS.contains(length))?;
+    let bins = bins_for(target, length, columns.reductions().count());
+    (hint(&rows.rows()) >= MIN_ROWS_A_BIN * bins).then_some(())?;
     let first_buffer = graph.buffers.len();
     let mut parts = [(row, rows), (column, &contributions(columns, first_buffer, bins))];
     // The column group may have taken in a value that the rows need too, as an activation's gradient is.
@@ -69,20 +62,40 @@ fn fold(graph: &mut Graph, targets: &Targets, row: UnitId, column: UnitId) -> Op
         (!rows.has_scan()).then_some(())?;
         parts.reverse();
     }
-    let merged = join_groups(graph, parts[0], parts[1]).ok()?;
+    let merged = join_groups(graph, parts[0], parts[1]).ok().filter(|merged| merged.row_length() == length)?;
     let is_parallel =
         |atom: &Atom| matches!(atom, Atom::Var(var) if var.kind == VarKind::Axis && var.id < merged.parallel);
-    if merged.writes.iter().any(|write| write.bins.is_some() && write.index.contains(is_parallel)) {
+    let crosses_rows = |write: &Write| write.bins.is_some() && write.index.contains(is_parallel);
+    (!merged.writes.iter().any(crosses_rows)).then(|| (merged, sum_of_bins(columns, first_buffer, bins), bins))
+}
+
+fn fold(graph: &mut Graph, targets: &Targets, row: UnitId, column: UnitId) -> Option<()> {
+    let (Work::Group(rows, device), columns) = (&graph.units[row].work, graph.group(column)?) else { return None };
+    let (device, hint) = (*device, |size: &Expr| graph.sizes.hint(size));
+    let runs_along_rows = |access: &Access| access.inner_axis().is_some_and(|axis| axis >= rows.parallel);
+    let needs_sums = |write: &Write| write.per_row && rows.read_buffers().any(|read| read == graph.whole(write.buffer));
+    let crosses = rows.is_reduction() && columns.row_length() == rows.rows();
+    if !crosses || !rows.main_accesses(&hint).iter().all(runs_along_rows) || columns.writes.iter().any(needs_sums) {
         return None;
     }
-    let rest = sum_of_bins(columns, first_buffer, bins);
-    for dtype in Vec::from_iter(columns.reductions().map(|sum| columns.nodes[sum].dtype)) {
-        graph.add_buffer(TensorType::new(dtype, [bins.into(), length.into()], device).contiguous(), Origin::Fresh);
+    // Where each point of a row takes several columns, each of those has sums of its own.
+    let parts = columns.rows().exact_div(&rows.row_length()).and_then(|parts| parts.as_const());
+    let folds = parts.filter(|parts| (2..=MAX_FOLDED_PARTS).contains(parts)).map(|parts| columns.folds(parts, &hint));
+    let folds = folds.into_iter().flatten().filter(|folded| folded.row_length() == rows.rows());
+    let join = |columns: Group| joined(graph, targets.of(device), row, column, &columns);
+    let (merged, rest, bins) = std::iter::once(columns.clone()).chain(folds).find_map(join)?;
+
+    for sum in rest.reductions() {
+        let ty = TensorType::new(rest.nodes[sum].dtype, [bins.into(), rest.rows()], device);
+        graph.add_buffer(ty.contiguous(), Origin::Fresh);
     }
     for before in graph.units[column].predecessors.clone().into_iter().filter(|&before| before != row) {
         graph.add_edge(before, row);
     }
-    graph.units[column].successors.remove(&row);
+    if graph.units[column].successors.remove(&row) {
+        let refusals = std::mem::take(&mut graph.refusals).into_iter();
+        graph.refusals = refusals.filter(|(producer, _)| graph.resolve(*producer) != column).collect();
+    }
     graph.units[row].predecessors.remove(&column);
     graph.add_edge(row, column);
     for buffer in merged.read_buffers().collect::<BTreeSet<_>>() {

@@ -14,7 +14,7 @@ use primfuse_dialects::{Expr, Layout, Target};
 
 use super::Refusal;
 use super::graph::{Graph, UnitId, Work};
-use crate::group::{Access, BufferId, Copier, Group, Kind, MINOR_ACCESS, Node};
+use crate::group::{Access, BufferId, Copier, Group, Hint, Kind, MINOR_ACCESS, Node};
 use crate::schedule::serves_two_directions;
 
 /// Larger groups cost more in compile time and registers than they save in traffic.
@@ -35,6 +35,9 @@ const MIN_WINDOW: usize = 8;
 const MIN_LARGE_NODES: usize = 64;
 /// The elements of a record whose fields share a line of memory, or two.
 const MAX_RECORD: i64 = 32;
+/// A point may take so many of a larger group's. With fewer points in all, that only makes more code.
+pub(super) const MAX_FOLDED_PARTS: i64 = 4;
+const MIN_FOLDED_POINTS: i64 = 1 << 8;
 /// How many pairs of accesses to a common buffer, the largest first, may propose a common domain.
 const MAX_DOMAINS: usize = 4;
 /// How many of the latest readers of a buffer are tried as siblings.
@@ -147,22 +150,66 @@ pub(super) fn join_groups(
     }
 
     let hint = |size: &Expr| graph.sizes.hint(size);
-    let (own, theirs) = (producer.accesses(&hint), consumer.accesses(&hint));
+    let on_gpu = device(first).is_some_and(|device| matches!(graph.targets.of(device), Target::Gpu(_)));
+    let attempt = |parts: [&Group; 2]| join_where_they_meet(parts, &written, on_gpu, &hint);
+    attempt([producer, consumer]).or_else(|reason| {
+        let joined = |larger: usize| {
+            let mut folds = folds_to_match([producer, consumer][larger], [consumer, producer][larger], &hint);
+            folds.find_map(|folded| attempt(if larger == 0 { [&folded, consumer] } else { [producer, &folded] }).ok())
+        };
+        let is_needed = consumer.read_buffers().any(|buffer| written.contains(&buffer));
+        (0..2).filter(|_| is_needed).find_map(joined).ok_or(reason)
+    })
+}
+
+/// The forms of `group` with as many points as `other`, if that takes a few of them at each, as a rotation of pairs does.
+fn folds_to_match<'g>(group: &'g Group, other: &Group, hint: Hint<'g>) -> impl Iterator<Item = Group> + use<'g> {
+    let parts = Expr::product(&group.axes).exact_div(&Expr::product(&other.axes)).and_then(|parts| parts.as_const());
+    let fits = |&parts: &i64| {
+        (2..=MAX_FOLDED_PARTS).contains(&parts)
+            && group.nodes.len() * parts as usize + other.nodes.len() <= MAX_NODES
+            && group.writes.iter().all(|write| write.combine.is_none())
+            && hint(&Expr::product(&group.axes)) >= MIN_FOLDED_POINTS
+    };
+    parts.filter(fits).into_iter().flat_map(move |parts| group.folds(parts, hint))
+}
+
+/// Joins two groups over the first domain that a common buffer proposes and that serves.
+fn join_where_they_meet(
+    [producer, consumer]: [&Group; 2],
+    written: &BTreeSet<BufferId>,
+    on_gpu: bool,
+    hint: Hint,
+) -> Result<Group, Reason> {
+    let (own, theirs) = (producer.accesses(hint), consumer.accesses(hint));
     let mut shared: Vec<(&Access, &Access)> =
         own.iter().flat_map(|a| theirs.iter().filter(|b| b.buffer == a.buffer).map(move |b| (a, b))).collect();
     shared.sort_by_key(|(a, b)| std::cmp::Reverse((a.bytes.min(b.bytes), a.is_write)));
-    let on_gpu = device(first).is_some_and(|device| matches!(graph.targets.of(device), Target::Gpu(_)));
     let mut reason = "their shapes do not correspond";
     for (a, b) in shared.into_iter().take(MAX_DOMAINS) {
         let Some(domain) = Domain::shared((producer, a), (consumer, b)) else { continue };
-        match join(producer, consumer, &domain, &written)
-            .and_then(|merged| check_worth(merged, [producer, consumer], on_gpu, &hint))
+        match join(producer, consumer, &domain, written)
+            .map(|merged| without_short_turns(merged, hint))
+            .and_then(|merged| check_worth(merged, [producer, consumer], on_gpu, hint))
         {
             Ok(merged) => return Ok(merged),
             Err(refusal) => reason = refusal,
         }
     }
     Err(reason)
+}
+
+/// A reduction whose rows end in a short axis that some access does not follow, with that axis in each point.
+fn without_short_turns(group: Group, hint: Hint) -> Group {
+    let last = group.axes.len().saturating_sub(1);
+    let ([_, .., side], true) = (group.reduced_axes(), group.writes.iter().all(|write| write.combine.is_none())) else {
+        return group;
+    };
+    let takes_turns = |access: &Access| access.strides[last] == 0 && access.inner_axis() == Some(last - 1);
+    let side =
+        side.as_const().filter(|&side| side <= MAX_FOLDED_PARTS && group.nodes.len() * side as usize <= MAX_NODES);
+    let side = side.filter(|_| group.main_accesses(hint).iter().any(takes_turns));
+    side.and_then(|side| group.folds(side, hint).next()).filter(|own| own.axes.len() == last).unwrap_or(group)
 }
 
 /// Whether a unit updates a buffer that an earlier one filled.

@@ -5,6 +5,7 @@
 mod axes;
 mod copy;
 mod directions;
+mod fold;
 mod function;
 pub(crate) mod nest;
 mod product;

@@ -6,7 +6,7 @@ use primfuse_dialects::Expr;
 
 use super::facts::Facts;
 use super::job::Job;
-use crate::group::{Copier, Group, Kind, Reducer, Write, fold_constants};
+use crate::group::Group;
 
 const MAX_LENGTH: i64 = 8;
 const MAX_NODES: i64 = 640;
@@ -21,27 +21,10 @@ pub(super) fn with_rows_written_out(job: &Job, facts: &Facts) -> Option<Job> {
     (is_small && facts.hint(&group.rows()) >= MIN_ROWS * facts.multiprocessors() && !job.is_columnwise(facts))
         .then_some(())?;
 
-    let mut flat = Group::new(group.parallel_axes(), &[]);
+    let flat = Group::new(group.parallel_axes(), &[]);
     let point = |place: i64| [flat.positions(), Expr::from(place).unflatten(group.reduced_axes())].concat();
     let points = Vec::from_iter((0..length).map(point));
-    let mut copiers = Vec::from_iter(points.iter().map(|point| Copier::new(group, point)));
-    for (id, node) in group.nodes.iter().enumerate() {
-        let op = match node.kind {
-            Kind::Reduce { reducer: Reducer::Plain(kind), .. } if !kind.is_positional() => kind.combine().op(),
-            Kind::Reduce { .. } | Kind::Scan(_) => return None,
-            _ => continue,
-        };
-        let term = |copier: &mut Copier| copier.copy(&mut flat, &node.operands, &mut fold_constants)[0];
-        let terms = Vec::from_iter(copiers.iter_mut().map(term));
-        let total = terms.into_iter().reduce(|total, term| flat.map(op, &[total, term]));
-        copiers.iter_mut().for_each(|copier| copier.copies[id] = total);
-    }
-    for write in &group.writes {
-        for copier in copiers.iter_mut().take(if write.per_row { 1 } else { points.len() }) {
-            let write = copier.copy_write(&mut flat, write, &mut fold_constants);
-            flat.writes.push(Write { per_row: false, ..write });
-        }
-    }
+    let flat = group.at_points_of_a_row(flat, &points)?;
     Some(Job::new(flat.normalized(&|size| facts.hint(size)).coalesced()))
         .filter(|flat| flat.transposed_axis(facts).is_none())
 }

@@ -1,9 +1,9 @@
 //! Data whose elements take turns: short records, the parts of a `cat`, and rows that lie in pieces.
 
-use primfuse_dialects::{DType, HostOp, Op, OpKind, Reduction, Val};
+use primfuse_dialects::{DType, Device, HostOp, Op, OpKind, Reduction, TensorType, Val};
 
-use crate::harness::{check, check_on_cpus, launches};
-use crate::{count, normalize, softmax};
+use crate::harness::{Inputs, check, check_on_cpus, launches};
+use crate::{count, normalize, softmax, spread};
 
 fn column(x: Val, at: i64) -> Val {
     x.slice(1, at, 1, 1)
@@ -109,4 +109,51 @@ fn a_field_waits_for_the_one_that_needs_a_reduction() {
 
 fn is_launch(op: &Op) -> bool {
     matches!(op.kind, OpKind::Host(HostOp::Launch { .. }))
+}
+
+/// Each pair of neighbours along the last of three dimensions, rotated by the angle for its place.
+fn rotated<'b>(x: Val<'b>, angles: Val<'b>) -> Val<'b> {
+    let pairs = x.reshape(&[x.extent(0), angles.extent(0), angles.extent(1), 2.into()]);
+    let [low, high] = [0, 1].map(|at| pairs.slice(3, at, 1, 1));
+    let [cos, sin] = [angles, 1.0 - angles].map(|own| own.broadcast(&low.shape(), &[1, 2]));
+    x.builder.cat(&[low * cos - high * sin, low * sin + high * cos], 3).reshape(&x.shape())
+}
+
+/// Rows of twice the width of `angles`.
+fn rows_for<'b>(i: &Inputs<'b>, count: i64, angles: Val<'b>) -> Val<'b> {
+    let shape = [i.shape(&[count]), vec![angles.extent(0), angles.extent(1) * 2]].concat();
+    i.builder.param("", TensorType::new(DType::BF16, shape, Device::Cpu).contiguous()).to(DType::F32)
+}
+
+#[test]
+fn a_rotation_of_pairs_joins_the_norm_before_it() {
+    for pairs in [32, 21, 300] {
+        let module = check(|i| {
+            let angles = i.halves(&[6, pairs]);
+            vec![rotated(normalize(rows_for(i, 5, angles), &[2]), angles).to(DType::BF16)]
+        });
+        assert_eq!(launches(&module), 1, "{module}");
+    }
+}
+
+#[test]
+fn a_gate_joins_the_norm_before_it() {
+    for parts in [2, 3, 4] {
+        let module = check(|i| {
+            let x = softmax(rows_for(i, 4, i.halves(&[5, 24])), 2);
+            let length = x.extent(2).floor_div(parts);
+            vec![(1..parts).fold(x.slice(2, 0, &length, 1), |all, at| all * x.slice(2, &length * at, &length, 1).exp())]
+        });
+        assert_eq!(launches(&module), 1, "{module}");
+    }
+}
+
+#[test]
+fn column_sums_ride_along_with_rows_of_pairs() {
+    let module = check(|i| {
+        let angles = i.halves(&[40, 64]);
+        let (x, gradient) = (rows_for(i, 30, angles), rotated(rows_for(i, 30, angles), angles).tanh());
+        vec![(gradient * x).reduce(Reduction::Sum, &[0, 1]), gradient - spread(gradient * x, Reduction::Sum, &[2])]
+    });
+    assert_eq!(launches(&module), 2, "{module}");
 }
