@@ -15,10 +15,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::facts;
 
-/// With more blocks than this for each multiprocessor, their awaits may cost more than an early start gains.
-const MAX_SHORT_WAVES: i64 = 64;
-/// Blocks that start early go wherever there is room, so fewer long ones than this would not spread evenly.
-const MIN_LOOPING_WAVES: i64 = 16;
+/// With more blocks than this for each multiprocessor, a launch is too long for its start to matter.
+const MAX_SHORT_WAVES: i64 = 16;
 
 /// Gives the kernels that a scheduled module launches on sm_90 or later an await.
 ///
@@ -102,13 +100,13 @@ impl<'m> Placer<'m> {
     fn launch(&mut self, members: &mut [Member], operands: &[Value], device: Device, targets: &Targets) -> Result<()> {
         let uses = self.uses(members, operands)?;
         let blocks = uses.iter().map(|used| self.sizes.hint(&used.blocks)).fold(0, i64::saturating_add);
+        // Blocks that start early go wherever there is room, so long ones would not spread evenly.
         let loops = uses
             .iter()
             .flat_map(|used| &used.kernel.body.ops)
             .any(|op| op.kind == KernelOp::For.into() && !op.results.is_empty());
-        let is_short = |waves: i64| waves <= 1 || waves <= MAX_SHORT_WAVES && (!loops || waves > MIN_LOOPING_WAVES);
         let can_await = matches!(targets.of(device), Target::Gpu(gpu)
-            if gpu.sm >= 90 && (self.loads_early || is_short((blocks - 1) / gpu.multiprocessors as i64 + 1)));
+            if gpu.sm >= 90 && (self.loads_early || blocks <= if loops { 1 } else { MAX_SHORT_WAVES } * gpu.multiprocessors as i64));
         let own = self.writes(&uses);
         // One op may become several launches, each of which overlaps with the one before it.
         let contested = union(&self.unfinished.remove(&device).flatten(), &own).filter(|_| self.loads_early);
