@@ -53,7 +53,9 @@ fn bins_for(target: &Target, row_length: i64, sums: usize) -> i64 {
 fn joined(graph: &Graph, target: &Target, row: UnitId, column: UnitId, columns: &Group) -> Option<(Group, Group, i64)> {
     let (rows, hint) = (graph.group(row)?, |size: &Expr| graph.sizes.hint(size));
     let length = columns.rows().as_const().filter(|length| ROW_LENGTHS.contains(length))?;
-    let bins = bins_for(target, length, columns.reductions().count());
+    let unfolded = graph.group(column)?;
+    let elements = hint(&unfolded.rows()).max(hint(&rows.row_length()));
+    let bins = bins_for(target, elements, unfolded.reductions().count());
     (hint(&rows.rows()) >= MIN_ROWS_A_BIN * bins).then_some(())?;
     let first_buffer = graph.buffers.len();
     let mut parts = [(row, rows), (column, &contributions(columns, first_buffer, bins))];

@@ -1,20 +1,15 @@
-//! Joining two groups into one, where they touch the same elements at the same points.
+//! Which groups become one: those that can be [joined](super::join), if that is safe and worth it.
 //!
-//! A producer over `[6]` writes `t[i]`. A consumer over `[2]` rows of `[3]` sums `t[3*r + k]`.
-//!
-//! 1. Each walks `t` from its largest stride to its smallest: the producer as `[6]`, the consumer as `[2, 3]`.
-//! 2. [`refine`] cuts both lists into common factors, `[2, 3]`. In that [`Domain`], the producer's `i` is `3*r + k`.
-//! 3. [`join`] copies both groups there. The read of `t[3*r + k]` now has the index of the write, so it becomes the
-//!    written value. A read of `t[(3*r + k + 1) % 6]` would need another thread's element, and the merge would be refused.
-//! 4. If nothing else reads `t`, a later pass drops the write.
+//! A consumer over `[3]` that reads `t[2*r]` and `t[2*r + 1]` has half the points of its producer, which is then folded first.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use primfuse_dialects::{Expr, Layout, Target};
+use primfuse_dialects::{Expr, Target};
 
 use super::Refusal;
 use super::graph::{Graph, UnitId, Work};
-use crate::group::{Access, BufferId, Copier, Group, Hint, Kind, MINOR_ACCESS, Node};
+use super::join::{Domain, join};
+use crate::group::{Access, BufferId, Group, Hint, Kind, MINOR_ACCESS, Node};
 use crate::schedule::serves_two_directions;
 
 /// Larger groups cost more in compile time and registers than they save in traffic.
@@ -33,11 +28,11 @@ const MAX_PASSES_OF_SHORT_ROW: usize = 12;
 const MIN_WINDOW: usize = 8;
 /// Half as many do in a group with this many nodes, most of which a tile shares or folds away.
 const MIN_LARGE_NODES: usize = 64;
-/// The elements of a record whose fields share a line of memory, or two.
-const MAX_RECORD: i64 = 32;
 /// A point may take so many of a larger group's. With fewer points in all, that only makes more code.
 pub(super) const MAX_FOLDED_PARTS: i64 = 4;
 const MIN_FOLDED_POINTS: i64 = 1 << 8;
+/// A larger result loses more in registers than it saves in traffic.
+const MAX_FOLDED_NODES: usize = 320;
 /// How many pairs of accesses to a common buffer, the largest first, may propose a common domain.
 const MAX_DOMAINS: usize = 4;
 /// How many of the latest readers of a buffer are tried as siblings.
@@ -45,7 +40,7 @@ const MAX_SIBLINGS: usize = 8;
 /// Siblings further apart than this many opaque ops would keep a result alive too long.
 const MAX_SIBLING_DISTANCE: usize = 4;
 
-type Reason = &'static str;
+pub(super) type Reason = &'static str;
 
 const STEP_BETWEEN: Reason = "another step has to run between them";
 
@@ -154,8 +149,11 @@ pub(super) fn join_groups(
     let attempt = |parts: [&Group; 2]| join_where_they_meet(parts, &written, on_gpu, &hint);
     attempt([producer, consumer]).or_else(|reason| {
         let joined = |larger: usize| {
-            let mut folds = folds_to_match([producer, consumer][larger], [consumer, producer][larger], &hint);
-            folds.find_map(|folded| attempt(if larger == 0 { [&folded, consumer] } else { [producer, &folded] }).ok())
+            let folds = folds_to_match([producer, consumer][larger], [consumer, producer][larger], &hint);
+            let with =
+                |folded: Group| attempt(if larger == 0 { [&folded, consumer] } else { [producer, &folded] }).ok();
+            // Columns with an access across them get only narrow blocks, and fewer still with several parts.
+            folds.filter_map(with).find(|merged| !merged.is_columnwise(&hint) || directions(merged, &hint) == 1)
         };
         let is_needed = consumer.read_buffers().any(|buffer| written.contains(&buffer));
         (0..2).filter(|_| is_needed).find_map(joined).ok_or(reason)
@@ -167,7 +165,7 @@ fn folds_to_match<'g>(group: &'g Group, other: &Group, hint: Hint<'g>) -> impl I
     let parts = Expr::product(&group.axes).exact_div(&Expr::product(&other.axes)).and_then(|parts| parts.as_const());
     let fits = |&parts: &i64| {
         (2..=MAX_FOLDED_PARTS).contains(&parts)
-            && group.nodes.len() * parts as usize + other.nodes.len() <= MAX_NODES
+            && group.nodes.len() * parts as usize + other.nodes.len() <= MAX_FOLDED_NODES
             && group.writes.iter().all(|write| write.combine.is_none())
             && hint(&Expr::product(&group.axes)) >= MIN_FOLDED_POINTS
     };
@@ -219,133 +217,9 @@ fn is_scatter(graph: &Graph, unit: UnitId) -> bool {
     graph.group(unit).is_some_and(|group| group.writes.iter().any(|write| overwrites(write.buffer)))
 }
 
-/// Axes that refine those of two groups.
-struct Domain {
-    empty: Group,
-    /// For the producer and the consumer: each of its axes over the new ones.
-    positions: [Vec<Expr>; 2],
-    /// For each: whether it is pointwise over the rows of the other.
-    per_row: [bool; 2],
-}
-
-impl Domain {
-    /// Pairs up axes in the order in which each group's access walks their common buffer.
-    fn shared(producer: (&Group, &Access), consumer: (&Group, &Access)) -> Option<Self> {
-        let sides = [producer, consumer];
-        let host = usize::from(!producer.0.is_reduction() && consumer.0.is_reduction());
-        let (host_group, guest_group) = (sides[host].0, sides[1 - host].0);
-        let over_rows =
-            host_group.is_reduction() && !guest_group.is_reduction() && guest_group.rows() == host_group.rows();
-        let walk = |(group, access): (&Group, &Access), axes: usize| {
-            let mut order: Vec<usize> = (0..axes.min(group.axes.len())).collect();
-            order.sort_by_key(|&axis| std::cmp::Reverse(access.strides[axis]));
-            order
-        };
-        let host_order = walk(sides[host], if over_rows { host_group.parallel } else { usize::MAX });
-        let mut pieces = refine((host_group, &host_order), (guest_group, &walk(sides[1 - host], usize::MAX)))?;
-        let is_reduced = |piece: &Piece| piece.host >= host_group.parallel;
-        let agrees =
-            |piece: &Piece| piece.guest.is_none_or(|guest| (guest >= guest_group.parallel) == is_reduced(piece));
-        if guest_group.is_reduction() && !pieces.iter().all(agrees) {
-            return None;
-        }
-        let unpaired = host_order.len()..host_group.axes.len();
-        pieces.extend(unpaired.map(|axis| Piece { extent: host_group.axes[axis].clone(), host: axis, guest: None }));
-
-        let mut by_host: Vec<usize> = (0..pieces.len()).collect();
-        by_host.sort_by_key(|&piece| pieces[piece].host);
-        let axes: Vec<Expr> = by_host.iter().map(|&piece| pieces[piece].extent.clone()).collect();
-        let (parallel, reduced) = axes.split_at(pieces.iter().filter(|piece| !is_reduced(piece)).count());
-        let mut along = vec![Expr::ZERO; pieces.len()];
-        by_host.iter().enumerate().for_each(|(axis, &piece)| along[piece] = Expr::axis(axis, &axes[axis]));
-        // Where one runs backwards, as after a flip, the guest turns round.
-        let is_turned = |piece: &Piece| {
-            let falls = |side: usize, axis: usize| sides[side].1.backwards >> axis & 1;
-            !guest_group.has_scan()
-                && piece.guest.is_some_and(|guest| falls(1 - host, guest) != falls(host, piece.host))
-        };
-        let positions = |side: usize| {
-            let at = |piece: &Piece, at: &Expr| {
-                if side != host && is_turned(piece) { &piece.extent - 1 - at } else { at.clone() }
-            };
-            let position = |axis: usize| {
-                let own = |piece: &(&Piece, &Expr)| {
-                    if side == host { piece.0.host == axis } else { piece.0.guest == Some(axis) }
-                };
-                let (extents, indices): (Vec<Expr>, Vec<Expr>) = pieces
-                    .iter()
-                    .zip(&along)
-                    .filter(own)
-                    .map(|(piece, own)| (piece.extent.clone(), at(piece, own)))
-                    .unzip();
-                Expr::dot(&indices, &Layout::contiguous(&extents).strides)
-            };
-            (0..sides[side].0.axes.len()).map(position).collect()
-        };
-        let per_row = [0, 1].map(|side| over_rows && side != host);
-        Some(Self { empty: Group::new(parallel, reduced), positions: [0, 1].map(positions), per_row })
-    }
-}
-
-/// A factor of one axis of each group.
-struct Piece {
-    extent: Expr,
-    host: usize,
-    guest: Option<usize>,
-}
-
-/// Cuts two lists of axes with one product into common factors, outermost first.
-fn refine(host: (&Group, &[usize]), guest: (&Group, &[usize])) -> Option<Vec<Piece>> {
-    let stack = |(group, order): (&Group, &[usize])| {
-        order.iter().map(|&axis| (axis, group.axes[axis].clone())).collect::<Vec<_>>()
-    };
-    let (mut hosts, mut guests) = (stack(host), stack(guest));
-    let mut pieces = Vec::new();
-    while let Some((host, host_extent)) = hosts.pop() {
-        let (guest, guest_extent) = guests.pop()?;
-        let extent = if host_extent == guest_extent {
-            host_extent
-        } else if let Some(rest) = host_extent.exact_div(&guest_extent) {
-            hosts.push((host, rest));
-            guest_extent
-        } else {
-            guests.push((guest, guest_extent.exact_div(&host_extent)?));
-            host_extent
-        };
-        pieces.push(Piece { extent, host, guest: Some(guest) });
-    }
-    pieces.reverse();
-    guests.is_empty().then_some(pieces)
-}
-
-/// Both groups over `domain`, with the consumer taking the producer's values instead of reading them back.
-fn join(producer: &Group, consumer: &Group, domain: &Domain, written: &BTreeSet<BufferId>) -> Result<Group, Reason> {
-    let mut merged = producer.remapped(domain.empty.clone(), &domain.positions[0]);
-    let (produced, producer_nodes) = (merged.writes.len(), merged.nodes.len());
-    let (mut mismatched, mut shares) = (false, false);
-    Copier::new(consumer, &domain.positions[1]).copy_writes(&mut merged, &mut |merged: &mut Group, _, node: &Node| {
-        let Kind::Read { buffer, index, .. } = &node.kind else { return None };
-        let source = merged.writes[..produced].iter().find(|write| write.buffer == *buffer && write.index == *index);
-        mismatched |= source.is_none() && written.contains(buffer);
-        shares = shares
-            || source.is_some()
-            || merged.nodes.get_index_of(node).is_some_and(|id| id < producer_nodes)
-            || merged.nodes.iter().take(producer_nodes).any(|other| is_of_the_record(other, *buffer, index));
-        source.map(|write| write.value)
-    });
-    for (position, write) in merged.writes.iter_mut().enumerate() {
-        write.per_row |= domain.per_row[usize::from(position >= produced)];
-    }
-    if mismatched || !shares { Err("it needs elements that other threads produce") } else { Ok(merged) }
-}
-
-/// Whether `node` reads another field of the short record that `index` is in, and so the same line of memory.
-fn is_of_the_record(node: &Node, buffer: BufferId, index: &Expr) -> bool {
-    let Kind::Read { buffer: own_buffer, index: own, .. } = &node.kind else { return false };
-    let length = index.terms().iter().map(|term| term.coefficient.saturating_abs()).min().unwrap_or(0);
-    *own_buffer == buffer
-        && length <= MAX_RECORD
-        && (own - index).as_const().is_some_and(|distance| distance.saturating_abs() < length)
+/// How many axes some large access runs along.
+fn directions(group: &Group, hint: Hint) -> usize {
+    group.main_accesses(hint).iter().filter_map(Access::inner_axis).collect::<BTreeSet<_>>().len()
 }
 
 fn check_worth(
@@ -373,14 +247,12 @@ fn check_worth(
         return Err("in a reduction, the points of a window could not share their reads");
     }
     // A pointwise kernel can serve two directions in memory by a tile, and a reduction only if its rows are short.
-    let directions =
-        |group: &Group| group.main_accesses(hint).iter().filter_map(Access::inner_axis).collect::<BTreeSet<_>>().len();
-    let needed = directions(&merged);
+    let needed = directions(&merged, hint);
     let served =
         if !merged.is_reduction() || needed == 2 && on_gpu && serves_two_directions(&merged, hint) { 2 } else { 1 };
     let is_reduction_too = |group: &&Group| group.is_reduction() == merged.is_reduction();
     if needed > served
-        && [producer, consumer].into_iter().filter(is_reduction_too).all(|part| directions(part) < needed)
+        && [producer, consumer].into_iter().filter(is_reduction_too).all(|part| directions(part, hint) < needed)
     {
         return Err("they walk memory in different orders");
     }

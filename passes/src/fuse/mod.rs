@@ -18,6 +18,7 @@ mod epilogue;
 mod graph;
 mod hidden;
 mod in_place;
+mod join;
 mod library;
 mod lower;
 mod merge;

@@ -106,10 +106,11 @@ fn sharing_axes(group: &Group) -> Vec<usize> {
 /// The extent of a short last axis that lanes cannot just run across, since some large access jumps or is guarded there.
 fn interleaved_side(job: &Job, facts: &Facts) -> Option<i64> {
     let (group, main) = (&job.group, job.main_accesses(facts));
-    let has_lanes_across =
-        !group.is_reduction() || job.is_columnwise(facts) && job.state_size() * MAX_WHOLE_AXIS <= MAX_SUMS as i64;
+    let has_lanes_across = !group.is_reduction() || job.is_columnwise(facts) && 2 * job.state_size() <= MAX_SUMS as i64;
     let last = group.parallel.checked_sub(1).filter(|&last| last > 0 && has_lanes_across)?;
     let side = whole_side(group, last).filter(|_| group.nodes.len() * MAX_WHOLE_AXIS as usize <= MAX_NODES)?;
+    // Sums have registers only for pairs.
+    (!group.is_reduction() || side == 2).then_some(())?;
     let is_dense = |access: &Access| access.strides[last - 1..=last] == [side, 1];
     let has_window = main.len() > 2 * main.iter().map(|access| access.buffer).collect::<BTreeSet<_>>().len();
     // A GPU joins the parts of a sector only if one instruction writes them.

@@ -16,7 +16,7 @@ from .._torch.tensors import is_plain_fake
 _aten = torch.ops.aten
 
 # The kind of each norm, and the positions of its weight and its bias among the arguments.
-_NORMS = {
+_NORMS: dict[object, tuple[str, int, int | None]] = {
     _aten.native_layer_norm.default: ("layer", 2, 3),
     _aten._fused_rms_norm.default: ("layer", 2, None),
     _aten.native_group_norm.default: ("group", 1, 2),

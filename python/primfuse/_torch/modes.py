@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import no_python_dispatcher
+from torch.autograd.grad_mode import _force_original_view_tracking
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
@@ -19,7 +20,7 @@ def outside_tracing() -> Iterator[None]:
 @contextlib.contextmanager
 def as_in_autograd_function() -> Iterator[None]:
     """Runs ops as AOTAutograd's wrapper has a forward graph run them."""
-    with torch.no_grad(), torch._C._DisableAutocast(), torch.autograd._force_original_view_tracking(True):
+    with torch.no_grad(), torch._C._DisableAutocast(), _force_original_view_tracking(True):
         yield
 
 

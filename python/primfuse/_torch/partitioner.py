@@ -1,5 +1,6 @@
 """PyTorch's split of a joint graph, and the marks on nodes that steer it."""
 
+import dataclasses
 import functools
 from typing import Any
 from unittest import mock
@@ -9,6 +10,7 @@ import torch._functorch.config
 from torch import fx
 from torch._functorch import partitioners
 from torch._functorch.partitioners import get_default_op_list, min_cut_rematerialization_partition
+from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
 # Elementwise ops that lack PyTorch's tag. The split would take them for library calls, and save their operands.
@@ -39,12 +41,15 @@ def _packets(names: str) -> list[Any]:
 
 @functools.cache
 def _op_types() -> Any:
+    """`_rewrites/norms` defines the op of ours."""
     types = get_default_op_list()
-    recomputable = [*_packets(_UNTAGGED + _VIEWS + _MOVES), torch.ops.primfuse.normalized]
-    types.view_ops.update(_packets(_VIEWS))
-    types.recomputable_ops.update(recomputable)
-    types.fusible_ops.update(recomputable + _packets(_FUSED))
-    return types
+    recomputable = OrderedSet([*_packets(_UNTAGGED + _VIEWS + _MOVES), torch.ops.primfuse.normalized])
+    return dataclasses.replace(
+        types,
+        view_ops=types.view_ops | OrderedSet(_packets(_VIEWS)),
+        recomputable_ops=types.recomputable_ops | recomputable,
+        fusible_ops=types.fusible_ops | recomputable | OrderedSet(_packets(_FUSED)),
+    )
 
 
 def min_cut_partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:

@@ -104,12 +104,12 @@ impl Cut {
 }
 
 /// The lanes with which a thread's part of interleaved records is one access. The threads of a warp then fill its lines.
-fn lanes_for_records(job: &Job, accesses: &[Access]) -> i64 {
+pub(super) fn lanes_for_records(job: &Job, accesses: &[Access]) -> i64 {
     let record_bytes = |access: &Access| {
         let fields = accesses.iter().filter(|other| (other.buffer, other.is_write) == (access.buffer, access.is_write));
         let stride = *access.strides.last()?;
-        // What several rows share comes from the cache, and narrower dtypes need their lanes for the arithmetic.
-        let is_streamed = !access.strides.contains(&0) && access.dtype.size() >= 4;
+        // What several rows share comes from the cache, and reads of narrower dtypes need their lanes for the arithmetic.
+        let is_streamed = !access.strides.contains(&0) && (access.dtype.size() >= 4 || access.is_write);
         (is_streamed && (2..=fields.count() as i64).contains(&stride)).then(|| stride * access.dtype.size() as i64)
     };
     let widest = accesses.iter().filter_map(record_bytes).max().filter(|_| !job.group.has_dots());

@@ -14,7 +14,7 @@
 use primfuse_dialects::{Expr, GpuTarget};
 
 use super::crossing::Crossing;
-use super::cut::{Cut, MIN_PEELED_LENGTH};
+use super::cut::{Cut, MIN_PEELED_LENGTH, lanes_for_records};
 use super::estimate::fastest;
 use super::{
     BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_SPAN_BYTES, WARP, ceil_div, next_power_of_two, points_together, weight,
@@ -35,6 +35,8 @@ const MAX_CLUSTER: i64 = 8;
 const CLUSTER_SHARE_BYTES: i64 = 32 << 10;
 /// Shared memory that a block needs beside its held reads: for joins, and what the driver reserves.
 const OTHER_SHARED_BYTES: i64 = 8 << 10;
+/// The most elements that a buffer may have for each point of a span.
+const MAX_FIELDS: i64 = 4;
 /// Four warps, one for each scheduler of a multiprocessor.
 const SMALL_BLOCK: i64 = 128;
 
@@ -80,7 +82,7 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     let (mut accesses, crossing) = (job.main_accesses(facts), Crossing::find(job, facts));
     accesses.retain(|access| crossing.as_ref().is_none_or(|crossing| !crossing.buffers.contains(&access.buffer)));
     let cut = Cut::choose(job, facts, &accesses);
-    let is_narrow = cut.lanes < widest_lanes(&accesses) && !cut.ragged;
+    let is_narrow = cut.lanes < widest_lanes(&accesses).min(lanes_for_records(job, &accesses)) && !cut.ragged;
     let staged = if is_narrow && crossing.is_none() { spannable(job, facts, gpu) } else { Vec::new() };
     if !staged.is_empty() {
         return map_with(job, facts, gpu, Cut::elements(), staged, None);
@@ -94,13 +96,13 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     fastest(job, facts, gpu, usual, [map_with(job, facts, gpu, Cut::elements(), Vec::new(), crossing.as_ref())])
 }
 
-/// The buffers that are `staged` move as spans.
+/// The buffers that are `staged`, each with the elements that it has for a point, move as spans.
 fn map_with(
     job: &Job,
     facts: &Facts,
     gpu: &GpuTarget,
     cut: Cut,
-    staged: Vec<BufferId>,
+    staged: Vec<(BufferId, i64)>,
     crossing: Option<&Crossing>,
 ) -> Mapping {
     let group = &job.group;
@@ -142,11 +144,11 @@ fn map_with(
     let held_reads =
         (!held.is_empty()).then(|| HeldReads { nodes: held, capacity: most_turns() * threads * cut.lanes });
     let length = group.row_length().as_const().unwrap_or(0);
-    let span = |buffer| Span {
+    let span = |(buffer, fields): (BufferId, i64)| Span {
         buffer,
-        start: &first_row * length,
-        capacity: teams * length,
-        remaining: (group.rows() - &first_row) * length,
+        start: &first_row * (length * fields),
+        capacity: teams * length * fields,
+        remaining: (group.rows() - &first_row) * (length * fields),
     };
     let spans = staged.into_iter().map(span).collect();
     let mapping = Mapping { team, row_trips, bin, spans, held_reads, row, ..Mapping::new(blocks, threads, sweeps) };
@@ -226,20 +228,26 @@ fn has_few_rows(job: &Job, facts: &Facts, gpu: &GpuTarget) -> bool {
     facts.at_most(&job.group.rows(), 2 * gpu.multiprocessors as i64)
 }
 
+/// The points that a thread holds. A tile of several rows has an element of each at a point, and a record all its fields.
+fn held_points(job: &Job) -> i64 {
+    let writes = &job.group.writes;
+    let results = writes.iter().map(|write| writes.iter().filter(|other| other.buffer == write.buffer).count());
+    (HELD_ELEMENTS / next_power_of_two(results.max().unwrap_or(1) as i64)).max(1)
+}
+
 fn register_team(job: &Job, facts: &Facts, gpu: &GpuTarget, cut: &Cut, staged: bool) -> Team {
     let vectors = facts.bound(&job.group.row_length()) / cut.lanes;
+    let held = held_points(job);
     let turns = if staged {
-        HELD_ELEMENTS
+        held
     } else if job.bins().is_some() {
         // The sums across rows need registers too.
-        HELD_ELEMENTS / 2 / cut.lanes
+        (held / 2 / cut.lanes).max(1)
     } else if has_few_rows(job, facts, gpu) {
         // Latency then counts for more than the cost of joining more threads.
         1
     } else {
-        // A tile of several rows holds them all.
-        let results = job.group.writes.iter().filter(|write| write.buffer == job.group.writes[0].buffer).count();
-        (HELD_ELEMENTS / cut.lanes / next_power_of_two(results as i64)).clamp(1, 2 * LOADS_IN_FLIGHT)
+        (held / cut.lanes).clamp(1, 2 * LOADS_IN_FLIGHT)
     };
     let whole_sectors = if staged { 1 } else { next_power_of_two(vectors).min(LOADS_IN_FLIGHT) };
     let smallest = if cut.ragged { 2 * cut.lanes } else { whole_sectors };
@@ -262,7 +270,7 @@ fn streaming_team(job: &Job, facts: &Facts, gpu: &GpuTarget, cut: &Cut) -> Team 
 }
 
 /// The buffers that hold whole short rows back to back, so that a block's rows are one span of each.
-fn spannable(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Vec<usize> {
+fn spannable(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Vec<(BufferId, i64)> {
     let group = &job.group;
     let Some(length) = group.row_length().as_const().filter(|&length| length < MIN_PEELED_LENGTH) else {
         return Vec::new();
@@ -270,10 +278,10 @@ fn spannable(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Vec<usize> {
     if group.has_scan() || job.remaining.is_some() || job.bins().is_some() {
         return Vec::new();
     }
-    let rows_a_block = SMALL_BLOCK / next_power_of_two(ceil_div(length, HELD_ELEMENTS));
+    let rows_a_block = (SMALL_BLOCK / next_power_of_two(ceil_div(length, held_points(job)))).max(1);
     // Spans are copied one after another, which only many blocks hide.
     if facts.launch_total(&group.rows()) < rows_a_block * gpu.multiprocessors as i64 / 4 {
         return Vec::new();
     }
-    job.dense_buffers(facts, MAX_SPAN_BYTES / (rows_a_block * length).max(1))
+    job.dense_records(facts, MAX_SPAN_BYTES / (rows_a_block * length).max(1), 1..=MAX_FIELDS)
 }
