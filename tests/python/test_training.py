@@ -148,6 +148,20 @@ def test_a_max_pool_saves_narrow_positions(side, dtype):
     assert not primfuse.stats().fallback_ops
 
 
+def test_small_tensors_are_saved_as_one(place):
+    def fn(x, weight, matrix):
+        for _ in range(6):
+            x = F.layer_norm(x, (40,), weight) @ matrix
+        return x
+
+    args = leaf(500, 40), leaf(40), leaf(40, 40)
+    check(place, fn, *args, ignored={"aten.mm"})
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.append(own) or own, lambda own: own):
+        torch.compile(fn, backend="primfuse")(*args)
+    assert [own.numel() for own in saved if own.shape[-1] != 40] == [6 * 2 * 500]
+
+
 def test_batch_norm_updates_its_statistics(place):
     def fn(x, mean, variance, weight):
         return F.batch_norm(x, mean, variance, weight, training=True).relu()

@@ -65,6 +65,11 @@ def is_recomputable(node: fx.Node) -> bool:
     return bool(_op_types().is_recomputable(node))
 
 
+def is_fusible(node: fx.Node) -> bool:
+    """Whether the split takes the node's op for a part of a generated kernel."""
+    return bool(_op_types().is_fusible(node))
+
+
 def is_backward(node: fx.Node) -> bool:
     """Whether a node of a joint graph was traced in the backward pass."""
     return node.meta.get("partitioner_tag") == "is_backward"
