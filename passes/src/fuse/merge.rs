@@ -152,11 +152,14 @@ pub(super) fn join_groups(
             let folds = folds_to_match([producer, consumer][larger], [consumer, producer][larger], &hint);
             let with =
                 |folded: Group| attempt(if larger == 0 { [&folded, consumer] } else { [producer, &folded] }).ok();
-            // Columns with an access across them get only narrow blocks, and fewer still with several parts.
-            folds.filter_map(with).find(|merged| !merged.is_columnwise(&hint) || directions(merged, &hint) == 1)
+            // Tiles and columns that serve two directions are crowded enough with one part at a point.
+            let has_room = |merged: &Group| {
+                directions(merged, &hint) == 1 || merged.is_reduction() && !merged.is_columnwise(&hint)
+            };
+            folds.filter_map(with).find(has_room)
         };
         let is_needed = consumer.read_buffers().any(|buffer| written.contains(&buffer));
-        (0..2).filter(|_| is_needed).find_map(joined).ok_or(reason)
+        is_needed.then(|| (0..2).find_map(joined)).flatten().ok_or(reason)
     })
 }
 
@@ -222,6 +225,16 @@ fn directions(group: &Group, hint: Hint) -> usize {
     group.main_accesses(hint).iter().filter_map(Access::inner_axis).collect::<BTreeSet<_>>().len()
 }
 
+/// Whether a reduction writes its elements in another direction than it walks them.
+fn writes_across(group: &Group, hint: Hint) -> bool {
+    let crosses = |access: &Access| {
+        let is_of_elements = access.strides[group.parallel..].iter().any(|&stride| stride != 0);
+        let runs_across_rows = access.inner_axis().is_some_and(|axis| axis < group.parallel);
+        access.is_write && is_of_elements && runs_across_rows != group.is_columnwise(hint)
+    };
+    group.main_accesses(hint).iter().any(crosses)
+}
+
 fn check_worth(
     merged: Group,
     [producer, consumer]: [&Group; 2],
@@ -251,9 +264,13 @@ fn check_worth(
     let served =
         if !merged.is_reduction() || needed == 2 && on_gpu && serves_two_directions(&merged, hint) { 2 } else { 1 };
     let is_reduction_too = |group: &&Group| group.is_reduction() == merged.is_reduction();
-    if needed > served
-        && [producer, consumer].into_iter().filter(is_reduction_too).all(|part| directions(part, hint) < needed)
-    {
+    let parts = || [producer, consumer].into_iter().filter(is_reduction_too);
+    // A read across a reduction can be copied first, but a write would fill a little of every sector.
+    let is_worse = || {
+        parts().all(|part| directions(part, hint) < needed)
+            || writes_across(&merged, hint) && !parts().any(|part| writes_across(part, hint))
+    };
+    if needed > served && is_worse() {
         return Err("they walk memory in different orders");
     }
     Ok(merged)

@@ -12,6 +12,7 @@ pub(crate) fn fold_constants(target: &mut Group, _: NodeId, node: &Node) -> Opti
     let constant = |id: &NodeId| if let Kind::Constant(value) = target.nodes[*id].kind { Some(value) } else { None };
     let value = match (&node.kind, &node.operands[..]) {
         (Kind::Holds(guard), _) if guard.is_empty() || guard.iter().any(Expr::is_negative) => guard.is_empty().into(),
+        (Kind::Read { guard, .. }, _) if guard.iter().any(Expr::is_negative) => 0.into(),
         (Kind::Index(index), _) => index.as_const()?.into(),
         (_, [condition, then, otherwise]) if node.is_map(ScalarOp::Select) => {
             return Some(if constant(condition)?.as_bool() { *then } else { *otherwise });

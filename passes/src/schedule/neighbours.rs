@@ -145,7 +145,8 @@ fn has_costly_taps(group: &Group) -> bool {
         taps.all(|(_, other)| (other - index).as_const().is_some_and(|distance| distance.abs() <= MAX_SPAN))
     };
     let costly = group.nodes.iter().filter(|node| matches!(node.kind, Kind::Map { op, .. } if op.cost() >= COSTLY));
-    costly.count() >= MIN_TAPS && reads.clone().all(is_near)
+    let is_tap = |(buffer, _): (&BufferId, _)| reads.clone().filter(|(other, _)| *other == buffer).count() >= MIN_TAPS;
+    costly.count() >= MIN_TAPS && reads.clone().any(is_tap) && reads.clone().all(is_near)
 }
 
 fn whole_side(group: &Group, axis: usize) -> Option<i64> {

@@ -1,6 +1,6 @@
 //! Accesses that run across each other.
 
-use primfuse_dialects::{DType, Module, Reduction, Val};
+use primfuse_dialects::{DType, HostOp, Module, Op, OpKind, Reduction, Val};
 
 use crate::harness::{allocations, check, launches};
 use crate::{count, neighbourhood, normalize, softmax};
@@ -74,4 +74,19 @@ fn sums_over_different_axes_share_one_pass() {
     let main = module.main().unwrap();
     let passes = main.body.ops.iter().flat_map(|op| &op.operands).filter(|&&own| own == main.body.params[0]);
     assert_eq!(passes.count(), 1, "{main}");
+}
+
+#[test]
+fn a_long_reduction_takes_in_no_write_across_it() {
+    let module = check(|i| {
+        let (x, y) = (i.floats(&[20, 9, 70, 17]).permute(&[0, 3, 1, 2]), i.floats(&[20, 17, 9, 70]));
+        let (z, w) = (i.floats(&[20, 17, 9, 70]), i.floats(&[20, 17, 9, 70]));
+        vec![(x * y * z * w).reduce(Reduction::Sum, &[0, 2, 3]), (x * y.exp()).permute(&[0, 2, 3, 1])]
+    });
+    let main = module.main().unwrap();
+    let writes = |op: &&Op| op.operands.contains(&main.body.results[1]);
+    let OpKind::Host(HostOp::Launch { members }) = &main.body.ops.iter().find(writes).unwrap().kind else {
+        panic!("{main}")
+    };
+    assert!(members.iter().all(|member| !member.function.contains("sum")), "{main}");
 }

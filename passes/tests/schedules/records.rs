@@ -149,6 +149,18 @@ fn a_gate_joins_the_norm_before_it() {
 }
 
 #[test]
+fn zeros_between_the_results_of_a_norm() {
+    for dim in [1, 2] {
+        let module = check(|i| {
+            let x = softmax(i.floats(&[30, 24]), 1);
+            let x = x.reshape(&[x.extent(0), x.extent(1), 1.into()]);
+            vec![i.builder.cat(&[x.constant(0.0), x], dim), x]
+        });
+        assert_eq!(launches(&module), 1, "{module}");
+    }
+}
+
+#[test]
 fn column_sums_ride_along_with_rows_of_pairs() {
     let module = check(|i| {
         let angles = i.halves(&[40, 64]);
