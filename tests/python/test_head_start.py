@@ -24,11 +24,11 @@ def train(model, forward, steps=4):
 @pytest.fixture
 def launched_before_autograd(monkeypatch):
     """For each autograd function that is applied, how many kernels have been launched by then."""
-    counts, apply = [], torch.autograd.Function.apply.__func__
+    counts = []
 
     def counting(cls, *args):
         counts.append(primfuse.stats().kernels_launched)
-        return apply(cls, *args)
+        return super(torch.autograd.Function, cls).apply(*args)
 
     monkeypatch.setattr(torch.autograd.Function, "apply", classmethod(counting))
     return counts
