@@ -153,7 +153,13 @@ fn whole_side(group: &Group, axis: usize) -> Option<i64> {
     group.axes[axis].as_const().filter(|&extent| extent <= MAX_WHOLE_AXIS)
 }
 
-/// What a point of `job` costs.
+/// The shortest side that covers `length` in as few tiles as a side of `most` does.
+pub(super) fn even_side(length: i64, most: i64) -> i64 {
+    let tiles = (length as u64).div_ceil(most.max(1) as u64).max(1);
+    (length as u64).div_ceil(tiles) as i64
+}
+
+/// What all the points of `job` cost.
 pub(super) fn instructions(job: &Job, facts: &Facts) -> f64 {
     let (group, main) = (&job.group, job.main_accesses(facts));
     let along_rows = group.is_reduction() && !job.is_columnwise(facts);
@@ -174,7 +180,8 @@ pub(super) fn instructions(job: &Job, facts: &Facts) -> f64 {
             _ => instructions,
         }
     };
-    group.nodes.iter().zip(group.axes_of_nodes()).map(of_node).sum()
+    let of_point: f64 = group.nodes.iter().zip(group.axes_of_nodes()).map(of_node).sum();
+    of_point * facts.hint(&Expr::product(&group.axes)) as f64
 }
 
 /// A job whose point is a tile of the original one's.
@@ -188,8 +195,7 @@ struct Tile {
 
 impl Tile {
     fn measure(job: Job, sides: Vec<i64>, facts: &Facts) -> Self {
-        let points = facts.hint(&Expr::product(&job.group.axes)) as f64;
-        Self { cost: instructions(&job, facts) * points, job, sides }
+        Self { cost: instructions(&job, facts), job, sides }
     }
 
     fn fits(&self, most_reads: usize) -> bool {
@@ -215,8 +221,7 @@ impl Tile {
         let is_last = (axis + 1..group.parallel).all(|later| whole_side(group, later).is_some());
         let is_transposed = !group.is_reduction() && self.job.transposed_axis(facts).is_some();
         if let Some(length) = extent.as_const() {
-            // As many tiles as this side needs, but no longer than they must be.
-            sides[axis] = Expr::from(length).ceil_div(extent.ceil_div(sides[axis])).as_const()?;
+            sides[axis] = even_side(length, sides[axis]);
         }
         let (length, side) = (facts.hint(extent), sides[axis]);
         let may_tile = !(has_lanes_across && is_last || is_transposed) && side > self.sides[axis];

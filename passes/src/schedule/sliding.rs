@@ -3,12 +3,12 @@
 //! For `s[k] = sum(g[h] * x[h + k])` with three `k`, a point of four `h` reads `g` four times and `x` six times for twelve
 //! terms. Each term by itself would take two reads.
 
-use primfuse_dialects::{DType, Expr, Reduction, Scalar, ScalarOp};
+use primfuse_dialects::{DType, Expr, Scalar, ScalarOp};
 
 use super::facts::Facts;
 use super::job::Job;
-use super::neighbours::{MAX_NODES, POINTS_TO_FILL, instructions, tiled};
-use crate::group::{Access, Copier, Group, Kind, NodeId, Reducer, fold_constants};
+use super::neighbours::{MAX_NODES, POINTS_TO_FILL, even_side, instructions, tiled};
+use crate::group::{Access, Copier, Group, Kind, NodeId, fold_constants};
 
 /// The reads of one tensor that make a window.
 const MIN_TAPS: usize = 3;
@@ -41,18 +41,18 @@ pub(super) fn with_terms_together(job: &Job, facts: &Facts) -> Option<Job> {
     let rows = tiled(group, &sides, facts);
 
     let last = rows.axes.len() - usize::from(!Job::new(rows.clone()).is_columnwise(facts));
-    let cost = |job: &Job| instructions(job, facts) * facts.hint(&Expr::product(&job.group.axes)) as f64;
     let tiles = (rows.parallel..last).filter_map(|axis| {
         let most = MAX_TERMS[machine].min((2 * MAX_NODES / rows.nodes.len()) as i64);
         let extent = &rows.axes[axis];
         let terms = match extent.as_const() {
-            Some(extent) => (extent as u64).div_ceil((extent as u64).div_ceil(most.max(1) as u64).max(1)) as i64,
+            Some(extent) => even_side(extent, most),
             None => (2..=most).rev().find(|&terms| facts.hint(extent) % terms == 0 && facts.divides(terms, extent))?,
         };
         (terms > 1).then(|| Job::new(in_terms(&rows, axis, terms)))
     });
-    let (least, best) = tiles.map(|tile| (cost(&tile), tile)).min_by(|left, right| left.0.total_cmp(&right.0))?;
-    (least <= WORTHWHILE * cost(job)).then_some(best)
+    let (least, best) =
+        tiles.map(|tile| (instructions(&tile, facts), tile)).min_by(|left, right| left.0.total_cmp(&right.0))?;
+    (least <= WORTHWHILE * instructions(job, facts)).then_some(best)
 }
 
 /// The group with so many `terms` along a reduced `axis` at each point. They divide its extent, unless that is constant.
@@ -88,8 +88,8 @@ fn in_terms(group: &Group, axis: usize, terms: i64) -> Group {
 
     let mut copier = Copier::new(group, &own);
     for (sum, total) in sums.into_iter().zip(totals.into_iter().flatten()) {
-        let kind = Kind::Reduce { reducer: Reducer::Plain(Reduction::Sum), part: 0 };
-        copier.copies[sum] = Some(tiled.add(kind, &[total], group.nodes[sum].dtype));
+        let node = &group.nodes[sum];
+        copier.copies[sum] = Some(tiled.add(node.kind.clone(), &[total], node.dtype));
     }
     for write in group.writes.iter().filter(|write| write.per_row) {
         let write = copier.copy_write(&mut tiled, write, &mut fold_constants);

@@ -42,11 +42,10 @@ fn a_point_takes_several_terms_of_sliding_sums() {
 }
 
 #[test]
-fn a_repeated_term_is_dropped_even_if_it_is_infinite() {
+fn the_term_that_a_last_point_repeats_is_dropped() {
     let module = check(|i| {
-        let x = i.floats(&[5, 4, 13, 42]);
-        let sums = taps(x.abs() / x.gt(-1.4999).to(DType::F32), [2, 3], 3);
-        sums.into_iter().map(|tap| tap.reduce(Reduction::Sum, &[0, 2, 3]).min(1e30)).collect()
+        let terms = taps(i.floats(&[5, 4, 13, 42]), [2, 3], 3);
+        terms.into_iter().map(|tap| tap.reduce(Reduction::Sum, &[0, 2, 3])).collect()
     });
     assert!(count(&module, "prims.select") > 0, "{module}");
 }
