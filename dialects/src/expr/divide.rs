@@ -91,20 +91,20 @@ impl Expr {
         indices
     }
 
-    /// Joins `x / d * d + x % d` back into `x`, wherever that removes a division.
+    /// Joins `x / d * d + x % d` back into `x`, and `x / d % k * d + x % d` into `x % (d * k)`, wherever that is simpler.
     pub fn recombined(mut self) -> Self {
-        let divisions = |expr: &Self| {
+        let count = |expr: &Self, wanted: &[Binary]| {
             let atoms = expr.terms().iter().flat_map(|term| &term.factors);
-            atoms.filter(|atom| matches!(atom, Atom::Binary(Binary::Div | Binary::Mod, ..))).count()
+            atoms.filter(|atom| matches!(atom, Atom::Binary(op, ..) if wanted.contains(op))).count()
         };
+        let divisions = |expr: &Self| count(expr, &[Binary::Div, Binary::Mod]);
+        let cost = |expr: &Self| (divisions(expr), count(expr, &[Binary::Mod]));
         while divisions(&self) > 1 {
-            let rewritten = self.terms().iter().filter_map(|term| {
-                let position = term.factors.iter().position(|atom| matches!(atom, Atom::Binary(Binary::Mod, ..)))?;
-                let mut scale = term.clone();
-                let Atom::Binary(_, dividend, divisor) = scale.factors.remove(position) else { return None };
-                Some(&self - term.clone() + (&dividend - dividend.floor_div(&divisor) * divisor) * scale)
-            });
-            let Some(simpler) = { rewritten }.find(|candidate| divisions(candidate) < divisions(&self)) else { break };
+            let remainders = Vec::from_iter(self.terms().iter().filter_map(Remainder::of));
+            let whole = remainders.iter().map(|own| own.as_difference(&self));
+            let pairs = remainders.iter().flat_map(|low| remainders.iter().filter_map(|high| low.joined(high, &self)));
+            let simpler = { whole }.find(|candidate| divisions(candidate) < divisions(&self));
+            let Some(simpler) = simpler.or_else(|| { pairs }.find(|own| cost(own) < cost(&self))) else { break };
             self = simpler;
         }
         self
@@ -208,4 +208,37 @@ fn split_factors(term: &Term, other: &Term) -> (SmallVec<[Atom; 1]>, SmallVec<[A
         while unmatched.next_if(|own| *own < factor).is_some() {}
         unmatched.next_if_eq(&factor).is_some()
     })
+}
+
+/// A term that is `scale * (dividend % divisor)`.
+struct Remainder<'a> {
+    term: &'a Term,
+    scale: Term,
+    dividend: Expr,
+    divisor: Expr,
+}
+
+impl<'a> Remainder<'a> {
+    fn of(term: &'a Term) -> Option<Self> {
+        let position = term.factors.iter().position(|atom| matches!(atom, Atom::Binary(Binary::Mod, ..)))?;
+        let mut scale = term.clone();
+        let Atom::Binary(_, dividend, divisor) = scale.factors.remove(position) else { return None };
+        Some(Self { term, scale, dividend, divisor })
+    }
+
+    /// `sum`, with this term of it written by means of the quotient.
+    fn as_difference(&self, sum: &Expr) -> Expr {
+        let quotient = self.dividend.floor_div(&self.divisor);
+        sum - self.term.clone() + (&self.dividend - quotient * &self.divisor) * self.scale.clone()
+    }
+
+    /// `sum` with one remainder for this term and `high`, if that is the next digit of the same number.
+    fn joined(&self, high: &Self, sum: &Expr) -> Option<Expr> {
+        (&self.divisor * self.scale.clone() == Expr::from(high.scale.clone())).then_some(())?;
+        let digit = self.dividend.floor_div(&self.divisor).modulo(&high.divisor);
+        (digit * high.scale.clone() == Expr::from(high.term.clone())).then(|| {
+            let both = self.dividend.modulo(&self.divisor * &high.divisor);
+            sum - self.term.clone() - high.term.clone() + both * self.scale.clone()
+        })
+    }
 }

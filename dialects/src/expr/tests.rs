@@ -68,3 +68,11 @@ fn simplification_and_bounds_agree_with_arithmetic() {
         }
     }
 }
+
+#[test]
+fn the_inner_digits_of_a_number_join_without_the_outer() {
+    let number = Expr::axis(0, 900) * 8 + Expr::axis(1, 8);
+    let digits = number.unflatten(&[100.into(), 8.into(), 9.into()]);
+    let index = (&digits[0] * 1000 + &digits[1] * 9 + &digits[2]).recombined();
+    assert_eq!(index, number + Expr::axis(0, 900).floor_div(9) * (1000 - 72));
+}
