@@ -311,16 +311,15 @@ impl Group {
 
     /// The number of passes over the row that end before `write` happens.
     pub fn write_level(&self, write: &Write, timings: &[Timing]) -> usize {
-        // A write in place waits for the last pass, since earlier ones may read the old value again.
-        let in_place = self.read_buffers().any(|buffer| buffer == write.buffer);
+        let of_elements = || self.writes.iter().filter(|other| !other.per_row);
+        let level = |write: &Write| write.inputs().iter().map(|&input| timings[input].level).max().unwrap_or(0);
+        if self.read_buffers().any(|buffer| buffer == write.buffer) {
+            // A write in place waits for the last pass that has other work, which may read the old value again.
+            let reducing = self.reductions().map(|id| timings[id].level - 1);
+            return of_elements().map(level).chain(reducing).max().unwrap_or(0);
+        }
         // The fields of a record wait for each other, or each pass would write a part of every line.
-        let fields = self.writes.iter().filter(|other| other.buffer == write.buffer && !other.per_row);
-        let inputs: Vec<NodeId> = if in_place {
-            (0..timings.len()).collect()
-        } else {
-            fields.chain([write]).flat_map(Write::inputs).collect()
-        };
-        inputs.iter().map(|&input| timings[input].level).max().unwrap_or(0)
+        of_elements().filter(|other| other.buffer == write.buffer).map(level).max().unwrap_or(0)
     }
 
     /// The group without the nodes that no write needs.
