@@ -105,8 +105,10 @@ ops! {
         /// `(pointer, x, data...)`: writes `x` at `index`, or joins it to what is there by `combine`. It happens at
         /// every point of the domain, or once for each point of the parallel axes if `per_row`.
         ///
-        /// With `bins`, the buffer holds that many rows, which start from zero. `index` is the place in one, and each
-        /// row of the domain is added into a bin of the scheduler's choice.
+        /// With `bins`, the buffer holds that many copies of a sum, which start from zero. `index` is the place in one,
+        /// and each row of the domain is added into a bin of the scheduler's choice. A bin has the elements of one row
+        /// for each point of the parallel axes that `index` names. A group's writes with bins agree in those and in
+        /// their number.
         Write "write" { index: Expr, combine: Option<Combine>, per_row: bool, bins: Option<usize> },
         /// `(x)`, or `(x, position)` for a positional `kind`: reduces over all the reduced axes.
         Reduce "reduce" { kind: Reduction },

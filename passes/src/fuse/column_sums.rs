@@ -2,28 +2,45 @@
 //!
 //! The row kernel adds each row into one of a few *bins*, which are copies of the result, and what is left of the column
 //! group only sums those. The data is then read once.
+//!
+//! The sums need not cross all the rows. The gradient of a scale that each sample has for all its tokens keeps the samples
+//! apart, so a bin has a row for each.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use primfuse_dialects::{Atom, Combine, Expr, Layout, Target, Targets, TensorType, VarKind};
+use primfuse_dialects::{Combine, DType, Expr, Target, Targets, TensorType};
 
 use super::graph::{Graph, Origin, UnitId, Work};
 use super::merge::{MAX_FOLDED_PARTS, join_groups};
-use crate::group::{Access, Copier, Group, Write};
+use super::private::row_major;
+use crate::group::nest::moves_along;
+use crate::group::{Access, Bins, Copier, Group, Hint, Write};
 
 /// A GPU block holds a row and its sums in registers.
 pub(super) const ROW_LENGTHS: std::ops::RangeInclusive<i64> = 64..=8192;
-/// The threads of the row kernel that fit on a multiprocessor with one sum. Further sums take registers, and so threads.
+/// A GPU also takes rows of these lengths, if they are whole vectors.
+const SHORT_ROW_LENGTHS: std::ops::Range<i64> = 16..64;
+const VECTOR_ELEMENTS: i64 = 8;
+/// More sums would leave a thread no registers for its row.
+const MAX_SUMS: usize = 5;
+/// The threads of the row kernel that fit on a multiprocessor if it is light, and if not. Others would have to wait.
 const RESIDENT_THREADS: [i64; 2] = [768, 512];
+/// A light kernel has one sum, and moves up to so many bytes for each element.
+const LIGHT_BYTES: i64 = 8;
 /// The elements of a row that each of those threads holds.
 const THREAD_ELEMENTS: i64 = 16;
 /// Enough for the threads of a large CPU to have one each.
 const CPU_BINS: i64 = 32;
-/// With fewer rows for each bin, the bins cost more traffic than they save.
-const MIN_ROWS_A_BIN: i64 = 6;
+/// With fewer rows for each bin, or fewer bytes for each of its elements, the bins cost more traffic than they save.
+const MIN_ROWS_A_BIN: i64 = 2;
+const MIN_BYTES_A_SUM: i64 = 24;
 
 pub(super) fn fold_column_sums(graph: &mut Graph, targets: &Targets) {
-    for column in 0..graph.units.len() {
+    // The first sum to join decides the batches, and a later one can have fewer but not more.
+    let mut columns = Vec::from_iter(0..graph.units.len());
+    columns.sort_by_cached_key(|&unit| Reverse(graph.group(unit).map(|group| graph.sizes.hint(&group.rows()))));
+    for column in columns {
         let Some(group) = graph.group(column).filter(|group| group.has_only_plain_sums()) else { continue };
         let reads = group.main_accesses(&|size| graph.sizes.hint(size));
         let users = reads
@@ -42,33 +59,85 @@ fn nearest(units: &[UnitId], unit: UnitId) -> &[UnitId] {
     &units[middle.saturating_sub(REACH)..units.len().min(middle + REACH)]
 }
 
-/// A GPU gets a bin for each row that its threads hold at one time.
-fn bins_for(target: &Target, row_length: i64, sums: usize) -> i64 {
+/// How many rows the machine works on at one time. Each needs a place of its own to add to.
+fn rows_at_once(target: &Target, row_length: i64, is_light: bool) -> i64 {
     let Target::Gpu(gpu) = target else { return CPU_BINS };
-    let threads = gpu.multiprocessors as i64 * RESIDENT_THREADS[usize::from(sums > 1)];
+    let threads = gpu.multiprocessors as i64 * RESIDENT_THREADS[usize::from(!is_light)];
     (threads * THREAD_ELEMENTS / (row_length as u64).next_power_of_two() as i64).max(1)
 }
 
-/// The row group with the column group's sums in its bins, what is left of the column group, and the bins.
-fn joined(graph: &Graph, target: &Target, row: UnitId, column: UnitId, columns: &Group) -> Option<(Group, Group, i64)> {
-    let (rows, hint) = (graph.group(row)?, |size: &Expr| graph.sizes.hint(size));
-    let length = columns.rows().as_const().filter(|length| ROW_LENGTHS.contains(length))?;
-    let unfolded = graph.group(column)?;
-    let elements = hint(&unfolded.rows()).max(hint(&rows.row_length()));
-    let bins = bins_for(target, elements, unfolded.reductions().count());
-    (hint(&rows.rows()) >= MIN_ROWS_A_BIN * bins).then_some(())?;
-    let first_buffer = graph.buffers.len();
-    let mut parts = [(row, rows), (column, &contributions(columns, first_buffer, bins))];
+fn may_hold(target: &Target, length: i64) -> bool {
+    ROW_LENGTHS.contains(&length)
+        || matches!(target, Target::Gpu(_)) && SHORT_ROW_LENGTHS.contains(&length) && length % VECTOR_ELEMENTS == 0
+}
+
+/// What a row group and a column group become.
+struct Folded {
+    /// With the sums in its bins, whose buffers are the next that the graph makes.
+    rows: Group,
+    /// What is left of the column group.
+    rest: Group,
+    /// The shape of those buffers, and the dtype of each.
+    shape: [Expr; 2],
+    dtypes: Vec<DType>,
+}
+
+fn joined(graph: &Graph, target: &Target, row: UnitId, column: UnitId, columns: &Group) -> Option<Folded> {
+    let (rows, unfolded, hint) = (graph.group(row)?, graph.group(column)?, |size: &Expr| graph.sizes.hint(size));
+    let (first_buffer, dtypes) =
+        (graph.buffers.len(), Vec::from_iter(columns.reductions().map(|sum| columns.nodes[sum].dtype)));
+    let mut parts = [(row, rows), (column, &contributions(columns, first_buffer))];
     // The column group may have taken in a value that the rows need too, as an activation's gradient is.
     if graph.units[column].successors.contains(&row) {
         (!rows.has_scan()).then_some(())?;
         parts.reverse();
     }
-    let merged = join_groups(graph, parts[0], parts[1]).ok().filter(|merged| merged.row_length() == length)?;
-    let is_parallel =
-        |atom: &Atom| matches!(atom, Atom::Var(var) if var.kind == VarKind::Axis && var.id < merged.parallel);
-    let crosses_rows = |write: &Write| write.bins.is_some() && write.index.contains(is_parallel);
-    (!merged.writes.iter().any(crosses_rows)).then(|| (merged, sum_of_bins(columns, first_buffer, bins), bins))
+    let mut merged = join_groups(graph, parts[0], parts[1]).ok()?;
+    let (new, earlier): (Vec<&Write>, Vec<&Write>) =
+        merged.writes.iter().filter(|write| write.bins.is_some()).partition(|write| write.buffer >= first_buffer);
+    let (length, column_number) = (merged.row_length().as_const()?, new.first()?.index.clone());
+    let is_as_it_was = earlier.is_empty() || merged.row_length() == rows.row_length() && merged.rows() == rows.rows();
+    let fits = may_hold(target, length) && (earlier.is_empty() || new.len() + earlier.len() <= MAX_SUMS);
+    (fits && is_as_it_was && new.len() == dtypes.len()).then_some(())?;
+
+    let (bins, place) = match earlier.first() {
+        Some(write) => (Bins::new(&merged, write.bins? as i64, &write.index), write.index.clone()),
+        None => {
+            // Where each point of a row takes several columns, each of those has sums of its own.
+            let (sums, moved) = (unfolded.reductions().count(), bytes_of_a_point(&merged, &hint));
+            let parts = (dtypes.len() / sums).max(1) as i64;
+            let at_once = rows_at_once(target, length * parts, sums == 1 && moved <= LIGHT_BYTES * parts);
+            let bins = new_bins(&merged, &column_number, at_once, &hint);
+            let (positions, axes) = (merged.positions(), axes_of_bin(&merged, &bins));
+            let place =
+                row_major(&Vec::from_iter(axes.iter().map(|&axis| positions[axis].clone())), &merged.extents(&axes));
+            (bins, place)
+        }
+    };
+    let fewest_rows = (MIN_BYTES_A_SUM / bytes_of_a_point(unfolded, &hint).max(4)).max(MIN_ROWS_A_BIN) * bins.count;
+    let keeps_more = bins.summed_axes.iter().any(|&axis| moves_along(&column_number, axis));
+    (hint(&bins.rows_of_batch(&merged)) >= fewest_rows && !keeps_more).then_some(())?;
+
+    let rest = sum_of_bins(columns, &merged, &bins, [&place, &column_number], first_buffer)?.normalized(&hint);
+    for write in merged.writes.iter_mut().filter(|write| write.buffer >= first_buffer) {
+        (write.index, write.bins) = (place.clone(), Some(bins.count as usize));
+    }
+    Some(Folded { shape: [bins.count.into(), bins.size(&merged)], rows: merged, rest, dtypes })
+}
+
+fn bytes_of_a_point(group: &Group, hint: Hint) -> i64 {
+    group.main_accesses(hint).iter().map(|access| access.dtype.size() as i64).sum()
+}
+
+/// Bins in which so many of the group's `rows` can add to the column with this number at one time.
+fn new_bins(group: &Group, column_number: &Expr, rows: i64, hint: Hint) -> Bins {
+    let bins = Bins::new(group, 1, column_number);
+    Bins { count: (rows / hint(&bins.batches(group)).max(1)).max(1), ..bins }
+}
+
+/// The axes that the places in a bin run along.
+fn axes_of_bin(group: &Group, bins: &Bins) -> Vec<usize> {
+    bins.batch_axes.iter().copied().chain(group.parallel..group.axes.len()).collect()
 }
 
 fn fold(graph: &mut Graph, targets: &Targets, row: UnitId, column: UnitId) -> Option<()> {
@@ -76,20 +145,17 @@ fn fold(graph: &mut Graph, targets: &Targets, row: UnitId, column: UnitId) -> Op
     let (device, hint) = (*device, |size: &Expr| graph.sizes.hint(size));
     let runs_along_rows = |access: &Access| access.inner_axis().is_some_and(|axis| axis >= rows.parallel);
     let needs_sums = |write: &Write| write.per_row && rows.read_buffers().any(|read| read == graph.whole(write.buffer));
-    let crosses = rows.is_reduction() && columns.row_length() == rows.rows();
-    if !crosses || !rows.main_accesses(&hint).iter().all(runs_along_rows) || columns.writes.iter().any(needs_sums) {
+    let parts = Expr::product(&columns.axes).exact_div(&Expr::product(&rows.axes))?.as_const()?;
+    let holds_rows = rows.is_reduction() && rows.main_accesses(&hint).iter().all(runs_along_rows);
+    if !holds_rows || parts > MAX_FOLDED_PARTS || columns.writes.iter().any(needs_sums) {
         return None;
     }
-    // Where each point of a row takes several columns, each of those has sums of its own.
-    let parts = columns.rows().exact_div(&rows.row_length()).and_then(|parts| parts.as_const());
-    let folds = parts.filter(|parts| (2..=MAX_FOLDED_PARTS).contains(parts)).map(|parts| columns.folds(parts, &hint));
-    let folds = folds.into_iter().flatten().filter(|folded| folded.row_length() == rows.rows());
-    let join = |columns: Group| joined(graph, targets.of(device), row, column, &columns);
-    let (merged, rest, bins) = std::iter::once(columns.clone()).chain(folds).find_map(join)?;
+    let join = |columns: &Group| joined(graph, targets.of(device), row, column, columns);
+    let Folded { rows: merged, rest, shape, dtypes } =
+        if parts > 1 { columns.folds(parts, &hint).find_map(|folded| join(&folded))? } else { join(columns)? };
 
-    for sum in rest.reductions() {
-        let ty = TensorType::new(rest.nodes[sum].dtype, [bins.into(), rest.rows()], device);
-        graph.add_buffer(ty.contiguous(), Origin::Fresh);
+    for dtype in dtypes {
+        graph.add_buffer(TensorType::new(dtype, shape.clone(), device).contiguous(), Origin::Fresh);
     }
     for before in graph.units[column].predecessors.clone().into_iter().filter(|&before| before != row) {
         graph.add_edge(before, row);
@@ -105,44 +171,58 @@ fn fold(graph: &mut Graph, targets: &Targets, row: UnitId, column: UnitId) -> Op
     }
     for write in &merged.writes {
         let whole = graph.whole(write.buffer);
-        let writers = graph.resolve_all(&graph.buffers[whole].writers).into_iter().filter(|&writer| writer != column);
-        graph.buffers[whole].writers = writers.chain([row]).collect();
+        let writers = graph.resolve_all(&graph.buffers[whole].writers).into_iter();
+        graph.buffers[whole].writers = writers.filter(|writer| ![column, row].contains(writer)).chain([row]).collect();
     }
     graph.set_group(row, merged);
     graph.set_group(column, rest);
     Some(())
 }
 
-fn column_number(columns: &Group, positions: &[Expr]) -> Expr {
-    Expr::dot(&positions[..columns.parallel], &Layout::contiguous(columns.parallel_axes()).strides)
-}
-
-/// The column group's work at each element, as a pointwise group that adds each summand into a buffer of its own.
-fn contributions(columns: &Group, first_buffer: usize, bins: i64) -> Group {
+/// The column group's work at each element, as a pointwise group that adds each summand to its column in a buffer of its own.
+fn contributions(columns: &Group, first_buffer: usize) -> Group {
     let mut pointwise = Group { parallel: columns.axes.len(), ..columns.clone() };
     pointwise.writes.retain(|write| !write.per_row);
+    let column_number = row_major(&columns.positions()[..columns.parallel], columns.parallel_axes());
     for (buffer, sum) in (first_buffer..).zip(columns.reductions()) {
-        let write =
-            Write::new(buffer, column_number(columns, &columns.positions()), columns.nodes[sum].operands[0], false);
-        pointwise.writes.push(Write { combine: Some(Combine::Sum), bins: Some(bins as usize), ..write });
+        let write = Write::new(buffer, column_number.clone(), columns.nodes[sum].operands[0], false);
+        pointwise.writes.push(Write { combine: Some(Combine::Sum), bins: Some(1), ..write });
     }
     pointwise.pruned()
 }
 
-fn sum_of_bins(columns: &Group, first_buffer: usize, bins: i64) -> Group {
-    let mut rest = Group::new(columns.parallel_axes(), &[bins.into()]);
-    let mut positions = rest.positions();
-    let index = &positions[rest.parallel] * rest.rows() + column_number(columns, &positions);
+/// The group that finishes the sums of `columns`. Each point of `rows` adds to a `place` in its bin, and belongs to the
+/// column with that number.
+fn sum_of_bins(
+    columns: &Group,
+    rows: &Group,
+    bins: &Bins,
+    [place, column_number]: [&Expr; 2],
+    first_buffer: usize,
+) -> Option<Group> {
+    let (kept, summed): (Vec<usize>, Vec<usize>) =
+        axes_of_bin(rows, bins).into_iter().partition(|&axis| moves_along(column_number, axis));
+    (rows.count(&kept) == columns.rows()).then_some(())?;
+    let reduced = [vec![bins.count.into()], rows.extents(&summed)].concat();
+    let is_reduction = Expr::product(&reduced) != 1;
+    let mut rest = Group::new(&rows.extents(&kept), if is_reduction { &reduced } else { &[] });
+    let (mut own, mut point) = (rest.positions(), vec![Expr::ZERO; rows.axes.len()]);
+    let bin = if is_reduction { own.remove(rest.parallel) } else { Expr::ZERO };
+    kept.iter().chain(&summed).zip(own).for_each(|(&axis, at)| point[axis] = at);
+    let [place, column_number] = [place, column_number].map(|expr| Copier::new(rows, &point).expr(expr));
+
+    let mut positions = column_number.unflatten(columns.parallel_axes());
     positions.resize(columns.axes.len(), Expr::ZERO);
     let mut copier = Copier::new(columns, &positions);
     for (buffer, sum) in (first_buffer..).zip(columns.reductions()) {
         let node = &columns.nodes[sum];
-        let partial = rest.read(buffer, index.clone(), node.dtype);
-        copier.copies[sum] = Some(rest.add(node.kind.clone(), &[partial], node.dtype));
+        let partial = rest.read(buffer, &bin * bins.size(rows) + &place, node.dtype);
+        copier.copies[sum] =
+            Some(if is_reduction { rest.add(node.kind.clone(), &[partial], node.dtype) } else { partial });
     }
     for write in columns.writes.iter().filter(|write| write.per_row) {
         let write = copier.copy_write(&mut rest, write, &mut |_, _, _| None);
-        rest.writes.push(write);
+        rest.writes.push(Write { per_row: is_reduction, ..write });
     }
-    rest
+    Some(rest)
 }

@@ -3,6 +3,7 @@
 //! `fuse` builds and merges groups, and `schedule` maps them onto a machine. Between the two they are IR functions.
 
 mod axes;
+mod bins;
 mod copy;
 mod directions;
 mod fold;
@@ -19,6 +20,7 @@ use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
 pub(crate) use axes::{Access, Hint, MINOR_ACCESS};
+pub(crate) use bins::Bins;
 pub(crate) use copy::{Copier, fold_constants};
 pub(crate) use function::{Sites, Written};
 pub(crate) use primfuse_dialects::Reducer;

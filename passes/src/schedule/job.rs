@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::facts::Facts;
 use super::mapping::Point;
 use crate::group::nest::moves_along;
-use crate::group::{Access, BufferId, Copier, Group, Kind, NodeId, Product, Reducer, Write};
+use crate::group::{Access, Bins, BufferId, Copier, Group, Kind, NodeId, Product, Reducer, Write};
 
 pub(super) struct Job {
     pub group: Group,
@@ -253,8 +253,8 @@ impl Job {
         self.group.writes.iter().any(|write| self.group.read_buffers().any(|read| read == write.buffer))
     }
 
-    pub fn bins(&self) -> Option<i64> {
-        self.group.writes.iter().find_map(|write| write.bins).map(|bins| bins as i64)
+    pub fn bins(&self) -> Option<Bins> {
+        self.group.bins()
     }
 
     pub fn computes_in(&self, dtype: DType) -> bool {

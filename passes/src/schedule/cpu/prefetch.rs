@@ -81,7 +81,8 @@ pub(super) fn rows(job: &Job, facts: &Facts) -> Vec<Prefetch> {
     let Some((pass, _)) = passes.max_by_key(|(_, nodes)| nodes.iter().map(cost).sum::<u32>()) else {
         return streams(job, facts);
     };
-    let Some(next_row) = group.parallel.checked_sub(1) else { return Vec::new() };
+    let next_row = job.bins().map_or(group.parallel.checked_sub(1), |bins| bins.summed_axes.last().copied());
+    let Some(next_row) = next_row else { return Vec::new() };
     let writes_later = job.passes()[pass + 1..].iter().any(|later| !later.writes.is_empty());
     let is_wanted = |access: &Access| {
         access.strides.last() == Some(&1) && access.strides[next_row] != 0 && (!access.is_write || writes_later)

@@ -16,15 +16,22 @@ const MAX_HELD_VECTORS: i64 = 4;
 pub(super) fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let group = &job.group;
     let limit = group.row_length();
-    let (blocks, row_trips, number) = match job.bins() {
+    let (blocks, row_trips, position, bin) = match job.bins() {
         Some(bins) => {
-            let each = group.rows().ceil_div(bins);
-            let first = Counter::Block.up_to(bins) * &each;
-            (bins.into(), (group.rows() - &first).minimum(&each).maximum(0), first + Counter::Row.up_to(each))
+            let (blocks, rows) = (bins.batches(group) * bins.count, bins.rows_of_batch(group));
+            let (block, each) = (Counter::Block.up_to(&blocks), rows.ceil_div(bins.count));
+            let (batch, bin) = (block.floor_div(bins.count), block.modulo(bins.count));
+            let first = &bin * &each;
+            let trips = (rows - &first).minimum(&each).maximum(0);
+            (blocks, trips, bins.row(group, &batch, &(first + Counter::Row.up_to(each))), bin)
         }
-        None => deal_rows(&group.rows(), Some(BLOCK_ELEMENTS / facts.bound(&limit.minimum(BLOCK_ELEMENTS)).max(1))),
+        None => {
+            let each = BLOCK_ELEMENTS / facts.bound(&limit.minimum(BLOCK_ELEMENTS)).max(1);
+            let (blocks, trips, number) = deal_rows(&group.rows(), Some(each));
+            (blocks, trips, number.unflatten(group.parallel_axes()), Expr::ZERO)
+        }
     };
-    let row = Point::new(number.unflatten(group.parallel_axes()), Lanes::line(1), []);
+    let row = Point::new(position, Lanes::line(1), []);
     let length = job.length_of(&row);
     let at = |position: &Expr, mask: Option<Expr>| Point::in_row(group, &row, position, Lanes::line(lanes), mask);
     let sweeps = match length.as_const().filter(|&length| length <= MAX_HELD_VECTORS * lanes) {
@@ -54,7 +61,7 @@ pub(super) fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
         row_cache,
         prefetches: if row_cache.is_some() { prefetch::rows(job, facts) } else { prefetch::streams(job, facts) },
         row,
-        bin: Counter::Block.up_to(&blocks),
+        bin,
         ..Mapping::new(blocks, 1, sweeps)
     }
 }

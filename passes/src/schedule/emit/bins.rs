@@ -4,7 +4,7 @@ use primfuse_dialects::{Type, Val};
 
 use super::memory::Address;
 use super::{Emitter, Frame};
-use crate::group::Write;
+use crate::group::{Bins, Write};
 use crate::schedule::mapping::{Counter, Point, below};
 
 /// The running sum of one write at one point of the row.
@@ -16,9 +16,9 @@ pub(super) struct HeldSum<'a, 'b> {
 
 impl<'a, 'b> Emitter<'a, 'b> {
     fn bin_address(&self, write: &Write, point: &Point) -> Address {
-        let bins = (write.bins.unwrap_or(1) as i64).into();
-        let guard = point.mask.iter().cloned().chain([below(&self.mapping.bin, &bins)]).collect();
-        Address { index: &self.mapping.bin * self.group.row_length() + point.locate(&write.index), guard }
+        let bins = Bins::new(self.group, write.bins.unwrap_or(1) as i64, &write.index);
+        let guard = point.mask.iter().cloned().chain([below(&self.mapping.bin, &bins.count.into())]).collect();
+        Address { index: &self.mapping.bin * bins.size(self.group) + point.locate(&write.index), guard }
     }
 
     /// Sets every sum to zero.

@@ -129,15 +129,26 @@ fn map_with(
     let team = if weight(job) > 2 { Team { size: team.size.min(SMALL_BLOCK), ..team } } else { team };
     let (team, threads) = crossing.map_or((team, team.size.max(SMALL_BLOCK)), |crossing| crossing.block(team));
     let (teams, cluster) = (threads / team.size, team.cluster as i64);
-    let blocks = job.bins().map_or(group.rows(), Expr::from).ceil_div(teams) * cluster;
+    let bins = job.bins();
+    let blocks = bins.as_ref().map_or(group.rows(), |bins| bins.batches(group) * bins.count).ceil_div(teams) * cluster;
     let (block, thread) = (Counter::Block.up_to(&blocks), Counter::Thread.up_to(threads));
     let first_row = block.floor_div(cluster) * teams;
-    let bin = &first_row + thread.floor_div(team.size);
-    let row_trips = job.bins().map(|bins| (group.rows() - &first_row).ceil_div(bins));
-    let number = &bin + job.bins().map_or(Expr::ZERO, |bins| Counter::Row.up_to(group.rows().ceil_div(bins)) * bins);
-    let mask = [(teams > 1).then(|| below(&number, &group.rows())), job.bins().map(|bins| below(&bin, &bins.into()))];
-    let position = crossing.map_or_else(|| number.unflatten(group.parallel_axes()), |own| own.row(job, &number));
-    let row = Point::new(position, Lanes::line(1), mask.into_iter().flatten());
+    let number = &first_row + thread.floor_div(team.size);
+    let (row, row_trips, bin) = match &bins {
+        Some(bins) => {
+            let (batches, rows) = (bins.batches(group), bins.rows_of_batch(group));
+            let (batch, bin) = (number.modulo(&batches), number.floor_div(&batches));
+            let within = &bin + Counter::Row.up_to(rows.ceil_div(bins.count)) * bins.count;
+            let mask = [(teams > 1).then(|| below(&within, &rows)), Some(below(&bin, &bins.count.into()))];
+            let row = Point::new(bins.row(group, &batch, &within), Lanes::line(1), mask.into_iter().flatten());
+            (row, Some((rows - first_row.floor_div(&batches)).ceil_div(bins.count)), bin)
+        }
+        None => {
+            let position =
+                crossing.map_or_else(|| number.unflatten(group.parallel_axes()), |own| own.row(job, &number));
+            (Point::new(position, Lanes::line(1), (teams > 1).then(|| below(&number, &group.rows()))), None, Expr::ZERO)
+        }
+    };
 
     let member = block.modulo(cluster) * team.size + thread.modulo(team.size);
     let walk = Walk { job, cut: &cut, row: &row, member: &member, width: team.size * cluster, thread, threads };
