@@ -156,7 +156,7 @@ pub(super) fn join_groups(
             let has_room = |merged: &Group| {
                 directions(merged, &hint) == 1 || merged.is_reduction() && !merged.is_columnwise(&hint)
             };
-            folds.filter_map(with).find(has_room)
+            folds.filter_map(with).filter(has_room).min_by_key(|merged| merged.nodes.len())
         };
         let is_needed = consumer.read_buffers().any(|buffer| written.contains(&buffer));
         is_needed.then(|| (0..2).find_map(joined)).flatten().ok_or(reason)
