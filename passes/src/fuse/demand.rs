@@ -44,6 +44,8 @@ pub(super) struct Demand {
     pub written: Vec<bool>,
     /// Whether it is a product's smaller factor, each element of which meets many of the other.
     pub multiplied: Vec<bool>,
+    /// Whether it goes on, by way of views, to a conversion into fewer bytes.
+    pub narrowed: Vec<bool>,
 }
 
 pub(super) fn demand(
@@ -63,6 +65,7 @@ pub(super) fn demand(
         spreads: vec![false; count],
         written: vec![false; count],
         multiplied: vec![false; count],
+        narrowed: vec![false; count],
     };
     // The users of each value that are not transparent, also by way of those that are.
     let mut users = vec![0.0_f64; count];
@@ -97,6 +100,11 @@ pub(super) fn demand(
                 OpKind::Prim(Prim::Slice { .. }) => ratio > 0.5 && ratio < 1.0,
                 OpKind::Prim(Prim::Gather { clamp }) => clamp && position == 0,
                 _ => false,
+            };
+            let size = |value: Value| function.ty(value).dtype().map(|dtype| dtype.size());
+            demand.narrowed[operand.index()] |= match op.kind {
+                OpKind::Scalar { op: ScalarOp::Convert, .. } => size(op.results[0]) < size(operand),
+                _ => transparent && demand.narrowed[op.results[0].index()],
             };
             let is_source = position == 0 && matches!(op.kind, OpKind::Prim(Prim::Gather { .. }));
             if is_source || transparent {

@@ -25,6 +25,8 @@ pub(super) struct Buffer {
     pub origin: Origin,
     /// Whether an opaque op or the caller sees it.
     pub escapes: bool,
+    /// Whether it is small, and some large user repeats its elements.
+    pub is_hoisted: bool,
     /// Units that write or read it or its parts. They may since have merged: see [`Graph::resolve`].
     pub writers: Vec<UnitId>,
     pub readers: Vec<UnitId>,
@@ -105,7 +107,15 @@ impl<'f> Graph<'f> {
     pub fn add_buffer(&mut self, ty: TensorType, origin: Origin) -> Home {
         let strides = ty.layout.as_ref().map(|layout| layout.strides.clone()).unwrap_or_default();
         let (writers, readers) = Default::default();
-        self.buffers.push(Buffer { ty, origin, escapes: false, writers, readers, complete_after: None });
+        self.buffers.push(Buffer {
+            ty,
+            origin,
+            escapes: false,
+            is_hoisted: false,
+            writers,
+            readers,
+            complete_after: None,
+        });
         Home { buffer: self.buffers.len() - 1, strides, offset: Expr::ZERO }
     }
 

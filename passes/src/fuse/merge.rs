@@ -104,7 +104,28 @@ fn try_merge(graph: &Graph, other: UnitId, unit: UnitId) -> Result<Group, Reason
     // After earlier merges, either one may be the producer.
     let (first, second) = if graph.units[unit].successors.contains(&other) { (unit, other) } else { (other, unit) };
     let (producer, consumer) = graph.group(first).zip(graph.group(second)).ok_or("one of them is not a group")?;
+    if would_be_held_up(graph, (first, producer), (second, consumer))
+        || would_be_held_up(graph, (second, consumer), (first, producer))
+    {
+        return Err("a larger step needs it sooner");
+    }
     join_groups(graph, (first, producer), (second, consumer))
+}
+
+/// Whether `early` makes a hoisted value from inputs alone, and in `late` would do so only after much other work. The
+/// value's large users would then wait for that work, and could not share its pass.
+fn would_be_held_up(graph: &Graph, (own, early): (UnitId, &Group), (other, late): (UnitId, &Group)) -> bool {
+    let is_hoisted =
+        |buffer: BufferId| graph.buffers[buffer].is_hoisted && early.writes.iter().any(|write| write.buffer == buffer);
+    let is_large_user = || {
+        let hoisted = late.nodes_that_read_from(is_hoisted);
+        late.timings().iter().zip(hoisted).any(|(timing, is_hoisted)| timing.varies && is_hoisted)
+    };
+    !early.is_reduction()
+        && graph.units[own].predecessors.is_empty()
+        && early.writes.iter().any(|write| is_hoisted(write.buffer))
+        && (late.is_reduction() || graph.units[other].predecessors.iter().any(|&before| before != own))
+        && !is_large_user()
 }
 
 /// One group that does the work of two units, of which only the second may need the other's results.

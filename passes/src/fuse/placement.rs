@@ -59,6 +59,8 @@ const SEVERAL_USES: f64 = 1.01;
 const POSITION_WEIGHT: f64 = 0.25;
 /// Windows are several times as large as what they are made of, so they get this many times the room before they are stored.
 const WINDOWS_FACTOR: f64 = 4.0;
+/// The same for a value that is about to be rounded, and then takes fewer bytes.
+const NARROWED_FACTOR: f64 = 1.5;
 /// The share of an exact op's instructions that its approximation takes.
 const APPROXIMATE_COST: f64 = 0.4;
 
@@ -89,6 +91,8 @@ pub(super) enum Placement {
     Recomputed,
     /// They could, but read it from memory.
     Stored,
+    /// The same, because a broadcast would have them compute it many times.
+    Hoisted,
     /// The same for a cheap value, only because there are several of them.
     Shared,
     /// It is in memory, or comes from an op that needs a group of its own.
@@ -103,49 +107,83 @@ pub(super) fn place_values(
     decided: &FxHashMap<Value, Placement>,
     used_once: &FxHashSet<Value>,
 ) -> Vec<Placement> {
-    let numel = |value: Value| function.ty(value).as_tensor().map_or(1.0, |ty| function.sizes.hint(&ty.numel()) as f64);
-    let bytes = |value: Value| numel(value) * function.ty(value).dtype().map_or(0, |dtype| dtype.size()) as f64;
-    let definitions = function.definitions();
-    let is_transparent = |op: &Op| is_transparent(function, &definitions, op);
-    let Demand {
-        uses,
-        unmasked_uses,
-        repeated,
-        spread_over,
-        shifted,
-        overlaps,
-        feeds_windows,
-        spreads,
-        written,
-        multiplied,
-    } = demand(function, &numel, &is_transparent);
+    let (definitions, arena) = (function.definitions(), &Bump::new());
+    let demand = demand(function, &|value| numel(function, value), &|op| is_transparent(function, &definitions, op));
     let mut placements = vec![Placement::Required; function.types.len()];
-    let arena = &Bump::new();
-    let mut recipes: Vec<Option<Recipe>> = vec![None; function.types.len()];
-    // How many taps each element of `value` is reduced from, if it is the result of windows.
-    let taps = |recipes: &[Option<Recipe>], value: Value| {
-        let reduction = definitions[value.index()].filter(|op| matches!(op.kind, OpKind::Prim(Prim::Reduce { .. })))?;
-        recipes[reduction.operands[0].index()]?.is_windows.then(|| numel(reduction.operands[0]) / numel(value).max(1.0))
-    };
+    let mut placer = Placer { function, targets, definitions, demand, arena, recipes: vec![None; placements.len()] };
     for op in &function.body.ops {
         interrupt::checkpoint();
         let &[result] = &op.results[..] else { continue };
         if let Some(&placement) = decided.get(&result) {
             placements[result.index()] = placement;
-            continue;
+        } else if let Some(recipe) = placer.recipe(op) {
+            let placement = placer.placement(op, &recipe, used_once.contains(&result));
+            placements[result.index()] = placement;
+            placer.recipes[result.index()] = (placement == Placement::Recomputed).then_some(recipe);
         }
+    }
+    placements
+}
+
+fn numel(function: &Function, value: Value) -> f64 {
+    function.ty(value).as_tensor().map_or(1.0, |ty| function.sizes.hint(&ty.numel()) as f64)
+}
+
+struct Placer<'a> {
+    function: &'a Function,
+    targets: &'a Targets,
+    definitions: Vec<Option<&'a Op>>,
+    demand: Demand,
+    arena: &'a Bump,
+    /// Those of the values so far that are recomputed.
+    recipes: Vec<Option<Recipe<'a>>>,
+}
+
+impl<'a> Placer<'a> {
+    fn numel(&self, value: Value) -> f64 {
+        numel(self.function, value)
+    }
+
+    fn bytes(&self, value: Value) -> f64 {
+        self.numel(value) * self.function.ty(value).dtype().map_or(0, |dtype| dtype.size()) as f64
+    }
+
+    /// How many taps each element of `value` is reduced from, if it is the result of windows.
+    fn taps(&self, value: Value) -> Option<f64> {
+        let is_reduction = |op: &&Op| matches!(op.kind, OpKind::Prim(Prim::Reduce { .. }));
+        let terms = self.definitions[value.index()].filter(is_reduction)?.operands[0];
+        self.recipes[terms.index()]?.is_windows.then(|| self.numel(terms) / self.numel(value).max(1.0))
+    }
+
+    /// What it takes to compute the result of `op` inside its users, if that can be done.
+    fn recipe(&self, op: &Op) -> Option<Recipe<'a>> {
+        let result = op.results[0];
         let reused_ops = op.operands.first().and_then(|&operand| {
-            let terms = recipes[operand.index()]?;
-            (terms.is_windows || numel(operand) >= LARGE_TENSOR.max(REUSE * terms.distinct)).then(|| terms.ops.total())
+            let terms = self.recipes[operand.index()]?;
+            let is_reused = terms.is_windows || self.numel(operand) >= LARGE_TENSOR.max(REUSE * terms.distinct);
+            is_reused.then(|| terms.ops.total())
         });
-        let Some(work) = own_work(function, op, spreads[result.index()], reused_ops) else { continue };
-        let mut recipe = Recipe::default();
+        let work = own_work(self.function, op, self.demand.spreads[result.index()], reused_ops)?;
+        let mut recipe = self.recipe_of_operands(op);
+        if let (OpKind::Prim(prim), false) = (&op.kind, op.operands.is_empty()) {
+            self.reindex(&mut recipe, op, prim, work);
+        }
+        // Arithmetic on positions alone goes into addresses and guards, or is shared by neighbours.
+        let is_position = recipe.is_positional();
+        let is_index = is_position && self.function.ty(result).dtype().is_some_and(|dtype| !dtype.is_float());
+        recipe.instructions.add(self.arena, result, if is_index { POSITION_WEIGHT * work } else { work });
+        recipe.ops.add(self.arena, result, if is_position { POSITION_WEIGHT } else { 1.0 });
+        Some(recipe)
+    }
+
+    fn recipe_of_operands(&self, op: &Op) -> Recipe<'a> {
+        let (result, arena, mut recipe) = (op.results[0], self.arena, Recipe::default());
         for (position, &operand) in op.operands.iter().enumerate() {
-            let read = || Recipe::read(arena, operand, numel(operand), bytes(operand));
-            let mut part = recipes[operand.index()].unwrap_or_else(read);
+            let read = || Recipe::read(arena, operand, self.numel(operand), self.bytes(operand));
+            let mut part = self.recipes[operand.index()].unwrap_or_else(read);
             let is_cat = matches!(op.kind, OpKind::Prim(Prim::Cat { .. }));
             let distinct = if is_cat { recipe.distinct + part.distinct } else { recipe.distinct.max(part.distinct) };
-            recipe.distinct = distinct.min(numel(result));
+            recipe.distinct = distinct.min(self.numel(result));
             recipe.is_windows |= part.is_windows;
             // Operands share work only where they are needed at the same index.
             match op.kind {
@@ -162,74 +200,84 @@ pub(super) fn place_values(
             }
             recipe.tallies().into_iter().zip(part.tallies()).for_each(|(tally, more)| tally.include(arena, *more));
         }
-        if let (OpKind::Prim(prim), Some(&source)) = (&op.kind, op.operands.first()) {
-            let ratio = numel(result) / numel(source).max(1.0);
-            let rank = |value: Value| function.ty(value).as_tensor().map_or(0, |ty| ty.rank());
-            let is_position = |index: &Value| recipes[index.index()].is_some_and(|own| own.is_positional());
-            match prim {
-                Prim::Gather { .. } => {
-                    recipe.is_windows |= rank(result) > rank(source) && op.operands[1..].iter().all(is_position)
-                }
-                Prim::Reduce { .. } => recipe.is_windows = false,
-                _ => {}
-            }
-            let copies = match prim {
-                Prim::Reduce { .. } => work.max(1.0),
-                // All the taps of a window share its result.
-                Prim::Broadcast { .. } => 1.0 / taps(&recipes, source).map_or(1.0, |taps| taps.min(ratio).max(1.0)),
-                _ => 1.0,
-            };
-            for tally in [&mut recipe.instructions, &mut recipe.ops, &mut recipe.reads] {
-                tally.collapse(arena, result, copies);
-            }
-            if matches!(prim, Prim::Broadcast { .. }) && recipe.is_positional() {
-                recipe.instructions.collapse(arena, result, POSITION_WEIGHT);
-            }
-            recipe.bytes.collapse(arena, result, if copies > 1.0 { 1.0 } else { ratio.min(1.0) });
-        }
-        // Arithmetic on positions alone goes into addresses and guards, or is shared by neighbours.
-        let is_position = recipe.is_positional();
-        let is_index = is_position && function.ty(result).dtype().is_some_and(|dtype| !dtype.is_float());
-        recipe.instructions.add(arena, result, if is_index { POSITION_WEIGHT * work } else { work });
-        recipe.ops.add(arena, result, if is_position { POSITION_WEIGHT } else { 1.0 });
+        recipe
+    }
 
-        let (instructions, read, own) = (recipe.instructions.total(), recipe.bytes.total(), bytes(result));
-        let size = (recipe.ops.total() / MAX_INLINE_OPS as f64).max(recipe.reads.total() / MAX_INLINE_READS as f64);
-        let is_a_stage = feeds_windows[result.index()] && taps(&recipes, result).is_some();
-        let too_large = size > if recipe.is_windows || is_a_stage { WINDOWS_FACTOR } else { 1.0 };
-        // Reading one small tensor again costs less than the launch that storing might take.
-        let round_trip = if shifted[result.index()] { SHIFTED_ROUND_TRIP } else { ROUND_TRIP };
-        let saves_bytes = read >= round_trip * own && (recipe.reads.total() > 1.0 || numel(result) >= LARGE_TENSOR);
-        let on_gpu = function.ty(result).as_tensor().is_some_and(|ty| matches!(targets.of(ty.device), Target::Gpu(_)));
-        let times = uses[result.index()].max(if on_gpu && read >= own { unmasked_uses[result.index()] } else { 0.0 });
-        let is_simple = instructions <= SIMPLE_OP * recipe.ops.total();
-        let most_repeated = MAX_REPEATED_INSTRUCTIONS * if on_gpu && is_simple { 2.0 } else { 1.0 };
-        let is_costly = |times: f64| {
-            let (again, further_reads) = ((times - 1.0).max(0.0), (recipe.reads.total() - 1.0).max(0.0));
-            again * (instructions + REPEATED_READ * further_reads) > most_repeated
-                || again * further_reads > MAX_REPEATED_READS
+    /// Makes the `recipe` of the operands one for each element of the result, of which `op` takes `work` to make one.
+    fn reindex(&self, recipe: &mut Recipe<'a>, op: &Op, prim: &Prim, work: f64) {
+        let (result, source, arena) = (op.results[0], op.operands[0], self.arena);
+        let ratio = self.numel(result) / self.numel(source).max(1.0);
+        let rank = |value: Value| self.function.ty(value).as_tensor().map_or(0, |ty| ty.rank());
+        let is_position = |index: &Value| self.recipes[index.index()].is_some_and(|own| own.is_positional());
+        match prim {
+            Prim::Gather { .. } => {
+                recipe.is_windows |= rank(result) > rank(source) && op.operands[1..].iter().all(is_position)
+            }
+            Prim::Reduce { .. } => recipe.is_windows = false,
+            // Taps are reduced where they are. This is some other view by positions, as `as_strided` gives.
+            Prim::Broadcast { .. } if ratio > 1.0 => recipe.is_windows = false,
+            _ => {}
+        }
+        let copies = match prim {
+            Prim::Reduce { .. } => work.max(1.0),
+            // All the taps of a window share its result.
+            Prim::Broadcast { .. } => 1.0 / self.taps(source).map_or(1.0, |taps| taps.min(ratio).max(1.0)),
+            _ => 1.0,
         };
-        let worth_storing = repeated[result.index()] && instructions >= WORTH_HOISTING
-            || instructions >= CHEAP && instructions * spread_over[result.index()] >= LAUNCH_INSTRUCTIONS
-            || is_costly(overlaps[result.index()])
-            || written[result.index()] && read >= own
-            || multiplied[result.index()];
+        for tally in [&mut recipe.instructions, &mut recipe.ops, &mut recipe.reads] {
+            tally.collapse(arena, result, copies);
+        }
+        if matches!(prim, Prim::Broadcast { .. }) && recipe.is_positional() {
+            recipe.instructions.collapse(arena, result, POSITION_WEIGHT);
+        }
+        recipe.bytes.collapse(arena, result, if copies > 1.0 { 1.0 } else { ratio.min(1.0) });
+    }
+
+    fn placement(&self, op: &Op, recipe: &Recipe, is_used_once: bool) -> Placement {
+        let (result, demand) = (op.results[0], &self.demand);
+        let (at, is_large) = (result.index(), self.numel(result) >= LARGE_TENSOR);
+        let (instructions, read, own) = (recipe.instructions.total(), recipe.bytes.total(), self.bytes(result));
+        let size = (recipe.ops.total() / MAX_INLINE_OPS as f64).max(recipe.reads.total() / MAX_INLINE_READS as f64);
+        let is_a_stage = demand.feeds_windows[at] && self.taps(result).is_some();
+        let room = if demand.narrowed[at] { NARROWED_FACTOR } else { 1.0 };
+        let too_large = size > if recipe.is_windows || is_a_stage { WINDOWS_FACTOR } else { room };
+        // Reading one small tensor again costs less than the launch that storing might take.
+        let round_trip = if demand.shifted[at] { SHIFTED_ROUND_TRIP } else { ROUND_TRIP };
+        let saves_bytes = read >= round_trip * own && (recipe.reads.total() > 1.0 || is_large);
+        let device = self.function.ty(result).as_tensor().map(|ty| ty.device);
+        let on_gpu = device.is_some_and(|device| matches!(self.targets.of(device), Target::Gpu(_)));
+        let times = demand.uses[at].max(if on_gpu && read >= own { demand.unmasked_uses[at] } else { 0.0 });
+
+        let worth_hoisting = demand.repeated[at] && instructions >= WORTH_HOISTING
+            || instructions >= CHEAP && instructions * demand.spread_over[at] >= LAUNCH_INSTRUCTIONS;
+        let worth_storing = is_costly_to_repeat(recipe, demand.overlaps[at], on_gpu)
+            || demand.written[at] && read >= own
+            || demand.multiplied[at];
         let worth_sharing =
-            uses[result.index()] > SEVERAL_USES && !is_a_stage && (saves_bytes || instructions > WORTH_SHARING)
-                || numel(result) >= LARGE_TENSOR && is_costly(times);
-        let may_store = !recipe.is_windows && !is_transparent(op) && !op.operands.is_empty();
-        // Costly work does better in a group of its own in any case, which may get tiles.
-        let placement = if too_large || may_store && (worth_storing || worth_sharing && instructions > WORTH_SHARING) {
+            demand.uses[at] > SEVERAL_USES && !is_a_stage && (saves_bytes || instructions > WORTH_SHARING)
+                || is_large && is_costly_to_repeat(recipe, times, on_gpu);
+        let may_store =
+            !recipe.is_windows && !is_transparent(self.function, &self.definitions, op) && !op.operands.is_empty();
+        if may_store && worth_hoisting {
+            Placement::Hoisted
+        } else if too_large || may_store && (worth_storing || worth_sharing && instructions > WORTH_SHARING) {
+            // Costly work does better in a group of its own in any case, which may get tiles.
             Placement::Stored
-        } else if may_store && worth_sharing && !used_once.contains(&result) {
+        } else if may_store && worth_sharing && !is_used_once {
             Placement::Shared
         } else {
             Placement::Recomputed
-        };
-        placements[result.index()] = placement;
-        recipes[result.index()] = (placement == Placement::Recomputed).then_some(recipe);
+        }
     }
-    placements
+}
+
+/// Whether following `recipe` so many `times` costs more than a trip through memory.
+fn is_costly_to_repeat(recipe: &Recipe, times: f64, on_gpu: bool) -> bool {
+    let instructions = recipe.instructions.total();
+    let is_simple = instructions <= SIMPLE_OP * recipe.ops.total();
+    let most = MAX_REPEATED_INSTRUCTIONS * if on_gpu && is_simple { 2.0 } else { 1.0 };
+    let (again, further_reads) = ((times - 1.0).max(0.0), (recipe.reads.total() - 1.0).max(0.0));
+    again * (instructions + REPEATED_READ * further_reads) > most || again * further_reads > MAX_REPEATED_READS
 }
 
 /// The instructions an element that an op adds to its users; `None` if it cannot be recomputed inside them.

@@ -309,6 +309,7 @@ impl<'f> Roots<'f> {
             _ => group.memory_order(&|size| self.graph.sizes.hint(size))[..ty.rank()].to_vec(),
         };
         let home = self.home_in_order(value, &order)?;
+        self.graph.buffers[home.buffer].is_hoisted = self.values.placements[value.index()] == Placement::Hoisted;
         group.writes.push(Write::new(home.buffer, home.address(if per_row { row } else { &point }), node, per_row));
         self.add_group(&group, &captures, ty, op);
         Ok(())
