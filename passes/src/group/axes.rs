@@ -13,6 +13,8 @@ pub(crate) type Hint<'a> = &'a dyn Fn(&Expr) -> i64;
 pub(crate) const MINOR_ACCESS: i64 = 8;
 /// An axis of at most this extent is too short for a vector.
 const MAX_SHORT_AXIS: i64 = 7;
+/// The most lines that an access may take in turns, and still count as running along them.
+const MAX_TURNS: i64 = 3;
 /// Scattered writes cost more than scattered reads.
 const WRITE_WEIGHT: f64 = 1.5;
 
@@ -37,6 +39,11 @@ impl Access {
         self.index.contains(|atom| matches!(atom, Atom::Var(var) if var.kind == VarKind::Data))
     }
 
+    /// Its say in the order of the axes.
+    fn weight(&self) -> f64 {
+        self.bytes as f64 * if self.is_write { WRITE_WEIGHT } else { 1.0 }
+    }
+
     /// Orders axes from the innermost to the outermost. Those along which it stays come last.
     pub fn outwardness(&self, axis: usize) -> i64 {
         if self.strides[axis] == 0 { i64::MAX } else { self.strides[axis] }
@@ -52,6 +59,7 @@ impl Group {
     pub fn accesses(&self, hint: Hint) -> Vec<Access> {
         let (moves_with, reads_memory) = (&self.axes_of_nodes(), &self.nodes_that_read());
         let measure = |buffer: BufferId, index: &Expr, dtype: DType, is_write: bool| {
+            let has_divisions = divisions(index) > 0;
             let stride = |axis: usize| {
                 let leaf = |step: i64| {
                     move |atom: &Atom| match atom {
@@ -76,6 +84,9 @@ impl Group {
                 } else {
                     steps.into_iter().filter(|&step| step != 0).min().unwrap_or(0)
                 };
+                // Steps may take turns between a few lines, along each of which they creep.
+                let returns = (2..=MAX_TURNS.min(last)).map(|turns| at(turns).abs_diff(first)).filter(|&own| own != 0);
+                let step = if step > 1 && has_divisions { returns.fold(step, u64::min) } else { step };
                 (step as i64, next < first && end < first)
             };
             let (strides, falls): (SmallVec<[i64; 4]>, SmallVec<[bool; 8]>) = (0..self.axes.len()).map(stride).unzip();
@@ -107,14 +118,23 @@ impl Group {
         let accesses = self.accesses(hint);
         let belongs_outside = |axis: usize, other: usize| {
             let moving = accesses.iter().filter(|access| access.strides[axis] != 0 && access.strides[other] != 0);
-            let votes = moving.map(|access| {
-                let weight = access.bytes as f64 * if access.is_write { WRITE_WEIGHT } else { 1.0 };
-                weight * (access.strides[axis] - access.strides[other]).signum() as f64
-            });
-            votes.sum::<f64>()
+            let vote = |access: &Access| (access.strides[axis] - access.strides[other]).signum() as f64;
+            moving.map(|access| access.weight() * vote(access)).sum::<f64>()
+        };
+        let largest = accesses.iter().map(|access| access.bytes).max().unwrap_or(0);
+        let main = Vec::from_iter(accesses.iter().filter(|access| access.bytes >= largest / MINOR_ACCESS));
+        // A short axis on which no large access has a say, as the phases of a stride are, stays with the one before it.
+        let is_a_digit = |axis: usize| {
+            !self.is_reduction()
+                && self.axes[axis].as_const().is_some_and(|extent| (2..=MAX_SHORT_AXIS).contains(&extent))
+                && main.iter().all(|access| access.strides[axis] == 0)
         };
         let mut order: Vec<usize> = Vec::new();
         for axis in 0..self.axes.len() {
+            if let Some(before) = order.iter().position(|&own| own + 1 == axis).filter(|_| is_a_digit(axis)) {
+                order.insert(before + 1, axis);
+                continue;
+            }
             let floor = if axis < self.parallel {
                 0
             } else if self.has_scan() {
@@ -126,7 +146,23 @@ impl Group {
             let place = candidates.take_while(|(_, vote)| *vote >= 0.0).filter(|(_, vote)| *vote > 0.0).last();
             order.insert(place.map_or(order.len(), |(place, _)| place), axis);
         }
+        if let Some(inner) = self.better_inner_axis(&order, &main) {
+            order.retain(|&axis| axis != inner);
+            order.push(inner);
+        }
         order
+    }
+
+    /// Votes on pairs of axes may leave one last along which accesses move, but none runs.
+    fn better_inner_axis(&self, order: &[usize], accesses: &[&Access]) -> Option<usize> {
+        let axes = Vec::from_iter(order.iter().rev().copied().filter(|&axis| self.axes[axis] != 1));
+        let inner = |access: &Access| axes.iter().copied().min_by_key(|&axis| access.outwardness(axis));
+        let last = *axes.first().filter(|_| !self.is_reduction())?;
+        let mut moving = accesses.iter().filter(|access| access.strides[last] != 0).peekable();
+        (moving.peek().is_some() && moving.all(|access| inner(access) != Some(last))).then_some(())?;
+        let served =
+            |axis: usize| accesses.iter().filter(|own| inner(own) == Some(axis)).map(|own| own.weight()).sum::<f64>();
+        axes.iter().copied().max_by(|&left, &right| served(left).total_cmp(&served(right)))
     }
 
     /// With axes split where that removes a division, sorted into memory order, and none of extent 1. A nest keeps its own.
