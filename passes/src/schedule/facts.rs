@@ -25,7 +25,7 @@ pub(super) struct Facts<'a> {
     pub target: &'a Target,
     /// In bytes, for each buffer.
     alignments: Vec<i64>,
-    /// How many times the rows of these members the whole launch is expected to have.
+    /// How many times the work of these members the whole launch is expected to have.
     pub launch_factor: f64,
 }
 

@@ -122,10 +122,10 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         }
 
         let mut launches: IndexMap<LaunchKey, (Vec<Member>, Vec<Val>)> = IndexMap::new();
-        let rows: Vec<f64> =
-            families.iter().map(|(name, family)| self.reduced_rows(self.functions[name], family)).collect();
-        for ((name, family), own_rows) in families.into_iter().zip(&rows) {
-            let launch_factor = if *own_rows > 0.0 { rows.iter().sum::<f64>() / own_rows } else { 1.0 };
+        let elements: Vec<f64> =
+            families.iter().map(|(name, family)| self.reduced_elements(self.functions[name], family)).collect();
+        for ((name, family), own) in families.into_iter().zip(&elements) {
+            let launch_factor = if *own > 0.0 { elements.iter().sum::<f64>() / own } else { 1.0 };
             let function = self.functions[name];
             let schedule = self.schedule_of(function, &family, target, launch_factor)?;
             let mut buffers: Vec<Vec<Val>> =
@@ -154,12 +154,12 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         Ok(())
     }
 
-    /// The expected rows of a family of reductions.
-    fn reduced_rows(&self, function: &Function, family: &Family) -> f64 {
+    /// The expected elements of a family of reductions.
+    fn reduced_elements(&self, function: &Function, family: &Family) -> f64 {
         let FunctionKind::Group { parallel, reduced, .. } = &function.kind else { return 0.0 };
-        let rows =
-            |sizes: &Vec<Expr>| self.builder.sizes().hint(&facts::bind(&Expr::product(parallel), function, sizes));
-        if reduced.is_empty() { 0.0 } else { family.sizes.iter().map(|sizes| rows(sizes) as f64).sum() }
+        let all = Expr::product(parallel) * Expr::product(reduced);
+        let elements = |sizes: &Vec<Expr>| self.builder.sizes().hint(&facts::bind(&all, function, sizes)) as f64;
+        if reduced.is_empty() { 0.0 } else { family.sizes.iter().map(elements).sum() }
     }
 
     /// Aligned parts of one allocation, with these numbers of elements.
