@@ -1,7 +1,8 @@
 //! Fusion: from prims to launches of groups.
 //!
 //! 0. `nests` finds products that feed products, as in attention. `library` chooses which of the others to generate, and
-//!    makes calls of the rest. `partial_sums` gives sums over different axes a first step in common.
+//!    makes calls of the rest. `partial_sums` gives sums over different axes a first step in common, and
+//!    `padded_sums` gives those of a tensor that is padded the points of the padding's kernel.
 //! 1. `placement` chooses the values that are worth a place in memory. The rest are recomputed by their users.
 //! 2. `lower` turns each of those into a group of its own, with views composed into the indices of its reads.
 //! 3. `merge` joins groups that touch the same elements at the same points, which removes most of that memory again.
@@ -27,6 +28,7 @@ mod nests;
 mod outline;
 mod overwrite;
 mod pack;
+mod padded_sums;
 mod partial_sums;
 mod placement;
 mod private;
@@ -82,7 +84,7 @@ pub(crate) fn fuse_with(
     let has_products = function.body.ops.iter().any(|op| matches!(op.kind, OpKind::Prim(Prim::Contract { .. })));
     let chosen = has_products.then(|| library::choose(function, targets, allows_tf32, &mut refusals)).transpose()?;
     let function = reuse::reuse_copies(chosen.as_ref().unwrap_or(function));
-    let function = partial_sums::with_common_first_steps(function, targets);
+    let function = partial_sums::with_common_first_steps(padded_sums::with_padded_sums(function), targets);
     let mut graph = roots::build_graph(&function, targets, allows_tf32)?;
     if has_products {
         graph.remove_dead_writes();
