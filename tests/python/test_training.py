@@ -57,6 +57,18 @@ def test_cross_entropy_saves_no_probabilities(shape, dynamic):
     assert not primfuse.stats().fallback_ops
 
 
+def test_a_product_is_saved_rather_than_what_many_cheap_ops_make_of_it():
+    def loss(x, weight, labels):
+        scores = (x @ weight)[:, :101].contiguous().view(2, 3, -1).view(-1, 101)
+        return F.nll_loss(scores.log_softmax(1).float(), labels)
+
+    args = leaf(6, 8, dtype=torch.bfloat16), leaf(8, 104, dtype=torch.bfloat16), torch.randint(101, (6,))
+    result = torch.compile(loss, backend="primfuse")(*args)
+    shapes = [saved.shape for saved in result.grad_fn.saved_tensors]
+    assert (6, 104) in shapes
+    assert (6, 101) not in shapes
+
+
 def test_an_activation_is_computed_again_rather_than_saved():
     x, scale, saved = leaf(64, 48), leaf(48), []
     compiled = torch.compile(lambda x, scale: F.leaky_relu(x * scale) * scale, backend="primfuse")

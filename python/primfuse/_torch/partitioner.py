@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -33,6 +34,10 @@ _FUSED = """
     _adaptive_avg_pool3d_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward avg_pool2d_backward
     avg_pool3d_backward max_pool2d_with_indices_backward max_pool3d_with_indices_backward
 """
+# So many ops on the way to backward weigh as much as PyTorch lets one.
+_OPS_A_STEP = 8
+# From this distance on, backward does not depend on a node.
+_NEVER_REACHED = 1000
 
 
 def _packets(names: str) -> list[Any]:
@@ -52,11 +57,24 @@ def _op_types() -> Any:
     )
 
 
+def _by_bytes(choose: Callable[..., Any], joint: fx.Graph, *args: Any, **kwargs: Any) -> Any:
+    """Has `choose` weigh what it might save by its size, and little by its distance from backward.
+
+    It counts a tenth more for each op on the way. A few views and conversions would then make it write a tensor that
+    no kernel stores, rather than keep one that is in memory already.
+    """
+    for node in joint.nodes:
+        if getattr(node, "dist_from_bw", _NEVER_REACHED) < _NEVER_REACHED:
+            node.dist_from_bw = 1 + (node.dist_from_bw - 1) / _OPS_A_STEP
+    return choose(joint, *args, **kwargs)
+
+
 def min_cut_partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """PyTorch's own split, without its merging of repeated calls."""
     # A saved view is one more tensor for the host to make, and backward addresses its base for nothing.
     switches = torch._functorch.config.patch(cse=False, recompute_views=True)
-    with switches, mock.patch.object(partitioners, "get_default_op_list", _op_types):
+    choose = functools.partial(_by_bytes, partitioners.choose_saved_values_set)
+    with switches, mock.patch.multiple(partitioners, get_default_op_list=_op_types, choose_saved_values_set=choose):
         return min_cut_rematerialization_partition(joint, inputs, compiler="inductor", **settings)
 
 
