@@ -135,7 +135,8 @@ fn embedded<'b>(
 
 /// `shape` with its -1, if it has one, replaced so that it holds `numel` elements.
 fn completed(mut shape: Vec<Expr>, numel: &Expr, x: Tensor) -> Result<Vec<Expr>> {
-    if let Some(open) = shape.iter().position(|extent| *extent == -1) {
+    let is_open = |extent: &Expr| x.builder().hint(extent) == -1 && x.builder().pin(extent) == -1;
+    if let Some(open) = shape.iter().position(is_open) {
         shape[open] = Expr::ONE;
         let rest = Expr::product(&shape);
         ensure!(x.builder().hint(&rest) > 0, "the extent -1 is ambiguous here");
