@@ -66,9 +66,17 @@ fn rows_at_once(target: &Target, row_length: i64, is_light: bool) -> i64 {
     (threads * THREAD_ELEMENTS / (row_length as u64).next_power_of_two() as i64).max(1)
 }
 
-fn may_hold(target: &Target, length: i64) -> bool {
-    ROW_LENGTHS.contains(&length)
-        || matches!(target, Target::Gpu(_)) && SHORT_ROW_LENGTHS.contains(&length) && length % VECTOR_ELEMENTS == 0
+/// Whether the `rows`, of this `length`, can add to bins at little cost.
+fn may_hold(target: &Target, rows: &Group, length: i64, hint: Hint) -> bool {
+    match target {
+        Target::Gpu(_) => {
+            ROW_LENGTHS.contains(&length) || SHORT_ROW_LENGTHS.contains(&length) && length % VECTOR_ELEMENTS == 0
+        }
+        Target::Cpu(_) => {
+            let fills_vectors = |line: &Expr| hint(line) >= VECTOR_ELEMENTS;
+            ROW_LENGTHS.contains(&length) && rows.normalized(hint).coalesced().axes.last().is_some_and(fills_vectors)
+        }
+    }
 }
 
 /// What a row group and a column group become.
@@ -97,7 +105,8 @@ fn joined(graph: &Graph, target: &Target, row: UnitId, column: UnitId, columns: 
         merged.writes.iter().filter(|write| write.bins.is_some()).partition(|write| write.buffer >= first_buffer);
     let (length, column_number) = (merged.row_length().as_const()?, new.first()?.index.clone());
     let is_as_it_was = earlier.is_empty() || merged.row_length() == rows.row_length() && merged.rows() == rows.rows();
-    let fits = may_hold(target, length) && (earlier.is_empty() || new.len() + earlier.len() <= MAX_SUMS);
+    let fits =
+        may_hold(target, &merged, length, &hint) && (earlier.is_empty() || new.len() + earlier.len() <= MAX_SUMS);
     (fits && is_as_it_was && new.len() == dtypes.len()).then_some(())?;
 
     let (bins, place) = match earlier.first() {
