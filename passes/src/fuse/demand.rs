@@ -1,5 +1,7 @@
 //! What the users of each value ask of it, found in one walk from the results back.
 
+use std::cmp::Ordering;
+
 use primfuse_dialects::{Function, Op, OpKind, Prim, ScalarOp, Value};
 
 use super::placement::{LARGE_TENSOR, MAX_UNROLLED_REUSE};
@@ -12,15 +14,20 @@ pub(super) fn is_transparent(function: &Function, definitions: &[Option<&Op>], o
     let is_constant = |value: &&Value| {
         definitions[value.index()].is_some_and(|op| matches!(op.kind, OpKind::Prim(Prim::Constant { .. })))
     };
-    let size = |value: Value| function.ty(value).dtype().map(|dtype| dtype.size());
     match &op.kind {
         OpKind::Prim(Prim::Cat { .. }) => op.operands.iter().filter(is_constant).count() + 1 == op.operands.len(),
         OpKind::Prim(prim) => {
             matches!(prim, Prim::Broadcast { .. } | Prim::Permute { .. } | Prim::Reshape | Prim::Slice { .. })
         }
-        OpKind::Scalar { op: ScalarOp::Convert, .. } => size(op.results[0]) > size(op.operands[0]),
+        OpKind::Scalar { op: ScalarOp::Convert, .. } => change_of_width(function, op).is_gt(),
         _ => false,
     }
+}
+
+/// How the bytes of an element of a conversion's result compare with those of its operand.
+fn change_of_width(function: &Function, conversion: &Op) -> Ordering {
+    let size = |value: Value| function.ty(value).dtype().map(|dtype| dtype.size());
+    size(conversion.results[0]).cmp(&size(conversion.operands[0]))
 }
 
 pub(super) struct Demand {
@@ -101,9 +108,8 @@ pub(super) fn demand(
                 OpKind::Prim(Prim::Gather { clamp }) => clamp && position == 0,
                 _ => false,
             };
-            let size = |value: Value| function.ty(value).dtype().map(|dtype| dtype.size());
             demand.narrowed[operand.index()] |= match op.kind {
-                OpKind::Scalar { op: ScalarOp::Convert, .. } => size(op.results[0]) < size(operand),
+                OpKind::Scalar { op: ScalarOp::Convert, .. } => change_of_width(function, op).is_lt(),
                 _ => transparent && demand.narrowed[op.results[0].index()],
             };
             let is_source = position == 0 && matches!(op.kind, OpKind::Prim(Prim::Gather { .. }));

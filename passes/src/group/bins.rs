@@ -42,10 +42,6 @@ impl Bins {
 
     /// The position of the row with this `number` in its `batch`.
     pub fn row(&self, group: &Group, batch: &Expr, number: &Expr) -> Vec<Expr> {
-        let mut position = vec![Expr::ZERO; group.parallel];
-        for (axes, flat) in [(&self.batch_axes, batch), (&self.summed_axes, number)] {
-            axes.iter().zip(flat.unflatten(&group.extents(axes))).for_each(|(&axis, at)| position[axis] = at);
-        }
-        position
+        group.row_at(&[(&self.batch_axes, batch), (&self.summed_axes, number)])
     }
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::{Access, BufferId, Group, Hint};
 
-/// With steps this long, each element is in a sector of its own.
-const SCATTERED_BYTES: i64 = 32;
+/// What a GPU's caches move at a time.
+pub(crate) const SECTOR_BYTES: i64 = 32;
 
 impl Group {
     /// Whether memory runs along a parallel axis of a reduction, so that neighbouring rows should go together.
@@ -16,7 +16,7 @@ impl Group {
         let vote = |access: &Access| match access.inner_axis() {
             Some(axis) if axis < self.parallel || slides(access, axis) => access.bytes as f64,
             // A walk along the rows would not serve it either.
-            _ if access.strides.last().is_some_and(|last| last * access.dtype.size() as i64 >= SCATTERED_BYTES) => 0.0,
+            _ if access.strides.last().is_some_and(|last| last * access.dtype.size() as i64 >= SECTOR_BYTES) => 0.0,
             _ => -access.bytes as f64,
         };
         let along_row = |access: &&Access| access.strides[self.parallel..].iter().any(|&stride| stride != 0);

@@ -22,6 +22,7 @@ use smallvec::SmallVec;
 pub(crate) use axes::{Access, Hint, MINOR_ACCESS};
 pub(crate) use bins::Bins;
 pub(crate) use copy::{Copier, fold_constants};
+pub(crate) use directions::SECTOR_BYTES;
 pub(crate) use function::{Sites, Written};
 pub(crate) use primfuse_dialects::Reducer;
 pub(crate) use product::Product;
@@ -222,6 +223,15 @@ impl Group {
     /// The position along each axis.
     pub fn positions(&self) -> Vec<Expr> {
         self.axes.iter().enumerate().map(|(id, extent)| Expr::axis(id, extent)).collect()
+    }
+
+    /// The position along each parallel axis, from a row-major number over each of some lists of them.
+    pub fn row_at(&self, numbers: &[(&[usize], &Expr)]) -> Vec<Expr> {
+        let mut position = vec![Expr::ZERO; self.parallel];
+        for (axes, number) in numbers {
+            axes.iter().zip(number.unflatten(&self.extents(axes))).for_each(|(&axis, at)| position[axis] = at);
+        }
+        position
     }
 
     pub fn add(&mut self, kind: Kind, operands: &[NodeId], dtype: DType) -> NodeId {

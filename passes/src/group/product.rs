@@ -78,11 +78,7 @@ impl Group {
 impl Product {
     /// The position along each parallel axis, from one position among each kind.
     pub fn place(&self, group: &Group, batch: &Expr, many: &Expr, few: &Expr) -> Vec<Expr> {
-        let mut axes = vec![Expr::ZERO; group.parallel];
-        for (own, position) in [(&self.batch, batch), (&self.many, many), (&self.few, few)] {
-            own.iter().zip(position.unflatten(&group.extents(own))).for_each(|(&axis, at)| axes[axis] = at);
-        }
-        axes
+        group.row_at(&[(&self.batch, batch), (&self.many, many), (&self.few, few)])
     }
 
     /// Whether a narrow factor is more than a read.

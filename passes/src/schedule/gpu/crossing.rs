@@ -62,10 +62,7 @@ impl Crossing {
 
     /// The position of the row with this `number`.
     pub fn row(&self, job: &Job, number: &Expr) -> Vec<Expr> {
-        let mut position = vec![Expr::ZERO; self.order.len()];
-        let along = number.unflatten(&job.group.extents(&self.order));
-        self.order.iter().zip(along).for_each(|(&axis, at)| position[axis] = at);
-        position
+        job.group.row_at(&[(&self.order, number)])
     }
 
     /// `mapping`, whose teams take consecutive rows, with the detour.

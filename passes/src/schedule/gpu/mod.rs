@@ -18,12 +18,11 @@ use super::job::Job;
 use super::mapping::{Mapping, Point};
 use super::split::{Chunks, Pieces, Scratch, split, split_scan};
 use crate::group::Access;
+pub(super) use crate::group::SECTOR_BYTES;
 
 const WARP: i64 = 32;
 /// The usual threads of a block. Several such blocks share a multiprocessor at any register count that kernels reach.
 const BLOCK: i64 = 256;
-/// What the caches move at a time.
-pub(super) const SECTOR_BYTES: i64 = 32;
 /// One full access of a 16-bit dtype. More lanes cost registers once they are widened to 32 bits.
 const MAX_LANES: i64 = 8;
 /// Lanes pay once this share of the bytes moves in full vectors. The rest then goes element by element, as before.
