@@ -3,9 +3,11 @@
 //! Broadcasts, reversals, strided pairs and transposed tiles need no cases of their own: each is just a set of offsets.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use indexmap::IndexMap;
 use primfuse_dialects::{DType, Expr};
+use rustc_hash::FxHashMap;
 
 use super::facts::Facts;
 use super::mapping::{Counter, Lanes, Point, is_lane};
@@ -31,7 +33,11 @@ pub(super) struct Run {
 }
 
 #[derive(Default)]
-pub(super) struct Footprint(IndexMap<Anchor, BTreeSet<i64>>);
+pub(super) struct Footprint {
+    offsets: IndexMap<Anchor, BTreeSet<i64>>,
+    /// The value in each lane of the expressions so far, less their constants. The taps of a window have few.
+    in_lanes: FxHashMap<(Expr, Lanes), Rc<[Expr]>>,
+}
 
 /// An equivalent of `condition >= 0` that is the same for all lanes, if there is one, and for a tile's neighbours.
 pub(super) fn uniform_condition(condition: &Expr, lanes: Lanes) -> Expr {
@@ -58,38 +64,47 @@ impl Footprint {
         let (by_lane, for_all): (Vec<Expr>, Vec<Expr>) =
             conditions.filter(|e| !e.is_non_negative()).partition(|e| e.contains(is_lane));
         let never = for_all.iter().any(Expr::is_negative);
-        let element = |lane: i64| {
-            let mut guard: Vec<Expr> = by_lane.iter().map(|condition| at_lane(condition, lanes, lane)).collect();
+        let varying = self.in_lanes(varying, lanes);
+        let by_lane =
+            Vec::from_iter(by_lane.iter().map(|own| (self.in_lanes(own - own.constant(), lanes), own.constant())));
+        let element = |lane: usize| {
+            let mut guard: Vec<Expr> = by_lane.iter().map(|(values, constant)| &values[lane] + *constant).collect();
             if never || guard.iter().any(Expr::is_negative) {
                 return None;
             }
             guard.retain(|condition| !condition.is_non_negative());
             guard.extend_from_slice(&for_all);
-            let address = &uniform + at_lane(&varying, lanes, lane);
-            let entry = self.0.entry(Anchor { base: &address - address.constant(), guard });
+            let address = &uniform + &varying[lane];
+            let entry = self.offsets.entry(Anchor { base: &address - address.constant(), guard });
             let anchor = entry.index();
             entry.or_default().insert(address.constant());
             Some((anchor, address.constant()))
         };
-        (0..lanes.count() as i64).map(element).collect()
+        (0..lanes.count()).map(element).collect()
+    }
+
+    fn in_lanes(&mut self, expr: Expr, lanes: Lanes) -> Rc<[Expr]> {
+        let evaluate =
+            |(expr, _): &(Expr, _)| (0..lanes.count() as i64).map(|lane| at_lane(expr, lanes, lane)).collect();
+        self.in_lanes.entry((expr, lanes)).or_insert_with_key(evaluate).clone()
     }
 
     pub fn anchor(&self, run: &Run) -> &Anchor {
-        self.0.get_index(run.first.0).expect("a run belongs to its footprint").0
+        self.offsets.get_index(run.first.0).expect("a run belongs to its footprint").0
     }
 
     pub fn anchors(&self) -> impl Iterator<Item = &Anchor> {
-        self.0.keys()
+        self.offsets.keys()
     }
 
     pub fn elements(&self) -> i64 {
-        self.0.values().map(|offsets| offsets.len() as i64).sum()
+        self.offsets.values().map(|offsets| offsets.len() as i64).sum()
     }
 
     /// The longest runs. With an `alignment`, that of the pointer in bytes, each is a naturally aligned power of two.
     pub fn runs(&self, dtype: DType, alignment: Option<i64>) -> Vec<Run> {
         let mut runs = Vec::new();
-        for (position, (anchor, offsets)) in self.0.iter().enumerate() {
+        for (position, (anchor, offsets)) in self.offsets.iter().enumerate() {
             let offsets: Vec<i64> = offsets.iter().copied().collect();
             let mut rest = &offsets[..];
             while let Some(&start) = rest.first() {
@@ -109,7 +124,7 @@ impl Footprint {
     /// its ends.
     pub fn covering(&self, width: i64) -> Option<Vec<Run>> {
         let mut runs = Vec::new();
-        for (position, offsets) in self.0.values().enumerate() {
+        for (position, offsets) in self.offsets.values().enumerate() {
             let offsets: Vec<i64> = offsets.iter().copied().collect();
             for near in offsets.chunk_by(|left, right| right - left <= width / 2) {
                 let (first, end) = (near[0], near[near.len() - 1] + 1);
@@ -133,16 +148,17 @@ pub(super) fn loaded_registers(accesses: &[Access], point: &Point) -> i64 {
 
 /// The share of the accesses' bytes that move in full vectors at `point`.
 pub(super) fn vectorized_share(accesses: &[Access], point: &Point, facts: &Facts) -> f64 {
-    let is_wide = |access: &&Access| {
-        let mut footprint = Footprint::default();
-        let is_sibling = |other: &&Access| other.buffer == access.buffer && other.is_write == access.is_write;
-        let add = |sibling: &Access| footprint.add(&point.locate(&sibling.index), &[], point.lanes).len() as i64;
+    let mut families: IndexMap<_, Vec<&Access>> = IndexMap::new();
+    accesses.iter().for_each(|access| families.entry((access.buffer, access.is_write)).or_default().push(access));
+    let is_wide = |family: &&Vec<&Access>| {
+        let (mut footprint, &Access { buffer, dtype, .. }) = (Footprint::default(), family[0]);
+        let add = |access: &&Access| footprint.add(&point.locate(&access.index), &[], point.lanes).len() as i64;
         // The single elements at the ends of a window are paid for by the vectors that its reads share.
-        let wanted: i64 = accesses.iter().filter(is_sibling).map(add).sum();
+        let wanted: i64 = family.iter().map(add).sum();
         let moved = if footprint.elements() < point.lanes.count() as i64 { footprint.elements() } else { wanted };
-        let widest = point.lanes.inner.min(MAX_ACCESS_BYTES / access.dtype.size() as i64);
-        footprint.runs(access.dtype, facts.alignment(access.buffer)).len() as i64 * widest <= moved
+        let widest = point.lanes.inner.min(MAX_ACCESS_BYTES / dtype.size() as i64);
+        footprint.runs(dtype, facts.alignment(buffer)).len() as i64 * widest <= moved
     };
-    let bytes = |access: &Access| access.bytes as f64;
-    accesses.iter().filter(is_wide).map(bytes).sum::<f64>() / accesses.iter().map(bytes).sum::<f64>().max(1.0)
+    let wide: f64 = families.values().filter(is_wide).flatten().map(|access| access.bytes as f64).sum();
+    wide / accesses.iter().map(|access| access.bytes as f64).sum::<f64>().max(1.0)
 }

@@ -185,7 +185,12 @@ impl<'a> Estimator<'a> {
     fn load_of(&self, sweep: &Sweep, mapping: &Mapping) -> Load {
         let group = &self.job.group;
         let mut footprints: IndexMap<(Traffic, DType), Footprint> = IndexMap::new();
-        let mut arrays = 0;
+        let (mut arrays, mut located) = (0, FxHashMap::default());
+        // The taps of a window differ only in their constants.
+        let mut locate = |expr: &Expr, point: &Point| {
+            let key = (expr - expr.constant(), std::ptr::from_ref(point));
+            &*located.entry(key).or_insert_with_key(|(own, _)| self.locate(own, point)) + expr.constant()
+        };
         let mut add = |traffic: Traffic, buffer: BufferId, dtype: DType, index: &Expr, guard: &[Expr]| {
             // The points meet a span in shared memory.
             let is_spanned = mapping.spans.iter().any(|span| span.buffer == buffer);
@@ -195,8 +200,8 @@ impl<'a> Estimator<'a> {
                 let is_safe =
                     matches!(traffic, Traffic::Read(_)) && self.job.may_read_unmasked(buffer, index, guard, point);
                 let mask = if is_safe { &[][..] } else { &point.mask };
-                let guard: Vec<Expr> = guard.iter().map(|own| self.locate(own, point)).chain(mask.to_vec()).collect();
-                footprints.entry((traffic, dtype)).or_default().add(&self.locate(index, point), &guard, point.lanes);
+                let guard: Vec<Expr> = guard.iter().map(|own| locate(own, point)).chain(mask.to_vec()).collect();
+                footprints.entry((traffic, dtype)).or_default().add(&locate(index, point), &guard, point.lanes);
             }
             for points in [&sweep.points, &sweep.partners].into_iter().filter(|_| is_detoured) {
                 let footprint = footprints.entry((Traffic::Shared(arrays), dtype)).or_default();

@@ -12,7 +12,7 @@ pub(super) fn is_lane(atom: &Atom) -> bool {
 }
 
 /// The extents of [`Counter::OuterLane`] and [`Counter::Lane`]: a vector is a small tile.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Lanes {
     pub outer: i64,
     pub inner: i64,
