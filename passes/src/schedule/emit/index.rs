@@ -1,6 +1,6 @@
 //! Index expressions and conditions as instructions.
 
-use primfuse_dialects::{Atom, Binary, DType, Expr, Prim, Type, Val, VarKind};
+use primfuse_dialects::{Atom, Binary, DType, Expr, Prim, Scalar, Type, Val, VarKind};
 
 use super::{Emitter, Frame};
 use crate::schedule::facts::magnitudes;
@@ -102,11 +102,16 @@ impl<'b> Emitter<'_, 'b> {
             Atom::Binary(op, left, right) => {
                 let (a, b) = (self.index_as(dtype, left, frame), self.index_as(dtype, right, frame));
                 let power_of_two = right.as_const().filter(|&divisor| divisor > 0 && divisor.count_ones() == 1);
+                // Told that it has no sign, LLVM divides in fewer instructions, and knows the range of what follows.
+                let unsigned = || a & Scalar::highest(dtype).as_i64();
+                let is_unsigned = || right.as_const().is_some() && left.is_non_negative();
                 match (op, power_of_two) {
                     (Binary::Min, _) => a.min(b),
                     (Binary::Max, _) => a.max(b),
                     (Binary::Div, Some(divisor)) => a >> i64::from(divisor.ilog2()),
                     (Binary::Mod, Some(divisor)) => a & (divisor - 1),
+                    (Binary::Div, _) if is_unsigned() => unsigned() / b,
+                    (Binary::Mod, _) if is_unsigned() => unsigned() % b,
                     (Binary::Div, _) if left.is_non_negative() => a / b,
                     (Binary::Mod, _) if left.is_non_negative() => a - a / b * b,
                     (Binary::Div, _) => (a / b).replace_where((a % b).lt(0), a / b - 1),

@@ -112,10 +112,14 @@ impl<'b> Emitter<'_, 'b> {
         frame: &Frame<'_, 'b>,
     ) -> Vec<Val<'b>> {
         let anchor = footprint.anchor(run);
-        [pointer.val, self.index(&(&anchor.base + run.first.1), frame)]
-            .into_iter()
-            .chain(self.holds(&anchor.guard, frame))
-            .collect()
+        // A constant becomes part of the instruction only if it is added at the width of the address.
+        let is_global = matches!(pointer.val.ty(), Type::Pointer(_, Space::Global));
+        let index = if is_global && run.first.1 != 0 && anchor.base != 0 {
+            self.index(&anchor.base, frame).to(DType::I64) + run.first.1
+        } else {
+            self.index(&(&anchor.base + run.first.1), frame)
+        };
+        [pointer.val, index].into_iter().chain(self.holds(&anchor.guard, frame)).collect()
     }
 
     pub(super) fn alignment(&self, pointer: &Pointer, run: &Run) -> usize {
