@@ -7,6 +7,7 @@ use primfuse_dialects::{
 use primfuse_dialects::{TensorType, Value, VarKind};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::formulas::{self, MAX_ATOMS, is_modest};
 use super::graph::{Graph, UnitId};
 use super::placement::Placement;
 use crate::group::{Group, Kind, NodeId, Reducer, Site, nest};
@@ -20,13 +21,11 @@ struct Place {
 
 type PlaceId = usize;
 
-/// An index with more is not composed any further: simplifying it would cost more than it could save.
-const MAX_ATOMS: usize = 48;
-
 /// What the program has decided about its values so far.
 pub(super) struct Values<'f> {
     pub definitions: Vec<Option<&'f Op>>,
     pub placements: Vec<Placement>,
+    pub formulas: Vec<Option<Expr>>,
     /// Whether the `f32` products of nests may round their factors to TF32.
     pub allows_tf32: bool,
     /// The symbol and the unit that carry each result of `prims.transfer`.
@@ -116,10 +115,30 @@ impl<'a, 'f> Lowering<'a, 'f> {
         Ok(self.group.add(Kind::Inner { depth, approx: self.values.allows_tf32 }, &factors, dtype))
     }
 
-    /// Turns `indices` into expressions that are safe to use on `shape`, with whether they were all in range.
-    pub fn bounded_indices(&mut self, indices: &[NodeId], shape: &[Expr]) -> (Vec<Expr>, Vec<NodeId>) {
+    /// The elements of `indices` at `index`, as expressions that are safe to use on `shape` where the guard holds, with
+    /// whether they were all in range. One that is not moves to the nearest end if it `clamps`.
+    pub fn bounded_indices(
+        &mut self,
+        indices: &[Value],
+        index: &[Expr],
+        guard: &[Expr],
+        shape: &[Expr],
+        clamps: bool,
+    ) -> Result<(Vec<Expr>, Vec<NodeId>)> {
         let mut checks = Vec::new();
-        let bound = |(&index, extent): (&NodeId, &Expr)| match self.as_expr(index) {
+        let bound = |(&value, extent): (&Value, &Expr)| {
+            let formula = self.values.formulas[value.index()].as_ref().filter(|formula| formula.is_within(extent));
+            if let Some(position) = formula.map(|formula| formulas::at(formula, index)).filter(is_modest) {
+                return Ok(position);
+            }
+            let node = self.element_where(value, index.to_vec(), guard.to_vec())?;
+            Ok(self.bounded(node, extent, clamps, &mut checks))
+        };
+        Ok((indices.iter().zip(shape).map(bound).collect::<Result<_>>()?, checks))
+    }
+
+    fn bounded(&mut self, index: NodeId, extent: &Expr, clamps: bool, checks: &mut Vec<NodeId>) -> Expr {
+        match self.as_expr(index) {
             Some(index) if index.is_within(extent) => index,
             Some(index) => {
                 checks.push(self.holds(vec![index.clone(), extent - 1 - &index]));
@@ -127,13 +146,18 @@ impl<'a, 'f> Lowering<'a, 'f> {
             }
             None => {
                 let (first, last) = (self.group.index(Expr::ZERO), self.group.index(extent - 1));
-                let capped = self.group.map(ScalarOp::Min, &[index, last]);
-                let clamped = self.group.map(ScalarOp::Max, &[capped, first]);
-                checks.push(self.group.map(ScalarOp::Eq, &[clamped, index]));
-                Expr::var(VarKind::Data, clamped, extent)
+                let inside = if clamps {
+                    let capped = self.group.map(ScalarOp::Min, &[index, last]);
+                    self.group.map(ScalarOp::Max, &[capped, first])
+                } else {
+                    // Any element will do after a fault, and this takes one comparison without a sign.
+                    let ends = [[first, index], [index, last]].map(|pair| self.group.map(ScalarOp::Le, &pair));
+                    checks.push(self.group.map(ScalarOp::And, &ends));
+                    self.group.map(ScalarOp::Select, &[checks[checks.len() - 1], index, first])
+                };
+                Expr::var(VarKind::Data, inside, extent)
             }
-        };
-        (indices.iter().zip(shape).map(bound).collect(), checks)
+        }
     }
 
     /// `node`, with a `fault` unless all `checks` hold or the guard fails.
@@ -225,8 +249,8 @@ impl<'a, 'f> Lowering<'a, 'f> {
                 return Ok(self.checked(operands[0], &operands[1..], &guard, *fault));
             }
             Prim::Gather { clamp } => {
-                let indices = self.operands_at(&op.operands[1..], place)?;
-                let (indices, checks) = self.bounded_indices(&indices, source_shape);
+                let (indices, checks) =
+                    self.bounded_indices(&op.operands[1..], &index, &guard, source_shape, *clamp)?;
                 let not_empty = guard.iter().cloned().chain([Expr::product(source_shape) - 1]).collect();
                 let node = self.element_where(source, indices, not_empty)?;
                 return Ok(if *clamp { node } else { self.checked(node, &checks, &guard, Fault::Index) });
@@ -337,31 +361,16 @@ impl<'a, 'f> Lowering<'a, 'f> {
         }
     }
 
-    /// Integer arithmetic on positions stays symbolic, so that gathers by it simplify like any other view.
+    /// Integer arithmetic on positions stays symbolic.
     fn index_arithmetic(&mut self, op: ScalarOp, operands: &[NodeId], dtype: DType) -> Option<NodeId> {
-        const MAX_COEFFICIENT: u64 = 1 << 30;
-        let is_modest = |expr: &Expr| {
-            expr.atoms() <= MAX_ATOMS && expr.summands().all(|term| term.coefficient.unsigned_abs() <= MAX_COEFFICIENT)
-        };
         let exprs: Vec<Expr> =
             operands.iter().map(|&node| self.as_expr(node).filter(is_modest)).collect::<Option<_>>()?;
-        let divides = |a: &Expr, b: &Expr| a.is_non_negative() && !b.has_vars() && (b - 1).is_non_negative();
-        let value = match (op, &exprs[..]) {
-            (ScalarOp::Lt, [a, b]) => return Some(self.holds(vec![b - a - 1])),
-            (ScalarOp::Le, [a, b]) => return Some(self.holds(vec![b - a])),
-            _ if dtype != DType::I64 => return None,
-            (ScalarOp::Neg, [a]) => a * -1,
-            (ScalarOp::Abs, [a]) => a.maximum(a * -1),
-            (ScalarOp::Add, [a, b]) => a + b,
-            (ScalarOp::Sub, [a, b]) => a - b,
-            (ScalarOp::Mul, [a, b]) if !a.has_vars() || !b.has_vars() => a * b,
-            (ScalarOp::Div, [a, b]) if divides(a, b) => a.floor_div(b),
-            (ScalarOp::Rem, [a, b]) if divides(a, b) => a.modulo(b),
-            (ScalarOp::Min, [a, b]) => a.minimum(b),
-            (ScalarOp::Max, [a, b]) => a.maximum(b),
-            _ => return None,
-        };
-        is_modest(&value).then(|| self.group.index(value))
+        match (op, &exprs[..]) {
+            (ScalarOp::Lt, [a, b]) => Some(self.holds(vec![b - a - 1])),
+            (ScalarOp::Le, [a, b]) => Some(self.holds(vec![b - a])),
+            _ if dtype != DType::I64 => None,
+            _ => Some(self.group.index(formulas::arithmetic(op, &exprs)?)),
+        }
     }
 }
 

@@ -16,6 +16,7 @@ mod column_sums;
 mod demand;
 mod emit;
 mod epilogue;
+mod formulas;
 mod graph;
 mod hidden;
 mod in_place;

@@ -4,6 +4,7 @@ use primfuse_dialects::Value;
 use primfuse_dialects::{Error, Expr, Fault, Function, Layout, Op, OpKind, Prim, Result, Symbol, Targets, TensorType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::formulas::formulas;
 use super::graph::{Graph, Home, Origin, UnitId, Work, WriteBack};
 use super::hidden::skip_hidden_reads;
 use super::lower::{Lowering, Values, interleave};
@@ -13,7 +14,7 @@ use super::placement::{MAX_UNROLLED_REDUCTION, Placement, is_written_in_parts, p
 use super::sharing::{shared_in_vain, traffic};
 use super::turns;
 use super::versions::scratch_scatters;
-use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Site, Write, nest};
+use crate::group::{BufferId, Group, Kind, Reducer, Site, Write, nest};
 
 /// Up to this many parts, a `cat`'s readers wait for each directly, and a refused fusion can name it.
 const MAX_UNJOINED_PARTS: usize = 32;
@@ -36,9 +37,11 @@ fn build<'f>(
 ) -> Result<(Graph<'f>, Vec<Placement>)> {
     let mut graph = Graph::new(function, targets);
     let nests = Nests::find(function, targets, allows_tf32, &mut graph.sizes);
+    let placements = place_values(function, targets, &nests.placements, used_once);
     let values = Values {
         definitions: function.definitions(),
-        placements: place_values(function, targets, &nests.placements, used_once),
+        formulas: formulas(function, &placements),
+        placements,
         allows_tf32,
         captures: FxHashMap::default(),
     };
@@ -439,10 +442,9 @@ impl<'f> Roots<'f> {
         let group = outlet.as_ref().map_or_else(|| Group::new(&updates.shape, &[]), Outlet::group);
         let point = outlet.map_or_else(|| group.positions(), |outlet| outlet.index);
         let mut lowering = Lowering::new(&self.graph, &self.values, group);
-        let nodes: Vec<NodeId> =
-            op.operands[1..].iter().map(|&value| lowering.element(value, &point)).collect::<Result<_>>()?;
-        let (index, checks) = lowering.bounded_indices(&nodes[1..], &base.shape);
-        let value = lowering.checked(nodes[0], &checks, &[], Fault::Index);
+        let update = lowering.element(op.operands[1], &point)?;
+        let (index, checks) = lowering.bounded_indices(&op.operands[2..], &point, &[], &base.shape, false)?;
+        let value = lowering.checked(update, &checks, &[], Fault::Index);
         let Lowering { mut group, captures, .. } = lowering;
         group.writes.push(Write { combine, ..Write::new(home.buffer, home.address(&index), value, false) });
         self.add_group(&group, &captures, updates, op);
