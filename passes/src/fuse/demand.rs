@@ -53,6 +53,10 @@ pub(super) struct Demand {
     pub multiplied: Vec<bool>,
     /// Whether it goes on, by way of views, to a conversion into fewer bytes.
     pub narrowed: Vec<bool>,
+    /// Whether padding makes a large tensor of it, most of whose points would compute it only to discard it.
+    pub is_a_strip: Vec<bool>,
+    /// Whether an elementwise op is its only user, perhaps after a widening.
+    pub is_a_link: Vec<bool>,
 }
 
 pub(super) fn demand(
@@ -73,6 +77,8 @@ pub(super) fn demand(
         written: vec![false; count],
         multiplied: vec![false; count],
         narrowed: vec![false; count],
+        is_a_strip: vec![false; count],
+        is_a_link: vec![false; count],
     };
     // The users of each value that are not transparent, also by way of those that are.
     let mut users = vec![0.0_f64; count];
@@ -90,8 +96,14 @@ pub(super) fn demand(
         let transparent = is_transparent(op);
         for (position, &operand) in op.operands.iter().enumerate() {
             let ratio = op.results.first().map_or(1.0, |&result| numel(result) / numel(operand).max(1.0));
+            let is_far_larger = || ratio >= MANY_REPEATS && numel(op.results[0]) >= LARGE_TENSOR;
             if matches!(op.kind, OpKind::Prim(Prim::Broadcast { .. } | Prim::Gather { .. })) {
-                demand.repeated[operand.index()] |= ratio >= MANY_REPEATS && numel(op.results[0]) >= LARGE_TENSOR;
+                demand.repeated[operand.index()] |= is_far_larger();
+            }
+            if op.operands[..position].last() != Some(&operand) {
+                demand.is_a_link[operand.index()] = users[operand.index()] == 0.0
+                    && matches!(op.kind, OpKind::Scalar { .. })
+                    && (!transparent || demand.is_a_link[op.results[0].index()]);
             }
             if let OpKind::Prim(Prim::Broadcast { dims }) = &op.kind {
                 let extents = |value: Value| function.ty(value).as_tensor().map_or(&[][..], |ty| &ty.shape);
@@ -133,6 +145,7 @@ pub(super) fn demand(
                 let is_padding = matches!(op.kind, OpKind::Prim(Prim::Cat { .. }));
                 let inside = if is_padding { (demand.uses[result] * ratio).min(users[result]).floor() } else { 0.0 };
                 demand.uses[operand.index()] += inside.max(demand.uses[result] * ratio.min(1.0));
+                demand.is_a_strip[operand.index()] |= is_padding && is_far_larger();
                 demand.unmasked_uses[operand.index()] +=
                     demand.unmasked_uses[result] * if is_padding { ratio } else { ratio.min(1.0) };
                 users[operand.index()] += users[result];

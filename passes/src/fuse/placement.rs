@@ -110,7 +110,8 @@ pub(super) fn place_values(
     let (definitions, arena) = (function.definitions(), &Bump::new());
     let demand = demand(function, &|value| numel(function, value), &|op| is_transparent(function, &definitions, op));
     let mut placements = vec![Placement::Required; function.types.len()];
-    let mut placer = Placer { function, targets, definitions, demand, arena, recipes: vec![None; placements.len()] };
+    let (recipes, is_cut) = (vec![None; placements.len()], vec![false; placements.len()]);
+    let mut placer = Placer { function, targets, definitions, demand, arena, recipes, is_cut };
     for op in &function.body.ops {
         interrupt::checkpoint();
         let &[result] = &op.results[..] else { continue };
@@ -119,6 +120,7 @@ pub(super) fn place_values(
         } else if let Some(recipe) = placer.recipe(op) {
             let placement = placer.placement(op, &recipe, used_once.contains(&result));
             placements[result.index()] = placement;
+            placer.is_cut[result.index()] = placer.is_too_large(result, &recipe);
             placer.recipes[result.index()] = (placement == Placement::Recomputed).then_some(recipe);
         }
     }
@@ -137,6 +139,8 @@ struct Placer<'a> {
     arena: &'a Bump,
     /// Those of the values so far that are recomputed.
     recipes: Vec<Option<Recipe<'a>>>,
+    /// Whether each is stored because its formula was too large.
+    is_cut: Vec<bool>,
 }
 
 impl<'a> Placer<'a> {
@@ -165,6 +169,10 @@ impl<'a> Placer<'a> {
         });
         let work = own_work(self.function, op, self.demand.spreads[result.index()], reused_ops)?;
         let mut recipe = self.recipe_of_operands(op);
+        recipe.follows_cut = op.operands.iter().any(|operand| {
+            let at = operand.index();
+            self.demand.is_a_link[at] && self.recipes[at].map_or(self.is_cut[at], |own| own.follows_cut)
+        });
         if let (OpKind::Prim(prim), false) = (&op.kind, op.operands.is_empty()) {
             self.reindex(&mut recipe, op, prim, work);
         }
@@ -233,14 +241,21 @@ impl<'a> Placer<'a> {
         recipe.bytes.collapse(arena, result, if copies > 1.0 { 1.0 } else { ratio.min(1.0) });
     }
 
+    /// Whether `value` is the result of windows along one dimension, and goes on to those along the next.
+    fn is_a_stage(&self, value: Value) -> bool {
+        self.demand.feeds_windows[value.index()] && self.taps(value).is_some()
+    }
+
+    fn is_too_large(&self, value: Value, recipe: &Recipe) -> bool {
+        let size = (recipe.ops.total() / MAX_INLINE_OPS as f64).max(recipe.reads.total() / MAX_INLINE_READS as f64);
+        let room = if self.demand.narrowed[value.index()] { NARROWED_FACTOR } else { 1.0 };
+        size > if recipe.is_windows || self.is_a_stage(value) { WINDOWS_FACTOR } else { room }
+    }
+
     fn placement(&self, op: &Op, recipe: &Recipe, is_used_once: bool) -> Placement {
         let (result, demand) = (op.results[0], &self.demand);
         let (at, is_large) = (result.index(), self.numel(result) >= LARGE_TENSOR);
         let (instructions, read, own) = (recipe.instructions.total(), recipe.bytes.total(), self.bytes(result));
-        let size = (recipe.ops.total() / MAX_INLINE_OPS as f64).max(recipe.reads.total() / MAX_INLINE_READS as f64);
-        let is_a_stage = demand.feeds_windows[at] && self.taps(result).is_some();
-        let room = if demand.narrowed[at] { NARROWED_FACTOR } else { 1.0 };
-        let too_large = size > if recipe.is_windows || is_a_stage { WINDOWS_FACTOR } else { room };
         // Reading one small tensor again costs less than the launch that storing might take.
         let round_trip = if demand.shifted[at] { SHIFTED_ROUND_TRIP } else { ROUND_TRIP };
         let saves_bytes = read >= round_trip * own && (recipe.reads.total() > 1.0 || is_large);
@@ -252,15 +267,21 @@ impl<'a> Placer<'a> {
             || instructions >= CHEAP && instructions * demand.spread_over[at] >= LAUNCH_INSTRUCTIONS;
         let worth_storing = is_costly_to_repeat(recipe, demand.overlaps[at], on_gpu)
             || demand.written[at] && read >= own
-            || demand.multiplied[at];
+            || demand.multiplied[at]
+            // A formula that was cut joins up again, and its end is the one value that need go through memory.
+            || recipe.follows_cut && !demand.is_a_link[at] && is_large;
+        let is_costly_strip = demand.is_a_strip[at] && instructions >= WORTH_HOISTING;
         let worth_sharing =
-            demand.uses[at] > SEVERAL_USES && !is_a_stage && (saves_bytes || instructions > WORTH_SHARING)
+            demand.uses[at] > SEVERAL_USES && !self.is_a_stage(result) && (saves_bytes || instructions > WORTH_SHARING)
                 || is_large && is_costly_to_repeat(recipe, times, on_gpu);
         let may_store =
             !recipe.is_windows && !is_transparent(self.function, &self.definitions, op) && !op.operands.is_empty();
         if may_store && worth_hoisting {
             Placement::Hoisted
-        } else if too_large || may_store && (worth_storing || worth_sharing && instructions > WORTH_SHARING) {
+        } else if self.is_too_large(result, recipe)
+            || is_costly_strip
+            || may_store && (worth_storing || worth_sharing && instructions > WORTH_SHARING)
+        {
             // Costly work does better in a group of its own in any case, which may get tiles.
             Placement::Stored
         } else if may_store && worth_sharing && !is_used_once {

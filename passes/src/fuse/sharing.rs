@@ -23,7 +23,7 @@ pub(super) fn shared_in_vain(graph: &Graph, placements: &[Placement]) -> FxHashS
         let readers = private_readers(graph, producer).filter(|readers| readers.len() == 1)?;
         let reader = graph.group(*readers.first()?).filter(|reader| !reader.has_dots() && !reader.is_nest())?;
         let reads = reader.read_buffers().filter(|&own| own == buffer).count();
-        Some(!graph.group(producer)?.is_reduction() && reads == 1 && points(&reader.axes) <= MOST_POINTS * elements)
+        Some(!graph.group(producer)?.is_reduction() && reads as f64 * points(&reader.axes) <= MOST_POINTS * elements)
     };
     let results = graph.function.body.ops.iter().flat_map(|op| &op.results).copied();
     results.filter(|value| placements[value.index()] == Placement::Shared && is_in_vain(value) == Some(true)).collect()
