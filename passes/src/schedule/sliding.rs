@@ -25,7 +25,8 @@ pub(super) fn with_terms_together(job: &Job, facts: &Facts) -> Option<Job> {
     let points = facts.hint(&Expr::product(&group.axes));
     let is_plain = group.has_only_plain_sums() && !job.accumulates_in_memory() && !job.updates_in_place();
     (is_plain && job.remaining.is_none() && points >= POINTS_TO_FILL * facts.multiprocessors()).then_some(())?;
-    let reads = Vec::from_iter(job.main_accesses(facts).into_iter().filter(|access| !access.is_write));
+    let follows_rows = |access: &Access| !access.is_write && !access.strides[group.parallel..].contains(&0);
+    let reads = Vec::from_iter(group.accesses(&|size| facts.hint(size)).into_iter().filter(follows_rows));
     let taps = |read: &&Access| reads.iter().filter(|other| other.buffer == read.buffer).count();
     let window = reads.iter().max_by_key(taps).filter(|window| taps(window) >= MIN_TAPS)?;
 
@@ -33,7 +34,10 @@ pub(super) fn with_terms_together(job: &Job, facts: &Facts) -> Option<Job> {
     let (mut sides, mut sums) = (vec![1; group.parallel], job.state_size());
     let most_sums = if facts.is_gpu() && !job.is_columnwise(facts) { MAX_SHARED_SUMS } else { MAX_SUMS };
     for axis in (0..group.parallel).rev() {
-        let shifts = window.strides[axis] != 0 && reads.iter().any(|read| read.strides[axis] == 0);
+        let reach = |axis: usize| window.strides[axis].saturating_mul(facts.hint(&group.axes[axis]));
+        let overlaps = |along: usize| window.strides[along] < reach(axis) && window.strides[axis] < reach(along);
+        let shifts =
+            (group.parallel..group.axes.len()).any(overlaps) && reads.iter().any(|read| read.strides[axis] == 0);
         if let Some(extent) = group.axes[axis].as_const().filter(|extent| shifts && sums * extent <= most_sums) {
             (sides[axis], sums) = (extent, sums * extent);
         }

@@ -13,7 +13,6 @@ pub fn rules() -> Vec<Rule> {
         rule("(div ?x 1)", "?x", any),
         rule("(fma ?x 1 ?y)", "(add ?x ?y)", floats),
         rule("(fma 1 ?x ?y)", "(add ?x ?y)", floats),
-        rule("(fma ?x ?y -0.0)", "(mul ?x ?y)", floats),
         rule("(mul ?x 0)", "0", integers),
         rule("(rem ?x 1)", "0", integers),
         rule("(sub ?x ?x)", "0", integers),
