@@ -6,6 +6,11 @@ use super::indexing::{add_along, coordinates, positions, take_along};
 use super::prelude::*;
 use super::windows::framed;
 
+/// Up to here, a position that `f32` has rounded is off by less than half an output.
+const MAX_EXTENT: i64 = 1 << 19;
+/// So many times that still fits in 32 bits.
+const MAX_SHRINKING: f64 = 1024.0;
+
 pub(super) fn register(table: &mut Table) {
     macro_rules! interpolation_rows {
         ($($($forward:ident)|+, $($backward:ident)|+ $(, $corners:ident)? => $method:expr;)*) => {$(
@@ -91,6 +96,19 @@ impl Stretch {
         (is_exact && factor > 0 && (factor as u64).is_power_of_two()).then_some(factor)
     }
 
+    /// How many inputs each output stands for, if that is a constant, and floats find their positions exactly.
+    fn whole_divisor(&self, builder: &Builder, method: Method) -> Option<i64> {
+        let [inputs, outputs] = [&self.inputs, &self.outputs].map(|size| builder.sizes().hint(size));
+        let divisor = self.factor.map_or(inputs / outputs.max(1), |factor| (1.0 / factor) as i64);
+        let is_exact = || match self.factor {
+            Some(factor) => factor * divisor as f64 == 1.0 && builder.at_most(&(&self.outputs * divisor), &self.inputs),
+            None => &self.outputs * divisor == self.inputs,
+        };
+        let is_whole =
+            (2..=MAX_EXTENT).contains(&divisor) && (divisor as u64).is_power_of_two() && !method.aligns_corners();
+        (is_whole && is_exact() && builder.at_most(&self.inputs, &MAX_EXTENT.into())).then_some(divisor)
+    }
+
     /// Whether eager's kernels disagree on this stretch. Some ignore the factor where the size stays or doubles.
     fn is_ambiguous(&self, builder: &Builder, method: Method) -> bool {
         let ignorable = if matches!(method, Method::Nearest { .. }) { 1..=2 } else { 1..=1 };
@@ -111,6 +129,17 @@ impl Stretch {
         }
     }
 
+    /// A float that is a whole position, as an integer. Those of 64 bits take a GPU several instructions for each op.
+    fn as_integer<'b>(&self, position: Val<'b>) -> Val<'b> {
+        let is_modest = |size: &Expr| size.as_const().is_some_and(|size| size <= MAX_EXTENT);
+        let stays_near = self.factor.is_none_or(|factor| factor * MAX_SHRINKING >= 1.0);
+        position.to(if is_modest(&self.inputs) && is_modest(&self.outputs) && stays_near {
+            DType::I32
+        } else {
+            DType::I64
+        })
+    }
+
     /// The input that the point of `output` lies at or beyond, and by how much.
     fn source<'b>(&self, output: Val<'b>, float: DType, method: Method) -> [Val<'b>; 2] {
         let stops_at_edge = matches!(method, Method::Linear { .. });
@@ -122,20 +151,26 @@ impl Stretch {
                 (halves / (2 * factor) - 3, (halves % (2 * factor)).to(float) * (0.5 / factor as f64));
             return if stops_at_edge { [input.max(0), input.ge(0).select(beyond, 0.0)] } else { [input, beyond] };
         }
+        if let Some(divisor) = self.whole_divisor(output.builder, method) {
+            return [output * divisor + (divisor / 2 - 1), output.to(float).constant(0.5)];
+        }
         let (at, ratio) = (output.to(float), self.ratio(output.to(float), method));
         let point = if method.aligns_corners() { at * ratio } else { (at + 0.5).fma(ratio, -0.5) };
         let point = if stops_at_edge { point.max(0.0) } else { point };
-        [point.floor().to(DType::I64), point - point.floor()]
+        [self.as_integer(point.floor()), point - point.floor()]
     }
 
     fn taps<'b>(&self, output: Val<'b>, float: DType, method: Method) -> Vec<Tap<'b>> {
         let (at, [input, beyond]) = (output.to(float), self.source(output, float, method));
         let weighted = |first: i64, weights: &[Val<'b>]| {
-            (first..).zip(weights).map(|(step, &weight)| (input + step, Some(weight))).collect()
+            (first..).zip(weights).map(|(step, &weight)| ((input + step).to(DType::I64), Some(weight))).collect()
         };
         match (method, self.whole_factor()) {
             (Method::Nearest { .. }, Some(factor)) => vec![(output / factor, None)],
-            (Method::Nearest { offset }, None) => vec![(((at + offset) * self.ratio(at, method)).to(DType::I64), None)],
+            (Method::Nearest { offset }, None) => match self.whole_divisor(output.builder, method) {
+                Some(divisor) => vec![(output * divisor + (offset * divisor as f64) as i64, None)],
+                None => vec![(self.as_integer((at + offset) * self.ratio(at, method)).to(DType::I64), None)],
+            },
             // The CPU's kernels read the one pixel twice then, so that an infinity becomes NaN.
             (Method::Linear { .. }, _)
                 if output.device() == Device::Cpu && output.builder.equal(&self.inputs, &self.outputs) =>
@@ -147,17 +182,26 @@ impl Stretch {
         }
     }
 
-    /// For each input, the outputs that may draw on it, along a second dimension. `None` if they cannot be bounded.
-    fn candidates<'b>(&self, beside: Val<'b>, float: DType, method: Method) -> Option<Val<'b>> {
-        /// Up to here, a position that `f32` has rounded is off by less than half an output.
-        const MAX_EXTENT: i64 = 1 << 19;
-        let (builder, (below, above)) = (beside.builder, method.reach());
-        let grid = |count: f64| coordinates(beside, &[self.inputs.clone(), (count as i64).into()]);
+    /// For each input, the outputs that may draw on it, along a second dimension, if arithmetic on positions finds them.
+    fn regular_candidates<'b>(&self, beside: Val<'b>, method: Method) -> Option<Val<'b>> {
+        let grid = |count: i64| coordinates(beside, &[self.inputs.clone(), count.into()]);
         if let Some(factor) = self.whole_factor().filter(|_| !method.aligns_corners()) {
-            let bound = |distance: f64| ((distance + 0.5) * factor as f64 - 0.5).ceil();
+            let (below, above) = method.reach();
+            let bound = |distance: f64| ((distance + 0.5) * factor as f64 - 0.5).ceil() as i64;
             let at = grid(bound(above) - bound(-below));
-            return Some(at[0] * factor + at[1] + bound(-below) as i64);
+            return Some(at[0] * factor + at[1] + bound(-below));
         }
+        let divisor = self.whole_divisor(beside.builder, method)?;
+        // Only the four taps of a halving reach beyond an output's own inputs.
+        let shared = i64::from(divisor == 2 && matches!(method, Method::Cubic { .. }));
+        let at = grid(1 + shared);
+        Some((at[0] + shared) / divisor + at[1] - shared)
+    }
+
+    /// For each input, the first of a run of outputs that holds all which draw on it, and the length of those runs.
+    /// `None` if they cannot be bounded.
+    fn runs<'b>(&self, beside: Val<'b>, float: DType, method: Method) -> Option<(Val<'b>, Expr)> {
+        let (builder, (below, above)) = (beside.builder, method.reach());
         let corners = i64::from(method.aligns_corners());
         let (inputs, outputs) = (&self.inputs - corners, &self.outputs - corners);
         let [from, to] = [&inputs, &outputs].map(|size| builder.sizes().hint(size) as f64);
@@ -172,11 +216,28 @@ impl Stretch {
             && factor.is_none_or(|factor| factor <= MAX_EXTENT as f64 && ends_in_time(factor))
             && builder.at_most(&(&outputs * 4), &(&inputs * quarters as i64));
         is_bounded.then(|| {
-            let (at, centre) = (grid(((below + above) * quarters / 4.0).round() + 2.0), method.centre());
-            let input = at[0].to(float);
+            let longest = Expr::from(((below + above) * quarters / 4.0).round() as i64 + 2);
+            let length = if builder.at_most(&longest, &self.outputs) { longest } else { self.outputs.clone() };
+            let (input, centre) = (positions(beside, self.inputs.clone()).to(float), method.centre());
             let shift = if matches!(method, Method::Nearest { .. }) { 0.0 } else { centre - below };
-            ((input + shift) / self.ratio(input, method) - centre).floor().max(0.0).to(DType::I64) + at[1]
+            let first = ((input + shift) / self.ratio(input, method) - centre).floor();
+            (self.as_integer(first.max(0.0).min(&(&self.outputs - &length))).to(DType::I64), length)
         })
+    }
+
+    /// For each input, the outputs that may draw on it along a second dimension, and the elements of `grad` at those.
+    fn candidates<'b>(&self, grad: Val<'b>, float: DType, method: Method) -> Option<[Val<'b>; 2]> {
+        if let Some(outputs) = self.regular_candidates(grad, method) {
+            // With a margin that holds every candidate, affine positions need no clamp.
+            let margin = outputs.extent(1);
+            let padded = framed(grad, self.dim, [&margin, &(&self.outputs + &margin * 2), &margin], Scalar::Int(0));
+            return Some([outputs, take_along(padded, self.dim, outputs + &margin, true)]);
+        }
+        // Picking one of all the runs takes one index, from which the addresses of its elements follow.
+        let (first, length) = self.runs(grad, float, method)?;
+        let at = coordinates(grad, &[&self.outputs - &length + 1, length.clone()]);
+        let (runs, shape) = (take_along(grad, self.dim, at[0] + at[1], true), [self.inputs.clone(), length]);
+        Some([first.broadcast(&shape, &[0]) + coordinates(grad, &shape)[1], take_along(runs, self.dim, first, true)])
     }
 }
 
@@ -244,11 +305,15 @@ fn resize<'b>(
     for mut stretch in stretches(&x.shape(), &outputs, &factors)? {
         settle_factor(context, &mut stretch, method)?;
         let dim = stretch.dim;
-        let terms = stretch
-            .taps(positions(x, stretch.outputs.clone()), position_dtype(x), method)
-            .into_iter()
-            .map(|(input, weight)| scaled(take_along(image, dim, input, true), dim, weight));
-        image = terms.reduce(|sum, term| sum + term).unwrap_or(image);
+        let taps = stretch.taps(positions(x, stretch.outputs.clone()), position_dtype(x), method);
+        let add = |sum: Option<Val<'b>>, (input, weight): Tap<'b>| {
+            let tap = take_along(image, dim, input, true);
+            Some(match sum.zip(weight) {
+                Some((sum, weight)) => tap.fma(weight.broadcast(&tap.shape(), &[dim]), sum),
+                None => scaled(tap, dim, weight),
+            })
+        };
+        image = taps.into_iter().fold(None, add).unwrap_or(image);
     }
     Ok(image.to(x.dtype()))
 }
@@ -271,10 +336,11 @@ fn resize_backward<'b>(
             continue;
         }
         let is_nearest_on_gpu = matches!(method, Method::Nearest { .. }) && grad.device() != Device::Cpu;
-        context.leave_to_eager_if(is_nearest_on_gpu, "eager rounds the positions of this gradient in its own way")?;
+        let is_rounded = is_nearest_on_gpu && stretch.whole_divisor(grad.builder, method).is_none();
+        context.leave_to_eager_if(is_rounded, "eager rounds the positions of this gradient in its own way")?;
         let float = position_dtype(grad);
         let inside = |input: Val<'b>| input.max(0).min(&(&stretch.inputs - 1));
-        let Some(outputs) = stretch.candidates(grad, float, method) else {
+        let Some([outputs, terms]) = stretch.candidates(image, float, method) else {
             let zeros = grad.builder.constant(0, TensorType::new(image.dtype(), shape, grad.device()));
             let mut taps = stretch.taps(positions(grad, stretch.outputs.clone()), float, method).into_iter();
             image = taps.try_fold(zeros, |sum, (input, weight)| {
@@ -282,11 +348,6 @@ fn resize_backward<'b>(
             })?;
             continue;
         };
-        // With a margin that holds every candidate, affine positions need no clamp.
-        let margin = outputs.extent(1);
-        let length = &stretch.outputs + &margin * 2;
-        let terms =
-            take_along(framed(image, dim, [&margin, &length, &margin], Scalar::Int(0)), dim, outputs + &margin, true);
         let own = coordinates(grad, &outputs.shape())[0];
         let spread = |x: Val<'b>| x.broadcast(&terms.shape(), &[dim, dim + 1]);
         let drawn = stretch.taps(outputs, float, method).into_iter().map(|(input, weight)| {
