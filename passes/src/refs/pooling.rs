@@ -55,8 +55,8 @@ pub(super) fn register(table: &mut Table) {
                 $adaptive(grad_output, self) => |grad, x| {
                     Pool::between(x, $rank, grad).map(|pool| pool.average_backward(grad, Divisor::Inside))
                 };
-                $adaptive_max(grad_output, self, indices) =>
-                    |grad, x, indices| Pool::between(x, $rank, grad).map(|pool| pool.max_backward(grad, indices));
+                $adaptive_max(context, grad_output, self, indices) =>
+                    |cx, grad, x, indices| Pool::between(x, $rank, grad)?.adaptive_max_backward(cx, grad, indices);
             }
         )*};
     }
@@ -212,6 +212,21 @@ impl Pool {
         sums.to(grad.dtype())
     }
 
+    /// A CPU takes longer to find the uneven windows of each input than to clear it, and to add at the few that were chosen.
+    fn adaptive_max_backward<'b>(&self, context: &Context, grad: Val<'b>, places: Val<'b>) -> Result<Val<'b>> {
+        const MIN_TAPS: i64 = 16;
+        let taps = grad.builder.hint(&Expr::product(self.dims.iter().map(|dim| &dim.taps)));
+        if grad.device() != Device::Cpu || taps < MIN_TAPS || self.dims.iter().all(|dim| dim.sliding.is_some()) {
+            return Ok(self.max_backward(grad, places));
+        }
+        let (mut indices, mut shape, mut rest) = (coordinates(grad, &grad.shape()), grad.shape(), places);
+        for (dim, windows) in self.dims().rev() {
+            (indices[dim], shape[dim], rest) = (rest % &windows.inputs, windows.inputs.clone(), rest / &windows.inputs);
+        }
+        let zeros = grad.builder.constant(0, TensorType::new(grad.dtype(), shape, grad.device()));
+        scattered(context, zeros, grad, &indices, Some(Combine::Sum))
+    }
+
     fn average_backward<'b>(&self, grad: Val<'b>, divisor: Divisor) -> Val<'b> {
         let spread = |sums: Val<'b>, (dim, windows): (usize, &Windows)| {
             windows.spanning(sums, dim, Scalar::Int(0)).reduce(Reduction::Sum, &[sums.rank()])
@@ -221,7 +236,8 @@ impl Pool {
             wide if self.dims.iter().any(Windows::overlap) => wide * self.divide(wide.constant(1.0), divisor),
             wide => self.divide(wide, divisor),
         };
-        self.dims().fold(shares, spread).to(grad.dtype())
+        // The innermost goes first, so that neighbouring rows share its sums.
+        self.dims().rev().fold(shares, spread).to(grad.dtype())
     }
 }
 

@@ -28,9 +28,8 @@ pub(super) fn framed<'b>(x: Val<'b>, dim: usize, [before, length, after]: [&Expr
     pad_along(x, dim, before, if ends_inside { &Expr::ZERO } else { after }, outside).slice(dim, 0, length, 1)
 }
 
-/// `x` with `outer` positions along `dim`, and `inner` choices for each along a new last dimension.
+/// The places of a tensor `x`, with `outer` positions along `dim`, and `inner` choices for each along a new last dimension.
 struct Choices<'b> {
-    x: Val<'b>,
     dim: usize,
     at: Vec<Val<'b>>,
     choice: Val<'b>,
@@ -42,7 +41,7 @@ impl<'b> Choices<'b> {
         shape[dim] = outer.clone();
         shape.push(inner.clone());
         let mut at = coordinates(x, &shape);
-        Self { x, dim, choice: at.remove(x.rank()), at }
+        Self { dim, choice: at.remove(x.rank()), at }
     }
 
     fn position(&self) -> Val<'b> {
@@ -54,10 +53,6 @@ impl<'b> Choices<'b> {
         let mut at = self.at.clone();
         at[self.dim] = positions;
         source.gather(&at, true)
-    }
-
-    fn take_where(&self, exists: Val<'b>, positions: Val<'b>, outside: Scalar) -> Val<'b> {
-        exists.select(self.take(self.x, positions), outside)
     }
 }
 
@@ -102,7 +97,9 @@ impl Windows {
         let taps = Choices::new(x, dim, &self.outputs, &self.taps);
         let Some(sliding @ Sliding { stride, padding, dilation }) = &self.sliding else {
             let [start, end] = self.bounds(taps.position());
-            return taps.take_where((start + taps.choice).lt(end), start + taps.choice, outside);
+            let length = ((&self.outputs - 1) * &self.inputs).floor_div(&self.outputs) + &self.taps;
+            let padded = framed(x, dim, [&Expr::ZERO, &length, &self.taps], outside);
+            return (start + taps.choice).lt(end).select(taps.take(padded, start + taps.choice), outside);
         };
         let length = (&self.outputs - 1) * stride + self.reach(sliding);
         let padded = framed(x, dim, [&(*padding).into(), &length, &(stride + *padding)], outside);
@@ -116,7 +113,8 @@ impl Windows {
             let (input, output) =
                 (windows.position(), windows.position() * &self.outputs / &self.inputs + windows.choice);
             let [start, end] = self.bounds(output);
-            return windows.take_where(output.lt(&self.outputs) & start.le(input) & input.lt(end), output, outside);
+            let holds_input = output.lt(&self.outputs) & start.le(input) & input.lt(end);
+            return holds_input.select(windows.take(y, output), outside);
         };
         let reach = self.reach(sliding);
         let (count, step) = if *stride == 1 { (self.taps.clone(), *dilation) } else { (reach.ceil_div(stride), 1) };
