@@ -45,6 +45,26 @@ def test_the_weights_of_a_large_depthwise_convolution(device, height, taps, stri
     check(Place(device, device), fn, x, image(48, 1, taps, taps))
 
 
+def test_the_weights_of_a_large_depthwise_convolution_of_volumes(device):
+    x = image(100 if device == "cuda" else 3, 8, 9, 13, 17)
+    check(Place(device, device), lambda x, weight: F.conv3d(x, weight, None, 1, 1, groups=8), x, image(8, 1, 3, 3, 3))
+
+
+@pytest.mark.parametrize(("width", "stride"), [(48, 1), (48, 2), (45, 1), (46, 2)])
+@pytest.mark.parametrize("channels", [4, 8])
+def test_pixels_of_half_a_vector(channels, width, stride):
+    def fn(x, weight):
+        return F.max_pool2d(F.conv2d(x, weight, None, stride, 2, groups=channels), 3, 2, 1)
+
+    check(PLACES[0], fn, image(5, channels, 90, width, last=True), image(channels, 1, 5, 5))
+
+
+def test_a_cpu_leaves_strided_windows_of_rgb_pixels_to_the_library():
+    x, weight = channels_last(2, 3, 20, 20), torch.randn(3, 1, 3, 3)
+    check(PLACES[0], lambda x, w: F.conv2d(x, w, None, 2, groups=3) * 2, x, weight, left={"aten.convolution"})
+    check(PLACES[0], lambda x, w: F.conv2d(x, w, None, 1, groups=3) * 2, x, weight)
+
+
 def test_a_depthwise_convolution_joins_its_neighbours(place):
     x, weight = channels_last(2, 24, 30, 30).bfloat16(), torch.randn(24, 1, 3, 3).bfloat16()
     check(place, lambda x, weight: F.conv2d(x.relu(), weight, None, 1, 1, 1, 24).tanh() + x, x, weight, launches=1)
@@ -84,6 +104,46 @@ def test_windows_at_dynamic_sizes(seed):
     compiled = PLACES[0].compile(window)
     for height, width in [(40, 50), (33, 47), (36, 44)]:
         check(PLACES[0], window, image(2, 3, height, width), compiled=compiled)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+@pytest.mark.parametrize(
+    "size", [{"scale_factor": 0.5}, {"scale_factor": 0.25}, {"size": (5, 16)}], ids=["half", "quarter", "to a size"]
+)
+def test_shrinking_by_a_power_of_two(place, mode, size):
+    sides = (40, 32) if "size" in size else (39, 32)
+    check(place, lambda x: F.interpolate(x, mode=mode, **size), image(2, 3, *sides))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize(("sides", "outputs"), [((1, 2), (9, 5)), ((20, 3), (3, 4)), ((7, 9), (1, 200))], ids=str)
+def test_resizing_where_a_pixel_reaches_every_output(place, mode, sides, outputs):
+    check(place, lambda x: F.interpolate(x, outputs, mode=mode), image(2, 3, *sides))
+
+
+@pytest.mark.parametrize("last", [False, True], ids=["row-major", "channels-last"])
+def test_wide_uneven_windows_that_choose_one_element(place, last):
+    x = image(2, 4, 43, 50, last=last)
+    with torch.no_grad():
+        x[0, 0, 14, 21] = 9
+        x[1, 1] = -torch.inf
+    check(place, lambda x: F.adaptive_max_pool2d(x, (3, 7)), x)
+
+
+@pytest.mark.parametrize("border", ["reflect", "replicate"])
+def test_the_borders_of_a_costly_gradient(device, border):
+    def fn(x, y):
+        return F.pad(x, (1, 2, 2, 1), border) * F.silu(y)
+
+    check(Place(device, device), fn, image(6, 12, 64, 61), image(6, 12, 67, 64))
+
+
+@pytest.mark.parametrize("length", [100, 501])
+def test_rows_that_are_rolled_padded_or_joined(place, length):
+    def fn(x, y):
+        return x.roll(3, 1).softmax(1), F.pad(x, (5, 9), value=2.0).var(1), torch.cat([x, y], 1).max(1)
+
+    check(place, fn, torch.randn(7, length), torch.randn(7, 29))
 
 
 def test_overlapping_windows_choose_eagers_element(place):

@@ -61,7 +61,11 @@ impl<'b> Depthwise<'b> {
         let weight = weight
             .read()
             .reshape(&[own.shape[1].clone(), slides.iter().map(|slide| slide.taps).product::<i64>().into()]);
-        (weight.extent(1).as_const()? <= MAX_TAPS).then(|| Self { x: x.read(), weight, slides })
+        // A pixel of three channels neither fills a CPU's vector nor divides it, so with a stride each tap is a gather.
+        let has_rgb_pixels = x.layout().strides[1] == 1 && own.shape[1] == 3;
+        let library_wins =
+            has_rgb_pixels && own.device == Device::Cpu && slides.last()?.stride > 1 && !x.context.standalone;
+        (weight.extent(1).as_const()? <= MAX_TAPS && !library_wins).then(|| Self { x: x.read(), weight, slides })
     }
 
     /// Whether `y` has the dtype, device and shape of the result.

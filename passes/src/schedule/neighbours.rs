@@ -26,6 +26,8 @@ const MANY_READS: usize = 48;
 /// Reads and sums take registers, on a CPU and on a GPU. A group that has many reads may have half as many again.
 const MAX_READS: [usize; 2] = [64, 160];
 const MAX_SUMS: usize = 12;
+/// A tile with so few has the registers to grow fourfold.
+const FEW_READS: usize = 32;
 /// Larger kernels take LLVM too long.
 pub(super) const MAX_NODES: usize = 1400;
 /// In instructions: the access, its address and its guard.
@@ -71,12 +73,16 @@ pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
     while best.cost > enough {
         let mut larger = Vec::new();
         axes.retain(|&axis| {
-            // A dilated window shares nothing with the next one, but does with the one after.
+            // A dilated window shares nothing with the next one, but does with the one after. A longer side may also
+            // fit an odd extent better.
+            let is_ragged = !facts.always_divides(2 * best.sides[axis], &group.axes[axis]);
+            let looks_further =
+                best.sides[axis] == 1 || is_ragged && best.job.group.read_buffers().count() <= FEW_READS;
             let mut tiles = [2, 4]
                 .into_iter()
                 .map_while(|factor| best.grown(job, axis, factor, facts))
                 .take_while(|sides| sides.iter().product::<i64>() <= most_points)
-                .take(if whole_side(group, axis).is_some() || best.sides[axis] > 1 { 1 } else { 2 })
+                .take(if whole_side(group, axis).is_none() && looks_further { 2 } else { 1 })
                 .map(|sides| Tile::measure(Job::new(tiled(group, &sides, facts)), sides, facts))
                 .peekable();
             let is_untried = tiles.peek().is_none();
@@ -116,7 +122,10 @@ fn interleaved_side(job: &Job, facts: &Facts) -> Option<i64> {
     // A GPU joins the parts of a sector only if one instruction writes them.
     let is_sparse =
         |access: &Access| access.is_write && access.strides[last] == 1 && access.strides[last - 1] >= 4 * side;
-    let suits_lanes = main.iter().all(is_dense) || facts.is_gpu() && main.iter().any(is_sparse);
+    // A CPU loads a few whole records into a vector for less than it takes their fields apart.
+    let has_whole_records = has_window && side == MAX_WHOLE_AXIS && main.iter().all(|access| access.strides[last] == 1);
+    let suits_lanes =
+        main.iter().all(is_dense) || if facts.is_gpu() { main.iter().any(is_sparse) } else { has_whole_records };
     // A CPU loads each tap of a window as a vector, at any address.
     (has_window && facts.is_gpu() || !suits_lanes).then_some(side)
 }

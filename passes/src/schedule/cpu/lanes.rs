@@ -35,7 +35,10 @@ pub(super) fn lane_axes(job: &Job, facts: &Facts, lanes: i64) -> Range<usize> {
     let is_first = |&first: &usize| {
         let length = facts.hint(&Expr::product(&axes[first..end]));
         if !group.is_reduction() {
-            return length >= shortest_line(lanes);
+            // Two lines of half a vector fill one, for two loads at most.
+            let are_pairs = 2 * length == lanes && first > 0 && axes[first - 1].alignment(2) == 2;
+            let are_whole = || job.main_accesses(facts).iter().all(|access| access.strides[end - 1] == 1);
+            return length >= shortest_line(lanes) && !(are_pairs && are_whole());
         }
         let goes_on = |access: &Access| access.strides[first - 1] == access.strides[first] * facts.hint(&axes[first]);
         let is_ragged = end == group.parallel && length % lanes != 0 && length < UNROLL * lanes;

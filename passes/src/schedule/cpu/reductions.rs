@@ -4,7 +4,7 @@ use primfuse_dialects::Expr;
 
 use super::lanes::{UNROLL, lane_axes, short_rows, vectors_together};
 use super::loops::{BLOCK_ELEMENTS, deal_rows, line_sweeps, may_move_back, may_repeat_points};
-use super::{MAX_CACHED_LENGTH, prefetch, ragged};
+use super::{MAX_CACHED_LENGTH, borders, prefetch, ragged};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
@@ -40,20 +40,9 @@ pub(super) fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
             let positions = (0..known).step_by(lanes as usize).map(|first| Counter::Lane.up_to(lanes) + first);
             vec![Sweep::once(positions.map(|position| at(&position, Some(below(&position, &length)))).collect())]
         }
-        // Many sums hide each other's latency, and leave no registers for more loads.
-        None => line_sweeps(
-            &length,
-            &limit,
-            lanes,
-            if !group.has_dots() {
-                vectors_together(job, UNROLL)
-            } else if job.state_size() > UNROLL {
-                1
-            } else {
-                UNROLL
-            },
-            at,
-        ),
+        None => {
+            in_parts(job, &length, lanes, at).unwrap_or_else(|| line_sweeps(&length, &limit, lanes, unroll(job), at))
+        }
     };
     let row_cache = facts.at_most(&limit, MAX_CACHED_LENGTH).then(|| facts.bound(&limit));
     Mapping {
@@ -64,6 +53,25 @@ pub(super) fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
         bin,
         ..Mapping::new(blocks, 1, sweeps)
     }
+}
+
+fn unroll(job: &Job) -> i64 {
+    if !job.group.has_dots() {
+        vectors_together(job, UNROLL)
+    } else if job.state_size() > UNROLL {
+        // Many sums hide each other's latency, and leave no registers for more loads.
+        1
+    } else {
+        UNROLL
+    }
+}
+
+/// Sweeps over a row that has borders. All are loops, so that passes share values through the row's cache.
+fn in_parts(job: &Job, length: &Expr, lanes: i64, at: impl Fn(&Expr, Option<Expr>) -> Point) -> Option<Vec<Sweep>> {
+    let group = &job.group;
+    (group.reduced_axes().len() == 1 && !group.has_dots()).then_some(())?;
+    let sweeps = borders::apart(group, group.parallel, length.as_const()?, lanes, false, at)?.into_iter();
+    Some(sweeps.map(|sweep| Sweep::repeated(sweep.trips.unwrap_or(Expr::ONE), sweep.points)).collect())
 }
 
 /// Reductions across memory, and short ones along it: each lane has a row of its own.
