@@ -16,8 +16,10 @@ use crate::schedule::split::{Chunks, Pieces};
 const MAX_HELD_LENGTH: i64 = LOADS_IN_FLIGHT * BLOCK / WARP;
 /// Rows that several passes read stay in registers up to this length, in blocks that are narrow and tall.
 const MAX_REREAD_LENGTH: i64 = 1024;
-/// The elements that a thread holds then, and the threads of such a block.
-const HELD_ELEMENTS: i64 = 32;
+/// What a thread holds then, how wide such a block is at least, and its lanes and threads.
+const HELD_BYTES: i64 = 128;
+const HELD_LINE_BYTES: i64 = 64;
+const MAX_HOLDING_LANES: i64 = 4;
 const MAX_HOLDING_THREADS: i64 = 512;
 /// The registers for the states of all a thread's lanes.
 const MAX_STATE: i64 = 48;
@@ -48,10 +50,13 @@ pub(super) fn chunks(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<Chunks
     const MIN_SPLIT_ELEMENTS: i64 = 1 << 20;
     let (rows, length) = (job.group.rows(), job.group.row_length());
     let (inner, turns) = (job.inner_axes(facts), turns(job, facts));
-    let (lanes, width) = if turns > 1 { (widest_lanes(&job.main_accesses(facts)), WARP) } else { shape(job, facts) };
+    let in_turns = |lanes: i64| (lanes, side_by_side(job, facts, turns, lanes));
+    let (lanes, width) = if turns > 1 { in_turns(widest_lanes(&job.main_accesses(facts))) } else { shape(job, facts) };
     let enough = BLOCKS_TO_FILL * gpu.multiprocessors as i64;
     let shortest = shortest_chunk(width);
-    let is_small = facts.at_most(&(&rows * &length), MIN_SPLIT_ELEMENTS) && facts.at_most(&length, 32 * shortest);
+    // A block touches a line of the cache for each read at each step down its columns, however narrow it is.
+    let longest = 32 * shortest / job.element_cost().0.max(1);
+    let is_small = facts.at_most(&(&rows * &length), MIN_SPLIT_ELEMENTS) && facts.at_most(&length, longest);
     if is_small || !facts.at_most(&rows, enough / 2 * lanes * width) || facts.at_most(&length, 2 * shortest * turns) {
         return None;
     }
@@ -107,8 +112,13 @@ fn shape(job: &Job, facts: &Facts) -> (i64, i64) {
             Point::in_row(group, &row, &Counter::Trip.up_to(group.row_length()), row.lanes, [])
         },
     );
-    let inner = facts.hint(&Expr::product(&group.parallel_axes()[group.parallel - job.inner_axes(facts)..]));
-    (lanes, next_power_of_two(inner / lanes).min(WARP))
+    (lanes, side_by_side(job, facts, 1, lanes))
+}
+
+/// The threads that cover so many `lines` of the matrix, or a warp.
+fn side_by_side(job: &Job, facts: &Facts, lines: i64, lanes: i64) -> i64 {
+    let line = Expr::product(&job.group.parallel_axes()[job.group.parallel - job.inner_axes(facts)..]);
+    next_power_of_two(facts.hint(&line) * lines / lanes).min(WARP)
 }
 
 pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
@@ -126,9 +136,12 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     } else if is_one_pass && facts.total(&group.rows()) >= lanes * THREADS_TO_FILL * gpu.multiprocessors as i64 {
         size = 1;
     } else if is_tall(job, facts) {
-        let (bound, rereads) = (facts.bound(&group.row_length()), job.rereads(facts).len() as i64);
-        let fewest = LOADS_IN_FLIGHT;
-        let threads_for = |lanes: i64| next_power_of_two(ceil_div(bound, (HELD_ELEMENTS / lanes / rereads).max(1)));
+        let (bound, rereads) = (facts.bound(&group.row_length()), job.rereads(facts));
+        let bytes = rereads.iter().map(|&read| group.nodes[read].dtype.size() as i64).fold(2, i64::max).min(4);
+        // Each lane's states are joined down the whole block, so few lanes with more steps do best.
+        lanes = lanes.min(MAX_HOLDING_LANES);
+        let (fewest, held) = (HELD_LINE_BYTES / MAX_HOLDING_LANES / bytes, HELD_BYTES / bytes / rereads.len() as i64);
+        let threads_for = |lanes: i64| next_power_of_two(ceil_div(bound, (held / lanes).max(1)));
         while lanes > 1 && threads_for(lanes) * fewest > MAX_HOLDING_THREADS {
             lanes /= 2;
         }

@@ -76,14 +76,20 @@ pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut 
     if !columnwise && rows::shared_memory_team(job, facts, gpu).is_some() {
         return None;
     }
-    if !columnwise && let Some(line) = rows::line_as_chunk(job, facts, gpu) {
-        // The lines may be too many for one block to join.
-        let jobs = split(job, Chunks::along(line), facts, scratch).into_iter();
-        return Some(jobs.flat_map(|own| split_up(&own, facts, gpu, scratch).unwrap_or_else(|| vec![own])).collect());
-    }
-    let chunks =
-        if columnwise { columns::chunks(job, facts, gpu)? } else { Chunks::along(rows::chunk(job, facts, gpu)?) };
-    Some(split(job, chunks, facts, scratch))
+    let line = if columnwise { None } else { rows::line_as_chunk(job, facts, gpu) };
+    let chunks = match line {
+        _ if columnwise => columns::chunks(job, facts, gpu)?,
+        Some(line) => Chunks::along(line),
+        None => Chunks::along(rows::chunk(job, facts, gpu)?),
+    };
+    // Lines, and chunks that take turns, may be too many for one block to join.
+    let are_many = line.is_some() || chunks.turns > 1;
+    let jobs = split(job, chunks, facts, scratch).into_iter();
+    let again = |own: Job| {
+        let joins = are_many && (line.is_some() || own.group.axes[..own.group.parallel] == *job.group.parallel_axes());
+        joins.then(|| split_up(&own, facts, gpu, scratch)).flatten().unwrap_or_else(|| vec![own])
+    };
+    Some(jobs.flat_map(again).collect())
 }
 
 /// The length of the chunks to cut a scan's rows into, if a warp or a thread for each row would be too few.
