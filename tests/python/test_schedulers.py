@@ -28,6 +28,8 @@ CASES = {
     "crossed_rows": (lambda x: x.softmax(1).t().contiguous(), (9001, 96)),
     "relayed_read": (lambda x: (x.float() * x.t()).sum(1), (2050, 2050)),
     "columns_in_turns": (lambda x: x.float().sum(0), (200000, 13)),
+    "turns_joined_twice": (lambda x: x.float().var(0), (1500000, 35)),
+    "short_scans": (lambda x: x.float().cumsum(1), (400001, 7)),
     "narrow_tiles": (lambda x: x.t().contiguous(), (4096, 3)),
     "spans": (lambda x: x.softmax(1), (1001, 49)),
     "records": (lambda x: torch.stack([x[:, k] * x[:, k - 1] for k in range(7)], 1), (300001, 7)),

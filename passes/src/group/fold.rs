@@ -1,6 +1,6 @@
 //! Groups whose points each do the work of several points of another.
 
-use primfuse_dialects::Expr;
+use primfuse_dialects::{Expr, ScalarOp};
 
 use super::{Copier, Group, Hint, Kind, Reducer, Write, fold_constants};
 
@@ -54,17 +54,27 @@ impl Group {
         for (id, node) in self.nodes.iter().enumerate() {
             let op = match node.kind {
                 Kind::Reduce { reducer: Reducer::Plain(kind), .. } if !kind.is_positional() => kind.combine().op(),
+                Kind::Scan(combine) if !target.is_reduction() => combine.op(),
                 Kind::Reduce { .. } | Kind::Scan(_) => return None,
                 _ => continue,
             };
             let term = |copier: &mut Copier| copier.copy(&mut target, &node.operands, &mut fold_constants)[0];
-            let terms = Vec::from_iter(copiers.iter_mut().map(term));
-            let mut total = terms.into_iter().reduce(|total, term| target.map(op, &[total, term]))?;
+            let mut totals = Vec::from_iter(copiers.iter_mut().map(term));
+            // A whole sum starts from +0, which turns a negative zero positive, as in eager.
+            if op == ScalarOp::Add && !target.is_reduction() {
+                let zero = target.constant(0, node.dtype);
+                totals[0] = target.map(op, &[zero, totals[0]]);
+            }
+            (1..totals.len()).for_each(|at| totals[at] = target.map(op, &totals[at - 1..=at]));
+            let mut total = *totals.last()?;
             if target.is_reduction() {
                 target.site = node.site;
                 total = target.add(node.kind.clone(), &[total], node.dtype);
             }
-            copiers.iter_mut().for_each(|copier| copier.copies[id] = Some(total));
+            let is_scan = matches!(node.kind, Kind::Scan(_));
+            for (copier, running) in copiers.iter_mut().zip(totals) {
+                copier.copies[id] = Some(if is_scan { running } else { total });
+            }
         }
         for write in &self.writes {
             for copier in copiers.iter_mut().take(if write.per_row { 1 } else { points.len() }) {

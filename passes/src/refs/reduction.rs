@@ -134,8 +134,11 @@ fn accumulated(x: Val, dtype: Option<DType>) -> (Val, DType) {
 }
 
 fn fold(x: Val, kind: Reduction, dims: Vec<i64>, keepdim: bool, dtype: Option<DType>) -> Result<Val> {
-    let (axes, (x, dtype)) = (Axes::new(x, &dims)?, accumulated(x, dtype));
-    Ok(axes.keep(axes.reduce(x, kind).to(dtype), keepdim))
+    let (axes, (terms, dtype)) = (Axes::new(x, &dims)?, accumulated(x, dtype));
+    // A count in 32 bits takes half the registers and instructions.
+    let is_count = (x.dtype(), terms.dtype()) == (DType::Bool, DType::I64);
+    let fits = axes.count().as_const().is_some_and(|count| count <= i32::MAX.into());
+    Ok(axes.keep(axes.reduce(if is_count && fits { x.to(DType::I32) } else { terms }, kind).to(dtype), keepdim))
 }
 
 pub(super) fn sum(x: Val, dims: Vec<i64>, keepdim: bool, dtype: Option<DType>) -> Result<Val> {

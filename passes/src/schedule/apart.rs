@@ -31,7 +31,8 @@ pub(super) fn windows_apart(job: &Job, facts: &Facts, scratch: &mut Scratch) -> 
 
     let later = group.nodes.iter().zip(&of_crossing).filter(|(_, is_later)| **is_later);
     let needed = later.flat_map(|(node, _)| node.inputs()).chain(group.writes.iter().flat_map(|write| write.inputs()));
-    let mut results: Vec<NodeId> = needed.filter(|&id| of_window[id] && !of_crossing[id]).collect();
+    let mut results: Vec<NodeId> =
+        needed.filter(|&id| of_window[id] && !of_crossing[id]).map(|id| group.before_widening(id)).collect();
     results.sort_unstable();
     results.dedup();
     (1..=MAX_RESULTS).contains(&results.len()).then_some(())?;
