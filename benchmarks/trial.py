@@ -103,7 +103,10 @@ class Trials:
             self.load_eager_kernels(program, work)
         args = program.inputs(device)
         eager = compare.bind(work, work.fn, args)
-        eager()
+        # It may keep a GPU busy for seconds, and so slow all the batches of another worker.
+        with self.turns.take():
+            eager()
+            compare.synchronize(device)
         row["excused"] = False
 
         # Compiling needs one call, and so a moment of the device, out of turn.
