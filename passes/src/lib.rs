@@ -19,7 +19,7 @@ pub use decompose::{Argument, KeptCall, Lowerings, decompose, has_ref, infer};
 pub use eager::ConvolutionLibrary;
 pub use fuse::{Fused, Refusal, fuse};
 pub use group::traffic::bytes_touched;
-pub use layouts::{best_saved_channels_last, choose_layouts};
+pub use layouts::{best_saved_channels_last, choose_layouts, is_tf32_in_doubt};
 pub use manager::{Pass, PassManager, initialize};
 pub use padding::MatrixProduct;
 pub use plan::{

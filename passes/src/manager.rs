@@ -131,7 +131,10 @@ impl PassManager {
         let scheduled = |wanted| schedule(module, &self.targets, &self.misaligned_inputs, wanted);
         let result = match pass {
             Pass::Decompose => decompose_noting(module.main()?, &self.lowerings, &mut self.kept_calls)?.into(),
-            Pass::Layouts => choose_layouts(module.main()?, self.lowerings.convolutions)?.into(),
+            Pass::Layouts => {
+                choose_layouts(module.main()?, self.lowerings.convolutions, &self.lowerings.rounded_convolutions)?
+                    .into()
+            }
             Pass::Simplify => simplify(module.main()?, self.fast_math)?.into(),
             Pass::Fuse => {
                 let fused =

@@ -68,6 +68,8 @@ class Settings:
     defaults_to_float32: bool = dataclasses.field(default_factory=lambda: torch.get_default_dtype() == torch.float32)
     has_cudnn: bool = dataclasses.field(default_factory=lambda: bool(torch.backends.cudnn.enabled))
     convolves_in_tf32: bool = dataclasses.field(default_factory=convolves_in_tf32)
+    rounded_convolutions: tuple[tuple[int, ...], ...] = ()
+    """Those of few channels that eager was seen to round to TF32."""
     multiplies_in_tf32: bool = dataclasses.field(default_factory=multiplies_in_tf32)
     strict: bool = dataclasses.field(default_factory=is_strict)
     lowerings: dict[str, Callable[..., object]] = dataclasses.field(default_factory=dict)

@@ -57,6 +57,12 @@ fn is_brief_attention(sides: [i64; 6]) -> bool {
     primfuse::passes::is_brief_attention(sides)
 }
 
+/// See [`primfuse::passes::is_tf32_in_doubt`].
+#[pyfunction]
+fn is_tf32_in_doubt(channels: [i64; 2], multiplications: f64) -> bool {
+    primfuse::passes::is_tf32_in_doubt(channels, multiplications)
+}
+
 /// See [`MatrixProduct::padding`].
 #[pyfunction]
 fn product_padding(dtype: &str, on_gpu: bool, sides: [u64; 3], transposed: [bool; 2]) -> Option<[u64; 3]> {
@@ -133,6 +139,7 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(eager_takes, module)?)?;
     module.add_function(wrap_pyfunction!(has_few_queries, module)?)?;
     module.add_function(wrap_pyfunction!(is_brief_attention, module)?)?;
+    module.add_function(wrap_pyfunction!(is_tf32_in_doubt, module)?)?;
     module.add_function(wrap_pyfunction!(keep_kernels, module)?)?;
     module.add_function(wrap_pyfunction!(is_library_work, module)?)?;
     module.add_function(wrap_pyfunction!(product_padding, module)?)?;

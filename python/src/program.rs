@@ -27,6 +27,7 @@ pub struct Settings<'py> {
     defaults_to_float32: bool,
     has_cudnn: bool,
     convolves_in_tf32: bool,
+    rounded_convolutions: Vec<Vec<i64>>,
     multiplies_in_tf32: bool,
     multiplies_on_cpu: bool,
     strict: bool,
@@ -42,6 +43,7 @@ impl Settings<'_> {
         lowerings.has_other_default_float = !self.defaults_to_float32;
         lowerings.multiplies_in_tf32 = self.multiplies_in_tf32;
         lowerings.multiplies_on_cpu = self.multiplies_on_cpu && self.engine == "native";
+        lowerings.rounded_convolutions.clone_from(&self.rounded_convolutions);
         lowerings.convolutions = ConvolutionLibrary {
             is_disabled: !self.has_cudnn,
             allows_tf32: self.convolves_in_tf32,

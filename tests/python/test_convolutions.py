@@ -157,3 +157,18 @@ def test_float32_is_channels_last_only_for_the_tensor_cores(tf32):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
         calls = calls_of(PLACES[2], chain, *(arg.requires_grad_() for arg in args))
     assert set(calls.layouts) == {tf32} and not any(calls.biases)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("shape", "taps"), [((32, 16, 128, 128), (64, 16, 3, 3)), ((128, 8, 128, 128), (16, 8, 4, 4))], ids=str
+)
+def test_few_channels_are_channels_last_only_if_eager_rounds_them(shape, taps):
+    x, weight = torch.randn(shape), torch.randn(taps) / 8
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        eager, exact = (
+            F.conv2d(x.to("cuda", dtype), weight.to("cuda", dtype)) for dtype in (torch.float, torch.double)
+        )
+        calls = calls_of(PLACES[2], lambda x, weight: F.conv2d(x.relu(), weight).amax(1), x, weight)
+    eager_rounds = bool((eager - exact).norm() > 1e-5 * exact.norm())
+    assert set(calls.layouts) == {eager_rounds}

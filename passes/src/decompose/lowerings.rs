@@ -70,6 +70,9 @@ pub struct Lowerings {
     pub multiplies_on_cpu: bool,
     /// What runs the convolutions that are left to PyTorch.
     pub convolutions: ConvolutionLibrary,
+    /// Those [in doubt](crate::is_tf32_in_doubt) that it was seen to round to TF32 on row-major images. Each is the shapes of
+    /// the input and the weights, and then the numbers of the call's later arguments.
+    pub rounded_convolutions: Vec<Vec<i64>>,
 }
 
 impl Lowerings {
@@ -116,6 +119,7 @@ impl fmt::Debug for Lowerings {
             .field("standalone", &self.standalone)
             .field("has_other_default_float", &self.has_other_default_float)
             .field("convolutions", &self.convolutions)
+            .field("rounded_convolutions", &self.rounded_convolutions)
             .finish()
     }
 }

@@ -30,9 +30,9 @@ pub(super) struct Choice<'f> {
 
 impl<'f> Choice<'f> {
     /// The results at the positions `saved` may have any layout.
-    pub fn new(function: &'f Function, library: ConvolutionLibrary, saved: &[usize]) -> Self {
+    pub fn new(function: &'f Function, library: ConvolutionLibrary, rounded: &[Vec<i64>], saved: &[usize]) -> Self {
         let suited = |(position, op)| {
-            Some((position, Convolution::of(function, op).filter(|own| own.suits_channels_last(library))?))
+            Some((position, Convolution::of(function, op).filter(|own| own.suits_channels_last(library, rounded))?))
         };
         let converted = function.body.ops.iter().enumerate().filter_map(suited).collect();
         let (definitions, links, observed, images) = Default::default();

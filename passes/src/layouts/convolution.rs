@@ -61,7 +61,7 @@ impl<'f> Convolution<'f> {
     }
 
     /// Whether the library is at least as fast and as accurate on channels-last.
-    pub fn suits_channels_last(&self, library: ConvolutionLibrary) -> bool {
+    pub fn suits_channels_last(&self, library: ConvolutionLibrary, rounded: &[Vec<i64>]) -> bool {
         let (weights, sizes) = (self.weights(), &self.function.sizes);
         if is_one_dnn(library, weights) {
             return self.enlarges_images();
@@ -72,15 +72,24 @@ impl<'f> Convolution<'f> {
             let pixels = |(_, ty): (Value, &TensorType)| sizes.hint(&(&ty.shape[0] * Expr::product(&ty.shape[2..])));
             let images = self.tensors().enumerate().filter(|(at, _)| *at != self.operands.len() - 1).take(2);
             let fewest_pixels = images.map(|(_, image)| pixels(image)).min().unwrap_or(0);
+            let multiplications = fewest_pixels as f64 * sizes.hint(&weights.numel()) as f64;
+            let was_seen_to_round = || self.numbers().is_some_and(|own| rounded.contains(&own));
             library.allows_tf32
                 && self.groups() == 1
-                && channels.iter().all(|&count| count >= FEWEST_TF32_CHANNELS && count * 4 % ALIGNMENT == 0)
-                && fewest_pixels as f64 * sizes.hint(&weights.numel()) as f64 >= FEWEST_TF32_MULTIPLICATIONS
+                && multiplications >= FEWEST_TF32_MULTIPLICATIONS
+                && (!is_tf32_in_doubt(channels, multiplications) || was_seen_to_round())
         };
         library.is_cudnn(weights.device)
             && !is_depthwise
             && self.tensors().all(|(_, ty)| sizes.hint(&ty.numel()) > 0)
             && (weights.dtype.is_half() || weights.dtype == DType::F32 && takes_tf32())
+    }
+
+    /// The shapes of the operands and then the numbers of the window, if all are constant.
+    fn numbers(&self) -> Option<Vec<i64>> {
+        let shapes = self.tensors().take(self.operands.len()).flat_map(|(_, ty)| ty.shape.iter().map(Expr::as_const));
+        let items = |attr: &'f Attr| if let Attr::List(items) = attr { &items[..] } else { std::slice::from_ref(attr) };
+        shapes.chain(self.window().iter().flat_map(items).map(|item| Some(item.as_scalar()?.as_i64()))).collect()
     }
 
     /// Whether it is a forward, transposed and strided convolution of a batch of `f32` images, with one group.
@@ -147,6 +156,13 @@ impl<'f> Convolution<'f> {
     fn groups(&self) -> i64 {
         if let Attr::Int(groups) = &self.window()[GROUPS] { self.function.sizes.hint(groups) } else { 1 }
     }
+}
+
+/// Whether an `f32` convolution with one group is large enough to gain by channels-last, but has such `channels` that
+/// cuDNN may or may not round it to TF32 in eager.
+pub fn is_tf32_in_doubt(channels: [i64; 2], multiplications: f64) -> bool {
+    let is_ample = |count: i64| count >= FEWEST_TF32_CHANNELS && count % (ALIGNMENT / 4) == 0;
+    multiplications >= FEWEST_TF32_MULTIPLICATIONS && !channels.into_iter().all(is_ample)
 }
 
 /// Whether the CPU's library gets a tensor of this type.

@@ -22,13 +22,15 @@ use primfuse_dialects::{Function, Result, Value};
 use self::choice::Choice;
 pub(crate) use self::convolution::channels_last;
 use self::convolution::is_one_dnn;
+pub use self::convolution::is_tf32_in_doubt;
 use crate::ConvolutionLibrary;
 
 /// Gives the operands and results of convolutions the channels-last layout, where that moves fewer bytes.
 ///
-/// Whatever is returned or given to another opaque op keeps its layout.
-pub fn choose_layouts(function: &Function, library: ConvolutionLibrary) -> Result<Function> {
-    let choice = Choice::new(function, library, &[]);
+/// Whatever is returned or given to another opaque op keeps its layout. See
+/// [`Lowerings::rounded_convolutions`](crate::Lowerings::rounded_convolutions) for `rounded`.
+pub fn choose_layouts(function: &Function, library: ConvolutionLibrary, rounded: &[Vec<i64>]) -> Result<Function> {
+    let choice = Choice::new(function, library, rounded, &[]);
     if choice.converted.is_empty() { Ok(function.clone()) } else { rewrite::rewrite(function, &choice.converted) }
 }
 
@@ -36,7 +38,7 @@ pub fn choose_layouts(function: &Function, library: ConvolutionLibrary) -> Resul
 ///
 /// A forward graph is asked this of what it saves, so that its backward graph need not convert the same images again.
 pub fn best_saved_channels_last(function: &Function, library: ConvolutionLibrary, saved: &[usize]) -> Vec<usize> {
-    let choice = Choice::new(function, library, saved);
+    let choice = Choice::new(function, library, &[], saved);
     let follows =
         |&own: &Value| choice.follows(own) && function.ty(own).as_tensor().is_some_and(|ty| !is_one_dnn(library, ty));
     let is_best = |&position: &usize| function.body.results.get(position).is_some_and(follows);

@@ -1,5 +1,6 @@
 """The back end that `torch.compile(fn, backend="primfuse")` finds through the package's entry point."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -30,6 +31,7 @@ from .._torch.precompile import is_to_be_saved
 from .._torch.switches import guard_attention_switches, is_autocasting
 from .identities import keeping_identities, repeated_results
 from .preconditions import preconditions, same_attention_switches, unless_broken, updated_overlaps
+from .rounding import rounded_convolutions
 from .saving import SavableGraph
 from .trace_cache import cache_tag
 
@@ -60,7 +62,10 @@ def compile_graph(
 
     def compiler(aten_module: fx.GraphModule, role: str) -> CompiledGraph:
         nonlocal records, unwrapped
-        graph = CompiledGraph(aten_module, role, settings, records, inputs_updated_afterwards(role), made is not None)
+        # A training graph's layouts would reach its gradients, which round or not by rules of their own.
+        rounded = rounded_convolutions(aten_module, settings) if role == "inference" else ()
+        own = dataclasses.replace(settings, rounded_convolutions=rounded)
+        graph = CompiledGraph(aten_module, role, own, records, inputs_updated_afterwards(role), made is not None)
         # A backward graph is recorded for saved tensors at the addresses that a recorded forward graph gives them.
         records = graph.is_recorded
         if made is not None:
