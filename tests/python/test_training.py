@@ -282,3 +282,11 @@ def test_the_gradient_of_cumprod_takes_few_kernels(place, dim, dtype):
     x = torch.rand(70, 90, dtype=dtype) + 0.5
     x[0, 0] = x[3, 7] = x[3, 40] = x[9, 7] = x[69, 89] = 0
     check(place, lambda x: x.cumprod(dim), x.requires_grad_(), launches=range(2, 6))
+
+
+@pytest.mark.parametrize("dim", [0, 2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_gradient_of_weight_normalization_is_generated(place, dim, dtype):
+    v = torch.randn(12, 5, 33).to(dtype).requires_grad_()
+    g = torch.norm_except_dim(v.detach(), 2, dim).sqrt().requires_grad_()
+    check(place, lambda v, g: torch._weight_norm(v, g, dim), v, g)

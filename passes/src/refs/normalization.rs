@@ -1,4 +1,4 @@
-//! Layer, RMS, group and batch normalization, and their gradients.
+//! Layer, RMS, group and batch normalization and their gradients, and the gradient of weight normalization.
 
 use super::prelude::*;
 use super::reduction::Axes;
@@ -14,6 +14,7 @@ pub(super) fn register(table: &mut Table) {
         rms_norm(input, normalized_shape, weight = None, eps = None) =>
             |x, shape, weight, eps| rms_norm(x, shape, weight, eps).map(first);
         _fused_rms_norm_backward(grad_out, input, normalized_shape, rstd, weight, output_mask) => rms_norm_backward;
+        _weight_norm_interface_backward(grad_w, saved_v, saved_g, saved_norms, dim) => weight_norm_backward;
     }
     rows! { table, aten, Channels:
         native_group_norm(input, weight, bias, N, C, HxW, group, eps) =>
@@ -314,4 +315,19 @@ fn batch_norm_backward<'b>(
     let input = input * batch.spread(affine(scale, weight, None, |param| param));
     let param = weight.or(Some(x));
     Ok(asked([(input, Some(x)), (batch.sum(grad * normal), param), (batch.sum(grad), param)], &mask))
+}
+
+/// The gradients of `v * g / norms` by `v` and by `g`, where each slice of `v` along `dim` has a norm and a length `g`.
+fn weight_norm_backward<'b>(grad: Val<'b>, v: Val<'b>, g: Val<'b>, norms: Val<'b>, dim: i64) -> Result<[Val<'b>; 2]> {
+    let is_outer = v.rank() > 0 && (dim == 0 || dim == v.rank() as i64 - 1);
+    let has_one_each = |own: Val| v.builder.equal(&own.tensor().numel(), &v.extent(dim as usize));
+    let is_alike = v.dtype().is_float() && [grad, g].iter().all(|own| own.dtype() == v.dtype());
+    if !(is_outer && is_alike && has_one_each(g) && has_one_each(norms)) {
+        return Err(Error::unsupported("eager refuses these operands"));
+    }
+    let axes = Axes::of(v, |own| own as i64 != dim);
+    let [lengths, norms] = [g, norms].map(|own| own.to(widened(v).dtype()).reshape(&[v.extent(dim as usize)]));
+    let of_g = axes.sum(widened(grad) * widened(v)) / norms;
+    let of_v = (widened(grad) - widened(v) * axes.spread(of_g / norms)) * axes.spread(lengths / norms);
+    Ok([of_v.to(v.dtype()), of_g.to(g.dtype()).reshape(&g.shape())])
 }
