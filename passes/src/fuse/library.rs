@@ -17,6 +17,8 @@ pub(super) const MAX_ROWS: i64 = 16;
 /// Weights that the library would need written out cost it a trip through memory, which pays for this many times the
 /// rows.
 const COMPUTED_WEIGHTS_FACTOR: i64 = 2;
+/// With fewer, as in the attention of small windows, the weights are hardly larger than the other factor.
+const FEWEST_COMPUTED_COLUMNS: i64 = 128;
 
 /// The program with each product in memory replaced by a call, or by a product of values. `refusals` gets the reasons.
 pub(super) fn choose(
@@ -129,7 +131,8 @@ impl<'b> Chooser<'_, 'b> {
         let hints = sides.map(|side| builder.sizes().hint(side));
         let few = usize::from(hints[1] < hints[0]);
         let computed = self.computed(op.operands[1 - few]);
-        let is_computed = computed.is_some() || product.ty.layout.is_none();
+        let is_computed =
+            computed.is_some() && hints[1 - few] >= FEWEST_COMPUTED_COLUMNS || product.ty.layout.is_none();
         let limit = MAX_ROWS * if is_computed { COMPUTED_WEIGHTS_FACTOR } else { 1 };
         let has_library = product.ty.layout.is_some() || product.ty.dtype.is_float();
         if has_library && !builder.sizes().at_most(sides[few], &limit.into()) {

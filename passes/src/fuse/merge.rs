@@ -30,6 +30,8 @@ const MAX_SCANNED_AGAIN: i64 = 2048;
 const MIN_WINDOW: usize = 8;
 /// Half as many do in a group with this many nodes, most of which a tile shares or folds away.
 const MIN_LARGE_NODES: usize = 64;
+/// A kernel of several passes takes the sums of so many taps of a window.
+const MAX_HELD_TAPS: usize = 9;
 /// A point may take so many of a larger group's. With fewer points in all, that only makes more code.
 pub(super) const MAX_FOLDED_PARTS: i64 = 4;
 const MIN_FOLDED_POINTS: i64 = 1 << 8;
@@ -285,6 +287,13 @@ fn writes_across(group: &Group, hint: Hint) -> bool {
     group.main_accesses(hint).iter().any(crosses)
 }
 
+/// The most reads of one large tensor.
+fn taps(group: &Group, hint: Hint) -> usize {
+    let reads = group.main_accesses(hint).into_iter().filter(|access| !access.is_write);
+    let reads: Vec<BufferId> = reads.map(|access| access.buffer).collect();
+    reads.iter().map(|buffer| reads.iter().filter(|other| *other == buffer).count()).max().unwrap_or(0)
+}
+
 fn check_worth(
     merged: Group,
     [producer, consumer]: [&Group; 2],
@@ -305,13 +314,16 @@ fn check_worth(
         return Err("the scan would run again in another pass");
     }
     let has_window = |group: &Group| {
-        let reads = group.main_accesses(hint).into_iter().filter(|access| !access.is_write);
-        let reads: Vec<BufferId> = reads.map(|access| access.buffer).collect();
-        let fewest = if group.nodes.len() >= MIN_LARGE_NODES { MIN_WINDOW / 2 } else { MIN_WINDOW };
-        reads.iter().any(|buffer| reads.iter().filter(|other| *other == buffer).count() >= fewest)
+        taps(group, hint) >= if group.nodes.len() >= MIN_LARGE_NODES { MIN_WINDOW / 2 } else { MIN_WINDOW }
     };
     if merged.is_reduction() && [producer, consumer].into_iter().any(|part| !part.is_reduction() && has_window(part)) {
         return Err("in a reduction, the points of a window could not share their reads");
+    }
+    if merged.reductions().count() > MAX_HELD_TAPS
+        && !merged.has_only_plain_sums()
+        && taps(&merged, hint) > MAX_HELD_TAPS
+    {
+        return Err("a row's passes could not hold all the taps of a window");
     }
     // A pointwise kernel can serve two directions in memory by a tile, and a reduction only if its rows are short.
     let needed = directions(&merged, hint);
