@@ -65,6 +65,19 @@ def test_a_cpu_leaves_strided_windows_of_rgb_pixels_to_the_library():
     check(PLACES[0], lambda x, w: F.conv2d(x, w, None, 1, groups=3) * 2, x, weight)
 
 
+@pytest.mark.parametrize("last", [False, True], ids=["row-major", "channels-last"])
+@pytest.mark.parametrize(("taps", "stride"), [(3, 2), (5, 1)])
+def test_a_depthwise_convolution_between_norms(device, taps, stride, last):
+    def normalized(x):
+        return F.silu((x - x.mean((0, 2, 3), keepdim=True)) * x.var((0, 2, 3), keepdim=True).rsqrt())
+
+    def fn(x, weight):
+        return normalized(F.conv2d(normalized(x), weight, None, stride, taps // 2, groups=16))
+
+    x = image(100 if device == "cuda" else 2, 16, 30, 28, last=last)
+    check(Place(device, device), fn, x, image(16, 1, taps, taps))
+
+
 def test_a_depthwise_convolution_joins_its_neighbours(place):
     x, weight = channels_last(2, 24, 30, 30).bfloat16(), torch.randn(24, 1, 3, 3).bfloat16()
     check(place, lambda x, weight: F.conv2d(x.relu(), weight, None, 1, 1, 1, 24).tanh() + x, x, weight, launches=1)

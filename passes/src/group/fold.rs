@@ -31,7 +31,8 @@ impl Group {
         along_one.chain(along_two.flatten()).map(move |folded| folded.normalized(hint))
     }
 
-    fn folded(&self, axis: usize, parts: i64, are_neighbours: bool) -> Option<Self> {
+    /// With `parts` places of `axis` at each point: neighbours, or the same place in each part.
+    pub fn folded(&self, axis: usize, parts: i64, are_neighbours: bool) -> Option<Self> {
         let (extent, mut axes) = (self.axes[axis].exact_div(&parts.into())?, self.axes.clone());
         axes[axis] = extent.clone();
         let mut folded = Self::new(&axes[..self.parallel], &axes[self.parallel..]);

@@ -142,6 +142,16 @@ impl Job {
         self.passes().iter().map(of_pass).max().unwrap_or(0)
     }
 
+    /// The values that differ between rows and that the elements of one need, in the pass that has the most.
+    pub fn row_values(&self) -> i64 {
+        let (timings, moves) = (self.group.timings(), self.group.axes_of_nodes());
+        let of_pass = |pass: &Pass| {
+            let needed = self.group.needed_by(pass.roots(), |id| !timings[id].varies);
+            (0..needed.len()).filter(|&id| needed[id] && !timings[id].varies && moves[id] != 0).count() as i64
+        };
+        self.passes().iter().map(of_pass).max().unwrap_or(0)
+    }
+
     pub fn main_accesses(&self, facts: &Facts) -> Vec<Access> {
         self.group.main_accesses(&|size| facts.hint(size))
     }

@@ -11,6 +11,7 @@ use super::mapping::Mapping;
 use super::neighbours::with_shared_neighbours;
 use super::online::with_online_reductions;
 use super::parts::with_parts_together;
+use super::phases::with_phases_together;
 use super::relay::relays;
 use super::short_rows::with_rows_written_out;
 use super::sliding::with_terms_together;
@@ -49,6 +50,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
     let mut earlier = Vec::new();
     if splits && !is_nest {
         job = with_rows_written_out(&job, facts).unwrap_or(job);
+        job = with_phases_together(&job, facts).unwrap_or(job);
         let relays = relays(&job, facts);
         (earlier, job) = hoist(job, &relays, facts, &mut scratch);
     }

@@ -48,3 +48,17 @@ func @main(%large: tensor<2x3x75x64xf32, contiguous>) {
   %0 = aten.upsample_bicubic2d(%large, [37, 32], false, 0.5, 0.5)
   return %0
 }
+
+// -----
+
+// A point of the sum takes all four phases of the stride, and so chooses none.
+// CHECK-LABEL: func @main(%strided
+// CHECK: group @fused_sum
+// CHECK-NOT: prims.select
+
+func @main(%strided: tensor<16x32x32x32xf32, contiguous>, %x: tensor<16x32x64x64xf32, contiguous>, %w: tensor<32x1x3x3xf32, contiguous>) {
+  %0, %1, %2 = aten.convolution_backward(%strided, %x, %w, [32], [2, 2], [1, 1], [1, 1], false, [0, 0], 32, [true, false, false])
+  %3 = aten.mul(%0, %x)
+  %4 = aten.sum(%3, [0, 2, 3])
+  return %4
+}

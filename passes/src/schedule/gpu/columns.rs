@@ -23,6 +23,8 @@ const MAX_HOLDING_LANES: i64 = 4;
 const MAX_HOLDING_THREADS: i64 = 512;
 /// The registers for the states of all a thread's lanes.
 const MAX_STATE: i64 = 48;
+/// The same with what stays the same down each column.
+const MAX_HELD_VALUES: i64 = 96;
 /// With this many threads for each multiprocessor, each can do its rows alone.
 const THREADS_TO_FILL: i64 = 8 << 10;
 /// With fewer threads than this for each multiprocessor, a scan waits for its loads.
@@ -54,8 +56,8 @@ pub(super) fn chunks(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<Chunks
     let (lanes, width) = if turns > 1 { in_turns(widest_lanes(&job.main_accesses(facts))) } else { shape(job, facts) };
     let enough = BLOCKS_TO_FILL * gpu.multiprocessors as i64;
     let shortest = shortest_chunk(width);
-    // A block touches a line of the cache for each read at each step down its columns, however narrow it is.
-    let longest = 32 * shortest / job.element_cost().0.max(1);
+    // A few narrow blocks would each do all the reads of their columns.
+    let longest = 32 * shortest_chunk((lanes * width).min(WARP)) / job.element_cost().0.max(1);
     let is_small = facts.at_most(&(&rows * &length), MIN_SPLIT_ELEMENTS) && facts.at_most(&length, longest);
     if is_small || !facts.at_most(&rows, enough / 2 * lanes * width) || facts.at_most(&length, 2 * shortest * turns) {
         return None;
@@ -102,10 +104,12 @@ fn turns(job: &Job, facts: &Facts) -> i64 {
 fn shape(job: &Job, facts: &Facts) -> (i64, i64) {
     let group = &job.group;
     let across = Expr::product(&group.parallel_axes()[job.first_even_axis()..]);
+    let room =
+        (MAX_STATE / job.state_size().max(1)).min(MAX_HELD_VALUES / (job.state_size() + job.row_values()).max(1));
     let lanes = useful_lanes(
         &job.main_accesses(facts),
         facts,
-        across.alignment(1 << (MAX_STATE / job.state_size().max(1)).clamp(1, MAX_LANES).ilog2()),
+        across.alignment(1 << room.clamp(1, MAX_LANES).ilog2()),
         |lanes| {
             let first = Counter::Thread.up_to(group.rows().floor_div(lanes)) * lanes + Counter::Lane.up_to(lanes);
             let row = Point::new(first.unflatten(group.parallel_axes()), Lanes::line(lanes), []);

@@ -20,7 +20,7 @@ use super::{
     BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_SPAN_BYTES, WARP, ceil_div, next_power_of_two, points_together, weight,
     widest_lanes,
 };
-use crate::group::{BufferId, NodeId};
+use crate::group::{Access, BufferId, NodeId};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, HeldReads, Lanes, Mapping, Point, Span, Sweep, Team, below};
@@ -97,7 +97,14 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     let is_narrow = cut.lanes < widest_lanes(&accesses).min(lanes_for_records(job, &accesses)) && !cut.ragged;
     let staged = if is_narrow && crossing.is_none() { spannable(job, facts, gpu) } else { Vec::new() };
     if !staged.is_empty() {
-        return map_with(job, facts, gpu, Cut::elements(), staged, None);
+        // With few threads to a row, the elements of any other buffer are read one by one.
+        let is_apart = |access: &&Access| {
+            access.strides[job.group.parallel..].iter().any(|&stride| stride != 0)
+                && staged.iter().all(|(buffer, _)| *buffer != access.buffer)
+        };
+        let direct = accesses.iter().find(is_apart).map(|_| map_with(job, facts, gpu, cut, Vec::new(), None));
+        let spanned = map_with(job, facts, gpu, Cut::elements(), staged, None);
+        return if direct.is_some() { fastest(job, facts, gpu, spanned, direct) } else { spanned };
     }
     // Vectors may leave the smaller operands, or those that are shifted, to scattered loads.
     let may_scatter = cut.lanes > 1 && (cut.ragged || !cut.suits_all(job, facts));
