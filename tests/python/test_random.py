@@ -168,3 +168,23 @@ def test_eager_random_gives_eagers_numbers(device, name, grad):
     compiled = torch.compile(EAGER_DRAWS[name], backend="primfuse", fullgraph=True, options={"eager_random": True})
     torch.testing.assert_close(observe(compiled), observe(EAGER_DRAWS[name]))
     assert primfuse.stats().kernels_launched
+
+
+def test_the_neighbours_of_a_mask_are_independent(place):
+    kept = place.compile(lambda x: F.dropout(x, 0.5))(torch.ones(4096, 8, device=place.device)) != 0
+    assert primfuse.stats().kernels_launched == 1
+    agreement = (kept[:, :, None] == kept[:, None, :]).float().mean(0).cpu()
+    # Six deviations of a mean of 4096 tosses.
+    assert (agreement - 0.5 - torch.eye(8) / 2).abs().max() < 6 / 128
+
+
+def test_a_large_mask_with_odd_lines_is_what_its_elements_would_be_alone(device):
+    def kept(*shape):
+        torch.manual_seed(0)
+        compiled = torch.compile(lambda x: F.dropout(x.softmax(-1), 0.25), backend="primfuse", dynamic=False)
+        return compiled(torch.ones(shape, device=device)).flatten() != 0
+
+    small, large = kept(5, 197), kept(1351, 197)
+    assert torch.equal(large[: len(small)], small)
+    assert abs(large.float().mean() - 0.75) < 0.005
+    assert set(primfuse.stats().fallback_ops) == {"aten.randint.low"}

@@ -101,17 +101,46 @@ fn philox<'b>(mut counter: [Val<'b>; 4], key: [i64; 2]) -> [Val<'b>; 4] {
     counter
 }
 
-/// Four random `i32` words for each element of `ty`, from a stream that no other op uses.
-fn words<'b>(context: &'b Context, ty: &TensorType) -> [Val<'b>; 4] {
-    let stream = context.random_streams.replace(context.random_streams.get() + 1);
-    words_of(seed(context, ty.device), stream.into(), &ty.shape)
+/// The number of a stream that no other op uses.
+fn new_stream(context: &Context) -> i64 {
+    context.random_streams.replace(context.random_streams.get() + 1).into()
 }
 
-fn words_of<'b>(seed: Val<'b>, stream: i64, shape: &[Expr]) -> [Val<'b>; 4] {
-    let [low, high] = halves(seed.builder.iota(&[Expr::product(shape)], 0, seed.device()).reshape(shape));
-    let [third, fourth] = halves(seed.expand(shape));
+/// Each element's row-major position.
+fn places<'b>(seed: Val<'b>, shape: &[Expr]) -> Val<'b> {
+    seed.builder.iota(&[Expr::product(shape)], 0, seed.device()).reshape(shape)
+}
+
+/// Four random `i32` words for each element of `ty`.
+fn words<'b>(context: &'b Context, ty: &TensorType) -> [Val<'b>; 4] {
+    let seed = seed(context, ty.device);
+    words_at(seed, new_stream(context), places(seed, &ty.shape))
+}
+
+fn words_at<'b>(seed: Val<'b>, stream: i64, counts: Val<'b>) -> [Val<'b>; 4] {
+    let ([low, high], [third, fourth]) = (halves(counts), halves(seed.expand(&counts.shape())));
     // The seed joins the counter, not the key, so that the key of every round is a constant.
     philox([low, high, third, fourth], [stream, 0])
+}
+
+/// An `f32` in `[0, 1)` for each element. Four neighbours take a word each of one draw, which a GPU's thread makes once.
+fn shared_fractions<'b>(seed: Val<'b>, stream: i64, shape: &[Expr]) -> Val<'b> {
+    let places = places(seed, shape);
+    let words = words_at(seed, stream, places / 4);
+    let own = (1..4).fold(words[0], |earlier, turn| (places % 4).ge(turn).select(words[turn as usize], earlier));
+    fraction([own; 2], precision(DType::F32), DType::F32)
+}
+
+/// True with probability `p`. Where lines of an odd length would part the neighbours, a large one is drawn as a single line.
+fn mask<'b>(seed: Val<'b>, stream: i64, shape: &[Expr], p: f64) -> Val<'b> {
+    const LARGE: i64 = 1 << 18;
+    let (count, is_odd) =
+        (Expr::product(shape), shape.last().and_then(Expr::as_const).is_some_and(|line| line % 4 != 0));
+    if !is_odd || seed.builder.sizes().hint(&count) < LARGE {
+        return shared_fractions(seed, stream, shape).lt(p);
+    }
+    let line = shared_fractions(seed, stream, &[count.ceil_div(4) * 4]).lt(p);
+    line.materialize(&[Expr::ONE]).slice(0, 0, count, 1).reshape(shape)
 }
 
 /// A multiple of `2^-bits` in `[0, 1)`, for a result of `dtype`.
@@ -176,6 +205,9 @@ fn integers<'b>(context: &'b Context, ty: &TensorType, low: Expr, high: Expr) ->
 fn bernoulli<'b>(context: &'b Context, ty: &TensorType, probability: Operand<'b>) -> Result<Val<'b>> {
     let is_valid = probability.number().is_none_or(|p| (0.0..=1.0).contains(&p.as_f64()));
     ensure!(is_valid, "a probability lies between 0 and 1");
+    if let Some(p) = probability.number().filter(|_| ty.dtype != DType::F64) {
+        return Ok(mask(seed(context, ty.device), new_stream(context), &ty.shape, p.as_f64()).to(ty.dtype));
+    }
     let draw = fractions(context, ty)[0];
     let p = probability.beside(draw);
     let p = if probability.tensor().is_some() { p.check(p.ge(0.0) & p.le(1.0), Fault::Domain) } else { p };
@@ -221,8 +253,7 @@ fn multinomial<'b>(
 /// True with probability `p`, and the same whenever `seed` is: a backward graph can draw it again.
 fn seeded_mask(seed: Val, stream: i64, shape: Vec<Expr>, p: f64) -> Result<Val> {
     ensure!(seed.dtype() == DType::I64 && seed.rank() == 0, "a seed is one i64");
-    let [first, second, ..] = words_of(seed, stream, &shape);
-    Ok(fraction([first, second], precision(DType::F32), DType::F32).lt(p))
+    Ok(mask(seed, stream, &shape, p))
 }
 
 fn scale_kept<'b>(x: Val<'b>, kept: Val<'b>, scale: f64) -> Val<'b> {

@@ -9,8 +9,9 @@
 
 use std::collections::BTreeSet;
 
-use primfuse_dialects::Expr;
+use primfuse_dialects::{Expr, Target};
 
+use super::cpu;
 use super::facts::Facts;
 use super::gpu::is_clearly_faster;
 use super::job::Job;
@@ -173,6 +174,11 @@ pub(super) fn instructions(job: &Job, facts: &Facts) -> f64 {
     let (group, main) = (&job.group, job.main_accesses(facts));
     let along_rows = group.is_reduction() && !job.is_columnwise(facts);
     let lane_axis = if along_rows { group.axes.len() } else { group.parallel }.saturating_sub(1);
+    let lane_axes = match facts.target {
+        Target::Cpu(cpu) if !group.is_reduction() => cpu::axes_of_lanes(job, facts, cpu),
+        _ => lane_axis..lane_axis + 1,
+    };
+    let along_lanes: u128 = lane_axes.map(|axis| 1 << axis).sum();
     let of_node = |(node, moves): (&Node, u128)| {
         let instructions = match node.kind {
             Kind::Read { buffer, .. } if main.iter().any(|access| access.buffer == buffer) => READ_COST,
@@ -183,7 +189,7 @@ pub(super) fn instructions(job: &Job, facts: &Facts) -> f64 {
             Kind::Reduce { .. } => return 1.0,
             _ => 1.0,
         };
-        match moves >> lane_axis & 1 {
+        match moves & along_lanes {
             _ if group.is_reduction() && moves >> group.parallel == 0 => 0.0,
             0 => instructions * UNIFORM_SHARE,
             _ => instructions,
