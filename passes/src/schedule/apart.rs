@@ -8,10 +8,12 @@ use primfuse_dialects::{Expr, Layout};
 use super::facts::Facts;
 use super::job::Job;
 use super::split::Scratch;
-use crate::group::{Access, BufferId, Copier, Group, NodeId, Write};
+use crate::group::{Access, BufferId, Copier, Group, Kind, NodeId, Write};
 
 /// The reads of one tensor that cost more in such a tile than a trip through memory does, on a CPU and on a GPU.
 const MIN_TAPS: [usize; 2] = [8, 16];
+/// Half as many do on a GPU if the window takes this many instructions.
+const COSTLY: u32 = 150;
 /// A window's value and its position.
 const MAX_RESULTS: usize = 2;
 /// For each multiprocessor, or for a CPU. Fewer do not repay a launch.
@@ -23,16 +25,30 @@ pub(super) fn windows_apart(job: &Job, facts: &Facts, scratch: &mut Scratch) -> 
     let is_large = facts.hint(&group.rows()) >= MIN_POINTS * facts.multiprocessors();
     (is_large && !group.is_reduction() && job.transposed_axis(facts).is_some()).then_some(())?;
     let taps = |access: &&Access| group.read_buffers().filter(|&own| own == access.buffer).count();
-    let window = accesses.iter().max_by_key(taps).filter(|own| taps(own) >= MIN_TAPS[usize::from(facts.is_gpu())])?;
+    let window = accesses.iter().max_by_key(taps).filter(|own| taps(own) >= MIN_TAPS[0])?;
     let crosses = |access: &&Access| access.inner_axis() != window.inner_axis();
     let crossing: Vec<BufferId> = accesses.iter().filter(crosses).map(|access| access.buffer).collect();
     let [of_window, of_crossing] =
         [&[window.buffer][..], &crossing].map(|buffers| group.nodes_that_read_from(|own| buffers.contains(&own)));
 
+    let is_early = |id: NodeId| of_window[id] && !of_crossing[id];
+    let cost = |id: NodeId| if let Kind::Map { op, .. } = group.nodes[id].kind { op.cost() } else { 1 };
+    let instructions: u32 = (0..group.nodes.len()).filter(|&id| is_early(id)).map(cost).sum();
+    (taps(&window) >= MIN_TAPS[usize::from(facts.is_gpu())] || instructions >= COSTLY).then_some(())?;
+
+    // What is written along the window's own direction needs no second kernel.
+    let goes_along = |write: &&Write| {
+        let is_along = accesses.iter().any(|own| own.buffer == write.buffer) && !crossing.contains(&write.buffer);
+        is_along
+            && is_early(write.value)
+            && write.inputs().len() == 1
+            && write.combine.is_none()
+            && !job.updates_in_place()
+    };
+    let (early_writes, late_writes): (Vec<&Write>, Vec<&Write>) = group.writes.iter().partition(goes_along);
     let later = group.nodes.iter().zip(&of_crossing).filter(|(_, is_later)| **is_later);
-    let needed = later.flat_map(|(node, _)| node.inputs()).chain(group.writes.iter().flat_map(|write| write.inputs()));
-    let mut results: Vec<NodeId> =
-        needed.filter(|&id| of_window[id] && !of_crossing[id]).map(|id| group.before_widening(id)).collect();
+    let needed = later.flat_map(|(node, _)| node.inputs()).chain(late_writes.iter().flat_map(|write| write.inputs()));
+    let mut results: Vec<NodeId> = needed.filter(|&id| is_early(id)).map(|id| group.before_widening(id)).collect();
     results.sort_unstable();
     results.dedup();
     (1..=MAX_RESULTS).contains(&results.len()).then_some(())?;
@@ -41,7 +57,9 @@ pub(super) fn windows_apart(job: &Job, facts: &Facts, scratch: &mut Scratch) -> 
     order.sort_by_key(|&axis| std::cmp::Reverse(window.outwardness(axis)));
     let index = Expr::dot(&positions, &Layout::in_order(&group.axes, &order).strides);
     let [mut first, mut rest] = [(); 2].map(|()| Group::new(&group.axes, &[]));
-    let values = Copier::new(group, &positions).copy(&mut first, &results, &mut |_, _, _| None);
+    let mut early = Copier::new(group, &positions);
+    let values = early.copy(&mut first, &results, &mut |_, _, _| None);
+    first.writes = early_writes.iter().map(|write| early.copy_write(&mut first, write, &mut |_, _, _| None)).collect();
     let mut copier = Copier::new(group, &positions);
     for (result, value) in results.into_iter().zip(values) {
         let dtype = group.nodes[result].dtype;
@@ -49,6 +67,6 @@ pub(super) fn windows_apart(job: &Job, facts: &Facts, scratch: &mut Scratch) -> 
         first.writes.push(Write::new(buffer, index.clone(), value, false));
         copier.copies[result] = Some(rest.read(buffer, index.clone(), dtype));
     }
-    copier.copy_writes(&mut rest, &mut |_, _, _| None);
+    rest.writes = late_writes.iter().map(|write| copier.copy_write(&mut rest, write, &mut |_, _, _| None)).collect();
     Some([first, rest].map(|own| Job::new(own.pruned().normalized(&|size| facts.hint(size)).coalesced())))
 }
