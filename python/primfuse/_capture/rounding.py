@@ -1,7 +1,7 @@
 """Finds the convolutions of few channels that cuDNN rounds to TF32 in eager, by trying them.
 
-For those it converts the images to channels-last and back, which generated kernels can do on their way. For others of much
-the same shape it keeps all of `float32`, which it would not do on channels-last. Only cuDNN knows which are which.
+For those it converts the images to channels-last and back, which generated kernels can do on their way. For others of
+much the same shape it keeps all of `float32`, which it would not do on channels-last. Only cuDNN knows which.
 """
 
 import math

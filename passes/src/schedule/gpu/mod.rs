@@ -82,14 +82,16 @@ pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut 
         Some(line) => Chunks::along(line),
         None => Chunks::along(rows::chunk(job, facts, gpu)?),
     };
-    // Lines, and chunks that take turns, may be too many for one block to join.
-    let are_many = line.is_some() || chunks.turns > 1;
-    let jobs = split(job, chunks, facts, scratch).into_iter();
+    let jobs = split(job, chunks, facts, scratch);
+    // A line may be too long for one block, and lines or chunks that take turns too many for one to join.
     let again = |own: Job| {
-        let joins = are_many && (line.is_some() || own.group.axes[..own.group.parallel] == *job.group.parallel_axes());
-        joins.then(|| split_up(&own, facts, gpu, scratch)).flatten().unwrap_or_else(|| vec![own])
+        let joins_turns = chunks.turns > 1 && own.group.parallel_axes() == job.group.parallel_axes();
+        (line.is_some() || joins_turns)
+            .then(|| split_up(&own, facts, gpu, scratch))
+            .flatten()
+            .unwrap_or_else(|| vec![own])
     };
-    Some(jobs.flat_map(again).collect())
+    Some(jobs.into_iter().flat_map(again).collect())
 }
 
 /// The length of the chunks to cut a scan's rows into, if a warp or a thread for each row would be too few.
