@@ -14,7 +14,7 @@ func @main(%x: tensor<2048x500xf32, contiguous>, %y: tensor<2048x500xf32, contig
 // -----
 
 // The same where the users are short sums, which are written out.
-// CHECK-LABEL: func @main
+// CHECK-LABEL: func @main(%x: tensor<200000x5
 // CHECK: kernel.launch
 // CHECK-NOT: kernel.launch
 
