@@ -253,7 +253,7 @@ fn multinomial<'b>(
 /// True with probability `p`, and the same whenever `seed` is: a backward graph can draw it again.
 fn seeded_mask(seed: Val, stream: i64, shape: Vec<Expr>, p: f64) -> Result<Val> {
     ensure!(seed.dtype() == DType::I64 && seed.rank() == 0, "a seed is one i64");
-    // Stored programs name this op and its seed, so each element keeps a draw of its own.
+    // Each element keeps a draw of its own: stored programs name the seed, and `_rewrites/dropout.py` repeats these bits.
     let [first, second, ..] = words_at(seed, stream, places(seed, &shape));
     Ok(fraction([first, second], precision(DType::F32), DType::F32).lt(p))
 }

@@ -35,7 +35,7 @@ pub(super) fn with_phases_together(job: &Job, facts: &Facts) -> Option<Job> {
 /// Whether some condition depends on the position along `axis`, and on nothing else.
 fn chooses_along(group: &Group, axis: usize) -> bool {
     let is_other = |atom: &Atom| matches!(atom, Atom::Var(var) if (var.kind, var.id) != (VarKind::Axis, axis));
-    let conditions =
+    let mut conditions =
         group.nodes.iter().filter(|node| matches!(node.kind, Kind::Holds(_))).flat_map(|node| node.exprs());
-    { conditions }.any(|condition| condition.has_vars() && !condition.contains(is_other))
+    conditions.any(|condition| condition.has_vars() && !condition.contains(is_other))
 }
