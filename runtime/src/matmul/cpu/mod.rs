@@ -2,26 +2,17 @@
 
 #[cfg(target_arch = "x86_64")]
 mod blocked;
+mod dealer;
 mod library;
-
-use std::sync::atomic::{AtomicI64, Ordering};
 
 use primfuse_dialects::DType;
 
+use self::dealer::{Dealer, Part};
 use super::{Factor, Matmul};
 use crate::Host;
 
 /// Fewer multiplications than this are not worth waking a thread for.
 const MIN_WORK_PER_THREAD: i64 = 1 << 18;
-
-/// More tiles balance busy cores better; fewer pack the factors less often.
-const TILES_PER_WORKER: i64 = 2;
-/// With more rows, a tile's sums would leave the cache between one block of terms and the next.
-const MAX_HEIGHT: i64 = 1024;
-
-/// Tiles are multiples of what the widest microkernel computes at once.
-const ROW_STEP: i64 = 12;
-const COLUMN_STEP: i64 = 32;
 
 /// Computes all the tiles that it is given, for which the caller vouches.
 type Multiplier<T> = unsafe fn(&mut dyn Iterator<Item = Tile<T>>);
@@ -52,13 +43,9 @@ unsafe fn in_tiles<T>(host: &mut impl Host, matmul: &Matmul, multiplier: Multipl
     let &Matmul { batch, rows, columns, depth, .. } = matmul;
     let worthwhile = (batch * rows * columns).saturating_mul(depth) / MIN_WORK_PER_THREAD;
     let workers = if worthwhile > 1 { worthwhile.min(host.threads() as i64).max(1) } else { 1 };
-    let wanted = if workers == 1 { 1 } else { ceil_div(workers * TILES_PER_WORKER, batch) };
-    let (height, width) = tile_shape(rows, columns, wanted);
-    let (down, across) = (ceil_div(rows, height), ceil_div(columns, width));
-    let (total, next) = (batch * down * across, AtomicI64::new(0));
-    let claim = (total / (8 * workers)).max(1);
-    let tile = |number: i64| {
-        let (member, top, left) = (number / (down * across), number % down * height, number / down % across * width);
+    let dealer = Dealer::new(batch, [rows, columns], workers);
+    let tile = |Part { member, rows: own_rows, columns: own_columns }| {
+        let (top, left) = (own_rows.start, own_columns.start);
         let [own_left, own_right] = [&matmul.left, &matmul.right].map(|factor| Matrix::of(factor, member));
         Tile {
             left: own_left.at(top as usize, 0),
@@ -66,30 +53,12 @@ unsafe fn in_tiles<T>(host: &mut impl Host, matmul: &Matmul, multiplier: Multipl
             result: (matmul.result as *mut T).wrapping_add(((member * rows + top) * columns + left) as usize),
             pitch: columns as usize,
             bias: matmul.bias.map(|bias| (bias as *const T).wrapping_add(left as usize)),
-            sides: [height.min(rows - top), width.min(columns - left), depth].map(|side| side as usize),
+            sides: [own_rows.end - top, own_columns.end - left, depth].map(|side| side as usize),
         }
     };
-    let work = || {
-        let claims = std::iter::repeat_with(|| next.fetch_add(claim, Ordering::Relaxed));
-        let numbers = claims.take_while(|&first| first < total).flat_map(|first| first..total.min(first + claim));
-        // SAFETY: the caller vouches for the memory. Tiles do not overlap, and each is claimed once.
-        unsafe { multiplier(&mut numbers.map(tile)) }
-    };
-    if workers == 1 { work() } else { host.parallel(workers.min(total) as usize, &work) }
-}
-
-/// The rows and columns of tiles of which about `wanted` cover a matrix. Each packs its own columns, so tall ones do best.
-fn tile_shape(rows: i64, columns: i64, wanted: i64) -> (i64, i64) {
-    let (mut down, mut across) = (1, 1);
-    while down * across < wanted || rows / down > MAX_HEIGHT {
-        let is_narrow = columns / across < 2 * COLUMN_STEP || rows / down > 2 * (columns / across);
-        if is_narrow || rows / down > MAX_HEIGHT { down *= 2 } else { across *= 2 }
-    }
-    (ceil_div(rows, down * ROW_STEP) * ROW_STEP, ceil_div(columns, across * COLUMN_STEP) * COLUMN_STEP)
-}
-
-fn ceil_div(dividend: i64, divisor: i64) -> i64 {
-    (dividend + divisor - 1) / divisor
+    // SAFETY: the caller vouches for the memory. Parts do not overlap, and each is dealt once.
+    let work = || unsafe { multiplier(&mut dealer.parts().map(tile)) };
+    if dealer.workers() == 1 { work() } else { host.parallel(dealer.workers(), &work) }
 }
 
 /// A part of one product, with the rows and columns of the factors that it needs.

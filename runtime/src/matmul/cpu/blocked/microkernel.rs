@@ -25,6 +25,12 @@ impl Sums {
     #[inline(always)]
     pub unsafe fn compute<V: Vector, const ROWS: usize>(&self, ahead: &mut [Ahead; 2]) {
         let depth = self.sides[2];
+        // The result's rows lie too far apart for the hardware to foresee. They need not start on a line.
+        for row in 0..ROWS {
+            for line in 0..=2 * V::LANES / LINE {
+                prefetch::<true>(self.result.wrapping_add(row * self.pitch + (line * LINE).min(2 * V::LANES - 1)));
+            }
+        }
         // SAFETY: the caller vouches for the memory and the CPU.
         unsafe {
             let mut sums = [[V::splat(0.0); 2]; ROWS];
