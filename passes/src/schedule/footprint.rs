@@ -42,10 +42,18 @@ pub(super) struct Footprint {
 /// An equivalent of `condition >= 0` that is the same for all lanes, if there is one, and for a tile's neighbours.
 pub(super) fn uniform_condition(condition: &Expr, lanes: Lanes) -> Expr {
     if !condition.contains(is_lane) {
-        return condition.floor_div((condition - condition.constant()).alignment(MAX_ACCESS_BYTES));
+        return lowest_terms(condition.clone());
     }
     let mut coarser = [lanes.inner, lanes.outer].into_iter().map(|width| condition.floor_div(width));
-    coarser.find(|coarse| !coarse.contains(is_lane)).unwrap_or_else(|| condition.clone())
+    coarser.find(|coarse| !coarse.contains(is_lane)).map_or_else(|| condition.clone(), lowest_terms)
+}
+
+/// An equivalent of `condition >= 0` without the power of two that its variables have in common.
+fn lowest_terms(condition: Expr) -> Expr {
+    match (&condition - condition.constant()).alignment(MAX_ACCESS_BYTES) {
+        1 => condition,
+        common => condition.floor_div(common),
+    }
 }
 
 pub(super) fn at_lane(expr: &Expr, lanes: Lanes, lane: i64) -> Expr {
@@ -68,12 +76,16 @@ impl Footprint {
         let by_lane =
             Vec::from_iter(by_lane.iter().map(|own| (self.in_lanes(own - own.constant(), lanes), own.constant())));
         let element = |lane: usize| {
-            let mut guard: Vec<Expr> = by_lane.iter().map(|(values, constant)| &values[lane] + *constant).collect();
+            // Taps that meet one element must spell its guard alike, or each would load it.
+            let mut guard =
+                Vec::from_iter(by_lane.iter().map(|(values, constant)| lowest_terms(&values[lane] + *constant)));
             if never || guard.iter().any(Expr::is_negative) {
                 return None;
             }
             guard.retain(|condition| !condition.is_non_negative());
             guard.extend_from_slice(&for_all);
+            guard.sort();
+            guard.dedup();
             let address = &uniform + &varying[lane];
             let entry = self.offsets.entry(Anchor { base: &address - address.constant(), guard });
             let anchor = entry.index();
