@@ -156,11 +156,10 @@ fn thread_tiles(group: &Group, nest: &Nest, gpu: &GpuTarget) -> (NestTiles, i64,
     (NestTiles { rows, columns, by: Multiplier::Threads, holds_rows: false }, threads, rows / threads)
 }
 
-/// Two vectors of rows, by as many columns as fill half of the registers.
+/// Two vectors of rows. More columns would rescale the sums less often, but gain nothing for their longer code.
 fn vector_tiles(group: &Group, nest: &Nest, cpu: &CpuTarget) -> (NestTiles, i64, i64) {
     let rows = 2 * (cpu.vector_bytes / group.nodes[nest.scores[0].node].dtype.size()) as i64;
-    let columns = if cpu.vector_bytes >= 64 { 8 } else { 4 };
-    (NestTiles { rows, columns, by: Multiplier::Threads, holds_rows: false }, 1, rows)
+    (NestTiles { rows, columns: 8, by: Multiplier::Threads, holds_rows: false }, 1, rows)
 }
 
 /// The dtype and the index of each read that has an element for every row and column, such as a bias.

@@ -18,6 +18,9 @@ use crate::schedule::mapping::{Counter, Lanes, Point};
 /// The inner positions of one trip of a loop. A staged vector's length is a multiple of it.
 const STEP: i64 = 4;
 
+/// A factor's element, by its place among a trip's inner positions and among some columns.
+type Elements<'f, 'b> = dyn Fn(usize, usize) -> Val<'b> + 'f;
+
 pub(super) struct Vectors<'t, 'e, 'a, 'b> {
     tiling: &'t Tiling<'e, 'a, 'b>,
     dtype: DType,
@@ -63,6 +66,15 @@ impl<'t, 'e, 'a, 'b> Vectors<'t, 'e, 'a, 'b> {
         self.tiling.thread() * self.lanes().inner + Counter::Lane.up_to(self.lanes().inner)
     }
 
+    /// The columns whose scores one loop sums. On a CPU each takes two registers, and they may fill half of those.
+    fn columns_in_registers(&self) -> usize {
+        match self.tiling.emitter {
+            emitter if emitter.is_gpu => self.tiling.tiles.columns as usize,
+            emitter if emitter.vector_bytes >= 64 => 8,
+            _ => 4,
+        }
+    }
+
     fn zero(&self) -> Val<'b> {
         self.tiling.emitter.builder.constant(0, Type::Vector(self.dtype, self.lanes().count()))
     }
@@ -94,12 +106,13 @@ impl<'t, 'e, 'a, 'b> Vectors<'t, 'e, 'a, 'b> {
         pointer
     }
 
-    /// A loop over the inner positions. At each, `body` gets the factor's element in every column of the tile.
+    /// A loop over the inner positions. `body` gets a few at a time, and the factor's elements in these `columns` of the tile.
     fn along(
         &self,
         factor: Factor,
+        columns: &[i64],
         initial: Vec<Val<'b>>,
-        body: impl Fn(&Expr, &[Val<'b>], Vec<Val<'b>>) -> Vec<Val<'b>>,
+        body: impl FnOnce(&[Expr], &Elements<'_, 'b>, Vec<Val<'b>>) -> Vec<Val<'b>>,
     ) -> Vec<Val<'b>> {
         let (emitter, staged, trips) =
             (self.tiling.emitter, find(&self.of_columns, factor), padded(factor.width) / STEP);
@@ -107,18 +120,17 @@ impl<'t, 'e, 'a, 'b> Vectors<'t, 'e, 'a, 'b> {
         let together = if emitter.is_gpu { STEP } else { 1 };
         let point = Point::new(Vec::new(), Lanes::line(together), []);
         emitter.repeat(Counter::Step, &trips.into(), initial, |carried| {
-            (0..STEP).step_by(together as usize).fold(carried.to_vec(), |carried, offset| {
-                let first = Counter::Step.up_to(trips) * STEP + offset;
-                let of_column = |column: i64| {
-                    let index = staged.index(&column.into(), &(&first + Counter::Lane.up_to(together)));
+            let inner = Vec::from_iter((0..STEP).map(|offset| Counter::Step.up_to(trips) * STEP + offset));
+            let loaded = RefCell::new(FxHashMap::default());
+            let element = |place: usize, column: usize| {
+                let (first, lane) = (place - place % together as usize, place % together as usize);
+                let load = || {
+                    let index = staged.index(&columns[column].into(), &(&inner[first] + Counter::Lane.up_to(together)));
                     emitter.load(&staged.pointer, &[(&Address { index, guard: Vec::new() }, &emitter.frame(&point))])[0]
                 };
-                let columns: Vec<Val> = (0..self.tiling.tiles.columns).map(of_column).collect();
-                (0..together).fold(carried, |carried, lane| {
-                    let elements: Vec<Val> = columns.iter().map(|column| column.pick([lane as usize])).collect();
-                    body(&(&first + lane), &elements, carried)
-                })
-            })
+                loaded.borrow_mut().entry((first, column)).or_insert_with(load).pick([lane])
+            };
+            body(&inner, &element, carried.to_vec())
         })
     }
 }
@@ -135,10 +147,16 @@ impl<'b> Products<'b> for Vectors<'_, '_, '_, 'b> {
     fn scores(&self, score: &Score) -> Vec<Val<'b>> {
         let (_, of_rows) =
             self.of_rows.iter().find(|(factor, _)| *factor == score.of_row).expect("every factor is staged");
-        self.along(score.of_column, vec![self.zero(); self.tiling.tiles.columns as usize], |inner, columns, sums| {
-            let rows = self.load(of_rows, inner);
-            columns.iter().zip(sums).map(|(&column, sum)| rows.fma(column, sum)).collect()
-        })
+        let all = Vec::from_iter(0..self.tiling.tiles.columns);
+        let of_columns = |columns: &[i64]| {
+            self.along(score.of_column, columns, vec![self.zero(); columns.len()], |inner, element, sums| {
+                inner.iter().enumerate().fold(sums, |sums, (place, inner)| {
+                    let rows = self.load(of_rows, inner);
+                    sums.into_iter().enumerate().map(|(column, sum)| rows.fma(element(place, column), sum)).collect()
+                })
+            })
+        };
+        all.chunks(self.columns_in_registers()).flat_map(of_columns).collect()
     }
 
     fn zeros(&self, node: NodeId, factor: Factor) -> Vec<Val<'b>> {
@@ -149,12 +167,18 @@ impl<'b> Products<'b> for Vectors<'_, '_, '_, 'b> {
     fn add(&self, sums: &Vector<'_, 'b>, scales: Option<&[Val<'b>]>, weights: &[Val<'b>]) -> Vec<Val<'b>> {
         let pointer = &self.sums.borrow()[&sums.node];
         let weights: Vec<Val> = weights.iter().map(|weight| weight.to(self.dtype)).collect();
-        self.along(sums.factor, Vec::new(), |inner, values, nothing| {
-            // The tile's terms are summed first, so that the long sum rounds once for all of them.
-            let terms = weights.iter().zip(values).skip(1);
-            let own = terms.fold(weights[0] * values[0], |sum, (weight, &value)| weight.fma(value, sum));
-            let old = self.load(pointer, inner);
-            self.store(pointer, inner, scales.map_or_else(|| old + own, |scales| old.fma(scales[0], own)));
+        let columns = Vec::from_iter(0..self.tiling.tiles.columns);
+        self.along(sums.factor, &columns, Vec::new(), |inner, element, nothing| {
+            // The tile's terms are summed first, so that the long sum rounds once for all of them. Each weight serves
+            // all the inner positions in turn, since not all weights may fit in the registers.
+            let firsts = Vec::from_iter((0..inner.len()).map(|place| weights[0] * element(place, 0)));
+            let own = weights.iter().enumerate().skip(1).fold(firsts, |own, (column, weight)| {
+                own.into_iter().enumerate().map(|(place, sum)| weight.fma(element(place, column), sum)).collect()
+            });
+            for (inner, own) in inner.iter().zip(own) {
+                let old = self.load(pointer, inner);
+                self.store(pointer, inner, scales.map_or_else(|| old + own, |scales| old.fma(scales[0], own)));
+            }
             nothing
         })
     }
