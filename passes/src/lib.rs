@@ -26,7 +26,7 @@ pub use plan::{
     BodyOperand, gather_temporaries, is_seed, place_bodies, plan, standalone, take_products, take_suitable_products,
 };
 pub use refs::panels::panel_order;
-pub use refs::{eager_takes, has_few_queries, is_brief_attention, ref_names};
+pub use refs::{eager_takes, has_few_queries, is_brief_attention, is_cached_attention, ref_names};
 pub use schedule::{Scheduling, overlap, schedule};
 pub use simplify::simplify;
 pub use torchscript::{import_torchscript, is_torchscript, read};

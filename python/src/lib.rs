@@ -57,6 +57,12 @@ fn is_brief_attention(sides: [i64; 6]) -> bool {
     primfuse::passes::is_brief_attention(sides)
 }
 
+/// See [`primfuse::passes::is_cached_attention`].
+#[pyfunction]
+fn is_cached_attention(sides: [i64; 6]) -> bool {
+    primfuse::passes::is_cached_attention(sides)
+}
+
 /// See [`primfuse::passes::is_tf32_in_doubt`].
 #[pyfunction]
 fn is_tf32_in_doubt(channels: [i64; 2], multiplications: f64) -> bool {
@@ -139,6 +145,7 @@ fn _primfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(eager_takes, module)?)?;
     module.add_function(wrap_pyfunction!(has_few_queries, module)?)?;
     module.add_function(wrap_pyfunction!(is_brief_attention, module)?)?;
+    module.add_function(wrap_pyfunction!(is_cached_attention, module)?)?;
     module.add_function(wrap_pyfunction!(is_tf32_in_doubt, module)?)?;
     module.add_function(wrap_pyfunction!(keep_kernels, module)?)?;
     module.add_function(wrap_pyfunction!(is_library_work, module)?)?;

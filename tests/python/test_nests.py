@@ -7,6 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import primfuse
 from harness import check, relocate
+from primfuse._torch.products import has_wide_x86_vectors
 
 BF16 = torch.bfloat16
 
@@ -231,3 +232,14 @@ def test_brief_attention_does_not_wait_for_a_library(place, name):
     if place.name == "cpu":
         pytest.skip("only a GPU can be left waiting")
     check(place, attend, *heads(), randn(80, 96), launches=range(1, 3))
+
+
+@pytest.mark.skipif(not has_wide_x86_vectors(), reason="elsewhere it stays with the library")
+@pytest.mark.parametrize(("rows", "columns"), [(77, 77), (40, 130), (130, 40)])
+def test_causal_attention_on_a_cpu_is_generated(place, rows, columns):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], is_causal=True, enable_gqa=True)
+
+    if place.name != "cpu":
+        pytest.skip("a GPU's library skips hidden tiles too")
+    check(place, attend, *heads(rows, columns, dtype=torch.float32), launches=1)

@@ -30,16 +30,24 @@ pub fn has_few_queries(queries: i64, sharing_heads: i64) -> bool {
 
 /// Whether tensor cores finish this attention sooner than the host would have called a library for it. The sides are
 /// the batch, the heads, the queries, their width, the keys and the values' width.
-pub fn is_brief_attention([batch, heads, queries, width, keys, value_width]: [i64; 6]) -> bool {
+pub fn is_brief_attention(sides @ [batch, heads, queries, width, keys, value_width]: [i64; 6]) -> bool {
     /// A few microseconds' worth, where a call of the library takes some tens.
     const MAX_MULTIPLICATIONS: i64 = 1 << 29;
-    /// Anything shorter or wider is no nest.
+    let scores = [batch, heads, queries, keys].into_iter().fold(1, i64::saturating_mul);
+    is_nest(sides) && (1..=MAX_MULTIPLICATIONS / (width + value_width)).contains(&scores)
+}
+
+/// Whether the `f32` keys and values of one head stay in a CPU's second-level cache, where each tile of queries reads them
+/// again. The sides are as for [`is_brief_attention`].
+pub fn is_cached_attention(sides @ [batch, heads, _, width, keys, value_width]: [i64; 6]) -> bool {
+    const MAX_ELEMENTS: i64 = 128 << 10;
+    is_nest(sides) && batch.min(heads) > 0 && keys <= MAX_ELEMENTS / (width + value_width)
+}
+
+fn is_nest([_, _, queries, width, keys, value_width]: [i64; 6]) -> bool {
     const MIN_LENGTH: i64 = 32;
     const MAX_WIDTH: i64 = 128;
-    let is_nest =
-        queries.min(keys) >= MIN_LENGTH && [width, value_width].iter().all(|own| (16..=MAX_WIDTH).contains(own));
-    let scores = [batch, heads, queries, keys].into_iter().fold(1, i64::saturating_mul);
-    is_nest && (1..=MAX_MULTIPLICATIONS / (width + value_width)).contains(&scores)
+    queries.min(keys) >= MIN_LENGTH && [width, value_width].iter().all(|own| (16..=MAX_WIDTH).contains(own))
 }
 
 fn attention<'b>(

@@ -55,7 +55,7 @@ use std::sync::LazyLock;
 
 pub(crate) use arguments::{Arguments, Output, named_dtype};
 pub(crate) use attention::MAX_QUERIES;
-pub use attention::{has_few_queries, is_brief_attention};
+pub use attention::{has_few_queries, is_brief_attention, is_cached_attention};
 pub use dtypes::eager_takes;
 pub(crate) use dtypes::{eager_fills_with, takes_limited};
 use table::Table;

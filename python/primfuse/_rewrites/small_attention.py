@@ -6,6 +6,7 @@ import torch
 from torch import fx
 
 from .. import _primfuse
+from .._torch.products import has_wide_x86_vectors
 from .._torch.tensors import is_plain_fake
 from .attention import arguments_of, example_of, laid_out_as
 
@@ -76,10 +77,17 @@ def _is_claimed(call: fx.Node, simulates_gpu: bool) -> bool:
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         return False
     sides = [*query.shape, key.shape[2], result.shape[3]]
-    has_tensor_cores = (result.is_cuda or simulates_gpu) and result.dtype.itemsize == 2
-    if has_tensor_cores and all(isinstance(side, int) for side in sides) and _primfuse.is_brief_attention(sides):
+    if all(isinstance(side, int) for side in sides) and _nest_wins(result, sides, bool(settings[1]), simulates_gpu):
         return True
     return _primfuse.has_few_queries(sizes[0], sizes[1] // sizes[2])
+
+
+def _nest_wins(result: torch.Tensor, sides: list[int], is_causal: bool, simulates_gpu: bool) -> bool:
+    if result.is_cuda or simulates_gpu:
+        return result.dtype.itemsize == 2 and _primfuse.is_brief_attention(sides)
+    # A CPU's library is as fast at each score, but skips hidden ones only in blocks of hundreds of keys.
+    is_measured = result.is_cpu and result.dtype == torch.float32 and has_wide_x86_vectors()
+    return is_causal and is_measured and _primfuse.is_cached_attention(sides)
 
 
 def _sizes(tensor: torch.Tensor, count: int) -> list[str]:

@@ -6,13 +6,17 @@ import torch
 from torch._C import _get_fp32_precision_getter, _len_torch_dispatch_stack
 
 
+def has_wide_x86_vectors() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
 @functools.cache
 def has_untuned_library() -> bool:
     """Whether PyTorch's products are slower than the runtime's on this CPU: MKL keeps its best code for Intel's.
 
     This is a rule and not a measurement, so that every process on a machine rounds alike.
     """
-    if not torch.backends.mkl.is_available() or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+    if not torch.backends.mkl.is_available() or not has_wide_x86_vectors():
         return False
     try:
         with open("/proc/cpuinfo") as lines:
