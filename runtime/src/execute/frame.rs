@@ -4,12 +4,13 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use primfuse_dialects::Plan;
 use primfuse_dialects::plan::{Body, Buffer, Pointer, Region, SizeId, Slot, SlotId, Step};
+use primfuse_dialects::{Device, Plan};
 use smallvec::SmallVec;
 
 use super::product::Workspace;
 use super::{Sizes, malformed};
+use crate::cpu::prefer_huge_pages;
 use crate::cuda::{self, Chain, Stream};
 use crate::{Error, Geometry, Host, Kernel, Result};
 
@@ -152,7 +153,11 @@ impl<'a, H: Host> Frame<'a, H> {
 
     pub(super) fn allocate(&mut self, slot: SlotId) -> Result<(), H::Error> {
         let buffer = self.buffer(slot)?;
-        let (tensor, address) = self.host.allocate(&self.geometry(buffer))?;
+        let geometry = self.geometry(buffer);
+        let (tensor, address) = self.host.allocate(&geometry)?;
+        if geometry.device == Device::Cpu {
+            prefer_huge_pages(address, (geometry.numel() as u64).saturating_mul(geometry.dtype.size() as u64));
+        }
         self.addresses[slot] = address;
         self.check_reach(slot, buffer, &tensor)?;
         self.objects[slot] = Some(tensor);
