@@ -105,3 +105,13 @@ def test_an_index_out_of_range_raises(place, index):
 def test_integer_division_by_zero_raises():
     with pytest.raises(primfuse.Error, match="ZeroDivisionError"):
         PLACES[0].compile(lambda a, b: a // b)(torch.tensor([4, 2]), torch.tensor([2, 0]))
+
+
+def test_rounding_to_bfloat16_keeps_every_nan(place):
+    def fn(x, wide):
+        return x * 3 - x.flip(0), (x.float() + wide).bfloat16(), torch.where(x > 0, x.float(), wide).bfloat16()
+
+    every_number = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16)
+    # Rounded as numbers, the first two would carry into the sign, and the third would become infinite.
+    nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001, 0], dtype=torch.int32).view(torch.float32).repeat(1 << 14)
+    check(place, fn, every_number, nans, exact=True)

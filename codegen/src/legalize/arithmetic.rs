@@ -40,7 +40,7 @@ pub(super) fn convert(x: Val, dtype: DType, converts_bf16: bool) -> Val {
     match (x.dtype(), dtype) {
         (from, to) if from == to => x,
         (DType::BF16, DType::F32) if !converts_bf16 => (x.bitcast(DType::I16).to(DType::I32) << 16).bitcast(DType::F32),
-        (DType::F32, DType::BF16) if !converts_bf16 => round_to_bf16(x),
+        (DType::F32, DType::BF16) if !converts_bf16 => round_to_bf16(x, false),
         (DType::F32, _) | (_, DType::F32) => x.to(dtype),
         (from, to) if from.is_half() || to.is_half() => {
             convert(convert(x, DType::F32, converts_bf16), to, converts_bf16)
@@ -59,10 +59,12 @@ pub(super) fn extreme<'b>(op: ScalarOp, x: Val<'b>, other: Operand<'b>) -> Val<'
     }
 }
 
-/// Rounds to nearest even in integers, because x86's instruction for this flushes subnormals.
-fn round_to_bf16(x: Val) -> Val {
+/// Rounds to nearest even in integers, because x86's instruction for this flushes subnormals. A NaN needs no care if it
+/// has no bits to lose.
+pub(super) fn round_to_bf16(x: Val, has_short_nans: bool) -> Val {
     const QUIET_NAN: i64 = 0x7fc0_0000;
     let bits = x.bitcast(DType::I32);
     let rounded = bits + 0x7fff + ((bits >> 16) & 1);
-    (rounded.replace_where(x.is_nan(), QUIET_NAN) >> 16).to(DType::I16).bitcast(DType::BF16)
+    let rounded = if has_short_nans { rounded } else { rounded.replace_where(x.is_nan(), QUIET_NAN) };
+    (rounded >> 16).to(DType::I16).bitcast(DType::BF16)
 }

@@ -32,11 +32,13 @@ struct Operand<'b> {
     clamp: Option<Clamp<'b>>,
     /// Whether a mask, a select or a bound makes some of them zero. This is a guess, for speed alone.
     is_often_zero: bool,
+    /// Whether a NaN among them has no bits beyond those of a `bf16`, so that rounding cannot carry into its exponent.
+    has_short_nans: bool,
 }
 
 impl<'b> From<Val<'b>> for Operand<'b> {
     fn from(val: Val<'b>) -> Self {
-        Self { val, constant: None, splat_of: None, clamp: None, is_often_zero: false }
+        Self { val, constant: None, splat_of: None, clamp: None, is_often_zero: false, has_short_nans: false }
     }
 }
 
@@ -110,12 +112,14 @@ impl<'b> Legalizer<'b> {
                 vec![Operand {
                     clamp: Clamp::of(op, &operands),
                     is_often_zero: keeps_zeros(op, &operands),
+                    has_short_nans: dtype == DType::F32 && keeps_nans_short(op, &operands),
                     ..val.into()
                 }]
             }
             (&OpKind::Prim(Prim::Constant { value }), [], [ty]) => {
-                let is_often_zero = value.as_f64() == 0.0;
-                vec![Operand { constant: Some(value), is_often_zero, ..builder.constant(value, ty.clone()).into() }]
+                let (is_often_zero, has_short_nans) = (value.as_f64() == 0.0, !value.as_f64().is_nan());
+                let val = builder.constant(value, ty.clone());
+                vec![Operand { constant: Some(value), is_often_zero, has_short_nans, ..val.into() }]
             }
             (OpKind::Kernel(KernelOp::Pick { .. }), &[source], [ty]) => {
                 let splat_of = operands[0].splat_of.or((source.lanes() == 1).then_some(source));
@@ -203,6 +207,7 @@ impl<'b> Legalizer<'b> {
             (from, to) if from.is_float8() => self.convert(float8::widen(x.val, self.converts_float8).into(), to),
             (DType::F32, to) if to.is_float8() => float8::narrow(x, to, self.converts_float8),
             (_, to) if to.is_float8() => self.convert(self.convert(x, DType::F32).into(), to),
+            (DType::F32, DType::BF16) if !self.converts_bf16 => arithmetic::round_to_bf16(x.val, x.has_short_nans),
             _ => arithmetic::convert(x.val, dtype, self.converts_bf16),
         }
     }
@@ -237,6 +242,18 @@ fn keeps_zeros(op: ScalarOp, operands: &[Operand]) -> bool {
         Select => zeros.skip(1).any(|is_zero| is_zero),
         Add | Sub => zeros.all(|is_zero| is_zero),
         Div => operands[0].is_often_zero,
+        _ => false,
+    }
+}
+
+/// Whether `op` gives only NaNs that fit a `bf16`. Arithmetic gives the machine's default NaN, or an operand's.
+fn keeps_nans_short(op: ScalarOp, operands: &[Operand]) -> bool {
+    use ScalarOp::*;
+    let are_short = |operands: &[Operand]| operands.iter().all(|operand| operand.has_short_nans);
+    match op {
+        Convert => operands[0].val.dtype() == DType::BF16,
+        Add | Sub | Mul | Div | Fma | Neg | Abs | Min | Max | Sqrt | Rsqrt => are_short(operands),
+        Select => are_short(&operands[1..]),
         _ => false,
     }
 }
