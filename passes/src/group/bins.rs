@@ -6,6 +6,7 @@ use super::Group;
 use super::nest::moves_along;
 
 /// Rows that add to the same places make a *batch*. There is one, unless the places move along some parallel axes.
+#[derive(PartialEq)]
 pub(crate) struct Bins {
     pub count: i64,
     /// The parallel axes that tell batches apart, and the others.
@@ -18,6 +19,11 @@ impl Group {
     pub fn bins(&self) -> Option<Bins> {
         let (count, index) = self.writes.iter().find_map(|write| Some((write.bins?, &write.index)))?;
         Some(Bins::new(self, count as i64, index))
+    }
+
+    pub(super) fn has_one_kind_of_bins(&self) -> bool {
+        let mut all = self.writes.iter().filter_map(|write| Some(Bins::new(self, write.bins? as i64, &write.index)));
+        all.next().is_none_or(|first| all.all(|other| other == first))
     }
 }
 

@@ -131,6 +131,11 @@ impl Group {
                 &OpKind::Group(GroupOp::Write { ref index, combine, per_row, bins }) => {
                     let (buffer, index, value) = (inputs[0], global(index, 2), inputs[1]);
                     group.writes.push(Write { buffer, index, value, combine, per_row, bins });
+                    if bins.is_some() && !group.has_one_kind_of_bins() {
+                        let problem =
+                            "a group's writes with bins must agree in their number and in their parallel axes";
+                        return Err(Error::invalid(problem).at(&op.location));
+                    }
                     continue;
                 }
                 OpKind::Map(_) => continue,

@@ -6,6 +6,9 @@
 // CHECK-COUNT-2: index = 64*i0[3] + i2[64], combine = sum, bins = 10
 // CHECK-COUNT-2: index = 1024*i1[5] + i2[1024], combine = sum, bins = 6
 
+// RUN: sed '0,/bins = 10/s//bins = 9/' %t.mlir | not primfuse-opt - --schedule 2>&1 | FileCheck %s --check-prefix=UNEQUAL
+// UNEQUAL: :{{[0-9]+}}:{{[0-9]+}}: {{.*}}a group's writes with bins must agree
+
 func @main(%a: tensor<3x131x64xi32>, %b: tensor<47x5x1024xi32>) {
   %x = aten._to_copy(%a, dtype = f32)
   %0 = aten.amax(%x, [2], true)
