@@ -6,9 +6,11 @@ use primfuse_dialects::Expr;
 
 use super::facts::Facts;
 use super::job::Job;
-use crate::group::Group;
+use crate::group::{Group, Kind, Node};
 
 const MAX_LENGTH: i64 = 8;
+/// The guards of a joined or padded row fold away when it is written out, and otherwise keep its reads from being vectors.
+const MAX_GUARDED_LENGTH: i64 = 16;
 const MAX_NODES: i64 = 640;
 /// For each multiprocessor. With fewer, sharing a row between threads shortens the launch.
 const MIN_ROWS: i64 = 1 << 11;
@@ -16,7 +18,9 @@ const MIN_ROWS: i64 = 1 << 11;
 pub(super) fn with_rows_written_out(job: &Job, facts: &Facts) -> Option<Job> {
     let group = &job.group;
     (facts.is_gpu() && group.is_reduction() && !job.accumulates_in_memory() && job.remaining.is_none()).then_some(())?;
-    let length = group.row_length().as_const().filter(|length| (1..=MAX_LENGTH).contains(length))?;
+    let is_guarded = |node: &Node| matches!(&node.kind, Kind::Read { guard, .. } if !guard.is_empty());
+    let longest = if group.nodes.iter().any(is_guarded) { MAX_GUARDED_LENGTH } else { MAX_LENGTH };
+    let length = group.row_length().as_const().filter(|length| (1..=longest).contains(length))?;
     let is_small = group.nodes.len() as i64 * length <= MAX_NODES;
     (is_small && facts.hint(&group.rows()) >= MIN_ROWS * facts.multiprocessors() && !job.is_columnwise(facts))
         .then_some(())?;

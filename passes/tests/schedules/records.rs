@@ -169,3 +169,12 @@ fn column_sums_ride_along_with_rows_of_pairs() {
     });
     assert_eq!(launches(&module), 2, "{module}");
 }
+
+#[test]
+fn joined_rows_of_up_to_sixteen_are_written_out() {
+    let module = check(|i| {
+        let joined = i.builder.cat(&[i.halves(&[4099, 5]), i.halves(&[4099, 7])], 1);
+        vec![(joined * joined).reduce(Reduction::Sum, &[1])]
+    });
+    assert_eq!(count(&module, "prims.select"), 0, "{module}");
+}
