@@ -11,8 +11,9 @@ use super::split::Scratch;
 use crate::group::{Access, BufferId, Copier, Group, Kind, NodeId, Write};
 
 /// The reads of one tensor that cost more in such a tile than a trip through memory does, on a CPU and on a GPU.
-const MIN_TAPS: [usize; 2] = [8, 16];
-/// Half as many do on a GPU if the window takes this many instructions.
+const MIN_TAPS: [usize; 2] = [3, 16];
+/// So many do on a GPU if the window takes this many instructions.
+const MIN_COSTLY_TAPS: usize = 8;
 const COSTLY: u32 = 150;
 /// A window's value and its position.
 const MAX_RESULTS: usize = 2;
@@ -34,7 +35,8 @@ pub(super) fn windows_apart(job: &Job, facts: &Facts, scratch: &mut Scratch) -> 
     let is_early = |id: NodeId| of_window[id] && !of_crossing[id];
     let cost = |id: NodeId| if let Kind::Map { op, .. } = group.nodes[id].kind { op.cost() } else { 1 };
     let instructions: u32 = (0..group.nodes.len()).filter(|&id| is_early(id)).map(cost).sum();
-    (taps(&window) >= MIN_TAPS[usize::from(facts.is_gpu())] || instructions >= COSTLY).then_some(())?;
+    let is_costly = taps(&window) >= MIN_COSTLY_TAPS && instructions >= COSTLY;
+    (taps(&window) >= MIN_TAPS[usize::from(facts.is_gpu())] || is_costly).then_some(())?;
 
     // What is written along the window's own direction needs no second kernel.
     let goes_along = |write: &&Write| {

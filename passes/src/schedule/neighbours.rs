@@ -13,7 +13,7 @@ use primfuse_dialects::{Expr, Target};
 
 use super::cpu;
 use super::facts::Facts;
-use super::gpu::is_clearly_faster;
+use super::gpu::{faster_tile, is_clearly_faster};
 use super::job::Job;
 use crate::group::{Access, BufferId, Copier, Group, Kind, Node, fold_constants};
 
@@ -94,8 +94,9 @@ pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
         let Some(tile) = larger.into_iter().rev().min_by(|left, right| left.cost.total_cmp(&right.cost)) else { break };
         best = tile;
     }
+    let (sides, tile) = faster_tile(job, &best.job, &best.sides, most_points, facts).unwrap_or((best.sides, best.job));
     // A tile may spoil the accesses by more than it saves.
-    (best.sides.iter().any(|&side| side > 1) && !is_clearly_faster(job, &best.job, facts)).then_some(best.job)
+    (sides.iter().any(|&side| side > 1) && !is_clearly_faster(job, &tile, facts)).then_some(tile)
 }
 
 /// The parallel axes worth trying: short ones, and those that some read does not follow or is one of several along.

@@ -55,19 +55,14 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
         (earlier, job) = hoist(job, &relays, facts, &mut scratch);
     }
     if let Some([windows, rest]) = splits.then(|| windows_apart(&job, facts, &mut scratch)).flatten() {
-        earlier.push(with_shared_neighbours(&windows, facts).unwrap_or(windows));
+        let (fillers, windows) = with_tables(in_tiles(windows, facts), facts, &mut scratch);
+        earlier.extend(fillers.into_iter().chain([windows]));
         job = rest;
     }
     if splits && is_nest {
         job = nests::with_batches_as_rows(&job, facts).unwrap_or(job);
-    } else if splits && !(facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some()) {
-        job = with_parts_together(&job, facts).unwrap_or(job);
-        let tilings = [cpu::with_panel_tiles, with_register_tiles, with_terms_together, with_shared_neighbours];
-        job = tilings.iter().find_map(|tiled| tiled(&job, facts)).unwrap_or(job);
-    }
-    if splits && !is_nest {
-        let tables = tables(&job, facts);
-        let (fillers, rest) = hoist(job, &tables, facts, &mut scratch);
+    } else if splits {
+        let (fillers, rest) = with_tables(in_tiles(job, facts), facts, &mut scratch);
         earlier.extend(fillers);
         job = rest;
     }
@@ -124,4 +119,21 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
         });
     }
     Ok(Advanced { functions, scratch: scratch.buffers })
+}
+
+/// The job with several of its points at each point, where they have work in common or hide each other's latency.
+fn in_tiles(job: Job, facts: &Facts) -> Job {
+    if facts.is_gpu() && gpu::tiles::product_of(&job, facts).is_some() {
+        return job;
+    }
+    let job = with_parts_together(&job, facts).unwrap_or(job);
+    let tilings = [cpu::with_panel_tiles, with_register_tiles, with_terms_together, with_shared_neighbours];
+    let job = tilings.iter().find_map(|tiled| tiled(&job, facts)).unwrap_or(job);
+    cpu::with_lines_together(&job, facts).unwrap_or(job)
+}
+
+/// The jobs that fill the tables of `job`, and the rest of it.
+fn with_tables(job: Job, facts: &Facts, scratch: &mut Scratch) -> (Vec<Job>, Job) {
+    let tables = tables(&job, facts);
+    hoist(job, &tables, facts, scratch)
 }

@@ -163,3 +163,36 @@ fn a_read_across_a_reduction_is_copied_first() {
     });
     assert_eq!((launches(&module), gathers(&module)), (2, 0), "{module}");
 }
+
+/// The lanes of all the `tanh` in the module's kernels.
+fn lanes_of_tanh(module: &Module) -> usize {
+    let mut lanes = 0;
+    for kernel in &module.functions[1..] {
+        kernel.body.walk(&mut |op| {
+            lanes += if op.kind.name() == "prims.tanh" { kernel.ty(op.results[0]).lanes() } else { 0 };
+        });
+    }
+    lanes
+}
+
+#[test]
+fn a_long_formula_takes_several_vectors_at_once() {
+    // Long lines, and short ones that a broadcast keeps apart, in numbers that no tile divides.
+    for shape in [[40, 256], [41, 250], [601, 16], [333, 30]] {
+        let module = check_on_cpus(|i| {
+            let (x, bias) = (i.floats(&shape), i.floats(&shape[1..]));
+            vec![(x + bias.broadcast(&x.shape(), &[1])).tanh().exp()]
+        });
+        assert_eq!(lanes_of_tanh(&module), 64, "{module}");
+    }
+}
+
+#[test]
+fn a_narrow_window_is_not_transposed_in_its_own_kernel() {
+    let module = check_on_cpus(|i| {
+        let x = i.halves(&[9, 35, 37]);
+        let tap = |at: i64| x.slice(2, at, x.extent(2) - 2, 1);
+        vec![(tap(0) + tap(1) * tap(2)).permute(&[0, 2, 1])]
+    });
+    assert_eq!(launches(&module), 2, "{module}");
+}

@@ -72,3 +72,40 @@ fn a_window_of_one_dimension_shares_what_it_computes() {
         assert!(launches(&module) <= 2, "{module}");
     }
 }
+
+/// The sum of a window of so many `taps` along the last axis, which is padded with zeros.
+fn padded_window(x: Val, taps: i64) -> Val {
+    let last = x.rank() - 1;
+    let margin = x.slice(last, 0, taps / 2, 1).constant(0.0);
+    let padded = x.builder.cat(&[margin, x, margin], last);
+    let tap = |at: i64| padded.slice(last, at, x.extent(last), 1);
+    (1..taps).fold(tap(0), |sum, at| tap(at).fma(at as f64, sum))
+}
+
+#[test]
+fn taps_that_meet_one_element_share_its_load() {
+    let module = check(|i| vec![padded_window(i.floats(&[3, 512]), 9)]);
+    // A thread's own vector, and the one on each side.
+    assert_eq!(count(&module, "kernel.load("), 3, "{module}");
+}
+
+#[test]
+fn a_tile_is_refitted_to_an_odd_side() {
+    let module = check(|i| {
+        let terms = (1..).zip(taps(i.halves(&[90, 1, 18, 79]), [2, 3], 5));
+        vec![terms.map(|(at, tap)| tap * f64::from(at)).reduce(|sum, term| sum + term).unwrap().tanh()]
+    });
+    // Tiles of four would cover 16 lines for these 14.
+    assert_eq!(count(&module, "kernel.store("), 7, "{module}");
+}
+
+#[test]
+fn a_window_that_is_written_across_has_its_table() {
+    let module = check(|i| {
+        let (x, weights) = (i.halves(&[256, 12, 12, 32]), i.halves(&[32, 25]));
+        let weight = |tap: i64| weights.slice(1, tap, 1, 1).reshape(&[x.extent(3)]);
+        let terms = (0..).zip(taps(x, [1, 2], 5)).map(|(at, tap)| tap * weight(at).broadcast(&tap.shape(), &[3]));
+        vec![terms.reduce(|sum, term| sum + term).unwrap().permute(&[0, 3, 1, 2])]
+    });
+    assert_eq!(launches(&module), 3, "{module}");
+}

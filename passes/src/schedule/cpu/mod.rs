@@ -1,6 +1,7 @@
 //! The CPU's schedulers. A block is a piece of work for one thread, large enough to be worth handing out.
 
 mod borders;
+mod chains;
 mod lanes;
 mod loops;
 mod panels;
@@ -13,6 +14,7 @@ use std::ops::Range;
 
 use primfuse_dialects::{CpuTarget, Target};
 
+pub(super) use self::chains::with_lines_together;
 use self::lanes::{has_rows_in_lanes, lane_axes, vector_lanes};
 use self::panels::Panels;
 use self::pointwise::{lines, tiles};

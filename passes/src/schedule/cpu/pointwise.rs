@@ -2,6 +2,7 @@
 
 use primfuse_dialects::Expr;
 
+use super::chains::vectors_of_a_line;
 use super::lanes::lane_axes;
 use super::loops::{BLOCK_ELEMENTS, deal_rows, line_sweeps, may_move_back, may_repeat_points};
 use super::{borders, prefetch};
@@ -9,10 +10,6 @@ use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
 
-/// Narrower vectors go two at a time.
-const MIN_LINE_LANES: i64 = 16;
-/// With more reads than this, two vectors of each would spill.
-const MAX_DOUBLED_READS: usize = 12;
 /// A square of this side, read and written in `f32`, fits the second-level cache of any CPU.
 const TILE_SIDE: i64 = 128;
 
@@ -20,9 +17,7 @@ const TILE_SIDE: i64 = 128;
 pub(super) fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let (outer, inner) = job.group.axes.split_at(lane_axes(job, facts, lanes).start);
     let length = Expr::product(inner);
-    // Two narrow vectors at a time hide the latency of long formulas.
-    let has_room = facts.hint(&length) >= 8 * lanes && job.group.read_buffers().count() <= MAX_DOUBLED_READS;
-    let lanes = if lanes < MIN_LINE_LANES && has_room { 2 * lanes } else { lanes };
+    let lanes = lanes * vectors_of_a_line(job, facts, &length, lanes);
     let lanes = length.as_const().map_or(lanes, |length| lanes.min((length.max(1) as u64).next_power_of_two() as i64));
     let serial = job.accumulates_in_memory();
     let is_cut = !serial && !facts.at_most(&length, BLOCK_ELEMENTS);

@@ -65,6 +65,11 @@ pub(super) fn cycles(job: &Job, facts: &Facts, gpu: &GpuTarget, mapping: &Mappin
     Estimator::new(job, facts, gpu).cycles(mapping)
 }
 
+/// The cycles that no mapping of `job` can beat.
+pub(super) fn memory_cycles(job: &Job, facts: &Facts, gpu: &GpuTarget) -> f64 {
+    distinct_bytes(job, facts) / MEMORY_BYTES / gpu.multiprocessors as f64
+}
+
 /// The bytes that the accesses touch. Those to one buffer may overlap, but cover no more than their indices span.
 fn distinct_bytes(job: &Job, facts: &Facts) -> f64 {
     let mut buffers: IndexMap<(BufferId, bool), (f64, f64)> = IndexMap::new();
@@ -128,8 +133,7 @@ struct Estimator<'a> {
 impl<'a> Estimator<'a> {
     fn new(job: &'a Job, facts: &'a Facts, gpu: &'a GpuTarget) -> Self {
         let (moves, reads_memory) = (job.group.axes_of_nodes(), job.group.nodes_that_read());
-        let memory_cycles = distinct_bytes(job, facts) / MEMORY_BYTES / gpu.multiprocessors as f64;
-        Self { job, facts, gpu, moves, reads_memory, memory_cycles }
+        Self { job, facts, gpu, moves, reads_memory, memory_cycles: memory_cycles(job, facts, gpu) }
     }
 
     fn cycles(&self, mapping: &Mapping) -> f64 {

@@ -9,9 +9,11 @@ mod pointwise;
 mod rows;
 pub(super) mod tiles;
 mod transposes;
+mod windows;
 
 use primfuse_dialects::{GpuTarget, Target};
 
+pub(super) use self::windows::faster_tile;
 use super::facts::Facts;
 use super::footprint::{MAX_ACCESS_BYTES, loaded_registers, vectorized_share};
 use super::job::Job;

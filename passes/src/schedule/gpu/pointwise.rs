@@ -9,7 +9,7 @@ use super::{BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, MAX_SPAN_BYTES};
 use super::{boxes, ceil_div, is_too_heavy, transposes, useful_lanes, widest_lanes};
 use crate::group::{Access, BufferId, NodeId, Write};
 use crate::schedule::facts::Facts;
-use crate::schedule::footprint::MAX_ACCESS_BYTES;
+use crate::schedule::footprint::{MAX_ACCESS_BYTES, loaded_registers};
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Span, Sweep, below, is_lane};
 
@@ -133,7 +133,7 @@ impl Walk {
         let (axes, mut walks) = (&job.group.axes, Vec::new());
         let planes = (1..axes.len()).filter_map(|first| Expr::product(&axes[first..]).as_const());
         for lanes in (0..=widest_lanes(accesses).ilog2()).map(|bits| 1 << bits) {
-            if lanes > 1 && is_too_heavy(job, facts, &sample(job, lanes)) {
+            if lanes > 1 && is_too_heavy(job, facts, &sample(job, lanes)) && !lanes_share_loads(job, facts, lanes) {
                 break;
             }
             walks.push(Self { lanes, steps: 1, period: BLOCK });
@@ -183,6 +183,16 @@ fn lanes_of_atomics(job: &Job, gpu: &GpuTarget) -> i64 {
             && !write.inputs().iter().filter(|&&input| input != write.value).any(varies)
     };
     if gpu.sm >= 90 && job.group.writes.iter().all(is_one_vector) { LANES } else { 1 }
+}
+
+/// Whether so many `lanes` load little more than one does, as those of a wide window do.
+fn lanes_share_loads(job: &Job, facts: &Facts, lanes: i64) -> bool {
+    const MAX_NODES: i64 = 3072;
+    const MAX_LOADED_REGISTERS: i64 = 192;
+    let accesses = job.group.accesses(&|size| facts.hint(size));
+    let registers = |lanes| loaded_registers(&accesses, &sample(job, lanes));
+    job.group.nodes.len() as i64 * lanes <= MAX_NODES
+        && registers(lanes) <= MAX_LOADED_REGISTERS.min(registers(1) * 3 / 2)
 }
 
 fn most_steps(job: &Job) -> i64 {
