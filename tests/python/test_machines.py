@@ -36,6 +36,13 @@ def test_compiling_for_an_older_gpu(place, gpu, dtype, monkeypatch):
     check(place, fn, *arguments(dtype, "cpu"))
 
 
+@pytest.mark.parametrize("place", PLACES[1:], ids=lambda place: place.name)
+def test_a_nan_survives_rounding_in_integers(place, monkeypatch):
+    monkeypatch.setenv("PRIMFUSE_GPU", "sm_75")
+    x = torch.tensor([torch.inf, torch.nan, 1.5], dtype=torch.bfloat16).repeat(41)
+    check(place, lambda x: x * 3 - x, x, exact=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("gpu", ["sm_75", "sm_80"])
 def test_saving_for_an_older_gpu(saved, tmp_path, gpu, dtype, monkeypatch):

@@ -32,7 +32,7 @@ struct Operand<'b> {
     clamp: Option<Clamp<'b>>,
     /// Whether a mask, a select or a bound makes some of them zero. This is a guess, for speed alone.
     is_often_zero: bool,
-    /// Whether a NaN among them has no bits beyond those of a `bf16`, so that rounding cannot carry into its exponent.
+    /// Whether on a CPU a NaN among them has no bits beyond those of a `bf16`, so that rounding leaves it a NaN.
     has_short_nans: bool,
 }
 
@@ -207,7 +207,7 @@ impl<'b> Legalizer<'b> {
             (from, to) if from.is_float8() => self.convert(float8::widen(x.val, self.converts_float8).into(), to),
             (DType::F32, to) if to.is_float8() => float8::narrow(x, to, self.converts_float8),
             (_, to) if to.is_float8() => self.convert(self.convert(x, DType::F32).into(), to),
-            (DType::F32, DType::BF16) if !self.converts_bf16 => arithmetic::round_to_bf16(x.val, x.has_short_nans),
+            (DType::F32, DType::BF16) if !self.on_gpu => arithmetic::round_to_bf16(x.val, x.has_short_nans),
             _ => arithmetic::convert(x.val, dtype, self.converts_bf16),
         }
     }
@@ -246,7 +246,8 @@ fn keeps_zeros(op: ScalarOp, operands: &[Operand]) -> bool {
     }
 }
 
-/// Whether `op` gives only NaNs that fit a `bf16`. Arithmetic gives the machine's default NaN, or an operand's.
+/// Whether `op` gives only NaNs that fit a `bf16`, on a CPU. Arithmetic there gives an operand's NaN, or one with no payload.
+/// A GPU's sets every bit.
 fn keeps_nans_short(op: ScalarOp, operands: &[Operand]) -> bool {
     use ScalarOp::*;
     let are_short = |operands: &[Operand]| operands.iter().all(|operand| operand.has_short_nans);
