@@ -4,7 +4,7 @@
 //! 2. `split` cuts rows into chunks where whole ones would leave the machine idle. A group becomes several.
 //!    Before that, `jam` joins the rows of a product into register tiles, `sliding` the terms of windowed sums, and
 //!    `neighbours` the points of other groups. `short_rows` writes out the shortest reductions, and `phases`
-//!    the formulas that take turns along a row.
+//!    the formulas that take turns along a row. On a CPU, short lines of a long formula go together too.
 //!    Work that runs across a group's direction in memory, or that many points share, may get a kernel of its own.
 //! 3. A scheduler (`gpu`, `cpu` or `nests`) chooses a [`Mapping`](mapping::Mapping). It also says where the first two pay.
 //! 4. `emit` writes the code, for every mapping of either machine.

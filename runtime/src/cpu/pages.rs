@@ -9,7 +9,7 @@ const HUGE_PAGE_BYTES: u64 = 2 << 20;
 /// From this size on glibc maps each allocation anew. It reuses smaller ones, whose pages are then already there.
 const MIN_BYTES: u64 = 32 << 20;
 
-/// Asks for huge pages behind so many `bytes` at `address`, all of which are about to be written.
+/// Asks for huge pages behind so many `bytes` at `address`, which a kernel is about to write.
 pub(crate) fn prefer_huge_pages(address: u64, bytes: u64) {
     #[cfg(target_os = "linux")]
     if let Some(pages) = huge_pages_within(address, bytes) {

@@ -156,7 +156,7 @@ impl<'a, H: Host> Frame<'a, H> {
         let geometry = self.geometry(buffer);
         let (tensor, address) = self.host.allocate(&geometry)?;
         if geometry.device == Device::Cpu {
-            prefer_huge_pages(address, (geometry.numel() as u64).saturating_mul(geometry.dtype.size() as u64));
+            prefer_huge_pages(address, (geometry.span() as u64).saturating_mul(geometry.dtype.size() as u64));
         }
         self.addresses[slot] = address;
         self.check_reach(slot, buffer, &tensor)?;

@@ -48,9 +48,9 @@ pub(in crate::schedule) fn with_lines_together(job: &Job, facts: &Facts) -> Opti
     let along = lane_axes(job, facts, lanes);
     let lines = vectors_wanted(job) / vectors_of_a_line(job, facts, &Expr::product(&group.axes[along.clone()]), lanes);
     let (axis, mut sides) = (along.start.checked_sub(1).filter(|_| lines > 1)?, vec![1; group.axes.len()]);
-    let extent = &group.axes[axis];
-    sides[axis] = extent.as_const().map_or(lines, |extent| even_side(extent, lines));
-    (sides[axis] > 1 && facts.at_least(extent, sides[axis])).then(|| Job::new(tiled(group, &sides, facts)))
+    // A symbolic extent would need a guard, and so another variant.
+    sides[axis] = even_side(group.axes[axis].as_const()?, lines);
+    (sides[axis] > 1).then(|| Job::new(tiled(group, &sides, facts)))
 }
 
 /// A power of two. A formula that has chains side by side, as a tile of neighbours does, needs fewer.
