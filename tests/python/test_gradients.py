@@ -181,3 +181,16 @@ def test_results_and_gradients_keep_eagers_layout(compile, device, name):
     x = channels_last(2, 4, 3, 5, device=device).requires_grad_()
     result = compile(LAYOUT_KEEPERS[name])(x)
     return result, torch.autograd.grad(result, x, torch.ones_like(result))
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@scenario
+def test_an_expanded_operand_of_16_bits_has_no_say_in_the_layout(compile, device, dtype, dynamic):
+    def fn(x, plane):
+        spread = plane.expand_as(x)
+        return (x * x).sum(1), spread - x, spread < x, torch.maximum(spread, x)
+
+    x = (channels_last(2, 4, 3, 5, device=device) * 4).round().to(dtype).requires_grad_()
+    results = compile(fn, dynamic=dynamic)(x, torch.ones(2, 1, 3, 5, dtype=dtype, device=device))
+    return results, torch.autograd.grad(results[0], x, torch.ones_like(results[0]))

@@ -70,11 +70,18 @@ _ALWAYS_ROW_MAJOR = f"""
     {_gradients("_fused_rms_norm glu huber_loss mse_loss native_layer_norm nll_loss nll_loss2d smooth_l1_loss")}
 """
 
+# Tracing widens the 16-bit operands of these first, which fills in an expanded one and gives it a say in the layout.
+_WIDENING = f"""
+    add.Tensor sub.Tensor mul.Tensor div.Tensor true_divide.Tensor remainder.Tensor fmod.Tensor pow.Tensor_Tensor
+    eq.Tensor ne.Tensor lt.Tensor le.Tensor gt.Tensor ge.Tensor maximum minimum fmax fmin clamp_min.Tensor
+    clamp_max.Tensor atan2 hypot igamma igammac {_gradients("gelu sigmoid silu tanh")}
+"""
+
 _POINTWISE_IN_NAME_ONLY = ("masked_fill_", "mvlgamma_")
 
 # Each rule, its ops, and the one kind of device that it holds for, if it does not hold for all.
 _RULES: list[tuple[_Rule, str, str | None]] = [
-    (_as_eager, _ELEMENTWISE, None),
+    (_as_eager, f"{_ELEMENTWISE} {_WIDENING}", None),
     (_as_eager, "log_sigmoid_forward", "cpu"),
     (_as_rolled, "roll", "cpu"),
     (_row_major, _ALWAYS_ROW_MAJOR, None),
@@ -93,7 +100,21 @@ def _rules() -> dict[Any, tuple[_Rule, str | None]]:
 
 def corrections() -> dict[Any, Callable[..., Any]]:
     """For each op with a rule, a function from its fake result and its arguments to a result laid out as eager's."""
-    return {op: functools.partial(_laid_out, op, _empty_nested) for op in _rules()}
+    always = {op: functools.partial(_laid_out, op, _empty_nested) for op in _rules()}
+    return always | {op: _if_widened(always[op]) for op in map(aten_overload, _WIDENING.split())}
+
+
+def _if_widened(correct: Callable[..., Any]) -> Callable[..., Any]:
+    """`correct`, for the few calls that have an expanded operand of 16 bits."""
+
+    def is_widened(x: Any) -> bool:
+        is_half = isinstance(x, torch.Tensor) and x.dtype in (torch.float16, torch.bfloat16)
+        return is_half and x.layout == torch.strided and 0 in map(hint_of, x.stride())
+
+    def correct_some(result: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return correct(result, *args, **kwargs) if any(map(is_widened, args)) else result
+
+    return correct_some
 
 
 def would_lose_layout(op: Any, target: torch.Tensor) -> bool:
