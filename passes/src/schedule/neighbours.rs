@@ -6,6 +6,7 @@
 //! two phases of an upsampling, whose weights turn into constants.
 //!
 //! The tile grows one axis at a time, for as long as a point gets cheaper and memory is not what it waits for.
+//! On a GPU, [`faster_tile`] may then replace it by one next to it.
 
 use std::collections::BTreeSet;
 
@@ -17,6 +18,8 @@ use super::gpu::{faster_tile, is_clearly_faster};
 use super::job::Job;
 use crate::group::{Access, BufferId, Copier, Group, Kind, Node, fold_constants};
 
+/// The reads of one tensor that make a window.
+const MIN_TAPS: usize = 3;
 /// An axis this short goes into the tile whole, even the one that lanes would run along.
 const MAX_WHOLE_AXIS: i64 = 4;
 const MAX_POINTS: i64 = 16;
@@ -142,10 +145,15 @@ fn narrow_columns(job: &Job, facts: &Facts) -> Option<Vec<i64>> {
     is_narrow.then(|| [vec![1; last], vec![side]].concat())
 }
 
+/// One of the `reads` of the tensor that has the most, if those make a window.
+pub(super) fn widest_window(reads: &[Access]) -> Option<&Access> {
+    let taps = |read: &&Access| reads.iter().filter(|other| other.buffer == read.buffer).count();
+    reads.iter().max_by_key(taps).filter(|read| taps(read) >= MIN_TAPS)
+}
+
 /// Whether the reads of a window of one dimension each lead to a costly op.
 fn has_costly_taps(group: &Group) -> bool {
     const COSTLY: u32 = 8;
-    const MIN_TAPS: usize = 3;
     const MAX_SPAN: i64 = 32;
     let reads = group.nodes.iter().filter_map(|node| match &node.kind {
         Kind::Read { buffer, index, .. } => Some((buffer, index)),

@@ -7,11 +7,9 @@ use primfuse_dialects::{DType, Expr, Scalar, ScalarOp};
 
 use super::facts::Facts;
 use super::job::Job;
-use super::neighbours::{MAX_NODES, POINTS_TO_FILL, even_side, instructions, tiled};
+use super::neighbours::{MAX_NODES, POINTS_TO_FILL, even_side, instructions, tiled, widest_window};
 use crate::group::{Access, Copier, Group, Kind, NodeId, fold_constants};
 
-/// The reads of one tensor that make a window.
-const MIN_TAPS: usize = 3;
 /// The sums that a point may have. Each takes a register, and a GPU's thread has room for more where its lanes share them.
 const MAX_SUMS: i64 = 27;
 const MAX_SHARED_SUMS: i64 = 49;
@@ -27,8 +25,7 @@ pub(super) fn with_terms_together(job: &Job, facts: &Facts) -> Option<Job> {
     (is_plain && job.remaining.is_none() && points >= POINTS_TO_FILL * facts.multiprocessors()).then_some(())?;
     let follows_rows = |access: &Access| !access.is_write && !access.strides[group.parallel..].contains(&0);
     let reads = Vec::from_iter(group.accesses(&|size| facts.hint(size)).into_iter().filter(follows_rows));
-    let taps = |read: &&Access| reads.iter().filter(|other| other.buffer == read.buffer).count();
-    let window = reads.iter().max_by_key(taps).filter(|window| taps(window) >= MIN_TAPS)?;
+    let window = widest_window(&reads)?;
 
     // Rows that only shift the window are taps too.
     let (mut sides, mut sums) = (vec![1; group.parallel], job.state_size());

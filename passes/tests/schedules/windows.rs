@@ -50,14 +50,17 @@ fn the_term_that_a_last_point_repeats_is_dropped() {
     assert!(count(&module, "prims.select") > 0, "{module}");
 }
 
+/// A depthwise convolution of a channels-last image, with a square window of this `side`.
+fn depthwise<'b>(i: &Inputs<'b>, shape: [i64; 4], side: i64) -> Val<'b> {
+    let (x, weights) = (i.halves(&shape), i.halves(&[shape[3], side * side]));
+    let weight = |tap: i64| weights.slice(1, tap, 1, 1).reshape(&[x.extent(3)]);
+    let terms = (0..).zip(taps(x, [1, 2], side)).map(|(at, tap)| tap * weight(at).broadcast(&tap.shape(), &[3]));
+    terms.reduce(|sum, term| sum + term).unwrap()
+}
+
 #[test]
 fn weights_that_lie_across_the_lanes_come_from_a_table() {
-    let module = check(|i| {
-        let (x, weights) = (i.halves(&[64, 18, 18, 32]), i.halves(&[32, 9]));
-        let weight = |tap: i64| weights.slice(1, tap, 1, 1).reshape(&[x.extent(3)]);
-        let terms = (0..).zip(taps(x, [1, 2], 3)).map(|(at, tap)| tap * weight(at).broadcast(&tap.shape(), &[3]));
-        vec![terms.reduce(|sum, term| sum + term).unwrap().to(DType::BF16)]
-    });
+    let module = check(|i| vec![depthwise(i, [64, 18, 18, 32], 3).to(DType::BF16)]);
     assert_eq!(launches(&module), 2, "{module}");
 }
 
@@ -101,11 +104,6 @@ fn a_tile_is_refitted_to_an_odd_side() {
 
 #[test]
 fn a_window_that_is_written_across_has_its_table() {
-    let module = check(|i| {
-        let (x, weights) = (i.halves(&[256, 12, 12, 32]), i.halves(&[32, 25]));
-        let weight = |tap: i64| weights.slice(1, tap, 1, 1).reshape(&[x.extent(3)]);
-        let terms = (0..).zip(taps(x, [1, 2], 5)).map(|(at, tap)| tap * weight(at).broadcast(&tap.shape(), &[3]));
-        vec![terms.reduce(|sum, term| sum + term).unwrap().permute(&[0, 3, 1, 2])]
-    });
+    let module = check(|i| vec![depthwise(i, [256, 12, 12, 32], 5).permute(&[0, 3, 1, 2])]);
     assert_eq!(launches(&module), 3, "{module}");
 }

@@ -6,12 +6,10 @@
 use primfuse_dialects::Target;
 
 use super::{estimate, pointwise};
-use crate::group::Access;
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
-use crate::schedule::neighbours::{MAX_NODES, even_side, tiled};
+use crate::schedule::neighbours::{MAX_NODES, even_side, tiled, widest_window};
 
-const MIN_TAPS: usize = 3;
 /// Less than this beyond its memory's time does not repay the longer compilation. It is about 10 µs.
 const MIN_EXCESS_CYCLES: f64 = 16e3;
 const CLEARLY: f64 = 0.95;
@@ -53,8 +51,7 @@ pub(in crate::schedule) fn faster_tile(
 /// The axes of constant extent along which a step or two lead from one tap of a window to another.
 fn window_axes(job: &Job, facts: &Facts) -> Vec<(usize, i64)> {
     let reads = Vec::from_iter(job.main_accesses(facts).into_iter().filter(|access| !access.is_write));
-    let taps = |read: &&Access| reads.iter().filter(|other| other.buffer == read.buffer).count();
-    let Some(first) = reads.iter().max_by_key(taps).filter(|read| taps(read) >= MIN_TAPS) else { return Vec::new() };
+    let Some(first) = widest_window(&reads) else { return Vec::new() };
     let own = reads.iter().filter(|read| read.buffer == first.buffer);
     let distances = Vec::from_iter(own.filter_map(|read| (&read.index - &first.index).as_const()).map(i64::abs));
     let slides = |&axis: &usize| {
