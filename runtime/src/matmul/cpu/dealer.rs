@@ -51,6 +51,11 @@ impl Dealer {
         self.workers as usize
     }
 
+    /// About how many columns a thread computes of the same rows.
+    pub fn columns_a_thread(&self) -> usize {
+        self.tile[1].min(self.sides[1]) as usize
+    }
+
     /// What one thread is to compute. All the threads' parts cover the result once.
     pub fn parts(&self) -> impl Iterator<Item = Part> {
         let runs = iter::from_fn(|| {

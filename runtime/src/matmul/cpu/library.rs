@@ -6,7 +6,7 @@ use super::Tile;
 
 /// A [`Multiplier`](super::Multiplier).
 pub(super) unsafe fn multiply<T: Float>(tiles: &mut dyn Iterator<Item = Tile<T>>) {
-    for Tile { left: b, right: a, result, pitch, bias, sides: [rows, columns, depth] } in tiles {
+    for Tile { left: b, right: a, result, pitch, bias, sides: [rows, columns, depth], .. } in tiles {
         let (one, conjugates) = (T::from(1.0), false);
         // SAFETY: the caller vouches for the memory, and the function suits this CPU. Its matrices are column-major, so it
         // computes the transpose: right' times left'.

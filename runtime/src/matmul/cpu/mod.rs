@@ -52,6 +52,7 @@ unsafe fn in_tiles<T>(host: &mut impl Host, matmul: &Matmul, multiplier: Multipl
             right: own_right.at(0, left as usize),
             result: (matmul.result as *mut T).wrapping_add(((member * rows + top) * columns + left) as usize),
             pitch: columns as usize,
+            columns_a_thread: dealer.columns_a_thread(),
             bias: matmul.bias.map(|bias| (bias as *const T).wrapping_add(left as usize)),
             sides: [own_rows.end - top, own_columns.end - left, depth].map(|side| side as usize),
         }
@@ -69,6 +70,8 @@ struct Tile<T> {
     result: *mut T,
     /// Between the rows of the result.
     pitch: usize,
+    /// About how many its thread computes of these rows, in this tile and later ones.
+    columns_a_thread: usize,
     /// One element for each column.
     bias: Option<*const T>,
     /// Its rows, columns and terms. None is zero.

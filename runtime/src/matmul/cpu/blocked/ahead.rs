@@ -1,47 +1,49 @@
 //! Fetching a part of a factor into the cache, a little at a time.
 
+use std::hint::select_unpredictable;
+use std::ptr;
+
 use super::vectors::{LINE, prefetch};
 use crate::matmul::cpu::Matrix;
+
+const LINE_BYTES: usize = LINE * size_of::<f32>();
 
 /// The cache lines that are still to be asked for. They lie in runs of equal length.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Ahead {
-    next: *const f32,
-    left_in_run: usize,
-    run_lines: usize,
-    /// From the end of a run to the start of the next.
-    gap: isize,
-    runs: usize,
-    lines_a_turn: usize,
+    next: usize,
+    run_end: usize,
+    /// In bytes: between the starts of two runs, and from the end of one to the start of the next.
+    stride: usize,
+    gap: usize,
+    /// How many are left.
+    pub lines: usize,
 }
 
 impl Ahead {
-    /// For so many rows and columns of `matrix`, in so many `turns`.
-    pub fn of(matrix: Matrix<f32>, [rows, columns]: [usize; 2], turns: usize) -> Self {
+    /// For so many rows and columns of `matrix`.
+    pub fn of(matrix: Matrix<f32>, [rows, columns]: [usize; 2]) -> Self {
         let (length, runs, stride) = match matrix.strides {
-            [stride, 1] => (columns, rows, stride),
-            [1, stride] => (rows, columns, stride),
+            [stride, 1] => (columns, rows, stride as usize * size_of::<f32>()),
+            [1, stride] => (rows, columns, stride as usize * size_of::<f32>()),
             _ => return Self::default(),
         };
-        let is_aligned = matrix.first.addr().is_multiple_of(4 * LINE) && stride % LINE as isize == 0;
-        let run_lines = length.div_ceil(LINE) + usize::from(!is_aligned);
-        let (gap, lines_a_turn) = (stride - (run_lines * LINE) as isize, (run_lines * runs).div_ceil(turns.max(1)));
-        Self { next: matrix.first, left_in_run: run_lines, run_lines, gap, runs, lines_a_turn }
+        let next = matrix.first.addr();
+        let run_lines = length.div_ceil(LINE) + usize::from(!(next | stride).is_multiple_of(LINE_BYTES));
+        let run_bytes = run_lines * LINE_BYTES;
+        Self { next, run_end: next + run_bytes, stride, gap: stride.wrapping_sub(run_bytes), lines: run_lines * runs }
     }
 
+    /// Asks for the next `lines`, and leaves it to the caller to count them. The end of a run takes no branch, since
+    /// that would often be mispredicted.
     #[inline(always)]
-    pub fn take_turn(&mut self) {
-        for _ in 0..self.lines_a_turn {
-            prefetch::<false>(self.next);
-            (self.next, self.left_in_run) = (self.next.wrapping_add(LINE), self.left_in_run - 1);
-            if self.left_in_run == 0 {
-                (self.next, self.left_in_run) = (self.next.wrapping_offset(self.gap), self.run_lines);
-                self.runs -= 1;
-                if self.runs == 0 {
-                    self.lines_a_turn = 0;
-                    return;
-                }
-            }
+    pub fn fetch(&mut self, lines: usize) {
+        for _ in 0..lines {
+            prefetch::<false>(ptr::without_provenance(self.next));
+            self.next = self.next.wrapping_add(LINE_BYTES);
+            let ends_run = self.next == self.run_end;
+            self.next = self.next.wrapping_add(select_unpredictable(ends_run, self.gap, 0));
+            self.run_end = self.run_end.wrapping_add(select_unpredictable(ends_run, self.stride, 0));
         }
     }
 }

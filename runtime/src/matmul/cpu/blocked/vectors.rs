@@ -47,9 +47,9 @@ macro_rules! vector {
 vector!(__m256, 8, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_add_ps, _mm256_fmadd_ps);
 vector!(__m512, 16, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_add_ps, _mm512_fmadd_ps);
 
-/// Writes the transpose of a square of 8 by 8, whose lines are so many elements apart on each side.
+/// Writes the transpose of a square of 8 by 8, whose lines are `from_pitch` apart. `to` gives the place of each new line.
 #[inline(always)]
-pub(super) unsafe fn transpose(from: *const f32, from_pitch: isize, to: *mut f32, to_pitch: usize) {
+pub(super) unsafe fn transpose(from: *const f32, from_pitch: isize, to: impl Fn(usize) -> *mut f32) {
     for half in [0, 4] {
         // SAFETY: the caller vouches for both squares, and for AVX.
         unsafe {
@@ -64,8 +64,8 @@ pub(super) unsafe fn transpose(from: *const f32, from_pitch: isize, to: *mut f32
                 [_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d)],
             ];
             for (at, [front, back]) in [half, half + 2].into_iter().zip(pairs) {
-                _mm256_shuffle_ps::<0x44>(front, back).store(to.add(at * to_pitch));
-                _mm256_shuffle_ps::<0xee>(front, back).store(to.add((at + 1) * to_pitch));
+                _mm256_shuffle_ps::<0x44>(front, back).store(to(at));
+                _mm256_shuffle_ps::<0xee>(front, back).store(to(at + 1));
             }
         }
     }
@@ -82,4 +82,13 @@ pub(super) fn prefetch<const IS_URGENT: bool>(address: *const f32) {
             _mm_prefetch::<_MM_HINT_T1>(address.cast())
         }
     }
+}
+
+/// `pointer`, of which the compiler then knows nothing. A loop that steps it stays as short as it is written.
+#[inline(always)]
+pub(super) fn opaque(pointer: *const f32) -> *const f32 {
+    let mut address = pointer.addr();
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags)) };
+    pointer.with_addr(address)
 }
