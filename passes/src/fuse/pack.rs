@@ -35,31 +35,32 @@ struct Candidate {
 
 pub(super) fn order_and_pack(graph: &Graph, targets: &Targets) -> Vec<Action> {
     let candidates = candidates(graph);
+    let due = due_units(graph);
+    let segment = |unit: UnitId| graph.units[due[unit]].segment;
     let mut waiting: Vec<usize> = graph.units.iter().map(|unit| unit.predecessors.len()).collect();
     let is_ready = |&unit: &UnitId| waiting[unit] == 0 && !matches!(graph.units[unit].work, Work::Merged(_));
-    let mut ready: BTreeSet<UnitId> = (0..waiting.len()).filter(is_ready).collect();
+    let mut ready: BTreeSet<_> = (0..waiting.len()).filter(is_ready).map(|unit| (due[unit], unit)).collect();
     let mut actions = Vec::new();
     // A group with nothing left to do passes at once, so that it keeps no others from sharing a launch.
     let is_empty = |unit: &UnitId| graph.group(*unit).is_some() && candidates[*unit].is_none();
-    let mut empty: Vec<UnitId> = ready.iter().copied().filter(is_empty).collect();
-    while let Some(first) = empty.pop().or(ready.first().copied()) {
+    let mut empty: Vec<UnitId> = ready.iter().map(|&(_, unit)| unit).filter(is_empty).collect();
+    while let Some(first) = empty.pop().or(ready.first().map(|&(_, unit)| unit)) {
         let mut done = vec![first];
         if let Some(leader) = &candidates[first] {
             // Taking groups from beyond the next opaque op keeps their results alive for longer.
             let is_first = |unit: UnitId| graph.units[unit].predecessors.is_empty();
+            let is_early = |unit: UnitId| segment(unit) > segment(first);
             let is_worth_it = matches!(targets.of(leader.device), Target::Gpu(_)) && is_first(first);
             let mut room = if is_worth_it { MAX_EARLY_BYTES } else { -1 };
-            let nearby = ready.iter().take_while(|&&unit| {
-                let is_early = graph.units[unit].segment > graph.units[first].segment;
-                let own = candidates[unit].as_ref().filter(|_| is_early && is_first(unit));
+            let nearby = ready.iter().map(|&(_, unit)| unit).take_while(|&unit| {
+                let own = candidates[unit].as_ref().filter(|_| is_early(unit) && is_first(unit));
                 room = room.saturating_sub(own.map_or(0, |own| written_bytes(graph, &own.group)));
-                !is_early || room >= 0
+                !is_early(unit) || room >= 0
             });
-            let nearby =
-                nearby.filter(|&&unit| is_first(unit) || graph.units[unit].segment <= graph.units[first].segment);
+            let nearby = nearby.filter(|&unit| is_first(unit) || !is_early(unit));
             let mut members: IndexMap<usize, Vec<&Candidate>> = IndexMap::new();
             done.clear();
-            for (unit, other) in nearby.filter_map(|&unit| Some((unit, candidates[unit].as_ref()?))) {
+            for (unit, other) in nearby.filter_map(|unit| Some((unit, candidates[unit].as_ref()?))) {
                 let both = |test: fn(&Group) -> bool| test(&leader.group) && test(&other.group);
                 let are_alike = both(|group| !group.is_reduction())
                     || both(Group::is_nest)
@@ -75,17 +76,34 @@ pub(super) fn order_and_pack(graph: &Graph, targets: &Targets) -> Vec<Action> {
             actions.push(Action::Single(first));
         }
         for unit in done {
-            ready.remove(&unit);
+            ready.remove(&(due[unit], unit));
             for &next in &graph.units[unit].successors {
                 waiting[next] -= 1;
                 if waiting[next] == 0 {
-                    ready.insert(next);
+                    ready.insert((due[next], next));
                     empty.extend(Some(next).filter(is_empty));
                 }
             }
         }
     }
     actions
+}
+
+/// For each unit, the earliest in the program among itself and those that wait for it.
+///
+/// A merged group has the number of its latest part. By that alone, all other ready work would go before it.
+fn due_units(graph: &Graph) -> Vec<UnitId> {
+    let mut due = vec![None; graph.units.len()];
+    for unit in 0..due.len() {
+        let mut pending = vec![unit];
+        while let Some(needed) = pending.pop() {
+            if due[needed].is_none() {
+                due[needed] = Some(unit);
+                pending.extend(&graph.units[needed].predecessors);
+            }
+        }
+    }
+    due.into_iter().flatten().collect()
 }
 
 fn written_bytes(graph: &Graph, group: &Group) -> i64 {
