@@ -1,5 +1,7 @@
 """The runtime runs large products itself, as PyTorch would have, and small temporaries share one allocation."""
 
+import os
+import random
 import threading
 
 import pytest
@@ -11,6 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import primfuse
 from harness import Place, check
 from primfuse._options import Settings
+
+SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "0..12").split("..")))
 
 
 @pytest.fixture
@@ -70,6 +74,33 @@ def test_a_convolution_of_one_tap_is_a_product(images, sides, stride, has_bias, 
         return getattr(F, f"conv{len(sides)}d")(*args, stride=stride).tanh()
 
     check(Place("cpu", "cpu"), fn, *(x.requires_grad_() for x in args), ignored={"aten.mm", "aten.bmm"})
+
+
+def random_convolution(seed):
+    """Images, weights and settings that suit products of patches. Each tensor has a layout of its own."""
+    choose = random.Random(seed).choice
+    rank = choose([1, 2, 2, 2, 3])
+    taps = [choose([[2, 3, 7], [1, 2, 3, 4], [1, 2, 3]][rank - 1]) for _ in range(rank)]
+    taps[-1] = max(taps[-1], 2)
+    stride = [choose([1, 1, 2, 3]) for _ in taps]
+    dilation = [choose([1, 2]) if step == 1 else 1 for step in stride]
+    padding = [choose([0, 1, 2][: side + 1]) for side in taps]
+    sides = [(side - 1) * apart + choose([1, 3, 4, 5]) for side, apart in zip(taps, dilation, strict=True)]
+    channels, outputs = choose([32, 37]), 640
+    shapes = (choose([1, 2]), channels, *sides), (outputs, channels, *taps)
+    args = [choose([x, x.movedim(1, -1).contiguous().movedim(-1, 1)]) for x in map(torch.randn, shapes)]
+    return [*args, *[torch.randn(outputs)] * choose([0, 1])], {"stride": stride, "padding": padding, "dilation": dilation}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_convolution_of_a_small_batch_is_a_product_of_patches(seed, monkeypatch):
+    monkeypatch.setattr(Settings, "multiplies_on_cpu", True)
+    args, settings = random_convolution(seed)
+
+    def fn(*args):
+        return getattr(F, f"conv{args[0].ndim - 2}d")(*args, **settings)
+
+    check(Place("cpu", "cpu"), fn, *(x.requires_grad_() for x in args), ignored={"aten.mm"})
 
 
 @pytest.mark.cuda

@@ -3,11 +3,12 @@
 //!
 //! There eager rounds the convolution and then adds the bias in a pass of its own, which can join the next kernel. The
 //! CPU's library adds it to sums that it still holds, at no cost and with one rounding, so those calls stay whole,
-//! unless they are plain products: see [`SingleTap`]. A saved program has no library, and goes to [`patches`].
+//! unless they are plain products: see [`SingleTap`] and [`PatchProduct`]. A saved program has no library, and goes to [`patches`].
 
 use primfuse_dialects::{Attr, Call, Type};
 
 use super::depthwise::Depthwise;
+use super::patch_products::PatchProduct;
 use super::patches;
 use super::prelude::*;
 use super::single_taps::SingleTap;
@@ -62,6 +63,9 @@ fn convolution<'b>(x: Tensor<'b>, weight: Tensor<'b>, bias: Option<Val<'b>>, win
     if let Some(single_tap) = SingleTap::new(x, weight, window) {
         return single_tap.forward(bias);
     }
+    if let Some(product) = PatchProduct::new(x, weight, window).filter(PatchProduct::has_few_pixels) {
+        return product.forward(bias);
+    }
     check_runs_in_cudnn(&[x, weight])?;
     let bias = bias.ok_or_else(left_to_library)?;
     // PyTorch has a kernel of its own for the remaining ones, which adds the bias before it rounds.
@@ -104,6 +108,15 @@ fn convolution_backward<'b>(
         return Ok([
             if of_input { single_tap.input_gradient(grad, &x.shape())? } else { Output::Absent },
             if of_weight { single_tap.weight_gradient(grad)? } else { Output::Absent },
+            if of_bias { Output::Fresh(bias_gradient(grad.read())) } else { Output::Absent },
+        ]);
+    }
+    if let (Some(product), &[of_input, of_weight, of_bias]) =
+        (PatchProduct::new(x, weight, window).filter(|own| own.gives(grad)), &mask[..])
+    {
+        return Ok([
+            if of_input { product.input_gradient(grad)? } else { Output::Absent },
+            if of_weight { product.weight_gradient(grad)? } else { Output::Absent },
             if of_bias { Output::Fresh(bias_gradient(grad.read())) } else { Output::Absent },
         ]);
     }

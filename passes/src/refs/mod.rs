@@ -34,6 +34,7 @@ mod movement;
 mod normalization;
 mod order;
 pub(crate) mod panels;
+mod patch_products;
 mod patches;
 mod pivots;
 mod pooling;

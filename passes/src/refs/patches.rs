@@ -59,7 +59,7 @@ pub(super) fn convolve<'b>(
 }
 
 impl Slide {
-    fn new(x: Tensor, weight: Tensor, window: &Window, dim: usize) -> Result<Self> {
+    pub fn new(x: Tensor, weight: Tensor, window: &Window, dim: usize) -> Result<Self> {
         let (builder, inputs) = (x.builder(), &x.shape()[dim]);
         let setting = |list: &[Expr]| {
             let own = if list.len() == 1 { list.first() } else { list.get(dim - 2) };
@@ -77,17 +77,23 @@ impl Slide {
         ensure!(builder.at_most(&Expr::ONE, &outputs), "the input is smaller than the window");
         Ok(Self { taps, stride, padding, dilation, outputs })
     }
+
+    /// The images `x` with a window for each output, whose taps lie along new last dimensions.
+    pub fn windows<'b>(slides: &[Self], x: Val<'b>) -> Val<'b> {
+        (2..).zip(slides).fold(x, |x, (dim, slide)| {
+            let sliding =
+                Some(Sliding { stride: slide.stride.into(), padding: slide.padding, dilation: slide.dilation });
+            let windows =
+                Windows { inputs: x.extent(dim), outputs: slide.outputs.clone(), taps: slide.taps.into(), sliding };
+            windows.taps_of(x, dim, Scalar::Int(0))
+        })
+    }
 }
 
 /// `matrices` has, for each group, a row for each output channel.
 fn gather<'b>(x: Tensor<'b>, matrices: Tensor<'b>, slides: &[Slide]) -> Result<Val<'b>> {
     let (rank, images) = (x.rank(), x.shape()[0].clone());
-    let windows = (2..).zip(slides).fold(x.read(), |x, (dim, slide)| {
-        let sliding = Some(Sliding { stride: slide.stride.into(), padding: slide.padding, dilation: slide.dilation });
-        let windows =
-            Windows { inputs: x.extent(dim), outputs: slide.outputs.clone(), taps: slide.taps.into(), sliding };
-        windows.taps_of(x, dim, Scalar::Int(0))
-    });
+    let windows = Slide::windows(slides, x.read());
     let order: Vec<usize> = [1].into_iter().chain(rank..windows.rank()).chain([0]).chain(2..rank).collect();
     let columns: Vec<Expr> = [images].into_iter().chain(slides.iter().map(|slide| slide.outputs.clone())).collect();
     let [groups, rows, depth] = [0, 1, 2].map(|dim| matrices.shape()[dim].clone());

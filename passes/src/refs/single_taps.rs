@@ -52,12 +52,7 @@ impl<'b> SingleTap<'b> {
     }
 
     pub fn forward(&self, bias: Option<Val<'b>>) -> Result<Output<'b>> {
-        let sums = self.mix(self.weights, self.images)?;
-        let Some(bias) = bias else { return Ok(as_result(sums, 0)) };
-        let fits =
-            (bias.dtype(), bias.device()) == (DType::F32, Device::Cpu) && bias.shape() == self.weights.shape()[..1];
-        sums.context.leave_to_eager_if(!fits, "eager refuses this bias")?;
-        Ok(Output::Fresh(sums.read() + bias.broadcast(&sums.shape(), &[1])))
+        with_bias(self.mix(self.weights, self.images)?, bias)
     }
 
     /// Of an input of this `shape`.
@@ -75,7 +70,8 @@ impl<'b> SingleTap<'b> {
     }
 
     pub fn weight_gradient(&self, grad: Tensor<'b>) -> Result<Output<'b>> {
-        let sums = multiply(view::transpose(self.pixels(grad)?, 0, 1)?, self.pixels(self.images)?)?;
+        let [grad, images] = [grad, self.images].map(|images| pixels(images, self.is_channels_last));
+        let sums = multiply(view::transpose(grad?, 0, 1)?, images?)?;
         let shape = [sums.shape(), vec![Expr::ONE; self.strides.len()]].concat();
         Ok(as_result(sums.reshape(&shape)?, 1))
     }
@@ -86,36 +82,44 @@ impl<'b> SingleTap<'b> {
         let channels = std::mem::replace(&mut shape[1], matrix.shape()[0].clone());
         if self.is_channels_last {
             shape[1..].rotate_left(1);
-            let sums = multiply(self.pixels(images)?, view::transpose(matrix, 0, 1)?)?.reshape(&shape)?;
+            let sums = multiply(pixels(images, true)?, view::transpose(matrix, 0, 1)?)?.reshape(&shape)?;
             return view::permute(sums, [0, last].into_iter().chain(1..last).collect());
         }
         let planes = dense(images).reshape(&[shape[0].clone(), channels, Expr::product(&shape[2..])])?;
         multiply(matrix.expand(&[&shape[..1], &matrix.shape()].concat())?, planes)?.reshape(&shape)
     }
+}
 
-    /// A matrix with a row for each pixel of all the `images`.
-    fn pixels(&self, images: Tensor<'b>) -> Result<Tensor<'b>> {
-        let (shape, others) = (images.shape(), [0].into_iter().chain(2..images.rank() as i64));
-        let (channels, pixels) = (shape[1].clone(), &shape[0] * Expr::product(&shape[2..]));
-        if self.is_channels_last {
-            return dense(view::permute(images, others.chain([1]).collect())?).reshape(&[pixels, channels]);
-        }
-        let planes = dense(view::permute(images, [1].into_iter().chain(others).collect())?);
-        view::transpose(planes.reshape(&[channels, pixels])?, 0, 1)
+/// A matrix with a row for each pixel of all the `images`. It is row-major for channels-last ones, and else column-major.
+pub(super) fn pixels(images: Tensor, is_channels_last: bool) -> Result<Tensor> {
+    let (shape, others) = (images.shape(), [0].into_iter().chain(2..images.rank() as i64));
+    let (channels, pixels) = (shape[1].clone(), &shape[0] * Expr::product(&shape[2..]));
+    if is_channels_last {
+        return dense(view::permute(images, others.chain([1]).collect())?).reshape(&[pixels, channels]);
     }
+    let planes = dense(view::permute(images, [1].into_iter().chain(others).collect())?);
+    view::transpose(planes.reshape(&[channels, pixels])?, 0, 1)
+}
+
+/// The result of a convolution, given a view of its product as images.
+pub(super) fn with_bias<'b>(sums: Tensor<'b>, bias: Option<Val<'b>>) -> Result<Output<'b>> {
+    let Some(bias) = bias else { return Ok(as_result(sums, 0)) };
+    let fits = (bias.dtype(), bias.device()) == (DType::F32, Device::Cpu) && bias.shape() == sums.shape()[1..2];
+    sums.context.leave_to_eager_if(!fits, "eager refuses this bias")?;
+    Ok(Output::Fresh(sums.read() + bias.broadcast(&sums.shape(), &[1])))
 }
 
 /// `x`, or a copy if it is not row-major.
-fn dense(x: Tensor) -> Tensor {
+pub(super) fn dense(x: Tensor) -> Tensor {
     if layout::is_dense_in(x.builder(), &x.ty(), &Vec::from_iter(0..x.rank())) { x } else { row_major(x, x.read()) }
 }
 
-fn multiply<'b>(left: Tensor<'b>, right: Tensor<'b>) -> Result<Tensor<'b>> {
+pub(super) fn multiply<'b>(left: Tensor<'b>, right: Tensor<'b>) -> Result<Tensor<'b>> {
     Ok(contract(&[left, right], [None, None], product_type(left, right)?))
 }
 
 /// A view of a product as the result at `position`. It needs no copy if it lies as eager's does.
-fn as_result(sums: Tensor, position: usize) -> Output {
+pub(super) fn as_result(sums: Tensor, position: usize) -> Output {
     let declared =
         declared_result(sums.context, position).and_then(|ty| ty.layout).filter(|own| own.strides.len() == sums.rank());
     Output::New(declared.map_or(sums, |layout| sums.with_idle_strides(&layout.strides)))

@@ -16,7 +16,7 @@ mod vectors;
 use std::arch::x86_64::{__m256, __m512};
 
 use self::ahead::Ahead;
-use self::blocks::{Block, blocks};
+use self::blocks::blocks;
 use self::microkernel::Sums;
 use self::room::Room;
 use self::vectors::{LINE, Vector};
