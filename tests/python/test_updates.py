@@ -245,3 +245,26 @@ def test_the_slices_of_a_cat_share_their_code(place, width, kernels):
     if place.name != "cpu" and width == 8:
         assert "align = 16" in report.ir("kernel")
     check(place, gather, x.cpu(), exact=True)
+
+
+def tied_gradient(a, b, i, g):
+    return a @ b + torch.zeros(len(a), COLUMNS, device=a.device).index_add(0, i, g)
+
+
+def tied_arguments():
+    a, b = torch.randint(-4, 5, (1 << 12, 32)).float(), torch.randint(-4, 5, (32, COLUMNS)).float()
+    return a, b, torch.tensor([4, 7, 4, 100, 0]), torch.ones(5, COLUMNS)
+
+
+def test_rows_are_added_straight_into_a_product(place):
+    check(place, tied_gradient, *tied_arguments(), launches=1, left={"aten.mm"}, exact=True)
+    assert largest_domain(place, tied_gradient, tied_arguments()) == 5 * COLUMNS
+
+
+@pytest.mark.parametrize("other", [lambda p: p, lambda p: p * 2, lambda p: p.sum(0)], ids=["returned", "scaled", "summed"])
+def test_a_product_that_is_needed_elsewhere_is_not_updated(place, other):
+    def fn(a, b, i, g):
+        product = a @ b
+        return product.index_add(0, i, g), other(product)
+
+    check(place, fn, *tied_arguments(), left={"aten.mm"}, exact=True)

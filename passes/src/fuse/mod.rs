@@ -2,7 +2,8 @@
 //!
 //! 0. `nests` finds products that feed products, as in attention. `library` chooses which of the others to generate, and
 //!    makes calls of the rest. `partial_sums` gives sums over different axes a first step in common, and
-//!    `padded_sums` gives those of a tensor that is padded the points of the padding's kernel.
+//!    `padded_sums` gives those of a tensor that is padded the points of the padding's kernel. `tied_sums` scatters terms straight
+//!    into the product that they are added to.
 //! 1. `placement` chooses the values that are worth a place in memory. The rest are recomputed by their users.
 //! 2. `lower` turns each of those into a group of its own, with views composed into the indices of its reads.
 //! 3. `merge` joins groups that touch the same elements at the same points, which removes most of that memory again.
@@ -40,6 +41,7 @@ mod reuse;
 mod roots;
 mod sharing;
 mod takeover;
+mod tied_sums;
 mod turns;
 mod versions;
 
@@ -83,6 +85,8 @@ pub(crate) fn fuse_with(
 ) -> Result<Fused> {
     let mut refusals = Vec::new();
     let has_products = function.body.ops.iter().any(|op| matches!(op.kind, OpKind::Prim(Prim::Contract { .. })));
+    let tied = has_products.then(|| tied_sums::with_tied_sums(function)).flatten();
+    let function = tied.as_ref().unwrap_or(function);
     let chosen = has_products.then(|| library::choose(function, targets, allows_tf32, &mut refusals)).transpose()?;
     let function = reuse::reuse_copies(chosen.as_ref().unwrap_or(function));
     let function = partial_sums::with_common_first_steps(padded_sums::with_padded_sums(function), targets);

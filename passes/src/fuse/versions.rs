@@ -3,10 +3,11 @@
 //! A scatter starts as a copy of its base. If nothing needs the base afterwards, the two share a buffer and the copy is
 //! gone, so a chain of updates costs what it touches. So it is with a write-back of a value that is in memory already.
 
-use primfuse_dialects::{Expr, Function, OpKind, Prim, Value};
+use primfuse_dialects::plan::ProductCall;
+use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, Value};
 use rustc_hash::FxHashSet;
 
-use super::graph::{Graph, Origin, Work};
+use super::graph::{Graph, Origin, UnitId, Work};
 use super::takeover::{Takeover, copied_buffer, move_buffer};
 use crate::copies::is_library_call;
 use crate::group::BufferId;
@@ -22,6 +23,9 @@ pub(super) fn share_buffers_of_versions(graph: &mut Graph) {
     for new in versions {
         while let Some(old) = copied_buffer(graph, new, &Expr::ZERO).filter(|old| !needed.contains(old)) {
             if !absorb(graph, new, old) {
+                if !written_back.contains(&new) {
+                    continue_in_product(graph, new, old);
+                }
                 break;
             }
             // It now holds several versions, of which a later copy may have read any.
@@ -66,6 +70,22 @@ fn absorb(graph: &mut Graph, new: BufferId, old: BufferId) -> bool {
     graph.buffers[new].writers.splice(..0, writers);
     graph.buffers[new].readers.extend(readers);
     true
+}
+
+/// Moves `new` into `old`, if that is a product which the library has allocated, and which only the copy reads.
+fn continue_in_product(graph: &mut Graph, new: BufferId, old: BufferId) {
+    let (ours, theirs) = (&graph.buffers[new], &graph.buffers[old]);
+    let (Origin::Fresh, Origin::Given(product)) = (&ours.origin, &theirs.origin) else { return };
+    let is_its_product = |unit: &UnitId| {
+        matches!(graph.units[*unit].work, Work::Opaque(op @ Op { kind: OpKind::Aten(call), .. })
+            if op.results[..] == [*product] && ProductCall::recognize(call).is_some())
+    };
+    let copy = graph.resolve(ours.writers[0]);
+    let only_copies = graph.resolve_all(&theirs.readers).into_iter().eq([copy])
+        && graph.group(copy).is_some_and(|group| group.writes.len() == 1);
+    if ours.ty == theirs.ty && only_copies && matches!(&theirs.writers[..], [unit] if is_its_product(unit)) {
+        move_buffer(graph, new, old, &Expr::ZERO);
+    }
 }
 
 /// The scatters into scratch memory: their base is a constant that no one sees, as they write every place that is then
