@@ -105,3 +105,13 @@ def test_a_call_without_an_overload_reaches_the_tensor_op():
     text = "func @main(%x: tensor<1xf32>) {\n %0 = aten.add(%x, %x)\n return %0\n}"
     [doubled] = _primfuse.Program.from_text(text, Settings("pytorch")).run([torch.ones(1)])
     assert torch.equal(doubled, torch.full([1], 2.0))
+
+
+def test_an_expanded_input_that_is_empty_at_some_sizes_is_not_read():
+    text = """func @main[n = 3 from 0](%x: tensor<(n)xf32, strides [0]>) {
+      %0 = aten.sum(%x)
+      return %0
+    }"""
+    program = _primfuse.Program.from_text(text, Settings())
+    for length in (3, 0):
+        assert program.run([torch.empty_strided([length], [0]).fill_(2)]) == [2 * length]

@@ -198,7 +198,10 @@ impl<'a, 'f> Lowering<'a, 'f> {
             };
             let Place { index, guard } = &self.places[place];
             let always_valid = guard.is_empty() || index.iter().zip(&ty.shape).all(|(at, extent)| at.is_within(extent));
-            let guard = if always_valid { Vec::new() } else { guard.clone() };
+            let mut guard = if always_valid { Vec::new() } else { guard.clone() };
+            // An expanded tensor is read outside the loop over its repeats. If there are none, it may have no memory.
+            let repeats = ty.shape.iter().zip(&home.strides).filter(|(_, stride)| **stride == 0);
+            guard.extend(repeats.map(|(extent, _)| extent - 1).filter(|spare| !spare.is_non_negative()));
             self.group.add(Kind::Read { buffer: home.buffer, index: home.address(index), guard }, &[], ty.dtype)
         } else {
             self.compute(value, place)?
