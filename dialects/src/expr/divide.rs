@@ -19,6 +19,9 @@ impl Expr {
         if let Some((factor, coarse, _)) = rest.split_fine_part(&divisor) {
             return quotient + coarse.floor_div(divisor.split_multiples(&factor).0);
         }
+        if let Some(carried) = rest.quotient_by_nearest_multiples(&divisor) {
+            return quotient + carried;
+        }
         let varying = &rest - rest.constant;
         quotient
             + match varying.as_atom() {
@@ -52,6 +55,9 @@ impl Expr {
         }
         if let Some((factor, coarse, fine)) = rest.split_fine_part(&divisor) {
             return coarse.modulo(divisor.split_multiples(&factor).0) * factor + fine;
+        }
+        if let Some(carried) = rest.quotient_by_nearest_multiples(&divisor) {
+            return rest - divisor * carried;
         }
         match rest.as_atom() {
             Some(Atom::Binary(Binary::Mod, inner, period)) if period.is_multiple_of(&divisor) => inner.modulo(divisor),
@@ -166,6 +172,19 @@ impl Expr {
         let least = self.lower_bound()?.as_const().zip(divisor.as_const());
         let whole = least.and_then(|(least, divisor)| least.checked_div_euclid(divisor)).unwrap_or(0);
         (self - divisor * whole).is_within(divisor).then_some(whole)
+    }
+
+    /// The quotient, if it follows from rounding each coefficient to a multiple of `divisor`. Rows of `n` that are read as
+    /// rows of `n + 1`, as in the shift of relative positions, have `(n * row + column + start) / (n + 1) == row`.
+    fn quotient_by_nearest_multiples(&self, divisor: &Self) -> Option<Self> {
+        let divisor = divisor.as_const().filter(|&divisor| divisor > 2)?;
+        let nearest = |term: &Term| {
+            let coefficient = term.coefficient.checked_add(divisor / 2)?.div_euclid(divisor);
+            (coefficient != 0).then(|| Term { factors: term.factors.clone(), coefficient })
+        };
+        let parts = Vec::from_iter(self.terms().iter().filter_map(nearest));
+        let carried = (!parts.is_empty()).then(|| Self::from_terms(parts))?;
+        Some(&carried + (self - &carried * divisor).whole_quotient(&divisor.into())?)
     }
 
     /// `(factor, coarse, fine)` with `self == factor * coarse + fine`, where `factor` divides `divisor` and `fine`

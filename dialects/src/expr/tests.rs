@@ -24,6 +24,14 @@ fn lanes_move_out_of_divisions() {
 }
 
 #[test]
+fn rows_that_are_read_as_one_longer_keep_their_number() {
+    let (row, column) = (Expr::axis(0, 384), Expr::axis(1, 384));
+    let position = &row * 767 + &column + 384;
+    assert_eq!((position.floor_div(768), position.modulo(768)), (row.clone(), column - &row + 384));
+    assert_ne!((position + 1).floor_div(768), row);
+}
+
+#[test]
 fn a_clamp_is_provably_in_range() {
     let clamped = (Expr::axis(0, size("m")) * 2 - 1).maximum(0).minimum(size("n") - 1);
     assert!(clamped.is_within(&size("n")));
