@@ -11,8 +11,9 @@ use std::collections::BTreeSet;
 
 use primfuse_dialects::{Combine, DType, Expr, Target, Targets, TensorType};
 
+use super::folding::MAX_FOLDED_PARTS;
 use super::graph::{Graph, Origin, UnitId, Work};
-use super::merge::{MAX_FOLDED_PARTS, join_groups};
+use super::merge::join_groups;
 use super::private::row_major;
 use crate::group::nest::moves_along;
 use crate::group::{Access, Bins, Copier, Group, Hint, Write};
@@ -105,8 +106,11 @@ fn joined(graph: &Graph, target: &Target, row: UnitId, column: UnitId, columns: 
         merged.writes.iter().filter(|write| write.bins.is_some()).partition(|write| write.buffer >= first_buffer);
     let (length, column_number) = (merged.row_length().as_const()?, new.first()?.index.clone());
     let is_as_it_was = earlier.is_empty() || merged.row_length() == rows.row_length() && merged.rows() == rows.rows();
-    let fits =
-        may_hold(target, &merged, length, &hint) && (earlier.is_empty() || new.len() + earlier.len() <= MAX_SUMS);
+    // A thread keeps the sums of all the columns that its points take.
+    let parts = (dtypes.len() / unfolded.reductions().count()).max(1) as i64;
+    let fits = may_hold(target, &merged, length, &hint)
+        && length * parts <= *ROW_LENGTHS.end()
+        && (earlier.is_empty() || new.len() + earlier.len() <= MAX_SUMS);
     (fits && is_as_it_was && new.len() == dtypes.len()).then_some(())?;
 
     let (bins, place) = match earlier.first() {
@@ -114,7 +118,6 @@ fn joined(graph: &Graph, target: &Target, row: UnitId, column: UnitId, columns: 
         None => {
             // Where each point of a row takes several columns, each of those has sums of its own.
             let (sums, moved) = (unfolded.reductions().count(), bytes_of_a_point(&merged, &hint));
-            let parts = (dtypes.len() / sums).max(1) as i64;
             let at_once = rows_at_once(target, length * parts, sums == 1 && moved <= LIGHT_BYTES * parts);
             let bins = new_bins(&merged, &column_number, at_once, &hint);
             let (positions, axes) = (merged.positions(), axes_of_bin(&merged, &bins));

@@ -1,19 +1,18 @@
 //! Which groups become one: those that can be [joined](super::join), if that is safe and worth it.
-//!
-//! A consumer over `[3]` that reads `t[2*r]` and `t[2*r + 1]` has half the points of its producer, which is then folded first.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use primfuse_dialects::{Combine, Expr, Target};
 
 use super::Refusal;
+use super::folding::{MAX_FOLDED_PARTS, join_folded};
 use super::graph::{Graph, UnitId, Work};
 use super::join::{Domain, join};
 use crate::group::{Access, BufferId, Group, Hint, Kind, MINOR_ACCESS, Node, Write};
 use crate::schedule::{scans_again, serves_two_directions};
 
 /// Larger groups cost more in compile time and registers than they save in traffic.
-const MAX_NODES: usize = 640;
+pub(super) const MAX_NODES: usize = 640;
 /// Instructions an element. A node may stand for dozens, and LLVM's time and memory outgrow their number.
 const MAX_INSTRUCTIONS: u32 = 1536;
 /// Each buffer is an argument of the kernel, and each one that is read has loads in flight, which take registers.
@@ -32,11 +31,6 @@ const MIN_WINDOW: usize = 8;
 const MIN_LARGE_NODES: usize = 64;
 /// A kernel of several passes takes the sums of so many taps of a window.
 const MAX_HELD_TAPS: usize = 9;
-/// A point may take so many of a larger group's. With fewer points in all, that only makes more code.
-pub(super) const MAX_FOLDED_PARTS: i64 = 4;
-const MIN_FOLDED_POINTS: i64 = 1 << 8;
-/// A larger result loses more in registers than it saves in traffic.
-const MAX_FOLDED_NODES: usize = 320;
 /// How many pairs of accesses to a common buffer, the largest first, may propose a common domain.
 const MAX_DOMAINS: usize = 4;
 /// How many of the latest readers of a buffer are tried as siblings.
@@ -171,31 +165,13 @@ pub(super) fn join_groups(
 
     let attempt = |parts: [&Group; 2]| join_where_they_meet(parts, &written, on_gpu, &hint);
     attempt([producer, consumer]).or_else(|reason| {
-        let joined = |larger: usize| {
-            let folds = folds_to_match([producer, consumer][larger], [consumer, producer][larger], &hint);
-            let with =
-                |folded: Group| attempt(if larger == 0 { [&folded, consumer] } else { [producer, &folded] }).ok();
-            // Tiles and columns that serve two directions are crowded enough with one part at a point.
-            let has_room = |merged: &Group| {
-                directions(merged, &hint) == 1 || merged.is_reduction() && !merged.is_columnwise(&hint)
-            };
-            folds.filter_map(with).filter(has_room).min_by_key(|merged| merged.nodes.len())
-        };
         let is_needed = consumer.read_buffers().any(|buffer| written.contains(&buffer));
-        is_needed.then(|| (0..2).find_map(joined)).flatten().ok_or(reason)
+        // Tiles and columns that serve two directions are crowded enough with one part at a point.
+        let has_room =
+            |merged: &Group| directions(merged, &hint) == 1 || merged.is_reduction() && !merged.is_columnwise(&hint);
+        let join = |parts: [&Group; 2]| attempt(parts).ok().filter(has_room);
+        is_needed.then(|| join_folded([producer, consumer], &hint, &join)).flatten().ok_or(reason)
     })
-}
-
-/// The forms of `group` with as many points as `other`, if that takes a few of them at each, as a rotation of pairs does.
-fn folds_to_match<'g>(group: &'g Group, other: &Group, hint: Hint<'g>) -> impl Iterator<Item = Group> + use<'g> {
-    let parts = Expr::product(&group.axes).exact_div(&Expr::product(&other.axes)).and_then(|parts| parts.as_const());
-    let fits = |&parts: &i64| {
-        (2..=MAX_FOLDED_PARTS).contains(&parts)
-            && group.nodes.len() * parts as usize + other.nodes.len() <= MAX_FOLDED_NODES
-            && group.writes.iter().all(|write| write.combine.is_none())
-            && hint(&Expr::product(&group.axes)) >= MIN_FOLDED_POINTS
-    };
-    parts.filter(fits).into_iter().flat_map(move |parts| group.folds(parts, hint))
 }
 
 /// Joins two groups over the first domain that a common buffer proposes and that serves.
@@ -287,11 +263,17 @@ fn writes_across(group: &Group, hint: Hint) -> bool {
     group.main_accesses(hint).iter().any(crosses)
 }
 
-/// The most reads of one large tensor.
+/// The most reads of one large tensor, but for the fields of a record, which no other point shares.
 fn taps(group: &Group, hint: Hint) -> usize {
-    let reads = group.main_accesses(hint).into_iter().filter(|access| !access.is_write);
-    let reads: Vec<BufferId> = reads.map(|access| access.buffer).collect();
-    reads.iter().map(|buffer| reads.iter().filter(|other| *other == buffer).count()).max().unwrap_or(0)
+    let reads = Vec::from_iter(group.main_accesses(hint).into_iter().filter(|access| !access.is_write));
+    let taps_like = |first: &Access| {
+        let own = || reads.iter().filter(|other| other.buffer == first.buffer);
+        let step = first.strides.iter().map(|stride| stride.abs()).filter(|&stride| stride > 0).min().unwrap_or(0);
+        let is_field =
+            |other: &Access| (&other.index - &first.index).as_const().is_some_and(|apart| apart.abs() < step);
+        if own().all(|other| other.strides == first.strides && is_field(other)) { 1 } else { own().count() }
+    };
+    reads.iter().map(taps_like).max().unwrap_or(0)
 }
 
 fn check_worth(

@@ -17,6 +17,7 @@ mod column_sums;
 mod demand;
 mod emit;
 mod epilogue;
+mod folding;
 mod formulas;
 mod graph;
 mod hidden;

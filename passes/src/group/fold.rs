@@ -49,8 +49,23 @@ impl Group {
         Some(folded)
     }
 
+    /// With a point for each place along the parallel axes before `start`. All later axes are written out within it.
+    pub fn as_records(&self, start: usize, hint: Hint) -> Option<Self> {
+        let flat = if self.is_reduction() { self.with_rows_written_out()? } else { self.clone() };
+        let fold = |flat: Self, axis: usize| flat.folded(axis, flat.axes[axis].as_const()?, true);
+        Some((start..self.parallel).try_fold(flat, fold)?.pruned().normalized(hint))
+    }
+
+    /// With no reduced axes: each point has a whole row, whose length must be constant and not zero.
+    pub fn with_rows_written_out(&self) -> Option<Self> {
+        let flat = Self::new(self.parallel_axes(), &[]);
+        let point = |place: i64| [flat.positions(), Expr::from(place).unflatten(self.reduced_axes())].concat();
+        let points = Vec::from_iter((0..self.row_length().as_const()?).map(point));
+        self.at_points_of_a_row(flat, &points)
+    }
+
     /// `target`, with this group's work at all these `points` of one row. If it has no reduced axes, they are the whole row.
-    pub fn at_points_of_a_row(&self, mut target: Self, points: &[Vec<Expr>]) -> Option<Self> {
+    fn at_points_of_a_row(&self, mut target: Self, points: &[Vec<Expr>]) -> Option<Self> {
         let mut copiers = Vec::from_iter(points.iter().map(|point| Copier::new(self, point)));
         for (id, node) in self.nodes.iter().enumerate() {
             let op = match node.kind {

@@ -2,11 +2,9 @@
 //!
 //! A row then is a record to the pointwise scheduler, which gives a thread as many as fill its vectors.
 
-use primfuse_dialects::Expr;
-
 use super::facts::Facts;
 use super::job::Job;
-use crate::group::{Group, Kind, Node};
+use crate::group::{Kind, Node};
 
 const MAX_LENGTH: i64 = 8;
 /// The guards of a joined or padded row fold away when it is written out, and otherwise keep its reads from being vectors.
@@ -25,10 +23,7 @@ pub(super) fn with_rows_written_out(job: &Job, facts: &Facts) -> Option<Job> {
     (is_small && facts.hint(&group.rows()) >= MIN_ROWS * facts.multiprocessors() && !job.is_columnwise(facts))
         .then_some(())?;
 
-    let flat = Group::new(group.parallel_axes(), &[]);
-    let point = |place: i64| [flat.positions(), Expr::from(place).unflatten(group.reduced_axes())].concat();
-    let points = Vec::from_iter((0..length).map(point));
-    let flat = group.at_points_of_a_row(flat, &points)?;
+    let flat = group.with_rows_written_out()?;
     Some(Job::new(flat.normalized(&|size| facts.hint(size)).coalesced()))
         .filter(|flat| flat.transposed_axis(facts).is_none())
 }
