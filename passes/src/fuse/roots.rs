@@ -1,7 +1,9 @@
 //! Walks the program, giving each stored value a home and a group that fills it.
 
 use primfuse_dialects::Value;
-use primfuse_dialects::{Error, Expr, Fault, Function, Layout, Op, OpKind, Prim, Result, Symbol, Targets, TensorType};
+use primfuse_dialects::{
+    Error, Expr, Fault, Function, Layout, Op, OpKind, Prim, Result, Symbol, Target, Targets, TensorType,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::formulas::formulas;
@@ -248,11 +250,14 @@ impl<'f> Roots<'f> {
                 order[1..].rotate_left(1);
             }
             let home = self.home_in_order(value, &order)?;
+            let on_gpu = matches!(self.graph.targets.of(ty.device), Target::Gpu(_));
             return match op.kind {
-                OpKind::Prim(Prim::Cat { dim }) => match turns::fields(&self.graph.sizes, ty, &home.strides, dim) {
-                    Some(sides) => self.write_in_turns(value, &home, dim, sides, op),
-                    None => self.write_parts(op, dim, &home),
-                },
+                OpKind::Prim(Prim::Cat { dim }) => {
+                    match turns::fields(&self.graph.sizes, ty, &home.strides, [dim, op.operands.len()], on_gpu) {
+                        Some(sides) => self.write_in_turns(value, &home, dim, sides, op),
+                        None => self.write_parts(op, dim, &home),
+                    }
+                }
                 _ if self.scratch.contains(&value) => {
                     self.graph.add_unit(Work::Group(Group::default(), ty.device), &[], &[home.buffer], &op.location);
                     self.scatter(op, &home)

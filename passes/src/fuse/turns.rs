@@ -7,10 +7,14 @@
 use primfuse_dialects::{Expr, Function, OpKind, Prim, Sizes, TensorType, Value};
 
 use super::lower::Values;
+use crate::group::SECTOR_BYTES;
 
 const MAX_SIDES: usize = 4;
 /// The formulas of longer records would make too large a kernel.
 const MAX_FIELDS: i64 = 16;
+/// On a GPU that is the lesser evil where a part would fill no sector. A block's records must fit its shared memory.
+const MAX_GPU_FIELDS: i64 = 80;
+const MAX_GPU_BYTES: i64 = 320;
 /// The parts of fewer do better to join the kernels that make them.
 const MIN_RECORDS: i64 = 64;
 /// How many values one question may look at.
@@ -42,7 +46,16 @@ pub(super) fn sides(function: &Function, values: &Values, value: Value, is_compu
 
 /// The elements of each turn of a `cat` of many parts along `dim`, if it makes many short records of them. A part by itself
 /// would write a little of every line of memory.
-pub(super) fn fields(sizes: &Sizes, ty: &TensorType, strides: &[Expr], dim: usize) -> Option<i64> {
-    let fields = ty.shape[dim].as_const().filter(|fields| strides[dim] == 1 && (1..=MAX_FIELDS).contains(fields))?;
-    (sizes.hint(&ty.numel()) >= MIN_RECORDS * fields).then_some(fields)
+pub(super) fn fields(
+    sizes: &Sizes,
+    ty: &TensorType,
+    strides: &[Expr],
+    [dim, parts]: [usize; 2],
+    on_gpu: bool,
+) -> Option<i64> {
+    let fields = ty.shape[dim].as_const().filter(|&fields| strides[dim] == 1 && fields > 0)?;
+    let bytes = fields.saturating_mul(ty.dtype.size() as i64);
+    let is_wide_but_due =
+        on_gpu && fields <= MAX_GPU_FIELDS && bytes <= MAX_GPU_BYTES && bytes < SECTOR_BYTES * parts as i64;
+    ((fields <= MAX_FIELDS || is_wide_but_due) && sizes.hint(&ty.numel()) >= MIN_RECORDS * fields).then_some(fields)
 }

@@ -21,6 +21,8 @@ const MAX_UNROLLED_ELEMENTS: i64 = 32;
 const MAX_OVERRUN: i64 = 1 << 23;
 /// With more large accesses, fewer lanes may leave room for more threads.
 const MAX_PLAIN_ACCESSES: usize = 12;
+/// The spans of longer records would leave room for few usual blocks on a multiprocessor.
+const MAX_FIELDS_OF_A_BLOCK: i64 = 16;
 /// With fewer points, no mapping takes longer than its launch.
 const FEWEST_TO_COMPARE: i64 = 1 << 12;
 
@@ -49,18 +51,25 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
 fn through_spans(job: &Job, facts: &Facts, accesses: &[Access]) -> Vec<Mapping> {
     let (total, mut mappings) = (job.group.rows(), Vec::new());
     let records_within = |bytes| job.dense_records(facts, bytes, 2..=i64::MAX);
-    if records_within(MAX_SPAN_BYTES / BLOCK).is_empty() {
+    // Long records get a smaller block.
+    let threads =
+        if records_within(2 * MAX_SPAN_BYTES / BLOCK).iter().any(|&(_, fields)| fields > MAX_FIELDS_OF_A_BLOCK) {
+            BLOCK / 2
+        } else {
+            BLOCK
+        };
+    if records_within(MAX_SPAN_BYTES / threads).is_empty() {
         return mappings;
     }
     let is_written = |buffer| job.group.writes.iter().any(|write| write.buffer == buffer);
     let all_lanes = (0..=total.alignment(widest_lanes(accesses)).ilog2()).map(|bits| 1 << bits);
     for lanes in all_lanes.take_while(|&lanes| lanes == 1 || !is_too_heavy(job, facts, &sample(job, lanes))) {
         for steps in BTreeSet::from([1, (LOADS_IN_FLIGHT / lanes).clamp(1, most_steps(job))]) {
-            let points = BLOCK * steps * lanes;
+            let points = threads * steps * lanes;
             let records = records_within(MAX_SPAN_BYTES / points);
             let written = Vec::from_iter(records.iter().copied().filter(|&(buffer, _)| is_written(buffer)));
             for records in BTreeSet::from([written, records]).into_iter().filter(|records| !records.is_empty()) {
-                let mapping = Walk { lanes, steps, period: BLOCK }.mapping(job);
+                let mapping = Walk { lanes, steps, period: threads }.in_blocks_of(threads, job);
                 let first = Counter::Block.up_to(&mapping.blocks) * points;
                 let span = |(buffer, length): (BufferId, i64)| Span {
                     buffer,
@@ -151,11 +160,15 @@ impl Walk {
     }
 
     fn mapping(self, job: &Job) -> Mapping {
+        self.in_blocks_of(BLOCK, job)
+    }
+
+    fn in_blocks_of(self, threads: i64, job: &Job) -> Mapping {
         let (Self { lanes, steps, period }, total) = (self, job.group.rows());
         let (vectors, blocks) =
-            (total.floor_div(lanes), (total.ceil_div(period * steps * lanes) * period).ceil_div(BLOCK));
-        let (block, thread) = (Counter::Block.up_to(&blocks), Counter::Thread.up_to(BLOCK));
-        let number = &block * BLOCK + &thread;
+            (total.floor_div(lanes), (total.ceil_div(period * steps * lanes) * period).ceil_div(threads));
+        let (block, thread) = (Counter::Block.up_to(&blocks), Counter::Thread.up_to(threads));
+        let number = &block * threads + &thread;
         let step = |step: i64| {
             let vector = (number.floor_div(period) * steps + step) * period + number.modulo(period);
             vector_at(job, &vector, lanes, Some(below(&vector, &vectors)))
@@ -165,7 +178,7 @@ impl Walk {
             let element = &vectors * lanes + &thread;
             sweeps.push(Sweep::when(-block, vec![vector_at(job, &element, 1, Some(below(&element, &total)))]));
         }
-        Mapping::new(blocks, BLOCK, sweeps)
+        Mapping::new(blocks, threads, sweeps)
     }
 }
 
