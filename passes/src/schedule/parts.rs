@@ -2,10 +2,11 @@
 //!
 //! With a point for each element, a GPU's thread works out the formulas of all the parts, and keeps one. If the parts are
 //! equally long, as those of a chunked tensor's gradient are, it can write them all instead. The guards fold away, and
-//! what the formulas have in common is done once. A CPU gives each part a loop of its own.
+//! what the formulas have in common is done once. A CPU does the same, but gives the parts of a line a loop each.
 
-use primfuse_dialects::Expr;
+use primfuse_dialects::{Expr, Target};
 
+use super::cpu::axes_of_lanes;
 use super::facts::Facts;
 use super::gpu::is_clearly_faster;
 use super::job::Job;
@@ -18,13 +19,18 @@ const MIN_POINTS: i64 = 1 << 13;
 
 pub(super) fn with_parts_together(job: &Job, facts: &Facts) -> Option<Job> {
     let group = &job.group;
-    let is_plain = facts.is_gpu() && !group.is_reduction() && !job.accumulates_in_memory();
+    let is_plain = !group.is_reduction() && !job.accumulates_in_memory();
     (is_plain && facts.hint(&group.rows()) >= MIN_POINTS * facts.multiprocessors()).then_some(())?;
-    let (axis, parts) = (0..group.parallel).rev().find_map(|axis| Some((axis, equal_parts(group, axis)?)))?;
+    let axes = match facts.target {
+        Target::Gpu(_) => group.parallel,
+        Target::Cpu(cpu) => axes_of_lanes(job, facts, cpu).start,
+    };
+    let (axis, parts) = (0..axes).rev().find_map(|axis| Some((axis, equal_parts(group, axis)?)))?;
     let split = group.split_axis(axis, &group.axes[axis].floor_div(parts));
     let mut sides = vec![1; split.parallel];
     sides[axis] = parts;
-    Some(Job::new(tiled(&split, &sides, facts))).filter(|together| is_clearly_faster(together, job, facts))
+    Some(Job::new(tiled(&split, &sides, facts)))
+        .filter(|together| !facts.is_gpu() || is_clearly_faster(together, job, facts))
 }
 
 /// The fewest equal parts of `axis` within which no guard on it alone changes.

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use primfuse_dialects::{CpuTarget, DType, Expr};
+use primfuse_dialects::{CpuTarget, DType, Expr, Reduction};
 
-use crate::group::Access;
+use crate::group::{Access, Kind, Reducer};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 
@@ -20,12 +20,40 @@ pub(super) fn has_rows_in_lanes(job: &Job, facts: &Facts, lanes: i64) -> bool {
     job.is_columnwise(facts) || short_rows(job, facts, lanes).is_some()
 }
 
-/// The length of rows along memory that would leave half of a vector idle, if there are enough of them to fill one.
+/// The length of rows along memory that do better side by side, if there are enough of them to fill a vector. They would
+/// leave half of one idle, or have much to do once for each row.
 pub(super) fn short_rows(job: &Job, facts: &Facts, lanes: i64) -> Option<i64> {
     let group = &job.group;
-    let length = group.row_length().as_const().filter(|length| (1..=lanes / 2).contains(length))?;
+    let suits = |&length: &i64| length > 0 && (length <= lanes / 2 || repays_transposing(job, facts, length, lanes));
+    let length = group.row_length().as_const().filter(suits)?;
     let is_plain = job.remaining.is_none() && job.bins().is_none() && !group.has_dots() && !job.accumulates_in_memory();
     (is_plain && facts.hint(group.parallel_axes().last()?) >= lanes && !job.is_columnwise(facts)).then_some(length)
+}
+
+/// Whether what a row does once, with one lane at work, costs more than moving each of its elements into a lane.
+fn repays_transposing(job: &Job, facts: &Facts, length: i64, lanes: i64) -> bool {
+    const MAX_LENGTH: i64 = 32;
+    /// Each position of the row has code of its own.
+    const MAX_NODES: i64 = 1024;
+    /// In instructions: moving an element, and joining the lanes of a sum. A maximum minds NaN, and a position its ties.
+    const MOVE: f64 = 1.4;
+    const JOIN: i64 = 6;
+    let group = &job.group;
+    let is_small = length <= MAX_LENGTH && length * group.nodes.len() as i64 <= MAX_NODES;
+    if !is_small || group.reduced_axes().len() > 1 || group.has_scan() {
+        return false;
+    }
+    let once = group.nodes.iter().zip(group.timings()).map(|(node, timing)| match node.kind {
+        Kind::Reduce { reducer: Reducer::Plain(Reduction::Sum), .. } => JOIN,
+        Kind::Reduce { reducer: Reducer::Plain(kind), .. } if kind.is_positional() => 4 * JOIN,
+        Kind::Reduce { .. } => 2 * JOIN,
+        Kind::Map { op, .. } if !timing.varies => op.cost().into(),
+        _ => 0,
+    });
+    let idle = (-length).rem_euclid(lanes) * job.element_cost().1 / lanes;
+    let accesses = job.main_accesses(facts);
+    let moved = accesses.iter().filter(|access| access.strides[group.parallel] != 0).count();
+    (once.sum::<i64>() + idle) as f64 >= MOVE * (length * moved as i64) as f64
 }
 
 /// The axes that a vector's lanes run along. Those that are too short are walked together with the next ones out.
