@@ -39,7 +39,8 @@ const WORTH_SHARING: f64 = 50.0;
 const WORTH_HOISTING: f64 = 20.0;
 /// Over a very large one, all but the cheapest values are worth it: a launch takes about as long as this many instructions.
 const CHEAP: f64 = 6.0;
-const LAUNCH_INSTRUCTIONS: f64 = 1e8;
+const GPU_LAUNCH_INSTRUCTIONS: f64 = 1e8;
+const CPU_LAUNCH_INSTRUCTIONS: f64 = 2e6;
 /// The instructions and the reads of all the times that overlapping windows would compute a value again.
 const MAX_REPEATED_INSTRUCTIONS: f64 = 100.0;
 const MAX_REPEATED_READS: f64 = 24.0;
@@ -53,6 +54,8 @@ pub(super) const LARGE_TENSOR: f64 = (1 << 18) as f64;
 const ROUND_TRIP: f64 = 2.0;
 /// The same where shifted users would find most of what they read again in the cache.
 const SHIFTED_ROUND_TRIP: f64 = 3.5;
+/// The share of a tensor from which a slice counts as all of it.
+const OVERLAPPING_SLICE: f64 = 0.9;
 /// More than one use. Slices count as fractions, whose sum may be rounded up.
 const SEVERAL_USES: f64 = 1.01;
 /// What an op on positions alone counts as.
@@ -238,6 +241,10 @@ impl<'a> Placer<'a> {
         if matches!(prim, Prim::Broadcast { .. }) && recipe.is_positional() {
             recipe.instructions.collapse(arena, result, POSITION_WEIGHT);
         }
+        // Large slices of one tensor are mostly the same memory, which a kernel reads once.
+        if matches!(prim, Prim::Slice { .. }) && ratio >= OVERLAPPING_SLICE {
+            return;
+        }
         recipe.bytes.collapse(arena, result, if copies > 1.0 { 1.0 } else { ratio.min(1.0) });
     }
 
@@ -263,8 +270,9 @@ impl<'a> Placer<'a> {
         let on_gpu = device.is_some_and(|device| matches!(self.targets.of(device), Target::Gpu(_)));
         let times = demand.uses[at].max(if on_gpu && read >= own { demand.unmasked_uses[at] } else { 0.0 });
 
+        let launch = if on_gpu { GPU_LAUNCH_INSTRUCTIONS } else { CPU_LAUNCH_INSTRUCTIONS };
         let worth_hoisting = demand.repeated[at] && instructions >= WORTH_HOISTING
-            || instructions >= CHEAP && instructions * demand.spread_over[at] >= LAUNCH_INSTRUCTIONS;
+            || instructions >= CHEAP && instructions * demand.spread_over[at] >= launch;
         let worth_storing = is_costly_to_repeat(recipe, demand.overlaps[at], on_gpu)
             || demand.written[at] && read >= own
             || demand.multiplied[at]
