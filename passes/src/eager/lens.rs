@@ -117,9 +117,10 @@ impl Lens {
             Self::Slice { dim, start, step } => {
                 let mut indices: Vec<Val> =
                     (0..shape.len()).map(|dim| builder.iota(&shape, dim, parent.device())).collect();
-                let along = indices[*dim] - start;
-                let hit = along.ge(0) & along.lt(&(update.extent(*dim) * step)) & (along.max(0) % step).eq(0);
-                indices[*dim] = along.max(0) / step;
+                // In terms of the position itself, so that it all folds away at each place within a step.
+                let (at, end) = (indices[*dim], start + update.extent(*dim) * step);
+                let hit = at.ge(start) & at.lt(&end) & (at % step).eq(&start.modulo(step));
+                indices[*dim] = at / step - &start.floor_div(step);
                 hit.select(update.gather(&indices, true), parent)
             }
             Self::Affine(map) => {

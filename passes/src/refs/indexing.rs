@@ -1,5 +1,6 @@
 //! Reads and writes at indices that are data.
 
+use super::one_hot_scatters::by_comparing_positions;
 use super::prelude::*;
 use super::promotion::broadcast_shape;
 
@@ -306,7 +307,9 @@ fn scatter<'b>(
         return Ok(x);
     }
     let indices = element_indices(x, dim, index)?;
-    Ok(scattered(context, at_least_1d(x), scatter_source(x, source, &indices), &indices, combine)?.reshape(&x.shape()))
+    let (base, updates, dim) = (at_least_1d(x), scatter_source(x, source, &indices), axis(dim, x.rank())?);
+    let chosen = by_comparing_positions(base, updates, indices[dim], dim, combine);
+    Ok(chosen.map_or_else(|| scattered(context, base, updates, &indices, combine), Ok)?.reshape(&x.shape()))
 }
 
 fn scatter_reduce<'b>(

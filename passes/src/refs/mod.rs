@@ -32,7 +32,9 @@ mod library;
 mod loss;
 mod movement;
 mod normalization;
+mod one_hot_scatters;
 mod order;
+mod overlaps;
 pub(crate) mod panels;
 mod patch_products;
 mod patches;
@@ -85,6 +87,7 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
     movement::register(&mut table);
     normalization::register(&mut table);
     order::register(&mut table);
+    overlaps::register(&mut table);
     pivots::register(&mut table);
     pooling::register(&mut table);
     random::register(&mut table);

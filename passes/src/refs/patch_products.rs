@@ -5,13 +5,12 @@
 //! writing out patches, as long as those stay in the cache.
 
 use super::convolution::Window;
-use super::indexing::coordinates;
+use super::overlaps::sum_taps_that_meet;
 use super::patches::Slide;
 use super::prelude::*;
 use super::single_taps::{as_result, dense, multiply, pixels, with_bias};
 use super::standalone::row_major;
 use super::view;
-use super::windows::framed;
 use crate::plan::MIN_CPU_SIDE;
 
 /// 32 MiB, which also bounds what the patches add to a step's peak.
@@ -44,8 +43,7 @@ impl<'b> PatchProduct<'b> {
         let count = |shape: &[Expr]| Expr::product(shape).as_const();
         let (outputs, terms) = (count(&shape[..1])?, count(&shape[1..])?);
         let patches = count(&this.pixel_shape())?.checked_mul(terms)?;
-        let suits = this.slides.iter().all(|slide| slide.stride == 1 || slide.dilation == 1)
-            && outputs.min(terms) >= MIN_CPU_SIDE
+        let suits = outputs.min(terms) >= MIN_CPU_SIDE
             && (1..=MAX_PATCH_ELEMENTS).contains(&patches)
             && patches / count(&images.shape())? <= outputs / MIN_OUTPUTS_A_COPY;
         suits.then_some(this)
@@ -138,20 +136,4 @@ impl<'b> PatchProduct<'b> {
 fn channels_first(x: Tensor) -> Result<Tensor> {
     let last = x.rank() as i64 - 1;
     view::permute(x, [0, last].into_iter().chain(1..last).collect())
-}
-
-/// `terms` has outputs along `dim`, and their taps along `taps`. For each of so many `inputs`, sums those that meet it.
-fn sum_taps_that_meet<'b>(terms: Val<'b>, [dim, taps]: [usize; 2], slide: &Slide, inputs: &Expr) -> Val<'b> {
-    let (count, zero) = (Expr::from(slide.taps).ceil_div(slide.stride), Scalar::Int(0));
-    let before = (&count - 1) * slide.dilation;
-    let length = (inputs + slide.padding - 1).floor_div(slide.stride) + 1 + &before;
-    let padded = framed(terms, dim, [&before, &length, &length], zero);
-    let padded = framed(padded, taps, [&Expr::ZERO, &(&count * slide.stride), &slide.stride.into()], zero);
-    let mut shape = terms.shape();
-    (shape[dim], shape[taps]) = (inputs.clone(), count);
-    let mut at = coordinates(terms, &shape);
-    let (input, back) = (at[dim] + slide.padding, at[taps]);
-    at[dim] = input / slide.stride + &before - back * slide.dilation;
-    at[taps] = input % slide.stride + back * slide.stride;
-    padded.gather(&at, true).reduce(Reduction::Sum, &[taps])
 }

@@ -26,10 +26,10 @@ _MEAN = 1
 _LONG_TAIL = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _chunk_cat _fused_dropout
     _prelu_kernel_backward _unsafe_masked_index _unsafe_masked_index_put_accumulate _weight_norm_interface addmv addr
-    affine_grid_generator batch_norm_backward block_diag channel_shuffle col2im cudnn_batch_norm
+    affine_grid_generator batch_norm_backward block_diag channel_shuffle cudnn_batch_norm
     cudnn_batch_norm_backward diag_embed dist im2col isin linalg_cross logit_backward
     mvlgamma renorm rot90 rrelu_with_noise_backward
-    trace tril_indices triu_indices unfold_backward
+    trace tril_indices triu_indices
 """
 
 # The split into forward and backward saves whatever a whole op reads or writes. With these ops in pieces, it saves a

@@ -6,6 +6,7 @@ use super::chains::vectors_of_a_line;
 use super::lanes::lane_axes;
 use super::loops::{BLOCK_ELEMENTS, deal_rows, line_sweeps, may_move_back, may_repeat_points};
 use super::{borders, prefetch};
+use crate::group::Write;
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
@@ -19,10 +20,13 @@ pub(super) fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let length = Expr::product(inner);
     let lanes = lanes * vectors_of_a_line(job, facts, &length, lanes);
     let lanes = length.as_const().map_or(lanes, |length| lanes.min((length.max(1) as u64).next_power_of_two() as i64));
-    let serial = job.accumulates_in_memory();
-    let is_cut = !serial && !facts.at_most(&length, BLOCK_ELEMENTS);
+    let is_cut = !job.accumulates_in_memory() && !facts.at_most(&length, BLOCK_ELEMENTS);
     let pieces = if is_cut { length.ceil_div(BLOCK_ELEMENTS) } else { Expr::ONE };
-    let each = (!serial).then(|| BLOCK_ELEMENTS / facts.bound(&length.minimum(BLOCK_ELEMENTS)).max(1));
+    let fitting = BLOCK_ELEMENTS / facts.bound(&length.minimum(BLOCK_ELEMENTS)).max(1);
+    let each = match job.accumulates_in_memory() {
+        true => lines_that_may_meet(job, outer).map(|together| together * (fitting / together).max(1)),
+        false => Some(fitting),
+    };
     let (blocks, row_trips, number) = deal_rows(&(Expr::product(outer) * &pieces), each);
 
     let (line, start) = (number.floor_div(&pieces).unflatten(outer), number.modulo(&pieces) * BLOCK_ELEMENTS);
@@ -51,6 +55,23 @@ pub(super) fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
             sweeps
         });
     Mapping { row_trips: Some(row_trips), prefetches: prefetch::streams(job, facts), ..Mapping::new(blocks, 1, sweeps) }
+}
+
+/// The lines at one place of the first of their `outer` axes, if no other place's write to the same memory. A CPU's joins
+/// are not atomic, so lines that may meet belong to one block.
+fn lines_that_may_meet(job: &Job, outer: &[Expr]) -> Option<i64> {
+    let (first, others) = outer.split_first()?;
+    let (place, writes) = (Expr::axis(0, first), &job.group.writes);
+    let keeps_to_its_part = |write: &Write| {
+        let of_place = write
+            .index
+            .terms()
+            .iter()
+            .find(|term| term.factors.len() == 1 && place.as_atom() == Some(&term.factors[0]));
+        of_place.is_some_and(|term| (&write.index - &place * term.coefficient).is_within(&term.coefficient.into()))
+    };
+    (matches!(&writes[..], [write] if keeps_to_its_part(write)) && !job.updates_in_place()).then_some(())?;
+    Expr::product(others).as_const().filter(|&lines| lines > 0)
 }
 
 /// Pointwise work with a transposed access: blocks that fit the cache, of tiles that are transposed in registers.

@@ -1,0 +1,94 @@
+"""Scatters that become gathers or comparisons, and those that a CPU's threads share."""
+
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import primfuse
+from harness import Place, check, relocate
+
+SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "0..12").split("..")))
+
+
+def writes_at_indices(place, fn, *args):
+    report = primfuse.explain(fn, *relocate(args, place.device), options={"simulate": place.name == "simulator"})
+    return "prims.scatter" in report.ir("prims")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_few_updates_of_each_line_of_a_constant(place, seed):
+    choose = random.Random(seed).choice
+    shape, dtype, adds = (
+        [choose([1, 5, 18]) for _ in range(choose([1, 2, 3]))],
+        choose([torch.float32, torch.half]),
+        choose([False, True]),
+    )
+    dim, fill = choose(range(-len(shape), len(shape))), choose([0.0, -0.0, 0.5])
+    own = [*shape]
+    own[dim] = choose([1, 1, 2, 4])
+    index, updates = torch.randint(shape[dim], own), torch.randint(-3, 4, own).to(dtype)
+    # Of several plain writes to one place, a GPU keeps any.
+    updates = updates if adds else index.to(dtype)
+
+    def fn(index, updates):
+        base = updates.new_full(shape, fill)
+        return (base.scatter_add if adds else base.scatter)(dim, index, updates)
+
+    check(place, fn, index, updates, launches=1, exact=True)
+    assert not writes_at_indices(place, fn, index, updates)
+
+
+@pytest.mark.parametrize("label", [-1, 7])
+def test_an_index_outside_its_line_is_refused(label):
+    compiled = Place("cpu", "cpu").compile(lambda index: torch.zeros(3, 7).scatter(1, index, 1.0))
+    with pytest.raises((IndexError, RuntimeError), match="index"):
+        compiled(torch.tensor([[0], [label], [6]]))
+
+
+def test_the_gradient_of_a_picked_probability_is_one_kernel(place):
+    def fn(scores, labels):
+        return scores.log_softmax(-1).gather(1, labels)
+
+    check(place, fn, torch.randn(9, 70, requires_grad=True), torch.randint(70, (9, 1)), launches=2)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_fold_and_the_gradient_of_unfold(place, seed):
+    choose = random.Random(seed).choice
+    ranges = {"kernel_size": [1, 2, 3, 5], "dilation": [1, 1, 2, 3], "padding": [0, 1, 2], "stride": [1, 2, 3, 4]}
+    settings = {name: (choose(own), choose(own)) for name, own in ranges.items()}
+    sides = [choose([13, 16, 19]) for _ in "hw"]
+    images = torch.randn(*choose([[], [2]]), 3, *sides, dtype=choose([torch.float32, torch.float64]))
+    patches = F.unfold(images, **settings)
+
+    def fold(patches):
+        return F.fold(patches, sides, **settings) + 1
+
+    check(place, fold, patches)
+    assert not writes_at_indices(place, fold, patches)
+    check(place, lambda x: F.unfold(x, **settings).sin(), images.requires_grad_())
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize(("dim", "size", "step"), [(0, 2, 1), (1, 8, 3), (-1, 4, 4), (2, 3, 7), (1, 40, 1)])
+def test_the_gradient_of_sliding_windows(place, dim, size, step, dynamic):
+    def fn(x):
+        return x.unfold(dim, size, step).sin()
+
+    x = torch.randn(3, 45, 18, requires_grad=True)
+    check(place, fn, x, compiled=place.compile(fn, dynamic=dynamic))
+
+
+@pytest.mark.parametrize(("start", "step"), [(0, 2), (1, 2), (5, 3), (7, 7)])
+def test_the_gradient_of_a_strided_slice(place, start, step):
+    x = torch.randn(6, 23, 20, requires_grad=True)
+    check(place, lambda x: x[:, start::step, 1:-3:2] * 3, x, launches=2, exact=True)
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_many_additions_that_meet_within_a_sample(device, dim):
+    x, index = torch.randint(-3, 4, (300, 40, 50)).float(), torch.randint(5, (300, 40, 50))
+    check(Place(device, device), lambda x, index: x.scatter_add(dim, index, x), x, index, exact=True)
