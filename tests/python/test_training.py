@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import primfuse
-from harness import check
+from harness import Place, check
 from primfuse._rewrites.decompositions import decomposition_table
 
 
@@ -100,6 +100,33 @@ def test_moved_elements_are_not_saved(place, move):
     x = leaf(3, 4, 6, 8)
     assert large_saved(lambda x: F.silu(move(x)), x) == {x.data_ptr()}
     check(place, lambda x: F.silu(move(x)), x)
+
+
+LOSSES = {
+    "one_hot": lambda x, labels: x.sin() * F.one_hot(labels, 40),
+    "smoothed": lambda x, labels: x.sin() * torch.full_like(x, 0.01).scatter(1, labels[:, None], 0.6),
+    "log_sigmoid": lambda x, labels: F.logsigmoid(x - labels[:, None] / 40) * x,
+    "huber": lambda x, labels: F.smooth_l1_loss(x, (labels[:, None] / 40).expand_as(x), reduction="none") * x,
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES.keys())
+def test_elementwise_losses_and_their_targets_are_not_saved(place, loss):
+    x, labels = leaf(6, 40), torch.randint(40, (6,))
+    assert large_saved(loss, x, labels) == {x.data_ptr()}
+    check(place, loss, x, labels)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x.softmax(-1) * x, lambda x: F.binary_cross_entropy_with_logits(x, x.sigmoid(), reduction="none") * x],
+    ids=["softmax", "logits"],
+)
+def test_a_gpu_takes_exponentials_again_rather_than_save_them(fn):
+    x = torch.randn(6, 40, device="cuda", requires_grad=True)
+    assert large_saved(fn, x) == {x.data_ptr()}
+    check(Place("cuda", "cuda"), fn, x)
 
 
 NORMS = {

@@ -16,15 +16,20 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 # Elementwise ops that lack PyTorch's tag. The split would take them for library calls, and save their operands.
 _UNTAGGED = """
-    binary_cross_entropy_backward elu_backward hardshrink_backward hardsigmoid_backward hardswish hardswish_backward
-    hardtanh_backward huber_loss_backward leaky_relu leaky_relu_backward mish_backward mse_loss_backward
-    smooth_l1_loss_backward soft_margin_loss_backward softplus_backward softshrink_backward
+    _prelu_kernel binary_cross_entropy_backward elu_backward floor_divide glu glu_backward hardshrink_backward
+    hardsigmoid_backward hardswish hardswish_backward hardtanh_backward huber_loss huber_loss_backward leaky_relu
+    leaky_relu_backward log_sigmoid_backward log_sigmoid_forward mish_backward mse_loss mse_loss_backward new_full
+    new_ones ones_like smooth_l1_loss smooth_l1_loss_backward soft_margin_loss_backward softplus_backward
+    softshrink_backward tril
 """
+# A CPU reads the results of these sooner than it takes their logarithms again.
+_UNTAGGED_ON_GPU = "binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss"
 # The split knows only the ops that Inductor's decompositions leave. These cost as little in a generated kernel.
 _VIEWS = "split_with_sizes transpose unbind"
 _MOVES = """
     cat constant_pad_nd flip pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d repeat
-    replication_pad1d replication_pad2d replication_pad3d stack upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    replication_pad1d replication_pad2d replication_pad3d roll stack upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d
 """
 # These share a kernel with their neighbours too, but are not to be repeated.
 _FUSED = """
@@ -32,8 +37,14 @@ _FUSED = """
     native_layer_norm reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
     replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward _adaptive_avg_pool2d_backward
     _adaptive_avg_pool3d_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward avg_pool2d_backward
-    avg_pool3d_backward max_pool2d_with_indices_backward max_pool3d_with_indices_backward
+    avg_pool3d_backward max_pool2d_with_indices_backward max_pool3d_with_indices_backward select_backward
+    slice_backward _softmax_backward_data index_select linalg_vector_norm logsumexp
 """
+_CONSTANTS = "full full_like new_full new_ones new_zeros ones ones_like zeros zeros_like"
+# As in passes/src/refs/one_hot_scatters.rs, which makes comparisons of such a scatter into a constant.
+_MOST_UPDATES_A_LINE = 4
+# On a GPU, the kernel of a softmax's gradient holds a row of this length, and so computes it again without another read.
+_LONGEST_HELD_ROW = 8192
 # So many ops on the way to backward weigh as much as PyTorch lets one.
 _OPS_A_STEP = 8
 # From this distance on, backward does not depend on a node.
@@ -44,13 +55,39 @@ def _packets(names: str) -> list[Any]:
     return [getattr(torch.ops.aten, name) for name in names.split()]
 
 
+def _is_cheap_here(node: fx.Node) -> bool:
+    """Whether an op that may be costly is as cheap as an elementwise one, with these operands."""
+    packet, aten = getattr(node.target, "overloadpacket", None), torch.ops.aten
+    if packet is aten._softmax:
+        return node.meta["val"].is_cuda and _is_at_most(node.args[0], node.args[1], _LONGEST_HELD_ROW)
+    if packet is aten.scatter or packet is aten.scatter_add:
+        is_constant = getattr(node.all_input_nodes[0].target, "overloadpacket", None) in _packets(_CONSTANTS)
+        return is_constant and _is_at_most(node.args[2], node.args[1], _MOST_UPDATES_A_LINE)
+    return False
+
+
+def _is_at_most(tensor: Any, dim: Any, most: int) -> bool:
+    """Whether an extent is static, and no larger."""
+    extent = (tensor.meta["val"].shape or (1,))[dim]
+    return isinstance(extent, int) and extent <= most
+
+
+class _OpTypes(partitioners.OpTypes):
+    def is_recomputable(self, node: fx.Node) -> bool:
+        return super().is_recomputable(node) or _is_cheap_here(node)
+
+    def is_fusible(self, node: fx.Node) -> bool:
+        return super().is_fusible(node) or _is_cheap_here(node)
+
+
 @functools.cache
-def _op_types() -> Any:
+def _op_types(on_gpu: bool = False) -> Any:
     """`_rewrites/norms` defines the op of ours."""
     types = get_default_op_list()
     recomputable = OrderedSet([*_packets(_UNTAGGED + _VIEWS + _MOVES), torch.ops.primfuse.normalized])
+    recomputable |= OrderedSet(_packets(_UNTAGGED_ON_GPU * on_gpu))
     return dataclasses.replace(
-        types,
+        _OpTypes(**vars(types)),
         view_ops=types.view_ops | OrderedSet(_packets(_VIEWS)),
         recomputable_ops=types.recomputable_ops | recomputable,
         fusible_ops=types.fusible_ops | recomputable | OrderedSet(_packets(_FUSED)),
@@ -74,7 +111,9 @@ def min_cut_partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tu
     # A saved view is one more tensor for the host to make, and backward addresses its base for nothing.
     switches = torch._functorch.config.patch(cse=False, recompute_views=True)
     choose = functools.partial(_by_bytes, partitioners.choose_saved_values_set)
-    with switches, mock.patch.multiple(partitioners, get_default_op_list=_op_types, choose_saved_values_set=choose):
+    on_gpu = any(getattr(node.meta.get("val"), "is_cuda", False) for node in joint.graph.find_nodes(op="placeholder"))
+    op_types = functools.partial(_op_types, on_gpu)
+    with switches, mock.patch.multiple(partitioners, get_default_op_list=op_types, choose_saved_values_set=choose):
         return min_cut_rematerialization_partition(joint, inputs, compiler="inductor", **settings)
 
 
