@@ -89,7 +89,11 @@ def random_convolution(seed):
     channels, outputs = choose([32, 37]), 640
     shapes = (choose([1, 2]), channels, *sides), (outputs, channels, *taps)
     args = [choose([x, x.movedim(1, -1).contiguous().movedim(-1, 1)]) for x in map(torch.randn, shapes)]
-    return [*args, *[torch.randn(outputs)] * choose([0, 1])], {"stride": stride, "padding": padding, "dilation": dilation}
+    return [*args, *[torch.randn(outputs)] * choose([0, 1])], {
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+    }
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -212,3 +216,17 @@ def test_products_join_the_users_stream_and_capture():
     args[0].normal_()
     graph.replay()
     torch.testing.assert_close(result, layers(*args), rtol=1e-4, atol=1e-4)
+
+
+def test_a_layers_weights_are_not_converted_before_the_layers_ahead_of_it_have_run():
+    """The first sums are stacked at the end, which must not make all other work come before them."""
+
+    def fn(x, *weights):
+        sums = []
+        for weight in weights:
+            sums.append(x.sum(1))
+            x = (x - sums[-1][:, None]) @ weight.float()
+        return x, torch.stack(sums)
+
+    steps = primfuse.explain(fn, randn(80, 320), *(randn(320, 320, dtype=torch.half) for _ in range(6))).ir("fused")
+    assert steps[: steps.index("aten.mm")].count("kernel.alloc() : tensor<320x320xf32") == 1

@@ -261,10 +261,17 @@ def test_rows_are_added_straight_into_a_product(place):
     assert largest_domain(place, tied_gradient, tied_arguments()) == 5 * COLUMNS
 
 
-@pytest.mark.parametrize("other", [lambda p: p, lambda p: p * 2, lambda p: p.sum(0)], ids=["returned", "scaled", "summed"])
+@pytest.mark.parametrize(
+    "other", [lambda p: p, lambda p: p * 2, lambda p: p.sum(0)], ids=["returned", "scaled", "summed"]
+)
 def test_a_product_that_is_needed_elsewhere_is_not_updated(place, other):
     def fn(a, b, i, g):
         product = a @ b
         return product.index_add(0, i, g), other(product)
 
     check(place, fn, *tied_arguments(), left={"aten.mm"}, exact=True)
+
+
+def test_a_saved_program_adds_rows_into_a_product(saved):
+    args = tied_arguments()
+    torch.testing.assert_close(saved(tied_gradient, args)(*args), tied_gradient(*args), rtol=0, atol=0)
