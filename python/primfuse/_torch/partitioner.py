@@ -43,7 +43,7 @@ _FUSED = """
 _CONSTANTS = "full full_like new_full new_ones new_zeros ones ones_like zeros zeros_like"
 # As in passes/src/refs/one_hot_scatters.rs, which makes comparisons of such a scatter into a constant.
 _MOST_UPDATES_A_LINE = 4
-# On a GPU, the kernel of a softmax's gradient holds a row of this length, and so computes it again without another read.
+# A GPU holds a row of this length for a softmax's gradient, and so computes it again without another read.
 _LONGEST_HELD_ROW = 8192
 # So many ops on the way to backward weigh as much as PyTorch lets one.
 _OPS_A_STEP = 8
