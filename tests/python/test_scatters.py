@@ -58,9 +58,10 @@ def test_the_gradient_of_a_picked_probability_is_one_kernel(place):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_fold_and_the_gradient_of_unfold(place, seed):
     choose = random.Random(seed).choice
-    ranges = {"kernel_size": [1, 2, 3, 5], "dilation": [1, 1, 2, 3], "padding": [0, 1, 2], "stride": [1, 2, 3, 4]}
+    ranges = {"kernel_size": [1, 2, 3, 5, 12], "dilation": [1, 1, 2, 3], "padding": [0, 1, 2], "stride": [1, 2, 3, 4]}
     settings = {name: (choose(own), choose(own)) for name, own in ranges.items()}
-    sides = [choose([13, 16, 19]) for _ in "hw"]
+    reaches = ((size - 1) * apart for size, apart in zip(settings["kernel_size"], settings["dilation"], strict=True))
+    sides = [reach + choose([1, 4, 11]) for reach in reaches]
     images = torch.randn(*choose([[], [2]]), 3, *sides, dtype=choose([torch.float32, torch.float64]))
     patches = F.unfold(images, **settings)
 
@@ -72,8 +73,21 @@ def test_fold_and_the_gradient_of_unfold(place, seed):
     check(place, lambda x: F.unfold(x, **settings).sin(), images.requires_grad_())
 
 
+@pytest.mark.parametrize("size", [3, 11])
+def test_fold_at_dynamic_sizes(place, size):
+    def fn(patches, x):
+        return F.fold(patches, x.shape[2:], size, padding=1, stride=2) * x
+
+    compiled = place.compile(fn, dynamic=True)
+    for sides in [(12, 13), (17, 14)]:
+        x = torch.randn(2, 3, *sides)
+        check(place, fn, F.unfold(x, size, padding=1, stride=2), x, compiled=compiled)
+
+
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.parametrize(("dim", "size", "step"), [(0, 2, 1), (1, 8, 3), (-1, 4, 4), (2, 3, 7), (1, 40, 1)])
+@pytest.mark.parametrize(
+    ("dim", "size", "step"), [(0, 2, 1), (1, 8, 3), (-1, 4, 4), (2, 3, 7), (1, 40, 1), (1, 37, 3), (1, 20, 1)]
+)
 def test_the_gradient_of_sliding_windows(place, dim, size, step, dynamic):
     def fn(x):
         return x.unfold(dim, size, step).sin()

@@ -58,6 +58,9 @@ pub(super) fn sum_taps_that_meet<'b>(terms: Val<'b>, [dim, taps]: [usize; 2], sl
     // With both a stride and a dilation, the gaps between taps count as taps of zeros.
     let (spacing, apart) = if stride > 1 { (dilation, 1) } else { (1, dilation) };
     let count = (Expr::from(slide.taps - 1) * spacing + 1).ceil_div(stride);
+    if dilation == 1 && slide.outputs.as_const().is_some_and(|outputs| Some(outputs) < count.as_const()) {
+        return sum_over_all_windows(terms, [dim, taps], slide, inputs);
+    }
     let before = (&count - 1) * apart;
     let length = (inputs + padding - 1).floor_div(stride) + 1 + &before;
     let padded = framed(terms, dim, [&before, &length, &length], zero);
@@ -70,4 +73,16 @@ pub(super) fn sum_taps_that_meet<'b>(terms: Val<'b>, [dim, taps]: [usize; 2], sl
     (at[dim], at[taps]) = (input / stride + &before - back * apart, in_window / spacing);
     let met = padded.gather(&at, true);
     if spacing > 1 { (in_window % spacing).eq(0).select(met, 0) } else { met }.reduce(Reduction::Sum, &[taps])
+}
+
+/// The same where the windows are so few and so long that most taps which could meet an input belong to none.
+fn sum_over_all_windows<'b>(terms: Val<'b>, [dim, taps]: [usize; 2], slide: &Slide, inputs: &Expr) -> Val<'b> {
+    let before = (&slide.outputs - 1) * slide.stride;
+    let length = inputs + slide.padding + &before;
+    let padded = framed(terms, taps, [&before, &length, &length], Scalar::Int(0));
+    let mut shape = terms.shape();
+    (shape[dim], shape[taps]) = (inputs.clone(), slide.outputs.clone());
+    let mut at = coordinates(terms, &shape);
+    (at[dim], at[taps]) = (at[taps], at[dim] + slide.padding + &before - at[taps] * slide.stride);
+    padded.gather(&at, true).reduce(Reduction::Sum, &[taps])
 }

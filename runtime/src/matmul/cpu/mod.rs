@@ -71,6 +71,7 @@ struct Tile<T> {
     /// Between the rows of the result.
     pitch: usize,
     /// About how many its thread computes of these rows, in this tile and later ones.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only the blocked tiles ask"))]
     columns_a_thread: usize,
     /// One element for each column.
     bias: Option<*const T>,
