@@ -8,6 +8,9 @@ use super::prelude::*;
 use super::reduction::Axes;
 use super::windows::{Sliding, Windows};
 
+/// Along one dimension, for the windows of a CPU's adaptive average to be summed line by line.
+const MAX_UNEVEN_TAPS: i64 = 9;
+
 pub(super) fn register(table: &mut Table) {
     macro_rules! pooling_rows {
         ($($rank:literal: $max:ident $indexed:ident $average:ident, $($adaptive:ident)|+, $adaptive_max:ident;)*) => {$(
@@ -176,7 +179,12 @@ impl Pool {
     }
 
     fn average<'b>(&self, x: Val<'b>, divisor: Divisor) -> Val<'b> {
-        let sums = self.stages().iter().fold(x, |sums, stage| {
+        // Uneven windows divide to find each tap. A CPU's sums of a few lines at a time are written out, and do so once.
+        let is_short =
+            |own: &Windows| own.sliding.is_none() && own.taps.as_const().is_some_and(|taps| taps <= MAX_UNEVEN_TAPS);
+        let by_lines = x.device() == Device::Cpu && self.dims.iter().all(is_short);
+        let stages = if by_lines { self.dims().map(|dim| vec![dim]).collect() } else { self.stages() };
+        let sums = stages.iter().fold(x, |sums, stage| {
             let (values, axes) = taps(sums, stage, Scalar::Int(0));
             axes.sum(if x.dtype().is_float() { widened(values) } else { values.to(DType::I64) })
         });
