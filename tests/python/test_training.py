@@ -118,12 +118,10 @@ def test_elementwise_losses_and_their_targets_are_not_saved(place, loss):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(
-    "fn",
-    [lambda x: x.softmax(-1) * x, lambda x: F.binary_cross_entropy_with_logits(x, x.sigmoid(), reduction="none") * x],
-    ids=["softmax", "logits"],
-)
-def test_a_gpu_takes_exponentials_again_rather_than_save_them(fn):
+def test_a_gpu_computes_a_cross_entropy_again_rather_than_save_it():
+    def fn(x):
+        return F.binary_cross_entropy_with_logits(x, x.sigmoid(), reduction="none") * x
+
     x = torch.randn(6, 40, device="cuda", requires_grad=True)
     assert large_saved(fn, x) == {x.data_ptr()}
     check(Place("cuda", "cuda"), fn, x)

@@ -31,7 +31,8 @@ _MOVES = """
     replication_pad1d replication_pad2d replication_pad3d roll stack upsample_nearest1d upsample_nearest2d
     upsample_nearest3d
 """
-# These share a kernel with their neighbours too, but are not to be repeated.
+# These share a kernel with their neighbours too, but are not to be repeated. Nor is a softmax: another kernel may sum
+# in another order, and the gradient of a maximum looks for the very bits.
 _FUSED = """
     _fused_rms_norm _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm native_group_norm
     native_layer_norm reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
@@ -43,8 +44,6 @@ _FUSED = """
 _CONSTANTS = "full full_like new_full new_ones new_zeros ones ones_like zeros zeros_like"
 # As in passes/src/refs/one_hot_scatters.rs, which makes comparisons of such a scatter into a constant.
 _MOST_UPDATES_A_LINE = 4
-# A GPU holds a row of this length for a softmax's gradient, and so computes it again without another read.
-_LONGEST_HELD_ROW = 8192
 # So many ops on the way to backward weigh as much as PyTorch lets one.
 _OPS_A_STEP = 8
 # From this distance on, backward does not depend on a node.
@@ -55,29 +54,26 @@ def _packets(names: str) -> list[Any]:
     return [getattr(torch.ops.aten, name) for name in names.split()]
 
 
-def _is_cheap_here(node: fx.Node) -> bool:
-    """Whether an op that may be costly is as cheap as an elementwise one, with these operands."""
-    packet, aten = getattr(node.target, "overloadpacket", None), torch.ops.aten
-    if packet is aten._softmax:
-        return node.meta["val"].is_cuda and _is_at_most(node.args[0], node.args[1], _LONGEST_HELD_ROW)
-    if packet is aten.scatter or packet is aten.scatter_add:
-        is_constant = getattr(node.all_input_nodes[0].target, "overloadpacket", None) in _packets(_CONSTANTS)
-        return is_constant and _is_at_most(node.args[2], node.args[1], _MOST_UPDATES_A_LINE)
-    return False
+def _is_one_hot(node: fx.Node) -> bool:
+    """Whether a node scatters so few elements into each line of a constant that it is as cheap as an elementwise op."""
+    call: Any = node
+    if _packet(call) not in (torch.ops.aten.scatter, torch.ops.aten.scatter_add):
+        return False
+    base, dim, index = call.args[:3]
+    updates = (index.meta["val"].shape or (1,))[dim]
+    return _packet(base) in _packets(_CONSTANTS) and isinstance(updates, int) and updates <= _MOST_UPDATES_A_LINE
 
 
-def _is_at_most(tensor: Any, dim: Any, most: int) -> bool:
-    """Whether an extent is static, and no larger."""
-    extent = (tensor.meta["val"].shape or (1,))[dim]
-    return isinstance(extent, int) and extent <= most
+def _packet(node: fx.Node) -> object:
+    return getattr(node.target, "overloadpacket", None)
 
 
 class _OpTypes(partitioners.OpTypes):
     def is_recomputable(self, node: fx.Node) -> bool:
-        return super().is_recomputable(node) or _is_cheap_here(node)
+        return super().is_recomputable(node) or _is_one_hot(node)
 
     def is_fusible(self, node: fx.Node) -> bool:
-        return super().is_fusible(node) or _is_cheap_here(node)
+        return super().is_fusible(node) or _is_one_hot(node)
 
 
 @functools.cache
