@@ -66,7 +66,7 @@ pub struct Lowerings {
     pub has_other_default_float: bool,
     /// Lets nested products round their `f32` factors to TF32, for a GPU's tensor cores.
     pub multiplies_in_tf32: bool,
-    /// Brings a CPU's convolutions of one tap to products, which are the faster where the runtime multiplies.
+    /// Brings a CPU's convolutions of one tap or small batches to products, the faster where the runtime multiplies.
     pub multiplies_on_cpu: bool,
     /// What runs the convolutions that are left to PyTorch.
     pub convolutions: ConvolutionLibrary,

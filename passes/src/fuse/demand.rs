@@ -165,6 +165,14 @@ pub(super) fn demand(
     demand
 }
 
+/// For each value, how often an op or the program's results name it.
+pub(super) fn use_counts(function: &Function) -> Vec<usize> {
+    let mut uses = vec![0; function.types.len()];
+    let operands = function.body.ops.iter().flat_map(|op| &op.operands);
+    operands.chain(&function.body.results).for_each(|value| uses[value.index()] += 1);
+    uses
+}
+
 /// What `value` is where a select does not make it zero.
 fn unmasked(definitions: &[Option<&Op>], value: Value) -> Option<Value> {
     let select =

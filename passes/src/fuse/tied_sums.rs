@@ -9,6 +9,7 @@
 
 use primfuse_dialects::{Combine, DType, Function, Op, OpKind, Prim, ScalarOp, Value};
 
+use super::demand::use_counts;
 use super::placement::LARGE_TENSOR;
 
 /// With more terms for each element, the scatter takes most of the time, and gains more from starting with zeros.
@@ -16,9 +17,7 @@ const MAX_TERMS_AN_ELEMENT: f64 = 0.5;
 
 pub(super) fn with_tied_sums(function: &Function) -> Option<Function> {
     let definitions = function.definitions();
-    let mut uses = vec![0_usize; function.types.len()];
-    let operands = function.body.ops.iter().flat_map(|op| &op.operands);
-    operands.chain(&function.body.results).for_each(|value| uses[value.index()] += 1);
+    let uses = use_counts(function);
     let numel = |value: Value| function.ty(value).as_tensor().map_or(0.0, |ty| function.sizes.hint(&ty.numel()) as f64);
     let is_product = |mut value: Value| loop {
         let Some(op) = definitions[value.index()] else { return false };

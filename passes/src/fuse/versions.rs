@@ -7,6 +7,7 @@ use primfuse_dialects::plan::ProductCall;
 use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, Value};
 use rustc_hash::FxHashSet;
 
+use super::demand::use_counts;
 use super::graph::{Graph, Origin, UnitId, Work};
 use super::takeover::{Takeover, copied_buffer, move_buffer};
 use crate::copies::is_library_call;
@@ -92,9 +93,7 @@ fn continue_in_product(graph: &mut Graph, new: BufferId, old: BufferId) {
 /// combined into and read.
 pub(super) fn scratch_scatters(function: &Function) -> FxHashSet<Value> {
     let definitions = function.definitions();
-    let mut uses = vec![0; function.types.len()];
-    let used = function.body.ops.iter().flat_map(|op| &op.operands).chain(&function.body.results);
-    used.for_each(|value| uses[value.index()] += 1);
+    let uses = use_counts(function);
     let gathers = function.body.ops.iter().filter(|op| matches!(op.kind, OpKind::Prim(Prim::Gather { .. })));
     let scratch = gathers.filter_map(|gather| {
         let scatter = |value: Value, combines: bool| {

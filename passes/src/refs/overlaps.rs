@@ -52,13 +52,13 @@ fn summable(x: Val) -> Val {
     if x.dtype() == DType::Bool { x.to(DType::I32) } else { widened(x) }
 }
 
-/// `terms` has outputs along `dim`, and their taps along `taps`. For each of so many `inputs`, sums those that meet it.
+/// `terms` has windows along `dim`, and their taps along `taps`. For each of so many `inputs`, sums those that meet it.
 pub(super) fn sum_taps_that_meet<'b>(terms: Val<'b>, [dim, taps]: [usize; 2], slide: &Slide, inputs: &Expr) -> Val<'b> {
     let (&Slide { stride, padding, dilation, .. }, zero) = (slide, Scalar::Int(0));
     // With both a stride and a dilation, the gaps between taps count as taps of zeros.
     let (spacing, apart) = if stride > 1 { (dilation, 1) } else { (1, dilation) };
     let count = (Expr::from(slide.taps - 1) * spacing + 1).ceil_div(stride);
-    if dilation == 1 && slide.outputs.as_const().is_some_and(|outputs| Some(outputs) < count.as_const()) {
+    if dilation == 1 && terms.extent(dim).as_const().is_some_and(|outputs| Some(outputs) < count.as_const()) {
         return sum_over_all_windows(terms, [dim, taps], slide, inputs);
     }
     let before = (&count - 1) * apart;
@@ -77,11 +77,11 @@ pub(super) fn sum_taps_that_meet<'b>(terms: Val<'b>, [dim, taps]: [usize; 2], sl
 
 /// The same where the windows are so few and so long that most taps which could meet an input belong to none.
 fn sum_over_all_windows<'b>(terms: Val<'b>, [dim, taps]: [usize; 2], slide: &Slide, inputs: &Expr) -> Val<'b> {
-    let before = (&slide.outputs - 1) * slide.stride;
+    let before = (terms.extent(dim) - 1) * slide.stride;
     let length = inputs + slide.padding + &before;
     let padded = framed(terms, taps, [&before, &length, &length], Scalar::Int(0));
     let mut shape = terms.shape();
-    (shape[dim], shape[taps]) = (inputs.clone(), slide.outputs.clone());
+    (shape[dim], shape[taps]) = (inputs.clone(), terms.extent(dim));
     let mut at = coordinates(terms, &shape);
     (at[dim], at[taps]) = (at[taps], at[dim] + slide.padding + &before - at[taps] * slide.stride);
     padded.gather(&at, true).reduce(Reduction::Sum, &[taps])

@@ -8,7 +8,7 @@ use super::convolution::Window;
 use super::overlaps::sum_taps_that_meet;
 use super::patches::Slide;
 use super::prelude::*;
-use super::single_taps::{as_result, dense, multiply, pixels, with_bias};
+use super::single_taps::{as_result, dense, may_be_products, multiply, pixels, with_bias};
 use super::standalone::row_major;
 use super::view;
 use crate::plan::MIN_CPU_SIDE;
@@ -29,14 +29,10 @@ pub(super) struct PatchProduct<'b> {
 
 impl<'b> PatchProduct<'b> {
     pub fn new(images: Tensor<'b>, weights: Tensor<'b>, window: &Window) -> Option<Self> {
-        let (context, shape, rank) = (images.context, weights.shape(), images.rank());
-        let is_plain = |own: Tensor| (own.ty().dtype, own.ty().device, own.rank()) == (DType::F32, Device::Cpu, rank);
-        (context.multiplies_on_cpu && (3..=5).contains(&rank) && is_plain(images) && is_plain(weights)).then_some(())?;
+        let (shape, rank) = (weights.shape(), images.rank());
         let settings = window.stride.iter().chain(&window.padding).chain(&window.dilation);
         let is_static = images.shape().iter().chain(&shape).chain(settings).all(|size| size.as_const().is_some());
-        let is_filled = images.shape().iter().all(|extent| (extent - 1).is_non_negative());
-        (is_static && is_filled && !window.transposed && window.groups == 1 && images.shape()[1] == shape[1])
-            .then_some(())?;
+        (is_static && rank <= 5 && may_be_products(images, weights, window)).then_some(())?;
         let slides: Vec<Slide> =
             (2..rank).map(|dim| Slide::new(images, weights, window, dim).ok()).collect::<Option<_>>()?;
         let this = Self { images, weights, slides, is_channels_last: images.layout().strides[1] == 1 };

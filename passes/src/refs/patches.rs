@@ -6,7 +6,7 @@
 //! copy is generated code, which takes the ops before it along, and the bias joins those after.
 
 use super::convolution::Window;
-use super::indexing::coordinates;
+use super::overlaps::sum_taps_that_meet;
 use super::panels;
 use super::prelude::*;
 use super::standalone::{multiply, row_major};
@@ -114,15 +114,7 @@ fn spread<'b>(x: Tensor<'b>, matrices: Tensor<'b>, slides: &[Slide]) -> Result<V
     let terms = terms.reshape(&[vec![channels], taps, columns].concat())?.read();
     // The first dimension of taps that is left is always the second, and its positions lie this far from it.
     let dim = slides.len() + 2;
-    let sums = slides.iter().fold(terms, |terms, slide| {
-        let mut shape = terms.shape();
-        shape[dim] = slide.outputs.clone();
-        let mut at = coordinates(terms, &shape);
-        let distance = at[dim] + slide.padding - at[1] * slide.dilation;
-        at[dim] = distance.max(0) / slide.stride;
-        let reaches = (at[dim] * slide.stride).eq(distance) & at[dim].lt(&terms.extent(dim));
-        reaches.select(terms.gather(&at, true), 0.0).reduce(Reduction::Sum, &[1])
-    });
+    let sums = slides.iter().fold(terms, |terms, slide| sum_taps_that_meet(terms, [dim, 1], slide, &slide.outputs));
     Ok(images_first(sums))
 }
 

@@ -22,17 +22,14 @@ pub(super) struct SingleTap<'b> {
 
 impl<'b> SingleTap<'b> {
     pub fn new(x: Tensor<'b>, weight: Tensor<'b>, window: &Window) -> Option<Self> {
-        let (context, shape, rank) = (x.context, weight.shape(), x.rank());
-        let is_plain = |own: Tensor| (own.ty().dtype, own.ty().device, own.rank()) == (DType::F32, Device::Cpu, rank);
-        (context.multiplies_on_cpu && rank > 2 && is_plain(x) && is_plain(weight)).then_some(())?;
+        may_be_products(x, weight, window).then_some(())?;
+        let (shape, rank) = (weight.shape(), x.rank());
         let stride = |dim: usize| window.stride.get(dim.min(window.stride.len().max(1) - 1))?.as_const();
         let strides: Vec<i64> = (0..rank - 2).map(stride).collect::<Option<_>>()?;
-        let suits = (!window.transposed && window.groups == 1 && strides.iter().all(|&stride| stride > 0))
+        let suits = strides.iter().all(|&stride| stride > 0)
             && window.padding.iter().all(|padding| *padding == 0)
             && shape[2..].iter().all(|taps| *taps == 1)
-            && shape[..2].iter().all(|channels| channels.as_const() >= Some(MIN_CPU_SIDE))
-            && x.shape()[1] == shape[1]
-            && x.shape().iter().all(|extent| (extent - 1).is_non_negative());
+            && shape[..2].iter().all(|channels| channels.as_const() >= Some(MIN_CPU_SIDE));
         suits.then_some(())?;
         let strided = |x, (dim, &stride): (i64, &i64)| view::slice(x, dim, None, None, stride.into());
         let images = (2..).zip(&strides).try_fold(x, strided).ok()?;
@@ -88,6 +85,14 @@ impl<'b> SingleTap<'b> {
         let planes = dense(images).reshape(&[shape[0].clone(), channels, Expr::product(&shape[2..])])?;
         multiply(matrix.expand(&[&shape[..1], &matrix.shape()].concat())?, planes)?.reshape(&shape)
     }
+}
+
+/// Whether the runtime's products could do a convolution: a plain one, of a CPU's `f32` images that are not empty.
+pub(super) fn may_be_products(x: Tensor, weight: Tensor, window: &Window) -> bool {
+    let is_plain = |own: Tensor| (own.ty().dtype, own.ty().device, own.rank()) == (DType::F32, Device::Cpu, x.rank());
+    (x.context.multiplies_on_cpu && x.rank() > 2 && is_plain(x) && is_plain(weight))
+        && (!window.transposed && window.groups == 1 && x.shape()[1] == weight.shape()[1])
+        && x.shape().iter().all(|extent| (extent - 1).is_non_negative())
 }
 
 /// A matrix with a row for each pixel of all the `images`. It is row-major for channels-last ones, and else column-major.
