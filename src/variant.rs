@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use primfuse_dialects::{Device, Function, Plan};
-use primfuse_passes::{KeptCall, gather_temporaries, take_suitable_products};
+use primfuse_passes::{KeptCall, take_suitable_products, with_fewer_tensors};
 use primfuse_runtime::{Executable, Host, Outcome, Refusal, cuda};
 
 use crate::fork::delaying_forks;
@@ -61,7 +61,7 @@ impl Variant {
                 let load = |plan| -> Result<_> {
                     // SAFETY: the scheduler made the entries, and each kernel was generated from one of the same
                     // structure.
-                    Ok(unsafe { Executable::new(gather_temporaries(plan)?, kernels.clone()) }?)
+                    Ok(unsafe { Executable::new(with_fewer_tensors(plan)?, kernels.clone()) }?)
                 };
                 let multiplying = take_suitable_products(&plan, serves)?.map(load).transpose()?;
                 (load(plan)?, multiplying)

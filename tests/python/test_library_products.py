@@ -140,6 +140,16 @@ def test_layers_at_many_sizes_with_gradients(place):
         check(place, layers, *args, left={"aten.addmm", "aten.mm"}, compiled=compiled)
 
 
+def test_results_that_view_all_of_a_product(place):
+    def fn(x, w):
+        product, other = x @ w, (x.sin() @ w).T
+        return product.view(4, -1, 96), product[1:], product.T, other, other.exp().flatten(), (x @ w.T)[:, 1:]
+
+    compiled = place.compile(fn, dynamic=True)
+    for rows in (40, 72):
+        check(place, fn, randn(rows, 96), randn(96, 96) / 10, left={"aten.mm"}, compiled=compiled)
+
+
 def test_small_temporaries_are_allocated_together(place):
     compiled, args = place.compile(layers), [x.to(place.device) for x in (randn(40, 96), randn(96, 96), randn(96))]
     torch.testing.assert_close(compiled(*args), layers(*args))

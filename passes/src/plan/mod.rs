@@ -8,14 +8,15 @@ mod scratch;
 mod standalone;
 mod symbols;
 mod temporaries;
+mod whole_views;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use primfuse_dialects::plan::{Buffer, Input, OpaqueCall, Pointer, Region, SizeTable, Slot, SlotId, Step};
 use primfuse_dialects::{
-    Attr, Call, DType, Device, Error, Expr, Function, HostOp, Layout, Module, Op, OpKind, Plan, Prim, Result, Targets,
-    TensorType, Type, Value, interrupt,
+    Atom, Attr, Call, DType, Device, Error, Expr, Function, HostOp, Layout, Module, Op, OpKind, Plan, Prim, Result,
+    Targets, TensorType, Type, Value, interrupt,
 };
 
 pub use self::bodies::{BodyOperand, place_bodies};
@@ -24,7 +25,6 @@ pub(crate) use self::products::MIN_CPU_SIDE;
 pub use self::products::{take_products, take_suitable_products};
 pub use self::standalone::{is_seed, standalone};
 use self::symbols::Solver;
-pub use self::temporaries::gather_temporaries;
 
 /// Plans the calls of a module that has been fused and scheduled for `targets`.
 pub fn plan(module: &Module, targets: &Targets) -> Result<Plan> {
@@ -44,6 +44,11 @@ pub fn plan(module: &Module, targets: &Targets) -> Result<Plan> {
         planner.add(op).map_err(|error| error.at(&op.location))?;
     }
     planner.finish().map_err(|error| error.at(&program.location))
+}
+
+/// The same work as `plan`, for which the host makes fewer tensors.
+pub fn with_fewer_tensors(plan: Plan) -> Result<Plan> {
+    temporaries::gather_temporaries(whole_views::allocate_whole_views(plan)?)
 }
 
 struct Planner<'m> {
@@ -216,6 +221,12 @@ fn buffer(plan: &Plan, slot: SlotId) -> Result<&Buffer> {
         Slot::Tensor(buffer) => Ok(buffer),
         _ => Err(Error::invalid("expected a tensor")),
     }
+}
+
+/// Whether the inputs determine `size`, so that it is known before the first step.
+fn is_given(plan: &Plan, size: &Expr) -> bool {
+    let is_bound = |symbol| plan.binding.solutions.iter().any(|solution| plan.symbols[solution.symbol].0 == symbol);
+    !size.contains(|atom| matches!(atom, Atom::Symbol(symbol) if !is_bound(symbol.clone())))
 }
 
 /// Adds a slot for so many bytes.

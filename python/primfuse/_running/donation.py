@@ -96,9 +96,10 @@ def _is_large(value: object) -> bool:
 
 
 def _is_spare(inputs: list[Any], position: int) -> bool:
-    return _is_ours(inputs[position].untyped_storage()) and is_only_in(inputs, position)
+    return _is_ours(inputs[position]) and is_only_in(inputs, position)
 
 
-def _is_ours(storage: torch.UntypedStorage) -> bool:
+def _is_ours(tensor: torch.Tensor) -> bool:
     """A storage stops being resizable once it is lent to NumPy or moved to shared memory."""
-    return hasattr(storage, _MARK) and storage.resizable() and (storage.is_cuda or not storage.is_shared())
+    storage = tensor.untyped_storage()
+    return hasattr(storage, _MARK) and storage.resizable() and (tensor.is_cuda or not storage.is_shared())
