@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import primfuse
-from harness import Place, check
+from harness import Place, check, relocate
 from primfuse._rewrites.decompositions import decomposition_table
 
 
@@ -197,6 +197,26 @@ def test_small_tensors_are_saved_as_one(place):
     with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.append(own) or own, lambda own: own):
         torch.compile(fn, backend="primfuse")(*args)
     assert [own.numel() for own in saved if own.shape[-1] != 40] == [6 * 2 * 500]
+
+
+def narrow_layers(x, *weights):
+    for weight in weights[:-2]:
+        x = F.linear(x, weight.to(x.dtype)).tanh()
+    x = x @ F.pad(weights[-2].to(x.dtype), (0, 2))
+    return x @ weights[-1].T.to(x.dtype), weights[0].to(x.dtype)[1:]
+
+
+def test_copies_of_weights_are_saved_as_one(place, monkeypatch):
+    monkeypatch.setattr("primfuse._rewrites.saved_together._MOST_BYTES", 0)
+    weights = [(torch.randn(16, width) / 4).requires_grad_() for width in (*[16] * 9, 14, 16)]
+    args = relocate((torch.randn(160, 16).bfloat16().requires_grad_(), *weights), place.device)
+    check(place, narrow_layers, *args, ignored={"aten.mm"})
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.append(own) or own, torch.clone):
+        result = place.compile(narrow_layers)(*args)[0]
+    assert [own.numel() for own in saved if own.ndim == 1] == ([] if place.name == "cpu" else [11 * 256])
+    gradients = [torch.autograd.grad(own.sum(), args) for own in (result, place.compile(narrow_layers)(*args)[0])]
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
 def test_batch_norm_updates_its_statistics(place):

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from . import dataflow
+
 _aten = torch.ops.aten
 
 
@@ -46,6 +48,17 @@ class Writer:
 
 def example(node: fx.Node) -> Any:
     return node.meta["val"]
+
+
+def move_views(old: fx.Node, new: fx.Node) -> None:
+    """Has the users of `old` take `new`, which lies elsewhere, and its views follow. Use it in `on_fakes_like`."""
+    storage, pending = dataflow.storage(old), old.replace_all_uses_with(new)
+    while pending:
+        user = pending.pop()
+        if storage in dataflow.storages(user) and callable(user.target):
+            given, named = fx.node.map_arg((user.args, user.kwargs), example)
+            user.meta["val"] = user.target(*given, **named)
+            pending += user.users
 
 
 def erase_unused(nodes: Iterable[fx.Node]) -> None:

@@ -27,6 +27,7 @@ from .pool_indices import narrow_pool_indices
 from .repairs import MENTION
 from .saved_layouts import save_channels_last
 from .saved_together import save_together
+from .weight_copies import copy_weights_together
 
 _VISIBLE, _READS_ACTIVATIONS = "primfuse_visible_results", "primfuse_reads_activations"
 _MOST_FUSED_PARTS = 4
@@ -66,6 +67,7 @@ def partition(
     backward.meta[_READS_ACTIVATIONS] = any(map(_is_activation, dataflow.results(forward)[num_fwd_outputs:]))
     _save(_watched(forward, saved_by_eager), forward, backward)
     save_channels_last(forward, backward, num_fwd_outputs, compiled_with or Settings())
+    copy_weights_together(forward, backward, num_fwd_outputs, compiled_with or Settings())
     save_together(forward, backward, num_fwd_outputs)
     _separate_gradients(backward)
     return forward, backward

@@ -4,14 +4,16 @@ Each saved tensor costs the host some ten microseconds, to allocate and in autog
 """
 
 import collections
+import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import fx
 
 from .._graphs import dataflow
-from .._graphs.writer import Writer, example
+from .._graphs.writer import Writer, example, move_views
 from .._torch.partitioner import is_fusible, is_saved_with_version
 from .._torch.tensors import is_plain_fake
 from .._torch.tracers import on_fakes_like
@@ -36,8 +38,9 @@ def save_together(forward: fx.GraphModule, backward: fx.GraphModule, visible: in
         if holders[dataflow.storage(saved)] == 1 and is_fusible(dataflow.producer(dataflow.view_path(saved)[-1])):
             alike[example(saved).dtype, example(saved).device].append(saved)
     for parts in (parts for parts in alike.values() if len(parts) >= _FEWEST_PARTS):
+        starts = itertools.accumulate((example(part).numel() for part in parts[:-1]), initial=0)
         with on_fakes_like(example(parts[0])):
-            _take_apart(backward, _join(forward, parts), [receivers[part.name] for part in parts])
+            take_apart(backward, _join(forward, parts), [receivers[part.name] for part in parts], starts)
         forward.recompile()
         backward.recompile()
 
@@ -53,26 +56,37 @@ def _is_small(saved: fx.Node) -> bool:
 
 
 def _join(forward: fx.GraphModule, parts: list[fx.Node]) -> fx.Node:
-    """Returns the whole in the place of the first part, and the others no more."""
-    output: Any = forward.graph.output_node()
-    write = Writer(forward, output)
+    write = Writer(forward, forward.graph.output_node())
     whole = write(_aten.cat.default, [write(_aten.view.default, part, [-1]) for part in parts])
+    save_instead(forward, whole, parts)
+    return whole
+
+
+def save_instead(forward: fx.GraphModule, whole: fx.Node, parts: list[fx.Node]) -> None:
+    """Returns `whole` in the place of the first part, and the others no more."""
+    output: Any = forward.graph.output_node()
     results, dropped = dataflow.results(forward), set(parts[1:])
     kept = [at for at, result in enumerate(results) if not isinstance(result, fx.Node) or result not in dropped]
     output.args = (tuple(whole if results[at] is parts[0] else results[at] for at in kept),)
     if (roles := output.meta.get("desc")) is not None:
         output.meta["desc"] = [roles[at] for at in kept]
-    return whole
 
 
-def _take_apart(backward: fx.GraphModule, whole: fx.Node, receivers: list[fx.Node]) -> None:
+def take_apart(backward: fx.GraphModule, whole: fx.Node, receivers: list[fx.Node], starts: Iterable[int]) -> None:
+    """Has `backward` take `whole` in the place of the first receiver. Each is dense, and lies at its start there."""
     with backward.graph.inserting_before(receivers[0]):
         received = backward.graph.placeholder(f"together_{receivers[0].name}")
     received.meta["val"] = example(whole)
-    write, start = Writer(backward, next(node for node in backward.graph.nodes if node.op != "placeholder")), 0
-    for receiver in receivers:
-        end = start + math.prod(example(receiver).shape)
-        part = write(_aten.slice.Tensor, received, 0, start, end)
-        receiver.replace_all_uses_with(write(_aten.view.default, part, list(example(receiver).shape)))
+    write = Writer(backward, next(node for node in backward.graph.nodes if node.op != "placeholder"))
+    for receiver, start in zip(receivers, starts, strict=True):
+        tensor = example(receiver)
+        order = memory_order(tensor)
+        part = write(_aten.slice.Tensor, received, 0, start, start + tensor.numel())
+        part = write(_aten.view.default, part, [tensor.shape[dim] for dim in order])
+        move_views(receiver, write(_aten.permute.default, part, [*map(order.index, range(tensor.ndim))]))
         backward.graph.erase_node(receiver)
-        start = end
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The dimensions, from the outermost in memory."""
+    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
