@@ -22,6 +22,8 @@ from .padding import padded_addmm, padded_mm
 
 _aten = torch.ops.aten
 _MEAN = 1
+# The split may have backward repeat so short a sum, perhaps in another order.
+_LONGEST_REPEATED_SUM = 4
 
 _LONG_TAIL = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _chunk_cat _fused_dropout
@@ -69,7 +71,26 @@ def _aten_table(training: bool) -> dict[Any, Callable[..., Any]]:
     if training:
         for op in (_aten.nll_loss_backward.default, _aten.nll_loss2d_backward.default):
             decompositions[op] = functools.partial(_reading_less, op)
+        decompositions[_aten._softmax.default] = _softmax_in_pieces
     return {op: keeping_layout(op, decomposition) for op, decomposition in decompositions.items()}
+
+
+def _softmax_in_pieces(scores: torch.Tensor, dim: int, half_to_float: bool) -> Any:
+    """A softmax of which backward can keep each row's maximum and sum, and from those get the very same bits again.
+
+    One of 16 bits stays whole: it is no larger than its scores, and its ref may approximate.
+    """
+    widens = half_to_float and scores.is_cuda and scores.dtype == torch.float16
+    is_wide = scores.dtype in (torch.float32, torch.float64) and not half_to_float
+    if not (widens or is_wide) or not all(hint_of(extent) for extent in scores.shape or [0]):
+        return NotImplemented
+    if (hint_of(scores.shape[dim]) or 0) <= _LONGEST_REPEATED_SUM:
+        return NotImplemented
+    scores = (scores.float() if widens else scores).contiguous()
+    weights = (scores - scores.amax(dim, keepdim=True)).exp()
+    total = weights.sum(dim, keepdim=True)
+    # As eager's kernels round.
+    return weights / total if scores.is_cuda else weights * total.reciprocal()
 
 
 def _reading_less(

@@ -31,8 +31,8 @@ _MOVES = """
     replication_pad1d replication_pad2d replication_pad3d roll stack upsample_nearest1d upsample_nearest2d
     upsample_nearest3d
 """
-# These share a kernel with their neighbours too, but are not to be repeated. Nor is a softmax: another kernel may sum
-# in another order, and the gradient of a maximum looks for the very bits.
+# These share a kernel with their neighbours too, but are not to be repeated. Nor is a whole softmax: another kernel
+# may sum in another order, and the gradient of a maximum looks for the very bits.
 _FUSED = """
     _fused_rms_norm _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm native_group_norm
     native_layer_norm reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
