@@ -13,7 +13,7 @@
 //! ```
 
 use bumpalo::Bump;
-use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, Target, Targets, TensorType, Value, interrupt};
+use primfuse_dialects::{DType, Expr, Function, Op, OpKind, Prim, Target, Targets, TensorType, Value, interrupt};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -52,7 +52,8 @@ const REPEATED_READ: f64 = 3.0;
 pub(super) const LARGE_TENSOR: f64 = (1 << 18) as f64;
 /// A stored value is written once and read once, so its recipe must read this many times its bytes to lose.
 const ROUND_TRIP: f64 = 2.0;
-/// The same where shifted users would find most of what they read again in the cache.
+/// The same where shifted users would find most of what they read again in the cache, and for a mask, whose users mostly
+/// read what it is made from anyway.
 const SHIFTED_ROUND_TRIP: f64 = 3.5;
 /// The share of a tensor from which a slice counts as all of it.
 const OVERLAPPING_SLICE: f64 = 0.9;
@@ -264,7 +265,8 @@ impl<'a> Placer<'a> {
         let (at, is_large) = (result.index(), self.numel(result) >= LARGE_TENSOR);
         let (instructions, read, own) = (recipe.instructions.total(), recipe.bytes.total(), self.bytes(result));
         // Reading one small tensor again costs less than the launch that storing might take.
-        let round_trip = if demand.shifted[at] { SHIFTED_ROUND_TRIP } else { ROUND_TRIP };
+        let is_mask = self.function.ty(result).dtype() == Some(DType::Bool);
+        let round_trip = if demand.shifted[at] || is_mask { SHIFTED_ROUND_TRIP } else { ROUND_TRIP };
         let saves_bytes = read >= round_trip * own && (recipe.reads.total() > 1.0 || is_large);
         let device = self.function.ty(result).as_tensor().map(|ty| ty.device);
         let on_gpu = device.is_some_and(|device| matches!(self.targets.of(device), Target::Gpu(_)));

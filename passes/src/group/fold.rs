@@ -5,13 +5,14 @@ use primfuse_dialects::{Expr, ScalarOp};
 use super::{Copier, Group, Hint, Kind, Reducer, Write, fold_constants};
 
 /// Longer rows are not held on chip, and need their reductions in the forms that the online ones come from.
+/// Plain sums have no such form.
 const MAX_FOLDED_ROW: i64 = 8192;
 
 impl Group {
     /// Each way to have a point for so many `parts`: short axes whole, neighbours, or the same place in each part of an axis.
     pub fn folds(&self, parts: i64, hint: Hint) -> impl Iterator<Item = Self> {
         // A row that is too long may still be folded with its neighbours.
-        let is_held = hint(&self.row_length()) <= MAX_FOLDED_ROW;
+        let is_held = hint(&self.row_length()) <= MAX_FOLDED_ROW || self.has_only_plain_sums();
         let axes = if self.has_scan() {
             0
         } else if is_held {
