@@ -14,7 +14,7 @@ use primfuse_dialects::{Expr, Target};
 
 use super::cpu;
 use super::facts::Facts;
-use super::gpu::{faster_tile, is_clearly_faster};
+use super::gpu::{faster_tile, is_clearly_faster, waits_for_memory};
 use super::job::Job;
 use crate::group::{Access, BufferId, Copier, Group, Kind, Node, fold_constants};
 
@@ -99,7 +99,16 @@ pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
     }
     let (sides, tile) = faster_tile(job, &best.job, &best.sides, most_points, facts).unwrap_or((best.sides, best.job));
     // A tile may spoil the accesses by more than it saves.
-    (sides.iter().any(|&side| side > 1) && !is_clearly_faster(job, &tile, facts)).then_some(tile)
+    let is_needless = || shares_only_small_reads(job, &tile, &sides, facts) && waits_for_memory(job, facts);
+    (sides.iter().any(|&side| side > 1) && !is_needless() && !is_clearly_faster(job, &tile, facts)).then_some(tile)
+}
+
+/// Whether each point of a tile still makes all its large accesses, and in the same vectors.
+fn shares_only_small_reads(job: &Job, tile: &Job, sides: &[i64], facts: &Facts) -> bool {
+    let (own, points) = (job.main_accesses(facts), sides.iter().product::<i64>() as usize);
+    sides.last() == Some(&1)
+        && own.iter().all(|access| access.strides.last() == Some(&1) && !access.needs_data())
+        && tile.main_accesses(facts).len() == points * own.len()
 }
 
 /// The parallel axes worth trying: short ones, and those that some read does not follow or is one of several along.

@@ -85,13 +85,24 @@ fn kernels(module: &Module) -> String {
     module.functions[1..].iter().map(Function::to_string).collect()
 }
 
-#[track_caller]
-fn run(program: &impl Program, dynamic: bool, target: Target) -> Module {
+/// The groups of a program on the small GPU, once they have been split.
+pub fn split(program: impl for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>>) -> String {
+    let mut manager = PassManager::new(Targets::all(gpu(90)));
+    let run = |module, pass| manager.run(pass, &module).unwrap();
+    kernels(&[Pass::Fuse, Pass::Online, Pass::Split].into_iter().fold(build(&program, false).into(), run))
+}
+
+fn build(program: &impl Program, dynamic: bool) -> Function {
     let builder = Builder::new(&Function::new("main", FunctionKind::Program));
     let results = program(&Inputs { builder: &builder, dynamic });
     let results: Vec<Val> =
         results.iter().map(|result| result.materialize(&Layout::contiguous(&result.shape()).strides)).collect();
-    let function = builder.finish(&results).unwrap();
+    builder.finish(&results).unwrap()
+}
+
+#[track_caller]
+fn run(program: &impl Program, dynamic: bool, target: Target) -> Module {
+    let function = build(program, dynamic);
     let targets = Targets::all(target);
     let mut manager = PassManager::new(targets.clone());
     let mut through_text = |module: &Module, pass| {

@@ -5,6 +5,7 @@ mod directions;
 mod harness;
 mod odd_sizes;
 mod records;
+mod strips;
 mod windows;
 
 use harness::{allocations, check, launches};

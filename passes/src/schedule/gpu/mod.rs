@@ -7,6 +7,7 @@ mod cut;
 mod estimate;
 mod pointwise;
 mod rows;
+mod strips;
 pub(super) mod tiles;
 mod transposes;
 mod windows;
@@ -62,6 +63,9 @@ pub(super) fn outgrows_a_block(job: &Job, facts: &Facts) -> bool {
 pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut Scratch) -> Option<Vec<Job>> {
     if let Some(product) = tiles::product_of(job, facts) {
         return Some(split(job, Chunks::along(tiles::chunk(job, &product, facts, gpu)?), facts, scratch));
+    }
+    if let Some(jobs) = strips::in_strips(job, facts, scratch) {
+        return Some(jobs);
     }
     if job.group.is_reduction() && job.group.has_scan() && job.bins().is_none() {
         let columnwise = job.is_columnwise(facts);
@@ -121,16 +125,32 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     }
 }
 
-/// Whether `job` is known to be faster than an `other` form of the same work. Only a GPU's pointwise jobs can be.
+/// Whether `job` is known to be faster than an `other` form of the same work.
 pub(super) fn is_clearly_faster(job: &Job, other: &Job, facts: &Facts) -> bool {
     /// Estimates of different jobs agree less than those of one job's mappings.
     const CLEARLY: f64 = 0.9;
+    let Some(gpu) = estimated_on(job, facts).and(estimated_on(other, facts)) else { return false };
+    pointwise_cycles(job, facts, gpu) < CLEARLY * pointwise_cycles(other, facts, gpu)
+}
+
+/// Whether `job` is known to take little longer than its bytes do.
+pub(super) fn waits_for_memory(job: &Job, facts: &Facts) -> bool {
+    /// Kernels that are estimated at this multiple of memory's time run within a few hundredths of it.
+    const NEARLY: f64 = 1.2;
+    estimated_on(job, facts)
+        .is_some_and(|gpu| pointwise_cycles(job, facts, gpu) < NEARLY * estimate::memory_cycles(job, facts, gpu))
+}
+
+/// The machine, if the time of `job` can be estimated. Only that of a GPU's pointwise jobs can.
+fn estimated_on<'f>(job: &Job, facts: &'f Facts) -> Option<&'f GpuTarget> {
     /// Larger forms are slow to estimate, and are windows that gain far more than their accesses lose.
     const MAX_NODES: usize = 400;
-    let Target::Gpu(gpu) = facts.target else { return false };
-    let cycles = |job| estimate::cycles(job, facts, gpu, &pointwise::map(job, facts, gpu));
-    let may_compare = |job: &&Job| !job.group.is_reduction() && job.group.nodes.len() <= MAX_NODES;
-    [job, other].iter().all(may_compare) && cycles(job) < CLEARLY * cycles(other)
+    let Target::Gpu(gpu) = facts.target else { return None };
+    (!job.group.is_reduction() && job.group.nodes.len() <= MAX_NODES).then_some(gpu)
+}
+
+fn pointwise_cycles(job: &Job, facts: &Facts, gpu: &GpuTarget) -> f64 {
+    estimate::cycles(job, facts, gpu, &pointwise::map(job, facts, gpu))
 }
 
 /// Lanes enough for a full access of the narrowest dtype, at no more than two accesses of the widest.

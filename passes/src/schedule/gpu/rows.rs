@@ -160,8 +160,12 @@ fn map_with(
     let member = block.modulo(cluster) * team.size + thread.modulo(team.size);
     let walk = Walk { job, cut: &cut, row: &row, member: &member, width: team.size * cluster, thread, threads };
     let most_turns = || ceil_div(facts.bound(&group.row_length()) / cut.lanes, walk.width);
-    // Shared memory only pays if registers leave room for as many blocks as it does.
-    let unroll = if held.is_empty() { LOADS_IN_FLIGHT } else { (HELD_ELEMENTS / 2 / cut.lanes).min(LOADS_IN_FLIGHT) };
+    // A cluster's small shares only pay if registers leave room for as many blocks as shared memory does.
+    let unroll = if held.is_empty() || cluster == 1 {
+        LOADS_IN_FLIGHT
+    } else {
+        (HELD_ELEMENTS / 2 / cut.lanes).min(LOADS_IN_FLIGHT)
+    };
     let unroll = points_together(job, unroll);
     // One pass has nothing to hold, so long formulas go in a loop.
     let is_one_pass = job.nodes_by_pass().iter().filter(|nodes| !nodes.is_empty()).count() == 1;
@@ -280,7 +284,9 @@ fn register_team(job: &Job, facts: &Facts, gpu: &GpuTarget, cut: &Cut, staged: b
         (held / cut.lanes).clamp(1, 2 * LOADS_IN_FLIGHT)
     };
     let whole_sectors = if staged { 1 } else { next_power_of_two(vectors).min(LOADS_IN_FLIGHT) };
-    let smallest = if cut.ragged { 2 * cut.lanes } else { whole_sectors };
+    // Atomics do best when a warp's are neighbours.
+    let side_by_side = if job.accumulates_in_memory() { next_power_of_two(vectors).min(WARP / 2) } else { 1 };
+    let smallest = if cut.ragged { 2 * cut.lanes } else { whole_sectors }.max(side_by_side);
     let size = next_power_of_two(ceil_div(vectors, turns));
     // Half the threads with a turn more are better than a team whose last turn is mostly idle.
     let size = if turns == LOADS_IN_FLIGHT && vectors <= size / 2 * (turns + 1) { size / 2 } else { size };
