@@ -185,6 +185,40 @@ def test_a_max_pool_saves_narrow_positions(side, dtype):
     assert not primfuse.stats().fallback_ops
 
 
+def saved_sizes(compiled, *args):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.append(own) or own, lambda own: own):
+        compiled(*args)
+    inputs = {arg.data_ptr() for arg in args}
+    return [own.numel() for own in saved if own.data_ptr() not in inputs]
+
+
+RECOMPUTED = {
+    "entropy": lambda x: (x.softmax(1) * x).sum(1),
+    "largest probability": lambda x: x.T.softmax(0).amax(0),
+    "identity": lambda x: F.logsigmoid((2 * torch.eye(*x.shape, device=x.device, dtype=x.dtype) - 1) * x).sum(1),
+}
+
+
+@pytest.mark.parametrize("name", RECOMPUTED)
+def test_only_numbers_for_each_row_are_saved(place, name):
+    (x,) = relocate([leaf(30, 200)], place.device)
+    check(place, RECOMPUTED[name], x)
+    assert set(saved_sizes(place.compile(RECOMPUTED[name]), x)) <= {30}
+
+
+@pytest.mark.parametrize("statistic", [torch.var, torch.std])
+@pytest.mark.parametrize(("dims", "keepdim"), [((0, 2), False), (None, False), (1, True), ((), True)])
+def test_backward_takes_the_mean_from_a_variance(place, statistic, dims, keepdim):
+    def fn(x):
+        return statistic(x, dims, keepdim=keepdim)
+
+    (x,) = relocate([leaf(30, 7, 20)], place.device)
+    check(place, fn, x, launches=range(2, 5))
+    report = primfuse.explain(fn, x, options={"simulate": place.name == "simulator"})
+    assert "_mean.correction" in report.ir("aten") and "aten.mean" not in report.ir("aten")
+
+
 def test_small_tensors_are_saved_as_one(place):
     def fn(x, weight, matrix):
         for _ in range(6):

@@ -27,6 +27,7 @@ from .pool_indices import narrow_pool_indices
 from .repairs import MENTION
 from .saved_layouts import save_channels_last
 from .saved_together import save_together
+from .variances import keep_means_of_variances
 from .weight_copies import copy_weights_together
 
 _VISIBLE, _READS_ACTIVATIONS = "primfuse_visible_results", "primfuse_reads_activations"
@@ -46,6 +47,7 @@ def partition(
         if _is_mention(node):
             joint.graph.erase_node(node)
     open_norms(joint.graph)
+    keep_means_of_variances(joint)
     narrow_pool_indices(joint)
     for node in filter(_joins_many, joint.graph.nodes):
         mark_saved(node)

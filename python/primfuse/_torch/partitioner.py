@@ -25,11 +25,11 @@ _UNTAGGED = """
 # A CPU reads the results of these sooner than it takes their logarithms again.
 _UNTAGGED_ON_GPU = "binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss"
 # The split knows only the ops that Inductor's decompositions leave. These cost as little in a generated kernel.
-_VIEWS = "split_with_sizes transpose unbind"
+_VIEWS = "diagonal split_with_sizes transpose unbind unfold"
 _MOVES = """
-    cat constant_pad_nd flip pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d repeat
-    replication_pad1d replication_pad2d replication_pad3d roll stack upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d
+    cat constant_pad_nd eye flip linspace pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d
+    reflection_pad3d repeat replication_pad1d replication_pad2d replication_pad3d roll stack upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d
 """
 # These share a kernel with their neighbours too, but are not to be repeated. Nor is a whole softmax: another kernel
 # may sum in another order, and the gradient of a maximum looks for the very bits.
