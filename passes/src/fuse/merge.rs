@@ -263,6 +263,13 @@ fn writes_across(group: &Group, hint: Hint) -> bool {
     group.main_accesses(hint).iter().any(crosses)
 }
 
+/// How many axes some large write of elements runs along.
+fn write_directions(group: &Group, hint: Hint) -> usize {
+    let writes = group.main_accesses(hint).into_iter().filter(|access| access.is_write);
+    let of_elements = writes.filter(|access| access.strides[group.parallel..].iter().any(|&stride| stride != 0));
+    of_elements.filter_map(|access| access.inner_axis()).collect::<BTreeSet<_>>().len()
+}
+
 /// The most reads of one large tensor, but for the fields of a record, which no other point shares.
 fn taps(group: &Group, hint: Hint) -> usize {
     let reads = Vec::from_iter(group.main_accesses(hint).into_iter().filter(|access| !access.is_write));
@@ -317,6 +324,7 @@ fn check_worth(
     let is_worse = || {
         parts().all(|part| directions(part, hint) < needed)
             || writes_across(&merged, hint) && !parts().any(|part| writes_across(part, hint))
+            || parts().all(|part| write_directions(part, hint).max(1) < write_directions(&merged, hint))
     };
     if needed > served && is_worse() {
         return Err("they walk memory in different orders");

@@ -16,6 +16,7 @@ use super::cpu;
 use super::facts::Facts;
 use super::gpu::{faster_tile, is_clearly_faster, waits_for_memory};
 use super::job::Job;
+use crate::group::nest::moves_along;
 use crate::group::{Access, BufferId, Copier, Group, Kind, Node, fold_constants};
 
 /// The reads of one tensor that make a window.
@@ -52,7 +53,7 @@ pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
     let is_one_pass =
         || group.writes.iter().all(|write| write.per_row) && group.timings().iter().all(|timing| timing.level <= 1);
     if job.accumulates_in_memory() || group.has_dots() {
-        return None;
+        return scattered_records(job, facts);
     }
     let points = facts.hint(&Expr::product(&group.axes));
     let fewest = POINTS_TO_FILL * facts.multiprocessors();
@@ -101,6 +102,17 @@ pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
     // A tile may spoil the accesses by more than it saves.
     let is_needless = || shares_only_small_reads(job, &tile, &sides, facts) && waits_for_memory(job, facts);
     (sides.iter().any(|&side| side > 1) && !is_needless() && !is_clearly_faster(job, &tile, facts)).then_some(tile)
+}
+
+/// A CPU's scatter of rows too short for a vector, with a row at each point. It then reads and checks each index once, and
+/// waits for the rows of all its lanes together.
+fn scattered_records(job: &Job, facts: &Facts) -> Option<Job> {
+    let group = &job.group;
+    let last = group.axes.len().checked_sub(1).filter(|&last| last > 0 && !group.is_reduction() && !facts.is_gpu())?;
+    let side = whole_side(group, last).filter(|&side| side < MAX_WHOLE_AXIS)?;
+    let are_rows = group.writes.iter().all(|write| moves_along(&write.index, last));
+    let fits = group.nodes.len() * side as usize <= MAX_NODES;
+    (are_rows && fits).then(|| Job::new(tiled(group, &[vec![1; last], vec![side]].concat(), facts)))
 }
 
 /// Whether each point of a tile still makes all its large accesses, and in the same vectors.

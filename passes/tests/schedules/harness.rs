@@ -48,6 +48,11 @@ impl<'b> Inputs<'b> {
 pub trait Program: for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>> {}
 impl<F: for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>>> Program for F {}
 
+/// Tells the compiler that a closure serves any builder, so that it can be used twice.
+pub fn program<F: for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>>>(closure: F) -> F {
+    closure
+}
+
 /// A small GPU, so that small tensors reach the schedules of large ones.
 fn gpu(sm: u32) -> Target {
     Target::Gpu(GpuTarget { multiprocessors: 1, ..GpuTarget::typical(sm) })

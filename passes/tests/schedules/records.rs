@@ -1,8 +1,8 @@
 //! Data whose elements take turns: short records, the parts of a `cat`, and rows that lie in pieces.
 
-use primfuse_dialects::{DType, Device, HostOp, Op, OpKind, Reduction, TensorType, Val};
+use primfuse_dialects::{Combine, DType, Device, HostOp, Op, OpKind, Reduction, TensorType, Val};
 
-use crate::harness::{Inputs, check, check_on_cpus, launches};
+use crate::harness::{Inputs, check, check_on_cpus, launches, program, split};
 use crate::{count, normalize, softmax, spread};
 
 fn column(x: Val, at: i64) -> Val {
@@ -44,6 +44,34 @@ fn the_readers_of_one_record_share_a_kernel() {
 #[test]
 fn sums_of_two_columns() {
     check(|i| vec![i.floats(&[70_001, 2]).reduce(Reduction::Sum, &[0])]);
+}
+
+#[test]
+fn sums_of_equal_parts_share_their_work() {
+    for (dims, axis) in [([0, 1], 2), ([0, 2], 1)] {
+        let program = program(|i| {
+            let (gradient, gate) = (i.floats(&[6, 40, 48]), i.floats(&[6, 40, 48]).tanh());
+            let parts = i.builder.cat(&[gradient * gate, gradient * (1.0 - gate)], axis);
+            vec![parts, parts.reduce(Reduction::Sum, &dims)]
+        });
+        let groups = split(program);
+        assert!(groups.matches("prims.tanh").count() == 1 && !groups.contains("prims.select"), "{groups}");
+        check(program);
+    }
+}
+
+#[test]
+fn a_cpu_scatters_short_rows_whole() {
+    for (samples, width) in [(1, 3), (40, 3), (40, 2)] {
+        let module = check_on_cpus(|i| {
+            let (rows, chosen) = (i.floats(&[samples, 301, width]), i.of(DType::I64, &[samples, 301]));
+            let [sample, field] = [0, 2].map(|dim| i.builder.iota(&rows.shape(), dim, rows.device()));
+            let places = [sample, chosen.broadcast(&rows.shape(), &[0, 1]), field];
+            vec![i.floats(&[samples, 5, width]).scatter(rows, &places, Some(Combine::Sum))]
+        });
+        let scatter = module.functions.last().unwrap().to_string();
+        assert_eq!(scatter.contains("blocks = 1,"), samples == 1, "{scatter}");
+    }
 }
 
 #[test]

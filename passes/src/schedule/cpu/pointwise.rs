@@ -62,15 +62,13 @@ pub(super) fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
 fn lines_that_may_meet(job: &Job, outer: &[Expr]) -> Option<i64> {
     let (first, others) = outer.split_first()?;
     let (place, writes) = (Expr::axis(0, first), &job.group.writes);
-    let keeps_to_its_part = |write: &Write| {
-        let of_place = write
-            .index
-            .terms()
-            .iter()
-            .find(|term| term.factors.len() == 1 && place.as_atom() == Some(&term.factors[0]));
-        of_place.is_some_and(|term| (&write.index - &place * term.coefficient).is_within(&term.coefficient.into()))
+    let own_part = |write: &Write| {
+        let mut terms = write.index.terms().iter();
+        let size = terms.find(|term| term.factors.len() == 1 && place.as_atom() == Some(&term.factors[0]))?.coefficient;
+        (&write.index - &place * size).is_within(&size.into()).then_some((write.buffer, size))
     };
-    (matches!(&writes[..], [write] if keeps_to_its_part(write)) && !job.updates_in_place()).then_some(())?;
+    let part = own_part(writes.first()?)?;
+    (writes.iter().all(|write| own_part(write) == Some(part)) && !job.updates_in_place()).then_some(())?;
     Expr::product(others).as_const().filter(|&lines| lines > 0)
 }
 
