@@ -42,7 +42,7 @@ const MINOR_READ_COST: f64 = 1.5;
 /// What a node costs if it is the same in all lanes, or if it is about positions and will mostly fold away.
 const UNIFORM_SHARE: f64 = 0.25;
 /// Up to this many instructions for each byte, a kernel waits for memory.
-const INSTRUCTIONS_A_BYTE: f64 = 3.0;
+pub(super) const INSTRUCTIONS_A_BYTE: f64 = 3.0;
 /// A larger tile must bring the cost of a point below this share.
 const WORTHWHILE: f64 = 0.87;
 /// The points that keep a multiprocessor busy, and that repay a CPU for the longer compilation.

@@ -1,9 +1,12 @@
-//! Points that take the same place in every part of a `cat`.
+//! The parts of a `cat`: points that take the same place in every one, or a kernel for each.
 //!
 //! With a point for each element, a GPU's thread works out the formulas of all the parts, and keeps one. If the parts are
 //! equally long, as those of a chunked tensor's gradient are, it can write them all instead. The guards fold away, and
 //! what the formulas have in common is done once. A CPU does the same, but gives the parts of a line a loop each.
 //! Sums do likewise where their rows fall into such parts, as those for the bias before a gate do.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
 
 use primfuse_dialects::{Expr, Target};
 
@@ -11,14 +14,18 @@ use super::cpu::axes_of_lanes;
 use super::facts::Facts;
 use super::gpu::is_clearly_faster;
 use super::job::Job;
-use super::neighbours::tiled;
-use crate::group::Group;
+use super::neighbours::{INSTRUCTIONS_A_BYTE, tiled};
+use crate::group::{Copier, Group, fold_constants};
 
 const MAX_PARTS: i64 = 4;
 /// For each multiprocessor. With fewer, the launch takes longer than the formulas.
 const MIN_POINTS: i64 = 1 << 13;
-/// The sums of several parts crowd the registers, so together they must do at most this share of their work apart.
-const MAX_WORK_OF_SUMS: f64 = 0.6;
+/// The same for a launch for each part.
+const MIN_POINTS_APART: i64 = 1 << 16;
+/// Parts of a line that are no multiple of this would spoil their vectors, or share lines of memory.
+const MIN_PART_ELEMENTS: i64 = 32;
+/// Sums side by side crowd the registers, and parts apart take more launches. Either must leave at most this share of the work.
+const MAX_WORK: f64 = 0.6;
 
 pub(super) fn with_parts_together(job: &Job, facts: &Facts) -> Option<Job> {
     let group = &job.group;
@@ -34,18 +41,60 @@ pub(super) fn with_parts_together(job: &Job, facts: &Facts) -> Option<Job> {
     sides[axis] = parts;
     let together = Job::new(tiled(&split, &sides, facts));
     let pays = match group.is_reduction() {
-        true => (together.element_cost().1 as f64) < MAX_WORK_OF_SUMS * (parts * job.element_cost().1) as f64,
+        true => instructions(&together, facts) < MAX_WORK * instructions(job, facts),
         false => !facts.is_gpu() || is_clearly_faster(&together, job, facts),
     };
     pays.then_some(together)
 }
 
+/// A job for the sums of each of the unequal parts of a `cat`, if working out all their formulas at every element would
+/// take longer than memory does.
+pub(super) fn parts_apart(job: &Job, facts: &Facts) -> Option<Vec<Job>> {
+    let group = &job.group;
+    let points = facts.hint(&Expr::product(&group.axes));
+    let work = |job: &Job| instructions(job, facts);
+    let is_large = points >= MIN_POINTS_APART * facts.multiprocessors();
+    (group.has_only_plain_sums() && is_large && !job.accumulates_in_memory()).then_some(())?;
+    (work(job) > INSTRUCTIONS_A_BYTE * job.bytes_moved(facts)).then_some(())?;
+    (0..group.parallel).find_map(|axis| {
+        let (extent, borders) = (group.axes[axis].as_const()?, borders(group, axis));
+        let inside = borders.into_iter().filter(|border| (1..extent).contains(border));
+        let ends = Vec::from_iter([0].into_iter().chain(inside).chain([extent]));
+        let steps = job.main_accesses(facts).into_iter().map(|access| access.strides[axis]).filter(|&step| step != 0);
+        let step = steps.min()?;
+        let keeps_vectors = ends.iter().all(|end| end.saturating_mul(step) % MIN_PART_ELEMENTS == 0);
+        (keeps_vectors && (3..=MAX_PARTS as usize + 1).contains(&ends.len())).then_some(())?;
+        let parts = Vec::from_iter(ends.windows(2).map(|ends| part(group, axis, ends[0]..ends[1], facts)));
+        (parts.iter().map(work).sum::<f64>() < MAX_WORK * work(job)).then_some(parts)
+    })
+}
+
+/// Those of all the elements of a reduction of one pass.
+fn instructions(job: &Job, facts: &Facts) -> f64 {
+    facts.hint(&Expr::product(&job.group.axes)) as f64 * job.element_cost().1 as f64
+}
+
+fn part(group: &Group, axis: usize, Range { start, end }: Range<i64>, facts: &Facts) -> Job {
+    let mut axes = group.axes.clone();
+    axes[axis] = (end - start).into();
+    let mut part = Group::new(&axes[..group.parallel], &axes[group.parallel..]);
+    let mut positions = part.positions();
+    positions[axis] = &positions[axis] + start;
+    Copier::new(group, &positions).copy_writes(&mut part, &mut fold_constants);
+    Job::new(part.pruned().normalized(&|size| facts.hint(size)).coalesced())
+}
+
 /// The fewest equal parts of `axis` within which no guard on it alone changes.
 fn equal_parts(group: &Group, axis: usize) -> Option<i64> {
-    let (extent, position) = (group.axes[axis].as_const()?, Expr::axis(axis, &group.axes[axis]));
-    let guards = group.nodes.iter().flat_map(|node| node.exprs().enumerate().filter(|(at, _)| node.is_guard(*at)));
-    let border = |(_, guard): (usize, &Expr)| (&position - guard).as_const().or((guard + &position + 1).as_const());
-    let borders = Vec::from_iter(guards.filter_map(border));
+    let (extent, borders) = (group.axes[axis].as_const()?, borders(group, axis));
     let divides = |parts: &i64| extent % parts == 0 && borders.iter().all(|border| border % (extent / parts) == 0);
     (2..=MAX_PARTS.min(extent - 1)).find(divides).filter(|_| !borders.is_empty())
+}
+
+/// The places at which a guard on `axis` alone changes.
+fn borders(group: &Group, axis: usize) -> BTreeSet<i64> {
+    let position = Expr::axis(axis, &group.axes[axis]);
+    let guards = group.nodes.iter().flat_map(|node| node.exprs().enumerate().filter(|(at, _)| node.is_guard(*at)));
+    let border = |(_, guard): (usize, &Expr)| (&position - guard).as_const().or((guard + &position + 1).as_const());
+    guards.filter_map(border).collect()
 }

@@ -10,7 +10,7 @@ use super::job::Job;
 use super::mapping::Mapping;
 use super::neighbours::with_shared_neighbours;
 use super::online::with_online_reductions;
-use super::parts::with_parts_together;
+use super::parts::{parts_apart, with_parts_together};
 use super::phases::with_phases_together;
 use super::relay::relays;
 use super::short_rows::with_rows_written_out;
@@ -46,31 +46,14 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
     {
         job.group = with_online_reductions(&job.group);
     }
-    let splits = runs(Stage::Split);
-    let mut earlier = Vec::new();
-    if splits && !is_nest {
-        job = with_rows_written_out(&job, facts).unwrap_or(job);
-        job = with_phases_together(&job, facts).unwrap_or(job);
-        let relays = relays(&job, facts);
-        (earlier, job) = hoist(job, &relays, facts, &mut scratch);
-    }
-    if let Some([windows, rest]) = splits.then(|| windows_apart(&job, facts, &mut scratch)).flatten() {
-        let (fillers, windows) = with_tables(in_tiles(windows, facts), facts, &mut scratch);
-        earlier.extend(fillers.into_iter().chain([windows]));
-        job = rest;
-    }
-    if splits && is_nest {
-        job = nests::with_batches_as_rows(&job, facts).unwrap_or(job);
-    } else if splits {
-        let (fillers, rest) = with_tables(in_tiles(job, facts), facts, &mut scratch);
-        earlier.extend(fillers);
-        job = rest;
-    }
-    let parts = splits.then(|| match facts.target {
-        _ if is_nest => nests::split_up(&job, facts, &mut scratch),
-        Target::Gpu(gpu) => gpu::split_up(&job, facts, gpu, &mut scratch),
-        Target::Cpu(_) => cpu::split_up(&job, facts, &mut scratch),
-    });
+    let jobs = match runs(Stage::Split) {
+        false => vec![job],
+        true if is_nest => split_nest(job, facts, &mut scratch),
+        true => {
+            let parts = parts_apart(&job, facts).filter(|_| with_parts_together(&job, facts).is_none());
+            parts.unwrap_or_else(|| vec![job]).into_iter().flat_map(|job| split(job, facts, &mut scratch)).collect()
+        }
+    };
 
     let definitions = function.definitions();
     let sites = Sites { definitions: &definitions, otherwise: &function.location };
@@ -80,7 +63,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
         ..Function::new(&function.name, kind)
     };
     let mut functions = Vec::new();
-    for job in earlier.into_iter().chain(parts.flatten().unwrap_or_else(|| vec![job])) {
+    for job in jobs {
         let is_nest = job.group.is_nest();
         let mapping = match facts.target {
             _ if *reached == Stage::Mapped => Some(Mapping::from_function(function, &ids)),
@@ -119,6 +102,30 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
         });
     }
     Ok(Advanced { functions, scratch: scratch.buffers })
+}
+
+/// The jobs that do the work of `job`, each as one kernel, in the order in which they run.
+fn split(job: Job, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {
+    let job = with_rows_written_out(&job, facts).unwrap_or(job);
+    let job = with_phases_together(&job, facts).unwrap_or(job);
+    let relays = relays(&job, facts);
+    let (mut jobs, mut job) = hoist(job, &relays, facts, scratch);
+    if let Some([windows, rest]) = windows_apart(&job, facts, scratch) {
+        let (fillers, windows) = with_tables(in_tiles(windows, facts), facts, scratch);
+        jobs.extend(fillers.into_iter().chain([windows]));
+        job = rest;
+    }
+    let (fillers, job) = with_tables(in_tiles(job, facts), facts, scratch);
+    let parts = match facts.target {
+        Target::Gpu(gpu) => gpu::split_up(&job, facts, gpu, scratch),
+        Target::Cpu(_) => cpu::split_up(&job, facts, scratch),
+    };
+    jobs.into_iter().chain(fillers).chain(parts.unwrap_or_else(|| vec![job])).collect()
+}
+
+fn split_nest(job: Job, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {
+    let job = nests::with_batches_as_rows(&job, facts).unwrap_or(job);
+    nests::split_up(&job, facts, scratch).unwrap_or_else(|| vec![job])
 }
 
 /// The job with several of its points at each point, where they have work in common or hide each other's latency.

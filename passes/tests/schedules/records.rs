@@ -61,6 +61,37 @@ fn sums_of_equal_parts_share_their_work() {
 }
 
 #[test]
+fn costly_sums_of_unequal_parts_get_kernels_of_their_own() {
+    let cases: [(usize, [i64; 3], &[usize]); 5] = [
+        (2, [96, 32, 64], &[1]),
+        (2, [96, 32, 64], &[0, 1]),
+        (1, [1, 7, 3], &[0, 2]),
+        (1, [4, 1, 6], &[2]),
+        (0, [25, 3, 1], &[1, 2]),
+    ];
+    for (axis, extents, dims) in cases {
+        let program = program(|i| {
+            let [first, second, third] = extents.map(|extent| {
+                let mut shape = [36, 11, 224];
+                shape[axis] = extent;
+                i.of(DType::BF16, &shape)
+            });
+            let parts = [
+                first.to(DType::F32).sin().tanh(),
+                second.to(DType::F32).cos().exp(),
+                third.to(DType::F32).constant(0.5),
+            ];
+            let whole = i.builder.cat(&parts, axis);
+            vec![whole.to(DType::BF16), whole.reduce(Reduction::Sum, dims)]
+        });
+        let groups = split(program);
+        let has_both = |group: &str| group.contains("prims.sin") && group.contains("prims.cos");
+        assert!(!groups.split("group @").any(has_both), "{groups}");
+        check(program);
+    }
+}
+
+#[test]
 fn a_cpu_scatters_short_rows_whole() {
     for (samples, width) in [(1, 3), (40, 3), (40, 2)] {
         let module = check_on_cpus(|i| {
