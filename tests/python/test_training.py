@@ -253,6 +253,14 @@ def test_copies_of_weights_are_saved_as_one(place, monkeypatch):
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
+def test_copies_of_weights_serve_any_batch(place):
+    weights = [(torch.randn(16, width) / 4).requires_grad_() for width in (*[16] * 9, 14, 16)]
+    compiled = place.compile(narrow_layers)
+    for rows in (170, 190, 33):
+        x = torch.randn(rows, 16).bfloat16().requires_grad_()
+        check(place, narrow_layers, x, *weights, ignored={"aten.mm"}, compiled=compiled)
+
+
 def test_batch_norm_updates_its_statistics(place):
     def fn(x, mean, variance, weight):
         return F.batch_norm(x, mean, variance, weight, training=True).relu()

@@ -89,4 +89,4 @@ def take_apart(backward: fx.GraphModule, whole: fx.Node, receivers: list[fx.Node
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """The dimensions, from the outermost in memory."""
-    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])

@@ -1,13 +1,14 @@
 """Makes the copies of weights that a GPU's forward graph saves, as under autocast, in one tensor and before all else.
 
-A step's first launches take the host several times as long as later ones, and the GPU has nothing queued yet. These copies
-are the only work that it can be given meanwhile. The host is also spared an allocation and a saved tensor for each.
+A step's first launches take the host several times as long as later ones, and the GPU has nothing queued yet. These
+copies are the only work that it can be given meanwhile. The host is also spared an allocation and a saved tensor each.
 """
 
 import collections
 import itertools
+import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -15,8 +16,9 @@ from torch import fx
 from .._graphs import dataflow
 from .._graphs.writer import Writer, erase_unused, example, move_views
 from .._options import Settings
-from .._torch.operators import writes_argument
+from .._torch.operators import operator_name, writes_argument
 from .._torch.partitioner import is_saved_with_version
+from .._torch.symbolic import hint_of
 from .._torch.tensors import is_plain_fake
 from .._torch.tracers import on_fakes_like
 from .saved_together import memory_order, save_instead, take_apart
@@ -44,13 +46,13 @@ def copy_weights_together(forward: fx.GraphModule, backward: fx.GraphModule, vis
     results = dataflow.results(forward)
     holders = collections.Counter(map(dataflow.storage, results))
     receivers = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
-    saved = [node for node in results[visible:] if isinstance(node, fx.Node) and _is_static(node)]
+    saved = [node for node in results[visible:] if isinstance(node, fx.Node) and is_plain_fake(node.meta.get("val"))]
     made = [node for node in saved if dataflow.view_path(node)[-1].op != "placeholder"]
-    room = min(_MOST_BYTES, sum(example(node).nbytes for node in made) // _SHARE_OF_SAVED)
+    room = min(_MOST_BYTES, sum(map(_traced_bytes, made)) // _SHARE_OF_SAVED)
     fixed = {dataflow.storage(tensor) for node in forward.graph.nodes for tensor in _fixed_in_memory(node)}
     fixed |= {dataflow.storage(tensor) for node in backward.graph.nodes for tensor in _fixed_in_memory(node)}
     copies: list[_Copy] = []
-    for node in made:
+    for node in filter(_is_static, made):
         is_for_gpu = example(node).is_cuda or settings.engine == "simulator"
         is_free = node.name in receivers and holders[dataflow.storage(node)] == 1 and is_saved_with_version(node)
         if is_for_gpu and is_free and example(node).nbytes <= room and (copy := _copy_of_input(node)):
@@ -59,7 +61,7 @@ def copy_weights_together(forward: fx.GraphModule, backward: fx.GraphModule, vis
             if is_alike and fixed.isdisjoint(map(dataflow.storage, [*copy.path, receivers[node.name]])):
                 copies.append(copy)
                 room -= example(node).nbytes
-    if len(copies) < _FEWEST_PARTS:
+    if len(copies) < _FEWEST_PARTS or any(map(_has_hidden_effects, forward.graph.nodes)):
         return
     starts = [0, *itertools.accumulate(example(copy.saved).numel() for copy in copies[:-1])]
     with on_fakes_like(example(copies[0].saved)):
@@ -69,6 +71,17 @@ def copy_weights_together(forward: fx.GraphModule, backward: fx.GraphModule, vis
     backward.recompile()
 
 
+def _traced_bytes(node: fx.Node) -> int:
+    return math.prod(hint_of(extent) or 0 for extent in example(node).shape) * int(example(node).itemsize)
+
+
+def _has_hidden_effects(node: fx.Node) -> bool:
+    """An input may not be ready before such a call, as one that waits for another stream."""
+    return (
+        node.op == "call_function" and node.is_impure() and not (operator_name(node.target) or "").startswith("aten.")
+    )
+
+
 def _fixed_in_memory(node: fx.Node) -> Iterable[fx.Node]:
     """The operands that the node writes to, or in whose storage it may name a position."""
     names_positions = dataflow.op_name(node).startswith("as_strided") or dataflow.bodies(node)
@@ -76,7 +89,7 @@ def _fixed_in_memory(node: fx.Node) -> Iterable[fx.Node]:
 
 
 def _is_static(node: fx.Node) -> bool:
-    tensor = node.meta.get("val")
+    tensor: Any = node.meta.get("val")
     return is_plain_fake(tensor) and all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride()))
 
 
