@@ -253,21 +253,21 @@ fn directions(group: &Group, hint: Hint) -> usize {
     group.main_accesses(hint).iter().filter_map(Access::inner_axis).collect::<BTreeSet<_>>().len()
 }
 
-/// Whether a reduction writes its elements in another direction than it walks them.
-fn writes_across(group: &Group, hint: Hint) -> bool {
-    let crosses = |access: &Access| {
-        let is_of_elements = access.strides[group.parallel..].iter().any(|&stride| stride != 0);
-        let runs_across_rows = access.inner_axis().is_some_and(|axis| axis < group.parallel);
-        access.is_write && is_of_elements && runs_across_rows != group.is_columnwise(hint)
-    };
-    group.main_accesses(hint).iter().any(crosses)
+/// The large writes of a reduction that are made at every element of a row.
+fn writes_of_elements(group: &Group, hint: Hint) -> impl Iterator<Item = Access> {
+    let is_of_elements = |access: &Access| access.strides[group.parallel..].iter().any(|&stride| stride != 0);
+    group.main_accesses(hint).into_iter().filter(move |access| access.is_write && is_of_elements(access))
 }
 
-/// How many axes some large write of elements runs along.
+/// Whether a reduction writes its elements in another direction than it walks them.
+fn writes_across(group: &Group, hint: Hint) -> bool {
+    let runs_across_rows = |write: Access| write.inner_axis().is_some_and(|axis| axis < group.parallel);
+    writes_of_elements(group, hint).any(|write| runs_across_rows(write) != group.is_columnwise(hint))
+}
+
+/// How many axes a reduction writes its elements along.
 fn write_directions(group: &Group, hint: Hint) -> usize {
-    let writes = group.main_accesses(hint).into_iter().filter(|access| access.is_write);
-    let of_elements = writes.filter(|access| access.strides[group.parallel..].iter().any(|&stride| stride != 0));
-    of_elements.filter_map(|access| access.inner_axis()).collect::<BTreeSet<_>>().len()
+    writes_of_elements(group, hint).filter_map(|write| write.inner_axis()).collect::<BTreeSet<_>>().len()
 }
 
 /// The most reads of one large tensor, but for the fields of a record, which no other point shares.

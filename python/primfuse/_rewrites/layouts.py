@@ -23,7 +23,7 @@ _Rule: TypeAlias = Callable[[Any, Sequence[Any], dict[str, Any]], list[int]]
 def _as_eager(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
     """For the ops whose arguments still fit together in miniature, eager itself answers."""
     miniatures = tree_map_only((torch.Tensor, torch.SymInt), _miniature, args)
-    return _order(tree_flatten(op(*miniatures, **kwargs))[0][0])
+    return memory_order(tree_flatten(op(*miniatures, **kwargs))[0][0])
 
 
 def _row_major(_op: Any, _args: Sequence[Any], _kwargs: dict[str, Any]) -> list[int]:
@@ -168,7 +168,8 @@ def _hints(sizes: Sequence[int | torch.SymInt]) -> list[int]:
     return [hint_of(size) or 0 for size in sizes]
 
 
-def _order(tensor: torch.Tensor) -> list[int]:
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The dimensions, from the outermost in memory."""
     shape, strides = _hints(tensor.shape), _hints(tensor.stride())
     return sorted(range(tensor.dim()), key=lambda dim: (-strides[dim], -shape[dim]))
 
@@ -193,4 +194,4 @@ def _miniature(value: torch.Tensor | torch.SymInt) -> torch.Tensor | int | None:
         return hint_of(value)
     shape = [min(extent, 2) for extent in _hints(value.shape)]
     held = [extent if stride else min(extent, 1) for extent, stride in zip(shape, _hints(value.stride()), strict=True)]
-    return torch.empty_permuted(held, _order(value), dtype=value.dtype, device="cpu").fill_(1).expand(shape)
+    return torch.empty_permuted(held, memory_order(value), dtype=value.dtype, device="cpu").fill_(1).expand(shape)

@@ -4,9 +4,7 @@ Each saved tensor costs the host some ten microseconds, to allocate and in autog
 """
 
 import collections
-import itertools
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from .._graphs.writer import Writer, example, move_views
 from .._torch.partitioner import is_fusible, is_saved_with_version
 from .._torch.tensors import is_plain_fake
 from .._torch.tracers import on_fakes_like
+from .layouts import memory_order
 
 _aten = torch.ops.aten
 # A larger one takes longer to copy than to save, and should be freed as soon as backward is done with it.
@@ -38,9 +37,8 @@ def save_together(forward: fx.GraphModule, backward: fx.GraphModule, visible: in
         if holders[dataflow.storage(saved)] == 1 and is_fusible(dataflow.producer(dataflow.view_path(saved)[-1])):
             alike[example(saved).dtype, example(saved).device].append(saved)
     for parts in (parts for parts in alike.values() if len(parts) >= _FEWEST_PARTS):
-        starts = itertools.accumulate((example(part).numel() for part in parts[:-1]), initial=0)
         with on_fakes_like(example(parts[0])):
-            take_apart(backward, _join(forward, parts), [receivers[part.name] for part in parts], starts)
+            take_apart(backward, _join(forward, parts), [receivers[part.name] for part in parts])
         forward.recompile()
         backward.recompile()
 
@@ -72,21 +70,17 @@ def save_instead(forward: fx.GraphModule, whole: fx.Node, parts: list[fx.Node]) 
         output.meta["desc"] = [roles[at] for at in kept]
 
 
-def take_apart(backward: fx.GraphModule, whole: fx.Node, receivers: list[fx.Node], starts: Iterable[int]) -> None:
-    """Has `backward` take `whole` in the place of the first receiver. Each is dense, and lies at its start there."""
+def take_apart(backward: fx.GraphModule, whole: fx.Node, receivers: list[fx.Node]) -> None:
+    """Has `backward` take `whole` in the place of the first receiver. They are dense, and lie there back to back."""
     with backward.graph.inserting_before(receivers[0]):
         received = backward.graph.placeholder(f"together_{receivers[0].name}")
     received.meta["val"] = example(whole)
-    write = Writer(backward, next(node for node in backward.graph.nodes if node.op != "placeholder"))
-    for receiver, start in zip(receivers, starts, strict=True):
+    write, start = Writer(backward, next(node for node in backward.graph.nodes if node.op != "placeholder")), 0
+    for receiver in receivers:
         tensor = example(receiver)
         order = memory_order(tensor)
         part = write(_aten.slice.Tensor, received, 0, start, start + tensor.numel())
         part = write(_aten.view.default, part, [tensor.shape[dim] for dim in order])
         move_views(receiver, write(_aten.permute.default, part, [*map(order.index, range(tensor.ndim))]))
         backward.graph.erase_node(receiver)
-
-
-def memory_order(tensor: torch.Tensor) -> list[int]:
-    """The dimensions, from the outermost in memory."""
-    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
+        start += tensor.numel()

@@ -5,7 +5,6 @@ copies are the only work that it can be given meanwhile. The host is also spared
 """
 
 import collections
-import itertools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -21,7 +20,8 @@ from .._torch.partitioner import is_saved_with_version
 from .._torch.symbolic import hint_of
 from .._torch.tensors import is_plain_fake
 from .._torch.tracers import on_fakes_like
-from .saved_together import memory_order, save_instead, take_apart
+from .layouts import memory_order
+from .saved_together import save_instead, take_apart
 
 _aten = torch.ops.aten
 _COPIES = (_aten._to_copy.default, _aten.constant_pad_nd.default)
@@ -63,10 +63,8 @@ def copy_weights_together(forward: fx.GraphModule, backward: fx.GraphModule, vis
                 room -= example(node).nbytes
     if len(copies) < _FEWEST_PARTS or any(map(_has_hidden_effects, forward.graph.nodes)):
         return
-    starts = [0, *itertools.accumulate(example(copy.saved).numel() for copy in copies[:-1])]
     with on_fakes_like(example(copies[0].saved)):
-        whole = _join(forward, copies, starts)
-        take_apart(backward, whole, [receivers[copy.saved.name] for copy in copies], starts)
+        take_apart(backward, _join(forward, copies), [receivers[copy.saved.name] for copy in copies])
     forward.recompile()
     backward.recompile()
 
@@ -114,7 +112,7 @@ def _copy_of_input(saved: fx.Node) -> _Copy | None:
     return _Copy(path, saved) if is_whole and is_local and fits else None
 
 
-def _join(forward: fx.GraphModule, copies: list[_Copy], starts: list[int]) -> fx.Node:
+def _join(forward: fx.GraphModule, copies: list[_Copy]) -> fx.Node:
     """Makes the copies at the graph's start, and has their users and backward find them in the one tensor."""
     graph = forward.graph
     write = Writer(forward, next(node for node in graph.nodes if node.op != "placeholder"))
@@ -124,12 +122,13 @@ def _join(forward: fx.GraphModule, copies: list[_Copy], starts: list[int]) -> fx
             made = write(step.target, made, *step.args[1:], **step.kwargs)
             made.meta |= {name: value for name, value in step.meta.items() if name != "val"}
         flat.append(write(_aten.view.default, write(_aten.permute.default, made, memory_order(example(made))), [-1]))
-    whole = write(_aten.cat.default, flat)
+    whole, start = write(_aten.cat.default, flat), 0
     save_instead(forward, whole, [copy.saved for copy in copies])
-    for copy, start in zip(copies, starts, strict=True):
+    for copy in copies:
         tensor = example(copy.path[0])
         # A slice would be computed again from the input, where this names the memory.
         part = write(_aten.as_strided.default, whole, list(tensor.shape), list(tensor.stride()), start)
         move_views(copy.path[0], part)
+        start += tensor.numel()
     erase_unused(copy.path[0] for copy in copies)
     return whole
