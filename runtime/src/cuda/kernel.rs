@@ -8,7 +8,7 @@ use cudarc::driver::sys;
 use primfuse_dialects::{Entry, FunctionKind, TableLayout};
 use smallvec::SmallVec;
 
-use super::context::{Context, attribute, driver_version, outside_capture};
+use super::context::{Context, driver_version, outside_capture};
 use super::module::Module;
 use super::{Stream, driver, is_capturing};
 use crate::{Error, Result};
@@ -25,18 +25,15 @@ pub(crate) struct BlockShape {
     pub table: Option<TableLayout>,
     /// See [`Entry::awaits`].
     pub awaits: bool,
-    /// Those of every launch, if that is known.
-    pub blocks: Option<u32>,
 }
 
 impl BlockShape {
     pub(crate) fn of(entry: &Entry) -> Result<Self> {
-        let Some(FunctionKind::Kernel { threads, blocks, .. }) = entry.bodies.first().map(|body| &body.kind) else {
+        let Some(&FunctionKind::Kernel { threads, .. }) = entry.bodies.first().map(|body| &body.kind) else {
             return Err(Error::invalid(format!("{} is not a kernel", entry.name)));
         };
         let shared_bytes = entry.dynamic_shared_bytes() as u32;
-        let blocks = blocks.as_const().filter(|_| entry.table.is_none()).and_then(|blocks| blocks.try_into().ok());
-        Ok(Self { threads: *threads as u32, shared_bytes, table: entry.table, awaits: entry.awaits(), blocks })
+        Ok(Self { threads: threads as u32, shared_bytes, table: entry.table, awaits: entry.awaits() })
     }
 }
 
@@ -63,13 +60,11 @@ impl CudaKernel {
         let context = Context::of(ordinal)?;
         let _current = context.enter()?;
         let overlaps = shape.awaits && driver_version()? >= MIN_OVERLAP_DRIVER_VERSION;
-        let multiprocessors = attribute(ordinal, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        let share = shape.blocks.map(|blocks| blocks.div_ceil(multiprocessors.max(1) as u32));
         outside_capture(|| {
             let (mut module, shared_bytes) = (Module::load(ptx, name)?, shape.shared_bytes);
             // Kernels that ask for shared memory are laid out for the blocks that it has room for.
             if shared_bytes == 0 {
-                module = module.with_room_for_blocks(ptx, name, shape.threads, share);
+                module = module.with_room_for_two_blocks(ptx, name, shape.threads);
             }
             // Built first, so that a failure unloads the module.
             let kernel =

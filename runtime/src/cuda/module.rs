@@ -7,15 +7,11 @@ use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
 use super::driver;
 use crate::{Error, Result};
 
-/// A block of this many threads has a multiprocessor to itself if each takes more than half the registers that it may.
+/// A block of this many threads has a multiprocessor to itself if each takes more than so many registers.
 const USUAL_THREADS: u32 = 256;
-const REGISTERS: u32 = 1 << 16;
-/// A thread's registers come in multiples of this.
-const REGISTER_GRAIN: u32 = 8;
-/// With fewer, few kernels can do without memory.
-const MIN_REGISTERS: u32 = 40;
-/// Up to so many bytes of spills cost less than a second block gains, and than a second wave loses.
-const MAX_SPILLED_BYTES: [i32; 2] = [64, 144];
+const REGISTERS_FOR_TWO_BLOCKS: i32 = 128;
+/// Up to so many bytes of spills cost less than a second block gains.
+const MAX_SPILLED_BYTES: i32 = 64;
 
 /// A module of the current context, and its one entry. Nothing unloads it but [`Module::unload`].
 #[derive(Clone, Copy)]
@@ -38,20 +34,19 @@ impl Module {
         Ok(module)
     }
 
-    /// This module of `ptx`, or the same in fewer registers if that lets enough blocks run side by side at little cost:
-    /// two, or the `share` of a launch that falls to a multiprocessor, if the last few would otherwise run alone.
+    /// This module of `ptx`, or the same in fewer registers if that lets two blocks run side by side at little cost.
     ///
     /// Only the assembler knows how many registers a kernel takes. Told of a limit beforehand, it would give light
     /// kernels more than they need.
-    pub fn with_room_for_blocks(self, ptx: &[u8], name: &str, threads: u32, share: Option<u32>) -> Self {
-        let Some(registers) = self.attribute(Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS) else { return self };
-        let Some((blocks, most_spilled)) = wanted_blocks(registers as u32, threads, share) else { return self };
-        let limit = format!("\n.minnctapersm {blocks}\n.maxntid");
-        let limited = String::from_utf8_lossy(ptx).replace("\n.maxntid", &limit);
-        let Ok(limited) = Self::load(limited.as_bytes(), name) else { return self };
+    pub fn with_room_for_two_blocks(self, ptx: &[u8], name: &str, threads: u32) -> Self {
+        let is_alone = threads == USUAL_THREADS
+            && self.attribute(Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS).is_some_and(|own| own > REGISTERS_FOR_TWO_BLOCKS);
+        let limited =
+            is_alone.then(|| String::from_utf8_lossy(ptx).replace("\n.maxntid", "\n.minnctapersm 2\n.maxntid"));
+        let Some(limited) = limited.and_then(|text| Self::load(text.as_bytes(), name).ok()) else { return self };
         let spilled = limited.attribute(Attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES);
         let (kept, dropped) =
-            if spilled.is_some_and(|bytes| bytes <= most_spilled) { (limited, self) } else { (self, limited) };
+            if spilled.is_some_and(|bytes| bytes <= MAX_SPILLED_BYTES) { (limited, self) } else { (self, limited) };
         // SAFETY: nothing has launched either yet.
         unsafe { dropped.unload() };
         kept
@@ -73,16 +68,6 @@ impl Module {
     }
 }
 
-/// How many blocks should fit on a multiprocessor, if fewer do, and the bytes of spills that this is worth.
-fn wanted_blocks(registers: u32, threads: u32, share: Option<u32>) -> Option<(u32, i32)> {
-    let fitting = REGISTERS / (registers.next_multiple_of(REGISTER_GRAIN) * threads).max(1);
-    let most = REGISTERS / (MIN_REGISTERS * threads).max(1);
-    match share {
-        Some(share) if fitting < share && share < 2 * fitting && share <= most => Some((share, MAX_SPILLED_BYTES[1])),
-        _ => (threads == USUAL_THREADS && fitting == 1).then_some((2, MAX_SPILLED_BYTES[0])),
-    }
-}
-
 /// Compiles and loads `ptx` in the current context. A failure carries the assembler's own message.
 fn assemble(ptx: &CStr, name: &str) -> Result<sys::CUmodule> {
     use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
@@ -99,17 +84,4 @@ fn assemble(ptx: &CStr, name: &str) -> Result<sys::CUmodule> {
         let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
         Error::Cuda(format!("{error}\n{log}").trim_end().into())
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn registers_are_limited_for_a_second_block_or_to_spare_a_short_second_wave() {
-        let wanted = |registers, threads, share| wanted_blocks(registers, threads, share).map(|(blocks, _)| blocks);
-        assert_eq!([wanted(128, 256, None), wanted(130, 256, None), wanted(130, 128, None)], [None, Some(2), None]);
-        assert_eq!([3, 4, 5, 6].map(|share| wanted(156, 128, Some(share))), [None, Some(4), Some(5), None]);
-        assert_eq!(wanted(40, 128, Some(14)), None);
-    }
 }

@@ -95,7 +95,7 @@ impl Build {
 impl StoredEntry {
     pub(super) fn block_shape(&self) -> BlockShape {
         let table = self.table.map(|(capacity, row_words)| TableLayout { capacity, row_words });
-        BlockShape { threads: self.threads, shared_bytes: self.shared_bytes, table, awaits: self.awaits, blocks: None }
+        BlockShape { threads: self.threads, shared_bytes: self.shared_bytes, table, awaits: self.awaits }
     }
 }
 

@@ -159,7 +159,7 @@ impl Writer {
     }
 
     fn add_entry(&mut self, placed: &PlacedEntry, Code { name, bytes }: &Code) -> Result<StoredEntry> {
-        let BlockShape { threads, shared_bytes, table, awaits, .. } = BlockShape::of(&placed.entry)?;
+        let BlockShape { threads, shared_bytes, table, awaits } = BlockShape::of(&placed.entry)?;
         let shared_bytes = if matches!(placed.target, Target::Gpu(_)) { shared_bytes } else { 0 };
         let (table, start) = (table.map(|table| (table.capacity, table.row_words)), self.code.len());
         self.code.extend_from_slice(bytes);
