@@ -160,6 +160,7 @@ impl<'b> Legalizer<'b> {
             Div if approx => x * self.cheap_reciprocal(last)?,
             Div if self.on_gpu => quotients::divide(operands[0], last)?,
             Sqrt | Rsqrt if approx && self.on_gpu => hardware(op, &[x]),
+            Sqrt if self.on_gpu => quotients::square_root(x)?,
             Log1p if approx && self.on_gpu => math::approximate_log1p(x, |x| hardware(Log2, &[x])),
             Exp2 if approx => exp2(x),
             Exp if approx => exp2(x * LOG2_E),
