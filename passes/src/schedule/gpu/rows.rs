@@ -288,8 +288,10 @@ fn register_team(job: &Job, facts: &Facts, gpu: &GpuTarget, cut: &Cut, staged: b
     let side_by_side = if job.accumulates_in_memory() { next_power_of_two(vectors).min(WARP / 2) } else { 1 };
     let smallest = if cut.ragged { 2 * cut.lanes } else { whole_sectors }.max(side_by_side);
     let size = next_power_of_two(ceil_div(vectors, turns));
-    // Half the threads with a turn more are better than a team whose last turn is mostly idle.
-    let size = if turns == LOADS_IN_FLIGHT && vectors <= size / 2 * (turns + 1) { size / 2 } else { size };
+    // Half the threads with a turn more are better than a team whose last turn is mostly idle. With bins the number of
+    // teams is fixed, so that would leave the machine half empty.
+    let may_halve = turns == LOADS_IN_FLIGHT && job.bins().is_none();
+    let size = if may_halve && vectors <= size / 2 * (turns + 1) { size / 2 } else { size };
     Team { size: size.clamp(smallest, MAX_HOLDING_THREADS), ..Team::ALONE }
 }
 
