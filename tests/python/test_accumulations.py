@@ -58,3 +58,14 @@ def test_the_gradient_of_a_gather_is_added_by_the_rows_that_make_it(place, width
     table, rows = torch.randn(9, width, requires_grad=True), torch.randint(9, (40,))
     # Forward, the zeros and the rows. A CPU's sums take one thread, and so a launch of their own.
     check(place, fn, table, rows, launches=range(3, 5) if place.name == "cpu" else 3)
+
+
+@pytest.mark.parametrize("width", [1, 8, 77])
+def test_both_ends_of_an_edge_get_their_gradients_from_one_kernel(place, width):
+    def fn(senders, receivers, edges, ends):
+        return (senders[ends[0]] - receivers[ends[1]]) * edges
+
+    tensors = [torch.randint(-3, 4, (rows, width)).float().requires_grad_() for rows in (9, 11, 300)]
+    # Forward, the zeros and the edges.
+    launches = range(3, 7) if place.name == "cpu" else 3
+    check(place, fn, *tensors, torch.randint(9, (2, 300)), launches=launches, exact=True)

@@ -83,3 +83,14 @@ def test_random_sums(device):
         check(place, function, *args, exact=True, compiled=place.compile(function, dynamic=seed % 4 == 3))
         binned += binned_sums(function, *args) > 0
     assert binned >= SEEDS // 2
+
+
+def test_sums_of_rows_and_of_columns_that_share_only_a_vector_read_the_matrix_once(device):
+    def gradients(x, level):
+        terms = x * (level[:, :, None] - level[:, None])
+        return terms.sum(2), (x * (level[:, :, None] + level[:, None])).sum(1)
+
+    batch = 2 * ELEMENTS[device] // 256**2
+    x, level = small_integers(batch, 256, 256).to(device), small_integers(batch, 256).to(device)
+    check(Place(device, device), gradients, x, level, exact=True)
+    assert binned_sums(gradients, x, level) == 1

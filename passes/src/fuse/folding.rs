@@ -79,6 +79,6 @@ fn record_starts<'g>(group: &'g Group, hint: Hint<'g>) -> impl Iterator<Item = u
     (1..=group.parallel).rev().take_while(suits)
 }
 
-fn only_stores(group: &Group) -> bool {
+pub(super) fn only_stores(group: &Group) -> bool {
     group.writes.iter().all(|write| write.combine.is_none())
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use primfuse_dialects::{Combine, Expr, Target};
 
 use super::Refusal;
-use super::folding::{MAX_FOLDED_PARTS, join_folded};
+use super::folding::{MAX_FOLDED_PARTS, join_folded, only_stores};
 use super::graph::{Graph, UnitId, Work};
 use super::join::{Domain, join};
 use crate::group::{Access, BufferId, Group, Hint, Kind, MINOR_ACCESS, Node, Write};
@@ -139,10 +139,9 @@ pub(super) fn join_groups(
     }
     let hint = |size: &Expr| graph.sizes.hint(size);
     let on_gpu = device(first).is_some_and(|device| matches!(graph.targets.of(device), Target::Gpu(_)));
-    // Rows can add their elements to memory as they go. A CPU would have to do all of them on one thread.
-    let may_add = on_gpu && (producer.is_reduction() || consumer.is_reduction());
+    // A GPU's points can add to memory as they go. A CPU would have to do all of them on one thread.
     let stays_alone = |unit: UnitId, other: &Group| {
-        scattered_writes(graph, unit).any(|write| !(may_add && adds_to_a_constant(graph, write, other)))
+        scattered_writes(graph, unit).any(|write| !(on_gpu && adds_to_a_constant(graph, write, other)))
     };
     if stays_alone(first, consumer) || stays_alone(second, producer) {
         return Err("a scatter must finish before its result is read");
@@ -283,6 +282,12 @@ fn taps(group: &Group, hint: Hint) -> usize {
     reads.iter().map(taps_like).max().unwrap_or(0)
 }
 
+/// Whether some large access of the `parts` is one that they share, or no longer need.
+fn saves_traffic(merged: &Group, parts: [&Group; 2], hint: Hint) -> bool {
+    let bytes = |group: &Group| group.main_accesses(hint).iter().map(|access| access.bytes as f64).sum::<f64>();
+    bytes(merged) < parts.into_iter().map(bytes).sum::<f64>()
+}
+
 fn check_worth(
     merged: Group,
     [producer, consumer]: [&Group; 2],
@@ -308,14 +313,24 @@ fn check_worth(
     if merged.is_reduction() && [producer, consumer].into_iter().any(|part| !part.is_reduction() && has_window(part)) {
         return Err("in a reduction, the points of a window could not share their reads");
     }
+    let needs_tiles = |part: &Group| only_stores(part) && (has_window(part) || directions(&merged, hint) > 1);
+    if !merged.is_reduction() && !only_stores(&merged) && [producer, consumer].into_iter().any(needs_tiles) {
+        return Err("a scatter has no tiles for a window or a transpose");
+    }
     if merged.reductions().count() > MAX_HELD_TAPS
         && !merged.has_only_plain_sums()
         && taps(&merged, hint) > MAX_HELD_TAPS
     {
         return Err("a row's passes could not hold all the taps of a window");
     }
-    // A pointwise kernel can serve two directions in memory by a tile, and a reduction only if its rows are short.
     let needed = directions(&merged, hint);
+    // As the sums of a square matrix's rows and of its columns would, which meet only in a vector.
+    let adds_a_direction =
+        [producer, consumer].iter().all(|part| part.is_reduction() && directions(part, hint) < needed);
+    if adds_a_direction && !saves_traffic(&merged, [producer, consumer], hint) {
+        return Err("they walk memory in different orders");
+    }
+    // A pointwise kernel can serve two directions in memory by a tile, and a reduction only if its rows are short.
     let served =
         if !merged.is_reduction() || needed == 2 && on_gpu && serves_two_directions(&merged, hint) { 2 } else { 1 };
     let is_reduction_too = |group: &&Group| group.is_reduction() == merged.is_reduction();

@@ -218,7 +218,7 @@ impl Generator {
         }
         if in_place.is_empty() && self.one_in(2) {
             let (zeros, across) = (self.exact("zeros_like($)", &[x])?, self.dim(x));
-            let source = self.less_its_maximum(x, across)?;
+            let source = if self.one_in(2) { self.less_its_maximum(x, across)? } else { x.clone() };
             return self.rounded(&[&format!("scatter_add($, {dim}, $, $)")], &[&zeros, &indices, &source]);
         }
         self.rounded(&[&format!("scatter_add{in_place}($, {dim}, $, $)")], &[x, &indices, &source])

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use primfuse_dialects::{Combine, DType, Expr, GpuTarget};
+use primfuse_dialects::{Combine, DType, Expr, GpuTarget, ScalarOp};
 
 use super::estimate::fastest;
 use super::{BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, MAX_SPAN_BYTES};
 use super::{boxes, ceil_div, is_too_heavy, transposes, useful_lanes, widest_lanes};
-use crate::group::{Access, BufferId, NodeId, Write};
+use crate::group::{Access, BufferId, Node, NodeId, Write};
 use crate::schedule::facts::Facts;
 use crate::schedule::footprint::{MAX_ACCESS_BYTES, loaded_registers};
 use crate::schedule::job::Job;
@@ -195,7 +195,11 @@ fn lanes_of_atomics(job: &Job, gpu: &GpuTarget) -> i64 {
             && first.alignment(LANES) == LANES
             && !write.inputs().iter().filter(|&&input| input != write.value).any(varies)
     };
-    if gpu.sm >= 90 && job.group.writes.iter().all(is_one_vector) { LANES } else { 1 }
+    if gpu.sm >= 90 && job.group.writes.iter().filter(|write| write.combine.is_some()).all(is_one_vector) {
+        LANES
+    } else {
+        1
+    }
 }
 
 /// Whether so many `lanes` load little more than one does, as those of a wide window do.
@@ -209,7 +213,11 @@ fn lanes_share_loads(job: &Job, facts: &Facts, lanes: i64) -> bool {
 }
 
 fn most_steps(job: &Job) -> i64 {
-    (MAX_UNROLLED_NODES / job.group.nodes.len().max(1) as i64).max(1)
+    /// The code that reduces a huge angle seldom runs, but takes registers and room in the instruction cache.
+    const NODES_OF_AN_ANGLE: i64 = 64;
+    let takes_an_angle = |node: &Node| [ScalarOp::Sin, ScalarOp::Cos, ScalarOp::Tan].iter().any(|&op| node.is_map(op));
+    let nodes = job.group.nodes.iter().map(|node| if takes_an_angle(node) { NODES_OF_AN_ANGLE } else { 1 });
+    (MAX_UNROLLED_NODES / nodes.sum::<i64>().max(1)).max(1)
 }
 
 fn vector_at(job: &Job, vector: &Expr, lanes: i64, mask: Option<Expr>) -> Point {
