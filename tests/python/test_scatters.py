@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import primfuse
-from harness import Place, check, relocate
+from harness import PLACES, Place, check, relocate
 
 SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "0..12").split("..")))
 
@@ -106,3 +106,30 @@ def test_the_gradient_of_a_strided_slice(place, start, step):
 def test_many_additions_that_meet_within_a_sample(device, dim):
     x, index = torch.randint(-3, 4, (300, 40, 50)).float(), torch.randint(5, (300, 40, 50))
     check(Place(device, device), lambda x, index: x.scatter_add(dim, index, x), x, index, exact=True)
+
+
+ROWS, WIDTH = 8192, 512
+SUMS_OF_ROWS = {
+    "index_add": lambda x, at: x.new_zeros(ROWS, WIDTH).index_add(0, at, x),
+    "index_put": lambda x, at: x.new_zeros(64, ROWS // 64, WIDTH).index_put((at % 64, at // 64 - 128), x, True),
+    "inner_dimension": lambda x, at: x.new_zeros(4, ROWS, 2, 64).index_add(1, at, x.view(4, -1, 2, 64)),
+    "scatter_add": lambda x, at: x.new_zeros(8, ROWS // 8, WIDTH).scatter_add(
+        1, (at // 8).view(8, -1, 1).expand(-1, -1, WIDTH), x.view(8, -1, WIDTH)
+    ),
+}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("place", PLACES[1:], ids=lambda place: place.name)
+def test_rows_that_seldom_meet_are_gathered(place, seed):
+    if place.name == "simulator" and seed - SEEDS.start >= len(SUMS_OF_ROWS):
+        pytest.skip("too slow for so many")
+    choose, fn = random.Random(seed).choice, list(SUMS_OF_ROWS.values())[seed % len(SUMS_OF_ROWS)]
+    dtype = [torch.bfloat16, torch.half, torch.float32][seed % 3]
+    count = ROWS if dtype == torch.float32 else choose([ROWS // 2, ROWS + 8, 2 * ROWS])
+    at = choose([torch.randperm(count) % ROWS, torch.randint(ROWS, (count,)), torch.randint(ROWS // 8, (count,)) * 8])
+    # Their sums are exact in any order. Some are negative zeros.
+    x = torch.randint(-2, 3, (count, WIDTH)).to(dtype).neg()
+    check(place, fn, x, at, exact=True, compiled=place.compile(fn, dynamic=seed % 5 == 4))
+    report = primfuse.explain(fn, *relocate((x, at), place.device), options={"simulate": place.name == "simulator"})
+    assert "combine = max" in report.ir("prims")

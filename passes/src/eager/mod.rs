@@ -77,6 +77,11 @@ impl Context {
         }
     }
 
+    /// Whether tensors on `device` get a GPU's kernels, if only in the simulator.
+    pub fn is_gpu(&self, device: Device) -> bool {
+        device != Device::Cpu || self.convolutions.is_simulated
+    }
+
     /// Keeps the current op opaque in a case that eager refuses or alone defines, unless there is no PyTorch.
     pub fn leave_to_eager_if(&self, applies: bool, reason: &str) -> Result<()> {
         if applies && !self.standalone { Err(Error::unsupported(reason)) } else { Ok(()) }

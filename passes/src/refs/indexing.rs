@@ -1,5 +1,6 @@
 //! Reads and writes at indices that are data.
 
+use super::inverted_scatters::by_gathering_rows;
 use super::one_hot_scatters::by_comparing_positions;
 use super::prelude::*;
 use super::promotion::broadcast_shape;
@@ -167,6 +168,10 @@ pub(super) fn scattered<'b>(
             indices,
             None,
         ));
+    }
+    let is_gpu_sum = combine == Some(Combine::Sum) && context.is_gpu(base.device());
+    if is_gpu_sum && let Some(sums) = by_gathering_rows(base, updates, indices) {
+        return Ok(sums.to(dtype));
     }
     let copies = copies_against_contention(base, touched);
     if combine == Some(Combine::Sum) && copies > 1 {

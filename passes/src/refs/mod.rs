@@ -28,6 +28,7 @@ mod flex;
 mod histograms;
 mod indexing;
 mod interpolation;
+mod inverted_scatters;
 mod library;
 mod loss;
 mod movement;

@@ -1,7 +1,7 @@
 //! Writes, as the widest stores that their addresses allow, or as joins in memory.
 
 use indexmap::IndexMap;
-use primfuse_dialects::{Atom, Binary, Combine, DType, Expr, Fault, KernelOp, Space, Type, Val, VarKind};
+use primfuse_dialects::{Atom, Binary, Combine, DType, Expr, Fault, KernelOp, ScalarOp, Space, Type, Val, VarKind};
 use rustc_hash::FxHashMap;
 
 use super::memory::{Address, Pointer};
@@ -42,7 +42,8 @@ impl<'b> Emitter<'_, 'b> {
             return None;
         }
         let pointer = &self.pointers[&write.buffer];
-        let address = self.address(pointer, &write.index, self.validity(write).as_slice(), frame);
+        let guard = self.validity(write).or_else(|| self.adds_something(write, frame));
+        let address = self.address(pointer, &write.index, guard.as_slice(), frame);
         match write.combine {
             _ if write.bins.is_some() => self.add_to_bin(write, frame),
             Some(combine) => self.join_in_memory(pointer, combine, &address, value, frame),
@@ -58,6 +59,21 @@ impl<'b> Emitter<'_, 'b> {
         let is_scatter = write.inputs().len() > 1 || write.index.contains(is_clamp);
         (!self.is_gpu && is_scatter && value.kind == Kind::Check(Fault::Index))
             .then(|| Expr::var(VarKind::Data, value.operands[1], 2) - 1)
+    }
+
+    /// A negative zero changes no sum, so a GPU's thread skips the additions for which a select chooses one in all its lanes.
+    fn adds_something(&self, write: &Write, frame: &Frame<'_, 'b>) -> Option<Expr> {
+        (self.is_gpu && write.combine == Some(Combine::Sum) && write.bins.is_none()).then_some(())?;
+        let mut node = &self.group.nodes[write.value];
+        while node.dtype.is_float() && (matches!(node.kind, Kind::Check(_)) || node.is_map(ScalarOp::Convert)) {
+            node = &self.group.nodes[node.operands[0]];
+        }
+        let (true, &[condition, _, otherwise]) = (node.is_map(ScalarOp::Select), &node.operands[..]) else {
+            return None;
+        };
+        let Kind::Constant(zero) = self.group.nodes[otherwise].kind else { return None };
+        let is_shared = frame.values.get(condition).copied().flatten().is_some_and(|own| own.lanes() == 1);
+        (is_shared && zero.as_f64().to_bits() == (-0f64).to_bits()).then(|| Expr::var(VarKind::Data, condition, 2) - 1)
     }
 
     fn join_in_memory(
