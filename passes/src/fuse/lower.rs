@@ -227,7 +227,13 @@ impl<'a, 'f> Lowering<'a, 'f> {
             self.values.definitions[value.index()].ok_or_else(|| Error::invalid("a parameter cannot be computed"))?;
         let prim = match &op.kind {
             &OpKind::Scalar { op: scalar, approx } => {
-                let operands = self.operands_at(&op.operands, place)?;
+                let mut operands = self.operands_at(&op.operands, place)?;
+                // Where the guard fails the operand may be anything, and a huge angle takes a branch to far longer code.
+                let guard = &self.places[place].guard;
+                if matches!(scalar, ScalarOp::Sin | ScalarOp::Cos | ScalarOp::Tan) && !guard.is_empty() {
+                    let (used, zero) = (self.holds(guard.clone()), self.group.constant(0, ty.dtype));
+                    operands[0] = self.group.map(ScalarOp::Select, &[used, operands[0], zero]);
+                }
                 return Ok(self
                     .index_arithmetic(scalar, &operands, ty.dtype)
                     .unwrap_or_else(|| self.group.add(Kind::Map { op: scalar, approx }, &operands, ty.dtype)));

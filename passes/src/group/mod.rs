@@ -154,6 +154,11 @@ impl Node {
         if let Kind::Read { buffer, .. } = self.kind { Some(buffer) } else { None }
     }
 
+    /// Its instructions, roughly. All but arithmetic counts as one.
+    pub fn cost(&self) -> u32 {
+        if let Kind::Map { op, .. } = self.kind { op.cost() } else { 1 }
+    }
+
     pub fn is_map(&self, wanted: ScalarOp) -> bool {
         matches!(self.kind, Kind::Map { op, .. } if op == wanted)
     }

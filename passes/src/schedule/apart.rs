@@ -8,7 +8,7 @@ use primfuse_dialects::{Expr, Layout};
 use super::facts::Facts;
 use super::job::Job;
 use super::split::Scratch;
-use crate::group::{Access, BufferId, Copier, Group, Kind, NodeId, Write};
+use crate::group::{Access, BufferId, Copier, Group, NodeId, Write};
 
 /// The reads of one tensor that cost more in such a tile than a trip through memory does, on a CPU and on a GPU.
 const MIN_TAPS: [usize; 2] = [3, 16];
@@ -33,7 +33,7 @@ pub(super) fn windows_apart(job: &Job, facts: &Facts, scratch: &mut Scratch) -> 
         [&[window.buffer][..], &crossing].map(|buffers| group.nodes_that_read_from(|own| buffers.contains(&own)));
 
     let is_early = |id: NodeId| of_window[id] && !of_crossing[id];
-    let cost = |id: NodeId| if let Kind::Map { op, .. } = group.nodes[id].kind { op.cost() } else { 1 };
+    let cost = |id: NodeId| group.nodes[id].cost();
     let instructions: u32 = (0..group.nodes.len()).filter(|&id| is_early(id)).map(cost).sum();
     let is_costly = taps(&window) >= MIN_COSTLY_TAPS && instructions >= COSTLY;
     (taps(&window) >= MIN_TAPS[usize::from(facts.is_gpu())] || is_costly).then_some(())?;

@@ -129,8 +129,7 @@ impl Job {
     pub fn element_cost(&self) -> (i64, i64) {
         let of_pass = |nodes: &Vec<NodeId>| {
             let kinds = || nodes.iter().map(|&id| &self.group.nodes[id].kind);
-            let instructions =
-                kinds().map(|kind| if let Kind::Map { op, .. } = kind { op.cost().into() } else { 1 }).sum::<i64>();
+            let instructions = nodes.iter().map(|&id| i64::from(self.group.nodes[id].cost())).sum::<i64>();
             (kinds().filter(|kind| matches!(kind, Kind::Read { .. })).count() as i64, instructions)
         };
         self.nodes_by_pass().iter().map(of_pass).fold((0, 0), |most, own| (most.0.max(own.0), most.1.max(own.1)))

@@ -101,7 +101,10 @@ pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
     let (sides, tile) = faster_tile(job, &best.job, &best.sides, most_points, facts).unwrap_or((best.sides, best.job));
     // A tile may spoil the accesses by more than it saves.
     let is_needless = || shares_only_small_reads(job, &tile, &sides, facts) && waits_for_memory(job, facts);
-    (sides.iter().any(|&side| side > 1) && !is_needless() && !is_clearly_faster(job, &tile, facts)).then_some(tile)
+    (sides.iter().any(|&side| side > 1)
+        && !is_needless()
+        && !is_clearly_faster(std::slice::from_ref(job), &tile, facts))
+    .then_some(tile)
 }
 
 /// A CPU's scatter of rows too short for a vector, with a row at each point. It then reads and checks each index once, and

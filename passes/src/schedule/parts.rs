@@ -3,6 +3,7 @@
 //! With a point for each element, a GPU's thread works out the formulas of all the parts, and keeps one. If the parts are
 //! equally long, as those of a chunked tensor's gradient are, it can write them all instead. The guards fold away, and
 //! what the formulas have in common is done once. A CPU does the same, but gives the parts of a line a loop each.
+//! Unequal parts that are costly get a kernel each.
 //! Sums do likewise where their rows fall into such parts, as those for the bias before a gate do.
 
 use std::collections::BTreeSet;
@@ -42,36 +43,41 @@ pub(super) fn with_parts_together(job: &Job, facts: &Facts) -> Option<Job> {
     let together = Job::new(tiled(&split, &sides, facts));
     let pays = match group.is_reduction() {
         true => instructions(&together, facts) < MAX_WORK * instructions(job, facts),
-        false => !facts.is_gpu() || is_clearly_faster(&together, job, facts),
+        false => !facts.is_gpu() || is_clearly_faster(std::slice::from_ref(&together), job, facts),
     };
     pays.then_some(together)
 }
 
-/// A job for the sums of each of the unequal parts of a `cat`, if working out all their formulas at every element would
-/// take longer than memory does.
+/// A job for each of the unequal parts of a `cat`, if working out all their formulas at every element would take longer than
+/// memory does. A CPU's pointwise loops have code for each part already.
 pub(super) fn parts_apart(job: &Job, facts: &Facts) -> Option<Vec<Job>> {
     let group = &job.group;
     let points = facts.hint(&Expr::product(&group.axes));
     let work = |job: &Job| instructions(job, facts);
     let is_large = points >= MIN_POINTS_APART * facts.multiprocessors();
-    (group.has_only_plain_sums() && is_large && !job.accumulates_in_memory()).then_some(())?;
+    let is_plain = if group.is_reduction() { group.has_only_plain_sums() } else { facts.is_gpu() };
+    (is_plain && is_large && !job.accumulates_in_memory()).then_some(())?;
     (work(job) > INSTRUCTIONS_A_BYTE * job.bytes_moved(facts)).then_some(())?;
     (0..group.parallel).find_map(|axis| {
         let (extent, borders) = (group.axes[axis].as_const()?, borders(group, axis));
         let inside = borders.into_iter().filter(|border| (1..extent).contains(border));
         let ends = Vec::from_iter([0].into_iter().chain(inside).chain([extent]));
+        (3..=MAX_PARTS as usize + 1).contains(&ends.len()).then_some(())?;
         let steps = job.main_accesses(facts).into_iter().map(|access| access.strides[axis]).filter(|&step| step != 0);
         let step = steps.min()?;
         let keeps_vectors = ends.iter().all(|end| end.saturating_mul(step) % MIN_PART_ELEMENTS == 0);
-        (keeps_vectors && (3..=MAX_PARTS as usize + 1).contains(&ends.len())).then_some(())?;
+        (keeps_vectors || !group.is_reduction()).then_some(())?;
         let parts = Vec::from_iter(ends.windows(2).map(|ends| part(group, axis, ends[0]..ends[1], facts)));
-        (parts.iter().map(work).sum::<f64>() < MAX_WORK * work(job)).then_some(parts)
+        let saves_work = parts.iter().map(work).sum::<f64>() < MAX_WORK * work(job);
+        (saves_work && (group.is_reduction() || is_clearly_faster(&parts, job, facts))).then_some(parts)
     })
 }
 
-/// Those of all the elements of a reduction of one pass.
+/// Those of all the points of a pointwise job, or of all the elements of a reduction of one pass.
 fn instructions(job: &Job, facts: &Facts) -> f64 {
-    facts.hint(&Expr::product(&job.group.axes)) as f64 * job.element_cost().1 as f64
+    let of_all_nodes = || job.group.nodes.iter().map(|node| i64::from(node.cost())).sum();
+    let each = if job.group.is_reduction() { job.element_cost().1 } else { of_all_nodes() };
+    facts.hint(&Expr::product(&job.group.axes)) as f64 * each as f64
 }
 
 fn part(group: &Group, axis: usize, Range { start, end }: Range<i64>, facts: &Facts) -> Job {
@@ -91,10 +97,15 @@ fn equal_parts(group: &Group, axis: usize) -> Option<i64> {
     (2..=MAX_PARTS.min(extent - 1)).find(divides).filter(|_| !borders.is_empty())
 }
 
-/// The places at which a guard on `axis` alone changes.
+/// The places along `axis` at which a guard that no other axis decides changes.
 fn borders(group: &Group, axis: usize) -> BTreeSet<i64> {
     let position = Expr::axis(axis, &group.axes[axis]);
     let guards = group.nodes.iter().flat_map(|node| node.exprs().enumerate().filter(|(at, _)| node.is_guard(*at)));
-    let border = |(_, guard): (usize, &Expr)| (&position - guard).as_const().or((guard + &position + 1).as_const());
-    guards.filter_map(border).collect()
+    // Inner axes may add to the guard, if less than one step does.
+    let rising = |guard: &Expr| {
+        let step = guard.summands().find_map(|term| Expr::from(term).exact_div(&position)?.as_const())?;
+        let (start, inner) = (guard.constant(), guard - guard.constant() - &position * step);
+        (step > 0 && start % step == 0 && inner.is_within(&step.into())).then(|| -(start / step))
+    };
+    guards.filter_map(|(_, guard)| rising(guard).or_else(|| rising(&(Expr::from(-1) - guard)))).collect()
 }

@@ -92,6 +92,21 @@ fn costly_sums_of_unequal_parts_get_kernels_of_their_own() {
 }
 
 #[test]
+fn costly_unequal_parts_get_kernels_of_their_own() {
+    for (rows, widths, fields) in [(2048, [8, 64, 96], 1), (1024, [2, 24, 40], 4)] {
+        let program = program(|i| {
+            let [first, second, third] = widths.map(|width| i.floats(&[rows, width, fields]));
+            let parts = [first, second.sin().sin().tanh(), third.cos().cos().exp()];
+            vec![i.builder.cat(&parts.map(|part| part.reshape(&[rows.into(), part.extent(1) * fields])), 1)]
+        });
+        let groups = split(program);
+        let has_both = |group: &str| group.contains("prims.sin") && group.contains("prims.cos");
+        assert!(!groups.split("group @").any(has_both), "{groups}");
+        check(program);
+    }
+}
+
+#[test]
 fn a_cpu_scatters_short_rows_whole() {
     for (samples, width) in [(1, 3), (40, 3), (40, 2)] {
         let module = check_on_cpus(|i| {

@@ -125,12 +125,15 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     }
 }
 
-/// Whether `job` is known to be faster than an `other` form of the same work.
-pub(super) fn is_clearly_faster(job: &Job, other: &Job, facts: &Facts) -> bool {
+/// Whether the `jobs`, one after another, are known to be faster than an `other` form of the same work.
+pub(super) fn is_clearly_faster(jobs: &[Job], other: &Job, facts: &Facts) -> bool {
     /// Estimates of different jobs agree less than those of one job's mappings.
     const CLEARLY: f64 = 0.9;
-    let Some(gpu) = estimated_on(job, facts).and(estimated_on(other, facts)) else { return false };
-    pointwise_cycles(job, facts, gpu) < CLEARLY * pointwise_cycles(other, facts, gpu)
+    const LAUNCH_CYCLES: f64 = 5000.0;
+    let cycles = |job: &Job| Some(pointwise_cycles(job, facts, estimated_on(job, facts)?));
+    let launches = LAUNCH_CYCLES * (jobs.len() as f64 - 1.0);
+    let own = jobs.iter().map(cycles).sum::<Option<f64>>();
+    own.is_some_and(|own| cycles(other).is_some_and(|other| own + launches < CLEARLY * other))
 }
 
 /// Whether `job` is known to take little longer than its bytes do.
