@@ -19,6 +19,7 @@ const MAX_UPDATES_A_ROW: i64 = 2;
 /// `base` with `updates` added at `indices`, in the dtype of `updates`, if this form suits them.
 pub(super) fn by_gathering_rows<'b>(base: Val<'b>, updates: Val<'b>, indices: &[Val<'b>]) -> Option<Val<'b>> {
     let (builder, shape, wide) = (base.builder, indices.first()?.shape(), updates.dtype());
+    indices.iter().chain([&updates]).all(|own| own.shape() == shape).then_some(())?;
     let rank = (1..base.rank().min(shape.len())).take_while(|&rank| takes_whole_rows(base, indices, rank)).last()?;
     let (places, row) = (&base.shape()[..base.rank() - rank], &shape[shape.len() - rank..]);
     let (rows, count) = (Expr::product(places), Expr::product(&shape[..shape.len() - rank]));
@@ -40,7 +41,7 @@ pub(super) fn by_gathering_rows<'b>(base: Val<'b>, updates: Val<'b>, indices: &[
     let last = filled(-1).scatter(numbers, &keys, Some(Combine::Max));
     let is_earlier = last.gather(&keys, true).ne(numbers);
 
-    let updates = updates.expand(&shape).reshape(&[&[count], row].concat());
+    let updates = updates.reshape(&[&[count], row].concat());
     let earlier = rows_where(is_earlier, updates, numbers, -0.0);
     let mut targets = Vec::from_iter(keys.iter().map(|key| key.broadcast(&earlier.shape(), &[0])));
     targets.extend((1..=rank).map(|dim| builder.iota(&earlier.shape(), dim, base.device())));
