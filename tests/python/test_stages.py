@@ -30,6 +30,15 @@ def test_the_length_of_nonzero(place, first, grad):
     check_sizes(place, fn, [[with_positives(count, grad)] for count in (first, 0, 1, 2, 300, 41)], ["aten.nonzero"])
 
 
+@pytest.mark.parametrize("first", [0, 40])
+def test_the_gradient_of_a_selection_that_may_be_empty(place, first):
+    def fn(x):
+        return x.masked_select(x > 0).exp()
+
+    calls = [[with_positives(count, grad=True)] for count in (first, 0, 1, 41, 0)]
+    check_sizes(place, fn, calls, ["aten.masked_select"])
+
+
 def test_a_new_length_of_the_same_class_compiles_nothing(device):
     compiled = torch.compile(lambda x: x[x > 0].exp() + 1, backend="primfuse", fullgraph=True)
     compiled(with_positives(41).to(device))

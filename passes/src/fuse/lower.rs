@@ -2,7 +2,7 @@
 
 use indexmap::IndexSet;
 use primfuse_dialects::{
-    DType, Device, Error, Expr, Fault, Layout, Op, OpKind, Prim, Reduction, Result, Scalar, ScalarOp,
+    Atom, DType, Device, Error, Expr, Fault, Layout, Op, OpKind, Prim, Reduction, Result, Scalar, ScalarOp,
 };
 use primfuse_dialects::{TensorType, Value, VarKind};
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -197,7 +197,10 @@ impl<'a, 'f> Lowering<'a, 'f> {
                 return Err(Error::invalid(format!("{ty} has no layout, so it cannot be read")));
             };
             let Place { index, guard } = &self.places[place];
-            let always_valid = guard.is_empty() || index.iter().zip(&ty.shape).all(|(at, extent)| at.is_within(extent));
+            // An index from data is within its extent only if that is not empty.
+            let may_be_empty = |atom: &Atom| matches!(atom, Atom::Var(var) if var.kind == VarKind::Data && !(&var.extent - 1).is_non_negative());
+            let is_valid = |(at, extent): (&Expr, &Expr)| at.is_within(extent) && !at.contains(may_be_empty);
+            let always_valid = guard.is_empty() || index.iter().zip(&ty.shape).all(is_valid);
             let mut guard = if always_valid { Vec::new() } else { guard.clone() };
             // An expanded tensor is read outside the loop over its repeats. If there are none, it may have no memory.
             let repeats = ty.shape.iter().zip(&home.strides).filter(|(_, stride)| **stride == 0);

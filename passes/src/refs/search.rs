@@ -54,7 +54,7 @@ fn masked_scatter<'b>(x: Val<'b>, mask: Val<'b>, source: Val<'b>) -> Val<'b> {
     let joined = x.builder.broadcast_together(&[x, mask]);
     let flat = |x: Val<'b>| x.reshape(&[x.tensor().numel()]);
     let (x, mask) = (joined[0], joined[1]);
-    if source.tensor().numel() == 0 {
+    if x.builder.at_most(&source.tensor().numel(), &Expr::ZERO) {
         return x.check(!mask, Fault::Index);
     }
     let taken = flat(mask).to(DType::I64).scan(Combine::Sum, 0).reshape(&x.shape());
