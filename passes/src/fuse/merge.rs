@@ -252,6 +252,12 @@ fn directions(group: &Group, hint: Hint) -> usize {
     group.main_accesses(hint).iter().filter_map(Access::inner_axis).collect::<BTreeSet<_>>().len()
 }
 
+/// Whether large accesses that move along several axes run along different ones. The indices of rows move along one.
+fn transposes(group: &Group, hint: Hint) -> bool {
+    let is_a_matrix = |access: &&Access| access.strides.iter().filter(|&&stride| stride != 0).count() > 1;
+    group.main_accesses(hint).iter().filter(is_a_matrix).map(Access::inner_axis).collect::<BTreeSet<_>>().len() > 1
+}
+
 /// The large writes of a reduction that are made at every element of a row.
 fn writes_of_elements(group: &Group, hint: Hint) -> impl Iterator<Item = Access> {
     let is_of_elements = |access: &Access| access.strides[group.parallel..].iter().any(|&stride| stride != 0);
@@ -313,7 +319,7 @@ fn check_worth(
     if merged.is_reduction() && [producer, consumer].into_iter().any(|part| !part.is_reduction() && has_window(part)) {
         return Err("in a reduction, the points of a window could not share their reads");
     }
-    let needs_tiles = |part: &Group| only_stores(part) && (has_window(part) || directions(&merged, hint) > 1);
+    let needs_tiles = |part: &Group| only_stores(part) && (has_window(part) || transposes(&merged, hint));
     if !merged.is_reduction() && !only_stores(&merged) && [producer, consumer].into_iter().any(needs_tiles) {
         return Err("a scatter has no tiles for a window or a transpose");
     }
