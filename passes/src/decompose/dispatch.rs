@@ -260,7 +260,12 @@ fn lay_out<'b>(
                     let promoted = as_promoted(&context.builder, operands, &val.tensor(), rule);
                     layout::elementwise_order(&context.builder, &shape, &promoted)
                 }
-                Strides::Channels => layout::channel_order(&context.builder, shape.len(), operands),
+                Strides::ChannelsOnCpu if val.device() != Device::Cpu && shape.len() == operands[0].shape.len() => {
+                    layout::elementwise_order(&context.builder, &shape, &operands[..1])
+                }
+                Strides::Channels | Strides::ChannelsOnCpu => {
+                    layout::channel_order(&context.builder, shape.len(), operands)
+                }
                 Strides::Images(spatial) => {
                     let batches = if shape.len() == spatial + 2 { &operands[..1] } else { &[] };
                     layout::channel_order(&context.builder, shape.len(), batches)

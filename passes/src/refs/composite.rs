@@ -24,7 +24,9 @@ pub(super) fn register(table: &mut Table) {
             |a, b: Val<'b>| view::unsqueeze(a, -1).map(|column| arithmetic::mul(column.read().into(), b.into()));
         cosine_similarity(x1, x2, dim = 1, eps = 1e-8) => cosine_similarity;
         pairwise_distance(x1, x2, p = 2, eps = 1e-6, keepdim = false) => |a: Val<'b>, b: Val<'b>, p, eps: f64, keepdim| {
-            norm(widened(a) - widened(b) + eps, p, vec![-1], keepdim, None).map(|distance| distance.to(a.dtype()))
+            let (difference, dtype) = (widened(a) - widened(b), float_type(a.dtype()));
+            let difference = difference.to(float_type(difference.dtype()));
+            norm(difference + eps, p, vec![-1], keepdim, None).map(|distance| distance.to(dtype))
         };
         instance_norm(input, weight, bias, running_mean, running_var, use_input_stats, momentum, eps, cudnn_enabled) =>
             |x: Val<'b>, weight, bias, (), (), _: bool, _: Ignored, eps, _: Ignored| {

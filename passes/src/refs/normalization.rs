@@ -23,7 +23,8 @@ pub(super) fn register(table: &mut Table) {
             |x, groups, weight, bias, eps, _: Ignored| group_norm(x, groups, weight, bias, eps).map(first);
         native_group_norm_backward(grad_out, input, mean, rstd, weight, N, C, HxW, group, output_mask) =>
             group_norm_backward;
-
+    }
+    rows! { table, aten, ChannelsOnCpu:
         native_batch_norm | _native_batch_norm_legit(
             input, weight, bias, running_mean, running_var, training, momentum, eps
         ) => batch_norm_in_place;
@@ -39,6 +40,8 @@ pub(super) fn register(table: &mut Table) {
             |x, weight, bias, mean, variance, training, momentum, eps| {
                 batch_norm(x, weight, bias, Some([mean, variance]), training, momentum, eps)
             };
+    }
+    rows! { table, aten, Channels:
         batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled) =>
             |x, weight, bias, mean, variance, training, momentum, eps, _: Ignored| {
                 batch_norm_in_place(x, weight, bias, mean, variance, training, momentum, eps).map(first)

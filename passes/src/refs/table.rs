@@ -42,6 +42,8 @@ pub(crate) enum Strides {
     Selection,
     /// Channels-last if the images among the operands are, and otherwise row-major.
     Channels,
+    /// The same on a CPU. On a GPU, nested as the first operand is.
+    ChannelsOnCpu,
     /// Channels-last if the first operand is a batch of images with so many dimensions each, and is so itself.
     Images(usize),
     /// Nested as the first operand is.

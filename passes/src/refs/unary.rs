@@ -39,7 +39,7 @@ pub(super) fn register(table: &mut Table) {
         logit | special_logit(self, eps = None) => logit;
 
         neg | negative(self) => keeping_dtype(|x| -x);
-        abs | absolute(self) => keeping_dtype(Val::abs);
+        abs | absolute(self) => abs;
         sign | sgn(self) => keeping_dtype(sign);
         square(self) => square;
         frac(self) => keeping_dtype(|x| x - x.trunc());
@@ -63,6 +63,11 @@ pub(super) fn register(table: &mut Table) {
         isreal(self) => predicate(|x| x.eq(x) | x.is_nan(), true);
         signbit(self) => signbit;
     }
+}
+
+/// Only a GPU's kernel takes `bool`.
+fn abs(x: Val) -> Val {
+    if x.dtype() == DType::Bool && x.device() != Device::Cpu { x } else { keeping_dtype(Val::abs)(x) }
 }
 
 /// A function that takes any dtype and gives a float.
