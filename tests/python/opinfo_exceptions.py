@@ -81,6 +81,12 @@ EXCEPTIONS = [
     Excuse("fallback", "it is rare, and has no ref", r"nn\.functional\.batch_norm", "-torchscript-", r"\.batch_norm$"),
     Excuse("fallback", "a zero tensor has no memory", detail=r"_efficientzerotensor"),
     Excuse("fallback", "a trace copies a list of indices to the GPU", "__getitem__", "torchscript-cuda", r"\.to$"),
+    Excuse(
+        "zero divisors",
+        "the result of an integer division by zero on a GPU",
+        ops=r"remainder|__rmod__|fmod|floor_divide|div\..*_rounding",
+        cases=r"int\d+-\w+-cuda",
+    ),
     Excuse("ties", "eager promises no order among equal elements", ops=r"topk|kthvalue|(nan)?median|mode"),
     Excuse(
         "fallback",

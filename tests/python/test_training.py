@@ -204,7 +204,8 @@ RECOMPUTED = {
 def test_only_numbers_for_each_row_are_saved(place, name):
     (x,) = relocate([leaf(30, 200)], place.device)
     check(place, RECOMPUTED[name], x)
-    assert set(saved_sizes(place.compile(RECOMPUTED[name]), x)) <= {30}
+    # On a GPU, `logsigmoid` saves an empty buffer.
+    assert set(saved_sizes(place.compile(RECOMPUTED[name]), x)) <= {0, 30}
 
 
 @pytest.mark.parametrize("statistic", [torch.var, torch.std])
