@@ -27,10 +27,12 @@ fn products_of_every_shape_and_layout_are_exact() {
     let small = [[2, 3, 4, 5], [1, 1, 9, 7], [3, 8, 1, 4], [2, 5, 6, 1], [2, 3, 4, 0], [0, 2, 2, 2]];
     let threaded = [[1, 7, 333, 300], [1, 257, 31, 90], [37, 20, 33, 29], [1, 55, 300, 530], [1, 1100, 17, 40]];
     // Wide enough that a thread keeps the left factor packed, and deep enough for several runs and blocks.
-    let kept = [[1, 29, 410, 1100], [3, 14, 200, 70]];
+    let kept = [[1, 29, 410, 1100], [3, 14, 200, 70], [1, 13, 2350, 280]];
+    // The last rows and columns take each microkernel.
+    let edges = (1..=6).flat_map(|rows| (1..=4).map(move |vectors| [1, 6 + rows, 64 + 16 * vectors - rows % 2, 35]));
     let cases = small.iter().flat_map(|&shape| [DType::F32, DType::F64, DType::BF16].map(|dtype| (shape, dtype)));
     for ([batch, rows, columns, depth], dtype) in
-        cases.chain(threaded.into_iter().chain(kept).map(|shape| (shape, DType::F32)))
+        cases.chain(threaded.into_iter().chain(kept).chain(edges).map(|shape| (shape, DType::F32)))
     {
         for left in layouts(dtype, [batch, rows, depth]) {
             for right in layouts(dtype, [batch, depth, columns]) {

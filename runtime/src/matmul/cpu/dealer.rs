@@ -10,11 +10,13 @@ use std::sync::atomic::{AtomicI64, Ordering};
 
 /// With more rows, a tile's sums would leave the cache between one block of terms and the next.
 const MAX_HEIGHT: i64 = 1024;
-/// The rows and columns of a slice: multiples of what the widest microkernel computes at once.
+/// A slice's rows and columns are multiples of these, and so of what the widest microkernel computes at once.
 const ROW_STEP: i64 = 24;
-const COLUMN_STEP: i64 = 32;
-/// So many slices of columns are packed at once.
-const SLICES_A_BLOCK: i64 = 4;
+const COLUMN_STEP: i64 = 64;
+/// Each run of rows packs the right factor again, so a slice has at least so many.
+const MIN_SLICE_ROWS: i64 = 192;
+/// A run of columns visits the page of each of the right factor's rows. If those lie apart, a slice has at least so many.
+const MIN_SLICE_OF_ROW_MAJOR: i64 = 384;
 
 /// Some rows and columns of one member of the batch.
 #[derive(Debug)]
@@ -38,10 +40,11 @@ pub(super) struct Dealer {
 
 impl Dealer {
     /// No size may be zero.
-    pub fn new(batch: i64, sides: [i64; 2], workers: i64) -> Self {
+    pub fn new(batch: i64, sides: [i64; 2], is_right_row_major: bool, workers: i64) -> Self {
         let tile = tile_shape(sides, ceil_div(workers, batch));
         let slices_rows = is_tall(tile);
-        let slices_a_tile = if slices_rows { tile[0] / ROW_STEP } else { tile[1] / COLUMN_STEP };
+        let min_columns = if is_right_row_major { MIN_SLICE_OF_ROW_MAJOR } else { COLUMN_STEP };
+        let slices_a_tile = if slices_rows { tile[0] / MIN_SLICE_ROWS } else { tile[1] / min_columns }.max(1);
         let slices = batch * ceil_div(sides[0], tile[0]) * ceil_div(sides[1], tile[1]) * slices_a_tile;
         Self { sides, tile, slices_rows, slices_a_tile, slices, workers: workers.min(slices), next: AtomicI64::new(0) }
     }
@@ -75,8 +78,7 @@ impl Dealer {
         if self.workers == 1 {
             return self.slices;
         }
-        let length = ceil_div(2 * (self.slices - first), 3 * self.workers);
-        first + if length > SLICES_A_BLOCK { length / SLICES_A_BLOCK * SLICES_A_BLOCK } else { length }
+        first + (2 * (self.slices - first) / (3 * self.workers)).max(1)
     }
 
     /// What `run` has of the tile with this `number`.
@@ -84,7 +86,10 @@ impl Dealer {
         let [down, across] = [0, 1].map(|side| ceil_div(self.sides[side], self.tile[side]));
         let (sliced, step) = if self.slices_rows { (0, ROW_STEP) } else { (1, COLUMN_STEP) };
         let range = |side: usize, place: i64| {
-            let within = |slice: i64| (slice - number * self.slices_a_tile).clamp(0, self.slices_a_tile) * step;
+            let within = |slice: i64| {
+                let slice = (slice - number * self.slices_a_tile).clamp(0, self.slices_a_tile);
+                slice * (self.tile[side] / step) / self.slices_a_tile * step
+            };
             let ends = if side == sliced { [run.start, run.end].map(within) } else { [0, self.tile[side]] };
             let [start, end] = ends.map(|end| self.sides[side].min(place * self.tile[side] + end));
             start..end
@@ -124,9 +129,9 @@ mod tests {
         for (batch, rows, columns) in
             [(1, 1, 1), (1, 128, 768), (1, 2500, 70), (1, 1100, 900), (7, 50, 33), (40, 3, 130)]
         {
-            for workers in [1, 2, 3, 16, 96] {
+            for (workers, is_row_major) in [1, 2, 3, 16, 96].into_iter().flat_map(|all| [(all, false), (all, true)]) {
                 let mut visits = vec![0; (batch * rows * columns) as usize];
-                for part in Dealer::new(batch, [rows, columns], workers).parts() {
+                for part in Dealer::new(batch, [rows, columns], is_row_major, workers).parts() {
                     for (row, column) in part.rows.flat_map(|row| part.columns.clone().map(move |at| (row, at))) {
                         visits[((part.member * rows + row) * columns + column) as usize] += 1;
                     }
@@ -138,7 +143,10 @@ mod tests {
 
     #[test]
     fn the_last_parts_are_the_shortest() {
-        let widths = Vec::from_iter(Dealer::new(1, [128, 768], 2).parts().map(|part| part.columns.count()));
-        assert_eq!(widths, [256, 128, 128, 96, 64, 32, 32, 32]);
+        let widths = |columns, is_row_major| {
+            Vec::from_iter(Dealer::new(1, [128, columns], is_row_major, 2).parts().map(|part| part.columns.count()))
+        };
+        assert_eq!(widths(768, false), [256, 128, 128, 64, 64, 64, 64]);
+        assert_eq!(widths(2304, true), [768, 384, 384, 384, 384]);
     }
 }

@@ -43,7 +43,7 @@ unsafe fn in_tiles<T>(host: &mut impl Host, matmul: &Matmul, multiplier: Multipl
     let &Matmul { batch, rows, columns, depth, .. } = matmul;
     let worthwhile = (batch * rows * columns).saturating_mul(depth) / MIN_WORK_PER_THREAD;
     let workers = if worthwhile > 1 { worthwhile.min(host.threads() as i64).max(1) } else { 1 };
-    let dealer = Dealer::new(batch, [rows, columns], workers);
+    let dealer = Dealer::new(batch, [rows, columns], matmul.right.row_stride != 1, workers);
     let tile = |Part { member, rows: own_rows, columns: own_columns }| {
         let (top, left) = (own_rows.start, own_columns.start);
         let [own_left, own_right] = [&matmul.left, &matmul.right].map(|factor| Matrix::of(factor, member));

@@ -1,6 +1,7 @@
 //! A thread's memory for packed factors and unfinished sums.
 
 use std::cell::RefCell;
+use std::ptr;
 
 use super::STRIP_ROWS;
 use super::blocks::Block;
@@ -28,6 +29,7 @@ impl Room {
         let row = depth.next_multiple_of(LINE);
         MEMORY.with_borrow_mut(|[panels, sums, strips]| {
             let (strips, row_pitch) = match block.kept_factor {
+                _ if block.is_left_in_place => (ptr::null_mut(), 0),
                 Some(_) => (
                     reserve(strips, rows * block.all_terms.next_multiple_of(LINE)).wrapping_add(block.first * rows),
                     row,

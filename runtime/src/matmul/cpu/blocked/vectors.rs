@@ -8,18 +8,31 @@ pub(super) const LINE: usize = 16;
 /// Its functions need a CPU that has the type, and addresses that are valid for all the lanes.
 pub(super) trait Vector: Copy {
     const LANES: usize;
+    /// The columns whose sums, for a microkernel's rows, take three quarters of the registers.
+    const PANEL_WIDTH: usize;
+    /// The terms in one trip of a microkernel's loop. With about a hundred multiplications in one, Intel's cores slow down.
+    const UNROLLED_TERMS: usize;
+    /// Whether each element of the left factor meets so many columns at once that its rows need no packing.
+    const READS_ROWS_IN_PLACE: bool = Self::PANEL_WIDTH > LINE;
     unsafe fn splat(value: f32) -> Self;
     unsafe fn load(from: *const f32) -> Self;
     unsafe fn store(self, to: *mut f32);
     unsafe fn add(self, other: Self) -> Self;
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// Writes the transpose of a square of vectors that are `from_pitch` apart. `to` gives the place of each new one.
+    unsafe fn transpose(from: *const f32, from_pitch: isize, to: impl Fn(usize) -> *mut f32);
 }
 
 macro_rules! vector {
-    ($type:ty, $lanes:literal, $splat:ident, $load:ident, $store:ident, $add:ident, $mul_add:ident) => {
+    (
+        $type:ty { lanes: $lanes:literal, panel: $panel:literal, unrolled: $unrolled:literal },
+        $splat:ident, $load:ident, $store:ident, $add:ident, $mul_add:ident, $transpose:ident
+    ) => {
         #[expect(unsafe_op_in_unsafe_fn, reason = "each is one instruction, under the trait's conditions")]
         impl Vector for $type {
             const LANES: usize = $lanes;
+            const PANEL_WIDTH: usize = $panel;
+            const UNROLLED_TERMS: usize = $unrolled;
             #[inline(always)]
             unsafe fn splat(value: f32) -> Self {
                 $splat(value)
@@ -40,16 +53,48 @@ macro_rules! vector {
             unsafe fn mul_add(self, factor: Self, addend: Self) -> Self {
                 $mul_add(self, factor, addend)
             }
+            #[inline(always)]
+            unsafe fn transpose(from: *const f32, from_pitch: isize, to: impl Fn(usize) -> *mut f32) {
+                $transpose(from, from_pitch, to)
+            }
         }
     };
 }
 
-vector!(__m256, 8, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_add_ps, _mm256_fmadd_ps);
-vector!(__m512, 16, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_add_ps, _mm512_fmadd_ps);
+vector! {
+    __m256 { lanes: 8, panel: 16, unrolled: 4 },
+    _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_add_ps, _mm256_fmadd_ps, transpose_8
+}
+vector! {
+    __m512 { lanes: 16, panel: 64, unrolled: 1 },
+    _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_add_ps, _mm512_fmadd_ps, transpose_16
+}
 
-/// Writes the transpose of a square of 8 by 8, whose lines are `from_pitch` apart. `to` gives the place of each new line.
 #[inline(always)]
-pub(super) unsafe fn transpose(from: *const f32, from_pitch: isize, to: impl Fn(usize) -> *mut f32) {
+unsafe fn transpose_16(from: *const f32, from_pitch: isize, to: impl Fn(usize) -> *mut f32) {
+    // SAFETY: the caller vouches for both squares, and for AVX-512.
+    unsafe {
+        let front = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+        let halves = [front, _mm512_add_epi32(front, _mm512_set1_epi32(8))];
+        let mut lines = [_mm512_setzero_ps(); 16];
+        for (at, line) in (0..).zip(&mut lines) {
+            *line = _mm512_loadu_ps(from.offset(at * from_pitch));
+        }
+        // Each riffle moves one bit of an element's line into its lane.
+        for _ in 0..4 {
+            let before = lines;
+            for (at, line) in lines.iter_mut().enumerate() {
+                *line = _mm512_permutex2var_ps(before[at / 2], halves[at % 2], before[at / 2 + 8]);
+            }
+        }
+        for (at, line) in lines.into_iter().enumerate() {
+            line.store(to(at));
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn transpose_8(from: *const f32, from_pitch: isize, to: impl Fn(usize) -> *mut f32) {
     for half in [0, 4] {
         // SAFETY: the caller vouches for both squares, and for AVX.
         unsafe {
