@@ -16,15 +16,15 @@ pub struct Options {
     pub lowerings: Lowerings,
     /// The positions of the inputs that the caller gives up, and that the program may overwrite.
     pub donated_inputs: BTreeSet<usize>,
-    /// Whether the runtime's products are faster on this CPU than the host's. On a GPU they always take less of its time.
+    /// Which of the runtime's products are faster on this CPU than the host's. On a GPU all take less of its time.
     #[doc(hidden)]
-    pub multiplies_on_cpu: bool,
+    pub cpu_products: primfuse_passes::Served,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        let (fast_math, engine, donated_inputs, multiplies_on_cpu) = Default::default();
-        Self { fast_math, engine, lowerings: Lowerings::without_pytorch(), donated_inputs, multiplies_on_cpu }
+        let (fast_math, engine, donated_inputs, cpu_products) = Default::default();
+        Self { fast_math, engine, lowerings: Lowerings::without_pytorch(), donated_inputs, cpu_products }
     }
 }
 

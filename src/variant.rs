@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use primfuse_dialects::{Device, Function, Plan};
-use primfuse_passes::{KeptCall, take_suitable_products, with_fewer_tensors};
+use primfuse_passes::{KeptCall, Served, take_suitable_products, with_fewer_tensors};
 use primfuse_runtime::{Executable, Host, Outcome, Refusal, cuda};
 
 use crate::fork::delaying_forks;
@@ -54,9 +54,10 @@ impl Variant {
             engine => {
                 let kernels = cache::kernels(&plan.entries)?;
                 let serves = |device| match device {
-                    _ if engine == Engine::Host => false,
-                    Device::Cpu => options.multiplies_on_cpu,
-                    Device::Cuda(ordinal) => delaying_forks(|| cuda::prepare_blas(ordinal)).is_ok(),
+                    _ if engine == Engine::Host => Served::None,
+                    Device::Cpu => options.cpu_products,
+                    Device::Cuda(ordinal) if delaying_forks(|| cuda::prepare_blas(ordinal)).is_ok() => Served::All,
+                    Device::Cuda(_) => Served::None,
                 };
                 let load = |plan| -> Result<_> {
                     // SAFETY: the scheduler made the entries, and each kernel was generated from one of the same

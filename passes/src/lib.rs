@@ -23,7 +23,8 @@ pub use layouts::{best_saved_channels_last, choose_layouts, is_tf32_in_doubt};
 pub use manager::{Pass, PassManager, initialize};
 pub use padding::MatrixProduct;
 pub use plan::{
-    BodyOperand, is_seed, place_bodies, plan, standalone, take_products, take_suitable_products, with_fewer_tensors,
+    BodyOperand, Served, is_seed, place_bodies, plan, standalone, take_products, take_suitable_products,
+    with_fewer_tensors,
 };
 pub use refs::panels::panel_order;
 pub use refs::{eager_takes, has_few_queries, is_brief_attention, is_cached_attention, ref_names};

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from ._errors import Error
-from ._torch.products import has_untuned_library, multiplies_in_tf32
+from ._torch.products import has_slower_library, has_tuned_library, multiplies_in_tf32
 from ._torch.switches import convolves_in_tf32
 
 # Inductor's modes, and whether each uses CUDA graphs. primfuse has nothing to autotune.
@@ -79,4 +79,9 @@ class Settings:
     @property
     def multiplies_on_cpu(self) -> bool:
         """Whether the runtime's products take the place of PyTorch's. No field, since saved settings travel."""
-        return has_untuned_library()
+        return has_slower_library()
+
+    @property
+    def has_tuned_library(self) -> bool:
+        """Whether they do so only where PyTorch's wait for memory."""
+        return has_tuned_library()

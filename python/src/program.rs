@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::sync::{Arc, OnceLock};
 
 use primfuse::ir::{Expr, Function, TensorType, Type};
-use primfuse::passes::{ConvolutionLibrary, Lowerings, decompose, import_torchscript};
+use primfuse::passes::{ConvolutionLibrary, Lowerings, Served, decompose, import_torchscript};
 use primfuse::runtime::{self, Host, Refusal};
 use primfuse::{Assumptions, Dispatch, Engine, KeptKernel, Options, Variant, catch_panic};
 use pyo3::prelude::*;
@@ -30,19 +30,28 @@ pub struct Settings<'py> {
     rounded_convolutions: Vec<Vec<i64>>,
     multiplies_in_tf32: bool,
     multiplies_on_cpu: bool,
+    has_tuned_library: bool,
     strict: bool,
     lowerings: Bound<'py, PyDict>,
     donated_inputs: Vec<usize>,
 }
 
 impl Settings<'_> {
+    fn cpu_products(&self) -> Served {
+        match (self.multiplies_on_cpu, self.has_tuned_library) {
+            (false, _) => Served::None,
+            (true, true) => Served::Lopsided,
+            (true, false) => Served::All,
+        }
+    }
+
     pub fn lowerings(&self) -> Result<Lowerings> {
         let mut lowerings = lowerings::from_python(&self.lowerings)?;
         lowerings.deterministic = self.deterministic;
         lowerings.eager_random = self.eager_random;
         lowerings.has_other_default_float = !self.defaults_to_float32;
         lowerings.multiplies_in_tf32 = self.multiplies_in_tf32;
-        lowerings.multiplies_on_cpu = self.multiplies_on_cpu && self.engine == "native";
+        lowerings.cpu_products = if self.engine == "native" { self.cpu_products() } else { Served::None };
         lowerings.rounded_convolutions.clone_from(&self.rounded_convolutions);
         lowerings.convolutions = ConvolutionLibrary {
             is_disabled: !self.has_cudnn,
@@ -166,7 +175,7 @@ impl Program {
         let mut options = Options::default();
         (options.fast_math, options.engine, options.lowerings) = (settings.fast_math, engine, lowerings);
         options.donated_inputs.extend(&settings.donated_inputs);
-        options.multiplies_on_cpu = settings.multiplies_on_cpu;
+        options.cpu_products = settings.cpu_products();
         let program = primfuse::Program::new(function, options)?;
         Ok(Self {
             program,

@@ -17,9 +17,14 @@ from primfuse._options import Settings
 SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "0..12").split("..")))
 
 
-@pytest.fixture
-def place(device, monkeypatch):
+@pytest.fixture(autouse=True)
+def runtime_multiplies_on_any_cpu(monkeypatch):
     monkeypatch.setattr(Settings, "multiplies_on_cpu", True)
+    monkeypatch.setattr(Settings, "has_tuned_library", False)
+
+
+@pytest.fixture
+def place(device):
     return Place(device, device)
 
 
@@ -60,13 +65,37 @@ def test_products(place, name, dtype, sides, start):
     assert not pytorchs_products(lambda: compiled(*(x.to(place.device) for x in args)))
 
 
+@pytest.mark.parametrize(
+    ("sides", "is_taken"),
+    [((40, 512, 640), True), ((4096, 64, 96), True), ((512, 512, 512), False), ((100, 5000, 100), False)],
+    ids=str,
+)
+def test_a_tuned_library_keeps_the_products_that_do_not_wait_for_memory(sides, is_taken, monkeypatch):
+    monkeypatch.setattr(Settings, "has_tuned_library", True)
+    place, (rows, depth, columns) = Place("cpu", "cpu"), sides
+    args = randn(rows, depth), randn(columns, depth)
+
+    def fn(x, w):
+        return F.linear(x, w) * 2
+
+    compiled = place.compile(fn)
+    check(place, fn, *args, left={"aten.mm"}, compiled=compiled)
+    assert pytorchs_products(lambda: compiled(*args)) == ([] if is_taken else ["aten::mm"])
+
+
 @pytest.mark.parametrize("is_last", [False, True], ids=["row_major", "channels_last"])
 @pytest.mark.parametrize(
     ("images", "sides", "stride", "has_bias"),
-    [(2, (7, 9), 1, False), (1, (9, 12), 2, True), (3, (40,), 1, True), (2, (3, 6, 5), (1, 2, 3), False)],
+    [
+        (2, (7, 9), 1, False),
+        (1, (9, 12), 2, True),
+        (3, (40,), 1, True),
+        (2, (3, 6, 5), (1, 2, 3), False),
+        (5, (4, 5), 1, True),
+        (5, (3, 1), 1, False),
+    ],
 )
-def test_a_convolution_of_one_tap_is_a_product(images, sides, stride, has_bias, is_last, monkeypatch):
-    monkeypatch.setattr(Settings, "multiplies_on_cpu", True)
+def test_a_convolution_of_one_tap_is_a_product(images, sides, stride, has_bias, is_last):
     x = randn(images, *sides, 96).movedim(-1, 1)
     args = [x if is_last else x.contiguous(), randn(104, 96, *(1 for _ in sides)), *[randn(104)] * has_bias]
 
@@ -97,8 +126,7 @@ def random_convolution(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_convolution_of_a_small_batch_is_a_product_of_patches(seed, monkeypatch):
-    monkeypatch.setattr(Settings, "multiplies_on_cpu", True)
+def test_a_convolution_of_a_small_batch_is_a_product_of_patches(seed):
     args, settings = random_convolution(seed)
 
     def fn(*args):

@@ -66,8 +66,8 @@ pub struct Lowerings {
     pub has_other_default_float: bool,
     /// Lets nested products round their `f32` factors to TF32, for a GPU's tensor cores.
     pub multiplies_in_tf32: bool,
-    /// Brings a CPU's convolutions of one tap or small batches to products, the faster where the runtime multiplies.
-    pub multiplies_on_cpu: bool,
+    /// The CPU's products that the runtime takes. With any, convolutions of one tap or small batches become products.
+    pub cpu_products: crate::Served,
     /// What runs the convolutions that are left to PyTorch.
     pub convolutions: ConvolutionLibrary,
     /// Those [in doubt](crate::is_tf32_in_doubt) that it was seen to round to TF32 on row-major images. Each is the shapes of

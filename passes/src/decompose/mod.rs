@@ -35,7 +35,7 @@ pub(crate) fn decompose_noting(
     let mut context = Context::new(function);
     (context.standalone, context.deterministic) = (lowerings.standalone, lowerings.deterministic);
     (context.convolutions, context.eager_random) = (lowerings.convolutions, lowerings.eager_random);
-    context.multiplies_on_cpu = lowerings.multiplies_on_cpu;
+    context.cpu_products = lowerings.cpu_products;
     let mut used = vec![false; function.types.len()];
     let uses = function.body.ops.iter().flat_map(|op| &op.operands).chain(&function.body.results);
     uses.for_each(|value| used[value.index()] = true);

@@ -44,8 +44,8 @@ pub(crate) struct Context {
     pub deterministic: bool,
     /// Whether PyTorch is to draw all random numbers.
     pub eager_random: bool,
-    /// Whether the runtime will take the CPU's large products from PyTorch.
-    pub multiplies_on_cpu: bool,
+    /// Which of the CPU's large products the runtime will take from PyTorch.
+    pub cpu_products: crate::Served,
     pub convolutions: ConvolutionLibrary,
     memory: RefCell<Memory>,
     patches: RefCell<Patches>,
@@ -67,7 +67,7 @@ impl Context {
             standalone,
             deterministic,
             eager_random: false,
-            multiplies_on_cpu: false,
+            cpu_products: crate::Served::None,
             convolutions,
             memory,
             patches,

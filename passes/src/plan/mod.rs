@@ -22,7 +22,7 @@ use primfuse_dialects::{
 pub use self::bodies::{BodyOperand, place_bodies};
 use self::launch::Entries;
 pub(crate) use self::products::MIN_CPU_SIDE;
-pub use self::products::{take_products, take_suitable_products};
+pub use self::products::{Served, take_products, take_suitable_products};
 pub use self::standalone::{is_seed, standalone};
 use self::symbols::Solver;
 

@@ -63,7 +63,7 @@ fn convolution<'b>(x: Tensor<'b>, weight: Tensor<'b>, bias: Option<Val<'b>>, win
     if let Some(single_tap) = SingleTap::new(x, weight, window) {
         return single_tap.forward(bias);
     }
-    if let Some(product) = PatchProduct::new(x, weight, window).filter(PatchProduct::has_few_pixels) {
+    if let Some(product) = PatchProduct::new(x, weight, window).filter(PatchProduct::gains_forward) {
         return product.forward(bias);
     }
     check_runs_in_cudnn(&[x, weight])?;

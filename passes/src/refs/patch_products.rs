@@ -11,13 +11,17 @@ use super::prelude::*;
 use super::single_taps::{as_result, dense, may_be_products, multiply, pixels, with_bias};
 use super::standalone::row_major;
 use super::view;
-use crate::plan::MIN_CPU_SIDE;
+use crate::plan::{MIN_CPU_SIDE, Served};
 
 /// 32 MiB, which also bounds what the patches add to a step's peak.
 const MAX_PATCH_ELEMENTS: i64 = 8 << 20;
 /// Each copy that the patches make of an element must serve so many output channels.
 const MIN_OUTPUTS_A_COPY: i64 = 4;
 const MAX_PIXELS_AN_OUTPUT: i64 = 8;
+/// Beside a library that is tuned for the CPU, patches pay only for so many output channels: forward, and for the
+/// gradients of channels-last images, which oneDNN need not copy.
+const MIN_TUNED_FORWARD_OUTPUTS: i64 = 512;
+const MIN_TUNED_CHANNELS_LAST_OUTPUTS: i64 = 256;
 
 pub(super) struct PatchProduct<'b> {
     images: Tensor<'b>,
@@ -41,13 +45,23 @@ impl<'b> PatchProduct<'b> {
         let patches = count(&this.pixel_shape())?.checked_mul(terms)?;
         let suits = outputs.min(terms) >= MIN_CPU_SIDE
             && (1..=MAX_PATCH_ELEMENTS).contains(&patches)
-            && patches / count(&images.shape())? <= outputs / MIN_OUTPUTS_A_COPY;
+            && patches / count(&images.shape())? <= outputs / MIN_OUTPUTS_A_COPY
+            && (!this.has_tuned_rival() || !this.is_channels_last || outputs >= MIN_TUNED_CHANNELS_LAST_OUTPUTS);
         suits.then_some(this)
     }
 
     /// Whether the forward pass gains too. oneDNN's is fast but for its copy of the weights.
-    pub fn has_few_pixels(&self) -> bool {
-        (&self.weights.shape()[0] * MAX_PIXELS_AN_OUTPUT - Expr::product(&self.pixel_shape())).is_non_negative()
+    pub fn gains_forward(&self) -> bool {
+        let outputs = &self.weights.shape()[0];
+        let has_few_pixels = (outputs * MAX_PIXELS_AN_OUTPUT - Expr::product(&self.pixel_shape())).is_non_negative();
+        // Short rows that skip pixels are copied an element at a time.
+        let copies_fast = self.is_channels_last || self.slides.last().is_some_and(|slide| slide.stride == 1);
+        has_few_pixels
+            && (!self.has_tuned_rival() || copies_fast && (outputs - MIN_TUNED_FORWARD_OUTPUTS).is_non_negative())
+    }
+
+    fn has_tuned_rival(&self) -> bool {
+        self.images.context.cpu_products == Served::Lopsided
     }
 
     /// Whether `grad` has the type of the result.

@@ -9,7 +9,7 @@ use super::prelude::*;
 use super::standalone::row_major;
 use super::view;
 use crate::eager::layout;
-use crate::plan::MIN_CPU_SIDE;
+use crate::plan::{MIN_CPU_SIDE, Served};
 
 pub(super) struct SingleTap<'b> {
     /// At the pixels that the taps meet.
@@ -82,6 +82,13 @@ impl<'b> SingleTap<'b> {
             let sums = multiply(pixels(images, true)?, view::transpose(matrix, 0, 1)?)?.reshape(&shape)?;
             return view::permute(sums, [0, last].into_iter().chain(1..last).collect());
         }
+        // Each image's product would read the matrix again, which may cost more than copying all the pixels in and out.
+        let copied = Expr::product(&shape[2..]) * (&channels + &shape[1]);
+        if shape[0] != 1 && (&channels * &shape[1] - copied * 2).is_non_negative() {
+            shape.swap(0, 1);
+            let sums = multiply(matrix, view::transpose(pixels(images, false)?, 0, 1)?)?;
+            return view::transpose(sums.reshape(&shape)?, 0, 1);
+        }
         let planes = dense(images).reshape(&[shape[0].clone(), channels, Expr::product(&shape[2..])])?;
         multiply(matrix.expand(&[&shape[..1], &matrix.shape()].concat())?, planes)?.reshape(&shape)
     }
@@ -90,7 +97,7 @@ impl<'b> SingleTap<'b> {
 /// Whether the runtime's products could do a convolution: a plain one, of a CPU's `f32` images that are not empty.
 pub(super) fn may_be_products(x: Tensor, weight: Tensor, window: &Window) -> bool {
     let is_plain = |own: Tensor| (own.ty().dtype, own.ty().device, own.rank()) == (DType::F32, Device::Cpu, x.rank());
-    (x.context.multiplies_on_cpu && x.rank() > 2 && is_plain(x) && is_plain(weight))
+    (x.context.cpu_products != Served::None && x.rank() > 2 && is_plain(x) && is_plain(weight))
         && (!window.transposed && window.groups == 1 && x.shape()[1] == weight.shape()[1])
         && x.shape().iter().all(|extent| (extent - 1).is_non_negative())
 }

@@ -11,18 +11,31 @@ def has_wide_x86_vectors() -> bool:
 
 
 @functools.cache
-def has_untuned_library() -> bool:
-    """Whether PyTorch's products are slower than the runtime's on this CPU: MKL keeps its best code for Intel's.
+def _cpu_vendor() -> str:
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return next((line for line in lines if line.startswith("vendor_id")), "").partition(":")[2].strip()
+    except OSError:
+        return ""
+
+
+def has_tuned_library() -> bool:
+    """MKL keeps its best code for Intel's CPUs."""
+    return _cpu_vendor() == "GenuineIntel"
+
+
+@functools.cache
+def has_slower_library() -> bool:
+    """Whether PyTorch's products, or some of them, are slower than the runtime's on this CPU.
 
     This is a rule and not a measurement, so that every process on a machine rounds alike.
     """
-    if not torch.backends.mkl.is_available() or not has_wide_x86_vectors():
+    if not torch.backends.mkl.is_available():
         return False
-    try:
-        with open("/proc/cpuinfo") as lines:
-            return "AuthenticAMD" in next((line for line in lines if line.startswith("vendor_id")), "")
-    except OSError:
-        return False
+    if has_tuned_library():
+        # Narrower vectors take so long over a block that waiting for the next counts for little.
+        return torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return _cpu_vendor() == "AuthenticAMD" and has_wide_x86_vectors()
 
 
 def multiplies_in_tf32() -> bool:

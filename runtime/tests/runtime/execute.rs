@@ -151,7 +151,7 @@ fn one_tap_over_channels_last_images_needs_no_host() {
               return %y, %dx, %dw
             }}"
         ));
-        primfuse_passes::take_suitable_products(plan.plan(), |_| true).unwrap()
+        primfuse_passes::take_suitable_products(plan.plan(), |_| primfuse_passes::Served::All).unwrap()
     };
     assert!(taken(1).is_none());
 

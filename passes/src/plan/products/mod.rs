@@ -27,9 +27,21 @@ pub fn take_products(plan: Plan) -> Result<Plan> {
     take(plan, &chosen)
 }
 
-/// The plan in which the runtime multiplies on the devices that it `serves`, wherever it provably can, with or without
-/// a bias. `None` if that is nowhere. Slots and calls keep their numbers.
-pub fn take_suitable_products(plan: &Plan, serves: impl Fn(Device) -> bool) -> Result<Option<Plan>> {
+/// Which of a device's products the runtime is to take.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Served {
+    /// The host multiplies.
+    #[default]
+    None,
+    /// Those that a library which is tuned for the CPU loses, by waiting for memory.
+    Lopsided,
+    /// Wherever its tiles fit.
+    All,
+}
+
+/// The plan in which the runtime multiplies what it `serves`, wherever it provably can, with or without a bias. `None`
+/// if that is nowhere. Slots and calls keep their numbers.
+pub fn take_suitable_products(plan: &Plan, serves: impl Fn(Device) -> Served) -> Result<Option<Plan>> {
     let example = Sizes { symbols: plan.symbols.clone(), guards: Vec::new() };
     let choose = |opaque: &OpaqueCall| {
         let products = Operands::of(plan, opaque).map(|operands| vec![operands]);

@@ -1,11 +1,12 @@
 //! What a call of the host multiplies, and whether the runtime's libraries can.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use primfuse_dialects::plan::{OpaqueCall, ProductCall, SlotId};
 use primfuse_dialects::{Attr, DType, Device, Expr, Plan, Sizes, TensorType};
 
-use super::MIN_CPU_SIDE;
+use super::{MIN_CPU_SIDE, Served};
 use crate::plan::{buffer, is_row_major};
 
 /// The memory of a slot, as a product sees it.
@@ -59,7 +60,7 @@ impl Operands {
     }
 
     /// A call that eager would refuse fails this, and so stays to raise eager's error.
-    pub fn suit(&self, example: &Sizes, serves: impl Fn(Device) -> bool) -> bool {
+    pub fn suit(&self, example: &Sizes, serves: impl Fn(Device) -> Served) -> bool {
         let (left, right, result) = (&self.left.ty, &self.right.ty, &self.result.ty);
         let (dtype, device, rank) = (result.dtype, result.device, result.rank());
         // Those who ask for `f64` compare last bits, which only eager's own order of summation gives.
@@ -81,6 +82,24 @@ impl Operands {
         let is_faster = device != Device::Cpu || example.hint(depth).min(example.hint(columns)) >= MIN_CPU_SIDE;
         (fit && is_faster && self.left.has_dense_lines() && self.right.has_dense_lines())
             && self.bias.iter().all(takes)
-            && serves(device)
+            && match serves(device) {
+                Served::None => false,
+                Served::Lopsided => {
+                    is_lopsided([&result.shape[rank - 2], columns, depth].map(|side| example.hint(side)))
+                }
+                Served::All => true,
+            }
     }
+}
+
+/// Whether one matrix is too large for a core's cache, and each of its elements meets few of the others'.
+fn is_lopsided(mut sides @ [rows, columns, _]: [i64; 3]) -> bool {
+    const SHORTEST_SIDE: Range<i64> = 16..512;
+    const MIN_ELEMENTS: i64 = 1 << 18;
+    /// Threads share only the result, never a sum.
+    const MIN_RESULTS: i64 = 1 << 14;
+    sides.sort_unstable();
+    SHORTEST_SIDE.contains(&sides[0])
+        && sides[1].saturating_mul(sides[2]) >= MIN_ELEMENTS
+        && rows.saturating_mul(columns) >= MIN_RESULTS
 }
