@@ -52,6 +52,16 @@ def test_reductions_of_what_is_padded(place):
     check(place, padded, small_integers(300, 1001) / 2, exact=True)
 
 
+@pytest.mark.parametrize("width", [2, 3])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_columns_too_few_for_a_vector_share_it_with_the_next_axis(axis, width):
+    def reduced(x, shifts):
+        terms = x + shifts
+        return terms.sum(axis), terms.amax(axis), terms.argmin(axis)
+
+    check(Place("cpu", "cpu"), reduced, small_integers(37, 45, width), small_integers(37, 1, width), exact=True)
+
+
 def random_sums(rng, elements):
     """A reduction of rows, and sums of the same data over other axes."""
     row = rng.choice([(64,), (96,), (200,), (1024,), (4, 32), (3, 40)])

@@ -70,7 +70,8 @@ pub(super) fn lane_axes(job: &Job, facts: &Facts, lanes: i64) -> Range<usize> {
         }
         let goes_on = |access: &Access| access.strides[first - 1] == access.strides[first] * facts.hint(&axes[first]);
         let is_ragged = end == group.parallel && length % lanes != 0 && length < UNROLL * lanes;
-        !(is_ragged && first > job.first_even_axis() && job.main_accesses(facts).iter().all(goes_on))
+        let gains = || length < shortest_line(lanes) || job.main_accesses(facts).iter().all(goes_on);
+        !(is_ragged && first > job.first_even_axis() && gains())
     };
     (0..end).rev().find(is_first).unwrap_or(0)..end
 }
