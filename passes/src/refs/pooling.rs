@@ -227,9 +227,11 @@ impl Pool {
         if grad.device() != Device::Cpu || taps < MIN_TAPS || self.dims.iter().all(|dim| dim.sliding.is_some()) {
             return Ok(self.max_backward(grad, places));
         }
-        let (mut indices, mut shape, mut rest) = (coordinates(grad, &grad.shape()), grad.shape(), places);
+        let (mut indices, mut shape) = (coordinates(grad, &grad.shape()), grad.shape());
+        let mut rest = places.to(self.place_dtype(grad));
         for (dim, windows) in self.dims().rev() {
-            (indices[dim], shape[dim], rest) = (rest % &windows.inputs, windows.inputs.clone(), rest / &windows.inputs);
+            (indices[dim], shape[dim]) = ((rest % &windows.inputs).to(DType::I64), windows.inputs.clone());
+            rest = rest / &windows.inputs;
         }
         let zeros = grad.builder.constant(0, TensorType::new(grad.dtype(), shape, grad.device()));
         scattered(context, zeros, grad, &indices, Some(Combine::Sum))

@@ -98,7 +98,8 @@ impl Windows {
         let Some(sliding @ Sliding { stride, padding, dilation }) = &self.sliding else {
             let [start, end] = self.bounds(taps.position());
             let length = ((&self.outputs - 1) * &self.inputs).floor_div(&self.outputs) + &self.taps;
-            let padded = framed(x, dim, [&Expr::ZERO, &length, &self.taps], outside);
+            // No window reaches the padding, and zeros cost a read nothing more.
+            let padded = framed(x, dim, [&Expr::ZERO, &length, &self.taps], Scalar::Int(0));
             return (start + taps.choice).lt(end).select(taps.take(padded, start + taps.choice), outside);
         };
         let length = (&self.outputs - 1) * stride + self.reach(sliding);
