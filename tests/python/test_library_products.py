@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import primfuse
 from harness import Place, check
 from primfuse._options import Settings
+from primfuse._torch import products
 
 SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "0..12").split("..")))
 
@@ -67,7 +68,7 @@ def test_products(place, name, dtype, sides, start):
 
 @pytest.mark.parametrize(
     ("sides", "is_taken"),
-    [((40, 512, 640), True), ((4096, 64, 96), True), ((512, 512, 512), False), ((100, 5000, 100), False)],
+    [((40, 512, 640), True), ((4096, 64, 96), True), ((512, 64, 4096), False), ((100, 5000, 100), False)],
     ids=str,
 )
 def test_a_tuned_library_keeps_the_products_that_do_not_wait_for_memory(sides, is_taken, monkeypatch):
@@ -81,6 +82,24 @@ def test_a_tuned_library_keeps_the_products_that_do_not_wait_for_memory(sides, i
     compiled = place.compile(fn)
     check(place, fn, *args, left={"aten.mm"}, compiled=compiled)
     assert pytorchs_products(lambda: compiled(*args)) == ([] if is_taken else ["aten::mm"])
+
+
+@pytest.mark.parametrize(
+    ("vendor", "vectors", "threads", "is_slower"),
+    [
+        ("GenuineIntel", "AVX512", 4, True),
+        ("GenuineIntel", "AVX512", 5, False),
+        ("GenuineIntel", "AVX2", 4, False),
+        ("AuthenticAMD", "AVX2", 16, True),
+        ("", "DEFAULT", 4, False),
+    ],
+)
+def test_which_cpus_have_a_slower_library(vendor, vectors, threads, is_slower, monkeypatch):
+    monkeypatch.setattr(products, "_cpu_vendor", lambda: vendor)
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert products.has_slower_library() == is_slower
 
 
 @pytest.mark.parametrize("is_last", [False, True], ids=["row_major", "channels_last"])

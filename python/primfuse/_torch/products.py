@@ -5,6 +5,9 @@ import functools
 import torch
 from torch._C import _get_fp32_precision_getter, _len_torch_dispatch_stack
 
+# On Intel's CPUs. With 16, MKL is as often faster as slower.
+_MAX_THREADS_AGAINST_MKL = 4
+
 
 def has_wide_x86_vectors() -> bool:
     return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -24,17 +27,16 @@ def has_tuned_library() -> bool:
     return _cpu_vendor() == "GenuineIntel"
 
 
-@functools.cache
 def has_slower_library() -> bool:
     """Whether PyTorch's products, or some of them, are slower than the runtime's on this CPU.
 
-    This is a rule and not a measurement, so that every process on a machine rounds alike.
+    This is a rule and not a measurement, so that processes on a machine with as many threads round alike.
     """
     if not torch.backends.mkl.is_available():
         return False
     if has_tuned_library():
         # Narrower vectors take so long over a block that waiting for the next counts for little.
-        return torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.get_num_threads() <= _MAX_THREADS_AGAINST_MKL
     return _cpu_vendor() == "AuthenticAMD" and has_wide_x86_vectors()
 
 

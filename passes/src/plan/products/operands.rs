@@ -92,14 +92,13 @@ impl Operands {
     }
 }
 
-/// Whether one matrix is too large for a core's cache, and each of its elements meets few of the others'.
-fn is_lopsided(mut sides @ [rows, columns, _]: [i64; 3]) -> bool {
-    const SHORTEST_SIDE: Range<i64> = 16..512;
+/// Whether one factor is too large for a core's cache, and each of its elements meets few of the other's.
+fn is_lopsided([rows, columns, depth]: [i64; 3]) -> bool {
+    const FEW: Range<i64> = 16..512;
     const MIN_ELEMENTS: i64 = 1 << 18;
     /// Threads share only the result, never a sum.
     const MIN_RESULTS: i64 = 1 << 14;
-    sides.sort_unstable();
-    SHORTEST_SIDE.contains(&sides[0])
-        && sides[1].saturating_mul(sides[2]) >= MIN_ELEMENTS
+    FEW.contains(&rows.min(columns))
+        && rows.max(columns).saturating_mul(depth) >= MIN_ELEMENTS
         && rows.saturating_mul(columns) >= MIN_RESULTS
 }
