@@ -196,3 +196,13 @@ fn a_narrow_window_is_not_transposed_in_its_own_kernel() {
     });
     assert_eq!(launches(&module), 2, "{module}");
 }
+
+#[test]
+fn a_narrow_window_is_not_transposed_beside_another_result() {
+    let module = check_on_cpus(|i| {
+        let (x, y) = (i.halves(&[9, 35, 37]), i.halves(&[9, 35, 35]));
+        let tap = |at: i64| x.slice(2, at, x.extent(2) - 2, 1);
+        vec![tap(0) + tap(1) * tap(2) * y, y.abs().permute(&[0, 2, 1])]
+    });
+    assert_eq!(launches(&module), 2, "{module}");
+}
