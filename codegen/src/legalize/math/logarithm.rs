@@ -30,12 +30,18 @@ pub const DECIMAL: Base = Base { of_e: (LOG10_E, 1.098319650216765e-17), of_two:
 
 /// `n` and `f` such that a positive, finite `x` is `2^n (1 + f)`, with `1 + f` between `sqrt(1/2)` and `sqrt(2)`.
 fn reduce(x: Val) -> (Val, Val) {
-    let Format { float, int, mantissa_bits, bias } = Format::of(x);
+    let Format { float, mantissa_bits, bias, .. } = Format::of(x);
     let is_subnormal = x.lt((1.0 - bias).exp2());
-    let bits = x.replace_where(is_subnormal, x * (1i64 << mantissa_bits) as f64).bitcast(int);
-    let n = (bits - Scalar::Float(FRAC_1_SQRT_2).to_bits(float) as i64) >> mantissa_bits;
-    let f = (bits - (n << mantissa_bits)).bitcast(float) - 1.0;
+    let (n, f) = reduce_normal(x.replace_where(is_subnormal, x * (1i64 << mantissa_bits) as f64));
     (n.replace_where(is_subnormal, n - mantissa_bits).to(DType::I32).to(float), f)
+}
+
+/// The same for an `x` that is not subnormal, with `n` as an integer.
+fn reduce_normal(x: Val) -> (Val, Val) {
+    let Format { float, int, mantissa_bits, .. } = Format::of(x);
+    let bits = x.bitcast(int);
+    let n = (bits - Scalar::Float(FRAC_1_SQRT_2).to_bits(float) as i64) >> mantissa_bits;
+    (n, (bits - (n << mantissa_bits)).bitcast(float) - 1.0)
 }
 
 /// `ln(1 + f) - f` for a reduced `f`.
@@ -67,7 +73,8 @@ pub fn log<'b>(x: Val<'b>, base: &Base) -> Val<'b> {
 
 pub fn log1p(x: Val) -> Val {
     let sum = x + 1.0;
-    let (n, f) = reduce(sum);
+    let (n, f) = reduce_normal(sum);
+    let n = n.to(DType::I32).to(x.dtype());
     let lost_in_sum = (x - (sum - 1.0)) / sum;
     let result = add_product(NATURAL.of_two, n, f + (beyond_linear(f) + lost_in_sum));
     x.eq(0.0).select(x, with_special_cases(sum, result))
