@@ -206,3 +206,18 @@ fn a_narrow_window_is_not_transposed_beside_another_result() {
     });
     assert_eq!(launches(&module), 2, "{module}");
 }
+
+#[test]
+fn a_scan_in_f64_leaves_its_neighbours_their_lanes() {
+    // Rows side by side, a row at a time, and columns.
+    for (shape, dim) in [([300, 3], 1), ([301, 5], 1), ([40, 8], 1), ([9, 100], 1), ([50, 70], 0)] {
+        let module =
+            check_on_cpus(|i| vec![i.floats(&shape).to(DType::F64).scan(Combine::Sum, dim).to(DType::F32).tanh()]);
+        for kernel in &module.functions[1..] {
+            kernel.body.walk(&mut |op| {
+                assert!(op.kind.name() != "prims.tanh" || kernel.ty(op.results[0]).lanes() >= 8, "{module}");
+            });
+        }
+        assert!(lanes_of_tanh(&module) > 0 && gathers(&module) == 0, "{module}");
+    }
+}

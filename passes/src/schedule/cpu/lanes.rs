@@ -4,15 +4,18 @@ use std::ops::Range;
 
 use primfuse_dialects::{CpuTarget, DType, Expr, Reduction};
 
-use crate::group::{Access, Kind, Reducer};
+use crate::group::{Access, Kind, Node, Reducer};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 
 /// The vectors of one trip of a reduction's loop, which hide the latency of its additions.
 pub(super) const UNROLL: i64 = 4;
 
+/// The `f32` in a register, or the `f64` if they have most of the work. Otherwise those take two registers, as in a `cumsum`.
 pub(super) fn vector_lanes(job: &Job, cpu: &CpuTarget) -> i64 {
-    (cpu.vector_bytes / if job.computes_in(DType::F64) { 8 } else { 4 }) as i64
+    let floats = || job.group.nodes.iter().filter(|node| node.dtype.is_float());
+    let cost = |is_wide| floats().filter(|node| (node.dtype == DType::F64) == is_wide).map(Node::cost).sum::<u32>();
+    (cpu.vector_bytes / if job.computes_in(DType::F64) && cost(true) > cost(false) { 8 } else { 4 }) as i64
 }
 
 /// Whether each lane of a reduction has a row of its own.
@@ -36,17 +39,19 @@ fn repays_transposing(job: &Job, facts: &Facts, length: i64, lanes: i64) -> bool
     /// Each position of the row has code of its own.
     const MAX_NODES: i64 = 1024;
     /// In instructions: moving an element, and joining the lanes of a sum. A maximum minds NaN, and a position its ties.
+    /// A scan joins the lanes of each vector.
     const MOVE: f64 = 1.4;
     const JOIN: i64 = 6;
     let group = &job.group;
     let is_small = length <= MAX_LENGTH && length * group.nodes.len() as i64 <= MAX_NODES;
-    if !is_small || group.reduced_axes().len() > 1 || group.has_scan() {
+    if !is_small || group.reduced_axes().len() > 1 {
         return false;
     }
     let once = group.nodes.iter().zip(group.timings()).map(|(node, timing)| match node.kind {
         Kind::Reduce { reducer: Reducer::Plain(Reduction::Sum), .. } => JOIN,
         Kind::Reduce { reducer: Reducer::Plain(kind), .. } if kind.is_positional() => 4 * JOIN,
         Kind::Reduce { .. } => 2 * JOIN,
+        Kind::Scan(_) => 3 * JOIN * (length + lanes - 1).div_euclid(lanes),
         Kind::Map { op, .. } if !timing.varies => op.cost().into(),
         _ => 0,
     });

@@ -11,6 +11,9 @@ use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
 
 /// Rows of up to this many vectors stay in registers.
 const MAX_HELD_VECTORS: i64 = 4;
+const MIN_STRIPS: i64 = 8;
+/// With fewer, threads would write to one cache line.
+const MIN_SCANNED_COLUMNS: i64 = 16;
 
 /// Reductions along memory.
 pub(super) fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
@@ -84,6 +87,13 @@ pub(super) fn columns(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let room = vectors_together(job, strip * unroll);
     let short = short_rows(job, facts, lanes);
     let strip = if short.is_some() { 1 } else { strip.min(room.max(2)) };
+    // A scan is never split down its columns, so only its strips can keep the threads busy.
+    let is_too_wide = |strip: i64| {
+        group.has_scan()
+            && strip * lanes > MIN_SCANNED_COLUMNS
+            && facts.hint(&group.rows()) < MIN_STRIPS * strip * lanes
+    };
+    let strip = (0..=strip.ilog2()).rev().map(|bit| 1 << bit).find(|&strip| !is_too_wide(strip)).unwrap_or(1);
     let unroll = (room / strip).max(1);
     // A strip costs about as much as if it were one vector wider.
     let widths = (0..=strip.ilog2()).rev().map(|bit| lanes << bit).filter(|&width| across.as_const() >= Some(width));
