@@ -2,7 +2,7 @@
 //!
 //! With a point for each element, a GPU's thread works out the formulas of all the parts, and keeps one. If the parts are
 //! equally long, as those of a chunked tensor's gradient are, it can write them all instead. The guards fold away, and
-//! what the formulas have in common is done once. A CPU does the same, but gives the parts of a line a loop each.
+//! what the formulas have in common is done once. A CPU does the same, but may give the short parts of a line a loop each.
 //! Unequal parts that are costly get a kernel each.
 //! Sums do likewise where their rows fall into such parts, as those for the bias before a gate do.
 
@@ -25,6 +25,8 @@ const MIN_POINTS: i64 = 1 << 13;
 const MIN_POINTS_APART: i64 = 1 << 16;
 /// Parts of a line that are no multiple of this would spoil their vectors, or share lines of memory.
 const MIN_PART_ELEMENTS: i64 = 32;
+/// A CPU's shorter parts would leave their vectors partial, where the whole line may fill them.
+const MIN_LOOP_ELEMENTS: i64 = 16;
 /// Sums side by side crowd the registers, and parts apart take more launches. Either must leave at most this share of the work.
 const MAX_WORK: f64 = 0.6;
 
@@ -32,20 +34,35 @@ pub(super) fn with_parts_together(job: &Job, facts: &Facts) -> Option<Job> {
     let group = &job.group;
     let is_plain = (!group.is_reduction() || group.has_only_plain_sums()) && !job.accumulates_in_memory();
     (is_plain && facts.hint(&Expr::product(&group.axes)) >= MIN_POINTS * facts.multiprocessors()).then_some(())?;
-    let axes = match facts.target {
-        Target::Cpu(cpu) if !group.is_reduction() => axes_of_lanes(job, facts, cpu).start,
-        _ => group.parallel,
-    };
-    let (axis, parts) = (0..axes).rev().find_map(|axis| Some((axis, equal_parts(group, axis)?)))?;
-    let split = group.split_axis(axis, &group.axes[axis].floor_div(parts));
-    let mut sides = vec![1; split.parallel];
-    sides[axis] = parts;
-    let together = Job::new(tiled(&split, &sides, facts));
+    let (axis, parts) = (0..group.parallel).rev().find_map(|axis| {
+        let parts = equal_parts(group, axis)?;
+        let is_along_lanes = match facts.target {
+            Target::Cpu(cpu) if !group.is_reduction() => axis >= axes_of_lanes(job, facts, cpu).start,
+            _ => false,
+        };
+        (!is_along_lanes || suits_one_loop(group, axis, parts, facts)).then_some((axis, parts))
+    })?;
+    let together = together(group, axis, parts, facts);
     let pays = match group.is_reduction() {
         true => instructions(&together, facts) < MAX_WORK * instructions(job, facts),
         false => !facts.is_gpu() || is_clearly_faster(std::slice::from_ref(&together), job, facts),
     };
     pays.then_some(together)
+}
+
+fn together(group: &Group, axis: usize, parts: i64, facts: &Facts) -> Job {
+    let split = group.split_axis(axis, &group.axes[axis].floor_div(parts));
+    let mut sides = vec![1; split.parallel];
+    sides[axis] = parts;
+    Job::new(tiled(&split, &sides, facts))
+}
+
+/// Whether one loop for all the parts of a CPU's line beats a loop for each: they fill its vectors, or share much work.
+fn suits_one_loop(group: &Group, axis: usize, parts: i64, facts: &Facts) -> bool {
+    let length = facts.hint(&group.axes[axis]) / parts;
+    let apart = (0..parts).map(|at| instructions(&part(group, axis, at * length..(at + 1) * length, facts), facts));
+    length * facts.hint(&Expr::product(&group.axes[axis + 1..])) >= MIN_LOOP_ELEMENTS
+        || instructions(&together(group, axis, parts, facts), facts) < MAX_WORK * apart.sum::<f64>()
 }
 
 /// A job for each of the unequal parts of a `cat`, if working out all their formulas at every element would take longer than
