@@ -40,7 +40,7 @@ pub(super) fn with_parts_together(job: &Job, facts: &Facts) -> Option<Job> {
             Target::Cpu(cpu) if !group.is_reduction() => axis >= axes_of_lanes(job, facts, cpu).start,
             _ => false,
         };
-        (!is_along_lanes || suits_one_loop(group, axis, parts, facts)).then_some((axis, parts))
+        (!is_along_lanes || suits_one_loop(job, axis, parts, facts)).then_some((axis, parts))
     })?;
     let together = together(group, axis, parts, facts);
     let pays = match group.is_reduction() {
@@ -57,12 +57,18 @@ fn together(group: &Group, axis: usize, parts: i64, facts: &Facts) -> Job {
     Job::new(tiled(&split, &sides, facts))
 }
 
-/// Whether one loop for all the parts of a CPU's line beats a loop for each: they fill its vectors, or share much work.
-fn suits_one_loop(group: &Group, axis: usize, parts: i64, facts: &Facts) -> bool {
-    let length = facts.hint(&group.axes[axis]) / parts;
-    let apart = (0..parts).map(|at| instructions(&part(group, axis, at * length..(at + 1) * length, facts), facts));
-    length * facts.hint(&Expr::product(&group.axes[axis + 1..])) >= MIN_LOOP_ELEMENTS
-        || instructions(&together(group, axis, parts, facts), facts) < MAX_WORK * apart.sum::<f64>()
+/// Whether to take the parts of a CPU's line together: they fill its vectors, or a vector across them would work out several
+/// costly formulas.
+fn suits_one_loop(job: &Job, axis: usize, parts: i64, facts: &Facts) -> bool {
+    let saves_work =
+        || instructions(&together(&job.group, axis, parts, facts), facts) < MAX_WORK * instructions(job, facts);
+    facts.hint(&Expr::product(&job.group.axes[axis..])) / parts >= MIN_LOOP_ELEMENTS
+        || (is_costly(job, facts) && saves_work())
+}
+
+/// Whether its formulas take longer than memory does.
+fn is_costly(job: &Job, facts: &Facts) -> bool {
+    instructions(job, facts) > INSTRUCTIONS_A_BYTE * job.bytes_moved(facts)
 }
 
 /// A job for each of the unequal parts of a `cat`, if working out all their formulas at every element would take longer than
@@ -74,7 +80,7 @@ pub(super) fn parts_apart(job: &Job, facts: &Facts) -> Option<Vec<Job>> {
     let is_large = points >= MIN_POINTS_APART * facts.multiprocessors();
     let is_plain = if group.is_reduction() { group.has_only_plain_sums() } else { facts.is_gpu() };
     (is_plain && is_large && !job.accumulates_in_memory()).then_some(())?;
-    (work(job) > INSTRUCTIONS_A_BYTE * job.bytes_moved(facts)).then_some(())?;
+    is_costly(job, facts).then_some(())?;
     (0..group.parallel).find_map(|axis| {
         let (extent, borders) = (group.axes[axis].as_const()?, borders(group, axis));
         let inside = borders.into_iter().filter(|border| (1..extent).contains(border));
