@@ -97,8 +97,13 @@ impl Cpu<'_, '_> {
         mask.filter(|mask| index.ty.lanes == 1 && mask.ty.lanes > 1 && !is_supported)
     }
 
-    /// Copies the lanes of a `ty` that `mask` selects, in a loop. LLVM would write out a branch for each.
+    /// Copies the lanes of a `ty` that `mask` selects. Outside its part of a `cat`, a read has none.
     fn copy_lanes(&self, from: Reg, to: Reg, mask: Reg, ty: Ty) {
+        self.mlir.when(Some(self.mlir.any(mask)), || self.copy_each_lane(from, to, mask, ty));
+    }
+
+    /// In a loop, since LLVM would write out a branch for each.
+    fn copy_each_lane(&self, from: Reg, to: Reg, mask: Reg, ty: Ty) {
         let (mlir, element, data_bytes) = (self.mlir, ty.with_lanes(1), ty.lanes * ty.bits() / 8);
         self.spill_bytes.set(self.spill_bytes.get().max(data_bytes + ty.lanes));
         let flags = mlir.offset(self.spill, data_bytes);

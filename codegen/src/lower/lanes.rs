@@ -42,6 +42,12 @@ impl MlirBuilder<'_> {
         self.op("vector.reduction", &[x]).with("kind", kind).result(x.ty.with_lanes(1))
     }
 
+    /// Whether any lane of a mask is set.
+    pub fn any(&self, mask: Reg) -> Reg {
+        let not = |x: Reg| self.uniform("arith.xori", &[x, self.constant(x.ty, 1)]);
+        not(self.all(not(mask)))
+    }
+
     /// The chosen `lanes` of `parts` laid end to end.
     pub fn pick(&self, parts: &[Reg], lanes: impl IntoIterator<Item = usize>) -> Reg {
         let places: Vec<(Reg, usize)> =

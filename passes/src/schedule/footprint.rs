@@ -44,6 +44,9 @@ pub(super) fn uniform_condition(condition: &Expr, lanes: Lanes) -> Expr {
     if !condition.contains(is_lane) {
         return lowest_terms(condition.clone());
     }
+    if condition.is_negative() {
+        return Expr::from(-1);
+    }
     let mut coarser = [lanes.inner, lanes.outer].into_iter().map(|width| condition.floor_div(width));
     coarser.find(|coarse| !coarse.contains(is_lane)).map_or_else(|| condition.clone(), lowest_terms)
 }

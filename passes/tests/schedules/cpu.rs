@@ -221,3 +221,26 @@ fn a_scan_in_f64_leaves_its_neighbours_their_lanes() {
         assert!(lanes_of_tanh(&module) > 0 && gathers(&module) == 0, "{module}");
     }
 }
+
+#[test]
+fn the_equal_parts_of_a_line_share_their_work() {
+    for half in [16, 50] {
+        let module = check_on_cpus(|i| {
+            let x = i.floats(&[600, 2 * half]).tanh();
+            let [low, high] = [0, half].map(|start| x.slice(1, start, half, 1));
+            vec![i.builder.cat(&[low * high - high, low * high + low], 1)]
+        });
+        assert_eq!(count(&module, "prims.select("), 0, "{module}");
+    }
+}
+
+#[test]
+fn a_loop_reads_nothing_of_the_other_parts_of_a_line() {
+    let module = check_on_cpus(|i| vec![i.builder.cat(&[i.halves(&[40, 100]), i.halves(&[40, 77])], 1).abs()]);
+    let mut masked = 0;
+    for kernel in &module.functions[1..] {
+        kernel.body.walk(&mut |op| masked += usize::from(op.kind.name() == "kernel.load" && op.operands.len() > 2));
+    }
+    // Both sides of the border, and at most the end of the line.
+    assert!(masked <= 3, "{module}");
+}
