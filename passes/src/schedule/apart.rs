@@ -53,8 +53,8 @@ pub(super) fn windows_apart(job: &Job, facts: &Facts, scratch: &mut Scratch) -> 
     let mut results: Vec<NodeId> = needed.filter(|&id| is_early(id)).map(|id| group.before_widening(id)).collect();
     results.sort_unstable();
     results.dedup();
-    let both_have_work = !late_writes.is_empty() && !(results.is_empty() && early_writes.is_empty());
-    (both_have_work && results.len() <= MAX_RESULTS).then_some(())?;
+    let windows_have_work = !(results.is_empty() && early_writes.is_empty());
+    (windows_have_work && !late_writes.is_empty() && results.len() <= MAX_RESULTS).then_some(())?;
 
     let (positions, mut order) = (group.positions(), Vec::from_iter(0..group.axes.len()));
     order.sort_by_key(|&axis| std::cmp::Reverse(window.outwardness(axis)));

@@ -35,8 +35,9 @@ def has_slower_library() -> bool:
     if not torch.backends.mkl.is_available():
         return False
     if has_tuned_library():
+        has_few_threads = torch.get_num_threads() <= _MAX_THREADS_AGAINST_MKL
         # Narrower vectors take so long over a block that waiting for the next counts for little.
-        return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.get_num_threads() <= _MAX_THREADS_AGAINST_MKL
+        return has_few_threads and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return _cpu_vendor() == "AuthenticAMD" and has_wide_x86_vectors()
 
 
