@@ -192,3 +192,14 @@ def test_a_small_table_that_is_gathered_many_times(place):
 @pytest.mark.parametrize("shuffle", [F.pixel_shuffle, F.pixel_unshuffle])
 def test_a_shuffle_of_channels_last_pixels_has_eagers_strides(place, shuffle):
     check(place, lambda x: shuffle(x, 2) * 2, image(2, 12, 8, 6, last=True))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize(
+    "size",
+    [{"scale_factor": 3}, {"scale_factor": (1.1, 0.7)}, {"size": (75, 110)}, {"size": (9, 330)}, {"size": (133, 7)}],
+    ids=str,
+)
+def test_the_gradient_of_nearest_resizing_rounds_positions_as_eager_does(device, mode, size):
+    # A GPU's own gradient is not always that of its forward pass.
+    check(Place(device, device), lambda x: F.interpolate(x, mode=mode, **size), image(2, 3, 38, 100))

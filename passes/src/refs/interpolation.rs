@@ -89,11 +89,16 @@ struct Stretch {
 type Tap<'b> = (Val<'b>, Option<Val<'b>>);
 
 impl Stretch {
-    /// How many outputs repeat each input, if that is a constant.
-    fn whole_factor(&self) -> Option<i64> {
+    /// How many outputs there are for each input, if that is a constant.
+    fn repeats(&self) -> Option<i64> {
         let factor = self.outputs.floor_div(&self.inputs).as_const()?;
         let is_exact = &self.inputs * factor == self.outputs && self.factor.is_none_or(|given| given == factor as f64);
-        (is_exact && factor > 0 && (factor as u64).is_power_of_two()).then_some(factor)
+        (is_exact && factor > 0).then_some(factor)
+    }
+
+    /// The same, if floats hold its inverse exactly.
+    fn whole_factor(&self) -> Option<i64> {
+        self.repeats().filter(|&factor| (factor as u64).is_power_of_two())
     }
 
     /// How many inputs each output stands for, if that is a constant, and floats find their positions exactly.
@@ -180,6 +185,16 @@ impl Stretch {
             (Method::Linear { .. }, _) => weighted(0, &[1.0 - beyond, beyond]),
             (Method::Cubic { .. }, _) => weighted(-1, &cubic_weights(beyond)),
         }
+    }
+
+    /// Whether each of the `outputs` counts towards the gradient of its `input`, for nearest resizing on a GPU.
+    ///
+    /// Eager goes from inputs to outputs there, so its floats round otherwise than in the forward pass.
+    fn claims<'b>(&self, input: Val<'b>, outputs: Val<'b>, offset: f64) -> Val<'b> {
+        let (input, outputs) = (input.to(DType::F32), outputs.to(DType::F32));
+        let growth = self.factor.map_or_else(|| self.outputs.beside(input) / &self.inputs, |own| input.constant(own));
+        let start = |input: Val<'b>| input.fma(growth, -offset);
+        start(input).le(outputs) & start(input + 1.0).gt(outputs)
     }
 
     /// For each input, the outputs that may draw on it, along a second dimension, if arithmetic on positions finds them.
@@ -330,17 +345,19 @@ fn resize_backward<'b>(
         settle_factor(context, &mut stretch, method)?;
         let (dim, mut shape) = (stretch.dim, image.shape());
         shape[dim] = stretch.inputs.clone();
-        if let (Method::Nearest { .. }, Some(factor)) = (method, stretch.whole_factor()) {
+        let is_nearest = matches!(method, Method::Nearest { .. });
+        let is_claimed =
+            is_nearest && grad.device() != Device::Cpu && stretch.whole_divisor(grad.builder, method).is_none();
+        let claims_evenly = |_: &i64| is_claimed && grad.builder.at_most(&stretch.outputs, &MAX_EXTENT.into());
+        if is_nearest && let Some(factor) = stretch.whole_factor().or_else(|| stretch.repeats().filter(claims_evenly)) {
             shape.insert(dim + 1, factor.into());
             image = image.reshape(&shape).reduce(Reduction::Sum, &[dim + 1]);
             continue;
         }
-        let is_nearest_on_gpu = matches!(method, Method::Nearest { .. }) && grad.device() != Device::Cpu;
-        let is_rounded = is_nearest_on_gpu && stretch.whole_divisor(grad.builder, method).is_none();
-        context.leave_to_eager_if(is_rounded, "eager rounds the positions of this gradient in its own way")?;
-        let float = position_dtype(grad);
+        let float = if is_claimed { DType::F32 } else { position_dtype(grad) };
         let inside = |input: Val<'b>| input.max(0).min(&(&stretch.inputs - 1));
         let Some([outputs, terms]) = stretch.candidates(image, float, method) else {
+            context.leave_to_eager_if(is_claimed, "eager rounds the positions of this gradient in its own way")?;
             let zeros = grad.builder.constant(0, TensorType::new(image.dtype(), shape, grad.device()));
             let mut taps = stretch.taps(positions(grad, stretch.outputs.clone()), float, method).into_iter();
             image = taps.try_fold(zeros, |sum, (input, weight)| {
@@ -350,6 +367,11 @@ fn resize_backward<'b>(
         };
         let own = coordinates(grad, &outputs.shape())[0];
         let spread = |x: Val<'b>| x.broadcast(&terms.shape(), &[dim, dim + 1]);
+        if is_claimed {
+            let is_own = stretch.claims(own, outputs, method.centre());
+            image = spread(is_own).select(terms, 0.0).reduce(Reduction::Sum, &[dim + 1]);
+            continue;
+        }
         let drawn = stretch.taps(outputs, float, method).into_iter().map(|(input, weight)| {
             let is_own = inside(input).le(own) & inside(input).ge(own);
             spread(is_own).select(weight.map_or(terms, |weight| terms * spread(weight)), 0.0)
