@@ -5,6 +5,7 @@ mod directions;
 mod harness;
 mod odd_sizes;
 mod records;
+mod scans;
 mod strips;
 mod windows;
 
@@ -193,14 +194,6 @@ fn library_calls_share_equal_copies() {
     let program = primfuse_dialects::parse(text, "test").unwrap();
     let targets = Targets::all(Target::Gpu(GpuTarget::default()));
     assert_eq!(allocations(&primfuse_passes::fuse(program.main().unwrap(), &targets, &[]).unwrap().module), 2);
-}
-
-#[test]
-fn scans() {
-    for shape in [[1, 5], [7, 300], [150, 9], [1, 20001], [2, 24576], [700, 8]] {
-        check(|i| vec![i.floats(&shape).scan(Combine::Sum, 1), i.of(DType::I64, &shape).scan(Combine::Max, 0)]);
-    }
-    assert_eq!(launches(&check(|i| vec![i.halves(&[9, 300]).scan(Combine::Sum, 1).to(DType::BF16)])), 1);
 }
 
 #[test]

@@ -22,6 +22,7 @@ mod near;
 mod nest;
 mod reads;
 mod reducers;
+mod scans;
 mod skips;
 mod staging;
 mod team;
@@ -303,12 +304,11 @@ impl<'a, 'b> Emitter<'a, 'b> {
     /// Does a pass's work at some points. All their loads come before any store.
     fn advance(&self, pass: &Pass, frames: &mut [Frame<'a, 'b>], progress: &mut Progress<'b>) {
         for (id, combine, carry) in &mut progress.scans {
-            let operand = self.group.nodes[*id].operands[0];
-            self.evaluate(frames, &[operand]);
-            self.attribute_to(*id);
-            frames
-                .iter_mut()
-                .for_each(|frame| frame.values[*id] = Some(self.scan_step(*combine, frame, operand, carry)));
+            if frames.first().is_some_and(|held| held.values[*id].is_none()) {
+                self.evaluate(frames, &self.group.nodes[*id].operands);
+                self.attribute_to(*id);
+                self.scan(*id, *combine, frames, carry);
+            }
         }
         self.evaluate(frames, &pass.roots());
         for (accumulator, state) in pass.accumulators.iter().zip(&mut progress.accumulators) {

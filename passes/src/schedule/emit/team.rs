@@ -1,15 +1,15 @@
 //! What the threads of a row do together: through shuffles in a warp, shared memory in a block, and peers' shared
 //! memory in a cluster. The order of every join is fixed, so results repeat to the bit.
 
-use primfuse_dialects::{Combine, DType, Expr, KernelOp, Type, Val};
+use primfuse_dialects::{DType, Expr, KernelOp, Type, Val};
 
 use super::memory::{Address, Pointer};
-use super::reducers::{State, combine, identity, or_identity};
+use super::reducers::{State, or_identity};
 use super::{Emitter, Frame};
-use crate::group::{NodeId, Reducer};
+use crate::group::Reducer;
 use crate::schedule::mapping::{Counter, Lanes, Point, below};
 
-const WARP: i64 = 32;
+pub(super) const WARP: i64 = 32;
 /// Past this, joins reuse their shared memory, at the price of a barrier.
 const MAX_FRESH_SHARED_BYTES: i64 = 16 << 10;
 
@@ -19,11 +19,11 @@ fn apart<'s, 'b>(reducers: &'s [Reducer], mut states: &'s [Val<'b>]) -> impl Ite
 }
 
 impl<'b> Emitter<'_, 'b> {
-    fn thread(&self) -> Expr {
+    pub(super) fn thread(&self) -> Expr {
         Counter::Thread.up_to(self.mapping.threads as i64)
     }
 
-    fn barrier(&self, cluster: bool) {
+    pub(super) fn barrier(&self, cluster: bool) {
         self.builder.effect(KernelOp::Barrier { cluster }, &[]);
     }
 
@@ -62,7 +62,7 @@ impl<'b> Emitter<'_, 'b> {
     }
 
     /// Joins threads whose numbers differ in the bits from `low` up to, but not including, `high`.
-    fn join_in_warp(&self, reducers: &[Reducer], mut state: State<'b>, low: i64, high: i64) -> State<'b> {
+    pub(super) fn join_in_warp(&self, reducers: &[Reducer], mut state: State<'b>, low: i64, high: i64) -> State<'b> {
         for bit in low.ilog2()..high.ilog2() {
             let other: State = state.iter().map(|&part| self.exchange(part, 1 << bit)).collect();
             state = self.join_each(reducers, &state, &other);
@@ -163,38 +163,5 @@ impl<'b> Emitter<'_, 'b> {
             .flat_map(|(reducer, state)| or_identity(reducer, state.to_vec(), exists))
             .collect();
         self.join_in_warp(reducers, share, 1, readers)
-    }
-
-    /// A scan's value at a frame, where the team lies within a warp. `carry` is the total of all earlier points.
-    pub(super) fn scan_step(
-        &self,
-        how: Combine,
-        frame: &Frame<'_, 'b>,
-        operand: NodeId,
-        carry: &mut Val<'b>,
-    ) -> Val<'b> {
-        let (reducer, lanes) = (Reducer::Plain(how.into()), frame.point.lanes.count());
-        let mut prefix =
-            or_identity(reducer, vec![frame.value(operand).splat(lanes)], self.holds(&frame.point.mask, frame))[0];
-        let mut total = prefix;
-        if lanes > carry.lanes() {
-            for distance in (0..lanes.ilog2()).map(|bit| 1 << bit) {
-                let pick = KernelOp::Pick { lanes: (lanes - distance..2 * lanes - distance).collect() };
-                prefix = combine(
-                    how,
-                    self.builder.op(pick, &[identity(reducer, &[prefix])[0], prefix], prefix.ty()),
-                    prefix,
-                );
-            }
-            total = prefix.pick([lanes - 1]);
-        }
-        let mut before = *carry;
-        for bit in 0..self.mapping.team.size.ilog2() {
-            let other = self.exchange(total, 1 << bit);
-            let comes_later = (self.scalar_index(&self.thread()) & (1_i64 << bit)).ne(0);
-            (before, total) = (comes_later.select(combine(how, before, other), before), combine(how, total, other));
-        }
-        *carry = combine(how, *carry, total);
-        combine(how, before, prefix)
     }
 }

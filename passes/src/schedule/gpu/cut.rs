@@ -7,7 +7,7 @@ use crate::group::Access;
 use crate::schedule::facts::Facts;
 use crate::schedule::footprint::{MAX_ACCESS_BYTES, vectorized_share};
 use crate::schedule::job::Job;
-use crate::schedule::mapping::{Counter, Lanes, Point, below};
+use crate::schedule::mapping::{Counter, Lanes, Point, Sweep, below};
 
 /// Rows that are not aligned peel their ends from this length on. Shorter ones go through shared memory.
 pub(super) const MIN_PEELED_LENGTH: i64 = 256;
@@ -38,8 +38,8 @@ impl Cut {
         }
         let aligned = lanes_for(None, if is_long { most } else { row_alignment(job, most) });
         let is_contiguous = |access: &&Access| group.reduced_axes().len() == 1 && access.strides[group.parallel] == 1;
-        // A scan needs its elements in order, and a bin needs every row cut alike.
-        let may_peel = is_long && !group.has_scan() && job.bins().is_none();
+        // A bin needs every row cut alike.
+        let may_peel = is_long && job.bins().is_none();
         let Some(leader) =
             accesses.iter().find(is_contiguous).filter(|_| may_peel && aligned.lanes < widest_lanes(accesses))
         else {
@@ -87,19 +87,29 @@ impl Cut {
         Point::in_row(&job.group, row, &position, Lanes::line(self.lanes), mask)
     }
 
-    /// One element for each member of the team: the first `lanes` members take the head, and the next the tail.
-    pub fn edges(&self, job: &Job, row: &Point, member: &Expr) -> Point {
+    /// The `sweeps` over the vectors, with those over the elements before and after them.
+    pub fn with_edges(&self, job: &Job, row: &Point, member: &Expr, mut sweeps: Vec<Sweep>) -> Vec<Sweep> {
+        if !self.ragged {
+            return sweeps;
+        }
         let (head, length) = (self.head(row), job.length_of(row));
         let tail = &head + self.vectors(job, row) * self.lanes;
+        let sweep = |position: &Expr, mask: Option<Expr>| {
+            let mask = [below(position, &length)].into_iter().chain(mask);
+            Sweep::once(vec![Point::in_row(&job.group, row, position, Lanes::line(1), mask)])
+        };
         if self.peeled.is_none() {
-            let position = tail + member;
-            return Point::in_row(&job.group, row, &position, Lanes::line(1), [below(&position, &length)]);
+            sweeps.push(sweep(&(tail + member), None));
+        } else if job.group.has_scan() {
+            sweeps.insert(0, sweep(member, Some(below(member, &head))));
+            sweeps.push(sweep(&(tail + member), None));
+        } else {
+            // Where the order is free, the first `lanes` members take the head, and the next the tail.
+            let in_tail = member.floor_div(self.lanes).minimum(1);
+            let has_element = below(&member.minimum(self.lanes), &(head + &in_tail * (self.lanes + 1)));
+            sweeps.push(sweep(&(member + in_tail * (tail - self.lanes)), Some(has_element)));
         }
-        let in_tail = member.floor_div(self.lanes).minimum(1);
-        let position = member + &in_tail * (tail - self.lanes);
-        let mask =
-            [below(&position, &length), below(&member.minimum(self.lanes), &(head + in_tail * (self.lanes + 1)))];
-        Point::in_row(&job.group, row, &position, Lanes::line(1), mask)
+        sweeps
     }
 }
 

@@ -21,6 +21,8 @@ const WAVEFRONTS: f64 = 1.7;
 const SECTORS: f64 = 3.4;
 /// What an instruction on addresses counts as. Integers run at half the rate.
 const ADDRESSING: f64 = 1.5;
+/// What each doubling of a team adds to each vector of a scan: a shuffle, which runs at a quarter of the rate, and its sums.
+const SCAN_STEP: f64 = 6.0;
 /// The further sectors that one counts as if a warp writes only part of it. The cache may have to fetch the rest.
 const PARTIAL_SECTOR: f64 = 1.6;
 /// Stores are not joined on their way to the second-level cache. Each sends a request for every line that it touches,
@@ -222,7 +224,9 @@ impl<'a> Estimator<'a> {
             add(Traffic::Write(write.buffer), write.buffer, group.nodes[write.value].dtype, &write.index, &[]);
         }
 
-        let mut load = Load { arithmetic: self.arithmetic(&sweep.points), ..Load::default() };
+        let scans = group.nodes.iter().filter(|node| matches!(node.kind, Kind::Scan(_))).count();
+        let scan_steps = (scans * sweep.points.len()) as f64 * f64::from(mapping.team.size.ilog2());
+        let mut load = Load { arithmetic: self.arithmetic(&sweep.points) + SCAN_STEP * scan_steps, ..Load::default() };
         let mut shared_work = FxHashSet::default();
         for (&(traffic, dtype), footprint) in &footprints {
             self.add_accesses(&mut load, traffic, dtype, footprint, mapping);

@@ -100,16 +100,14 @@ pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut 
     Some(jobs.into_iter().flat_map(again).collect())
 }
 
-/// The length of the chunks to cut a scan's rows into, if a warp or a thread for each row would be too few.
+/// The length of the chunks to cut a scan's rows into, if a block or a thread for each row would be too few.
 fn scan_chunk(job: &Job, facts: &Facts, gpu: &GpuTarget, columnwise: bool) -> Option<i64> {
-    /// The chunk where a thread has a row, and where a warp has: 128 elements for each thread.
-    const CHUNKS: [i64; 2] = [128, 128 * WARP];
-    /// With fewer warps than this, a multiprocessor waits for its loads.
-    const WARPS_TO_FILL: i64 = 8;
+    /// Where a thread has a row, and where a block has: the chunk, and the rows without which a multiprocessor waits.
+    const CHUNKS: [(i64, i64); 2] = [(128, 8 * WARP), (4096, 1)];
     /// A split scan reads its data twice, in three launches, which fewer chunks do not repay.
     const MIN_CHUNKS: i64 = 4;
-    let (chunk, rows_a_warp) = if columnwise { (CHUNKS[0], WARP) } else { (CHUNKS[1], 1) };
-    let few_rows = facts.at_most(&job.group.rows(), WARPS_TO_FILL * rows_a_warp * gpu.multiprocessors as i64);
+    let (chunk, rows_to_fill) = CHUNKS[usize::from(!columnwise)];
+    let few_rows = facts.at_most(&job.group.rows(), rows_to_fill * gpu.multiprocessors as i64);
     (few_rows && !facts.at_most(&job.group.row_length(), MIN_CHUNKS * chunk)).then_some(chunk)
 }
 

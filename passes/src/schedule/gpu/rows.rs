@@ -39,6 +39,8 @@ const OTHER_SHARED_BYTES: i64 = 8 << 10;
 const MAX_FIELDS: i64 = 4;
 /// Four warps, one for each scheduler of a multiprocessor.
 const SMALL_BLOCK: i64 = 128;
+/// What the scans of long rows should give each multiprocessor.
+const SCANNING_THREADS: i64 = 1024;
 
 pub(super) fn fits_registers(job: &Job, facts: &Facts) -> bool {
     facts.at_most(&job.group.row_length(), HELD_ELEMENTS * MAX_HOLDING_THREADS / weight(job))
@@ -125,16 +127,24 @@ fn map_with(
     crossing: Option<&Crossing>,
 ) -> Mapping {
     let group = &job.group;
-    let in_registers = !group.has_scan() && fits_registers(job, facts);
+    let is_one_pass = job.nodes_by_pass().iter().filter(|nodes| !nodes.is_empty()).count() == 1;
+    // Large teams wait for each other, which a scan with nothing to hold need not.
+    let streams = group.has_scan()
+        && is_one_pass
+        && job.bins().is_none()
+        && !facts.at_most(&group.row_length(), HELD_ELEMENTS * SMALL_BLOCK);
+    let in_registers = !streams && fits_registers(job, facts);
     let (team, held) = match in_registers {
         true => (register_team(job, facts, gpu, &cut, !staged.is_empty()), Vec::new()),
         false => shared_memory_team(job, facts, gpu)
             .filter(|_| crossing.is_none() && !group.has_scan())
-            .unwrap_or_else(|| (streaming_team(job, facts, gpu, &cut), Vec::new())),
+            .unwrap_or_else(|| (streaming_team(job, facts, gpu), Vec::new())),
     };
     // Heavy points take so many registers that a large block would have a multiprocessor to itself.
     let team = if weight(job) > 2 { Team { size: team.size.min(SMALL_BLOCK), ..team } } else { team };
-    let (team, threads) = crossing.map_or((team, team.size.max(SMALL_BLOCK)), |crossing| crossing.block(team));
+    // The warps of a scan meet in every trip, and chunks may differ in their trips.
+    let smallest_block = if group.has_scan() && team.size > WARP { team.size } else { SMALL_BLOCK };
+    let (team, threads) = crossing.map_or((team, team.size.max(smallest_block)), |crossing| crossing.block(team));
     let (teams, cluster) = (threads / team.size, team.cluster as i64);
     let bins = job.bins();
     let blocks = bins.as_ref().map_or(group.rows(), |bins| bins.batches(group) * bins.count).ceil_div(teams) * cluster;
@@ -168,13 +178,10 @@ fn map_with(
     };
     let unroll = points_together(job, unroll);
     // One pass has nothing to hold, so long formulas go in a loop.
-    let is_one_pass = job.nodes_by_pass().iter().filter(|nodes| !nodes.is_empty()).count() == 1;
     let is_unrolled =
         in_registers && (!is_one_pass || unroll == LOADS_IN_FLIGHT || job.bins().is_some() || most_turns() <= unroll);
-    let mut sweeps = if is_unrolled { vec![walk.unrolled(&Expr::ZERO, most_turns())] } else { walk.looped(unroll) };
-    if cut.ragged {
-        sweeps.push(Sweep::once(vec![cut.edges(job, &row, &member)]));
-    }
+    let sweeps = if is_unrolled { vec![walk.unrolled(&Expr::ZERO, most_turns())] } else { walk.looped(unroll) };
+    let sweeps = cut.with_edges(job, &row, &member, sweeps);
     let held_reads =
         (!held.is_empty()).then(|| HeldReads { nodes: held, capacity: most_turns() * threads * cut.lanes });
     let length = group.row_length().as_const().unwrap_or(0);
@@ -211,10 +218,8 @@ pub(super) fn within_block(
     let walk = Walk { job, cut: &cut, row: &row, member: &member, width: team.size, thread, threads };
     let turns = ceil_div(facts.bound(&job.group.row_length()) / cut.lanes, team.size);
     let is_held = turns * cut.lanes <= HELD_ELEMENTS;
-    let mut sweeps = if is_held { vec![walk.unrolled(&Expr::ZERO, turns)] } else { walk.looped(LOADS_IN_FLIGHT / 2) };
-    if cut.ragged {
-        sweeps.push(Sweep::once(vec![cut.edges(job, &row, &member)]));
-    }
+    let sweeps = if is_held { vec![walk.unrolled(&Expr::ZERO, turns)] } else { walk.looped(LOADS_IN_FLIGHT / 2) };
+    let sweeps = cut.with_edges(job, &row, &member, sweeps);
     let row_trips = (most_rows > teams).then(|| rows.ceil_div(teams));
     Mapping { team, row_trips, row, ..Mapping::new(blocks.clone(), threads, sweeps) }
 }
@@ -295,9 +300,12 @@ fn register_team(job: &Job, facts: &Facts, gpu: &GpuTarget, cut: &Cut, staged: b
     Team { size: size.clamp(smallest, MAX_HOLDING_THREADS), ..Team::ALONE }
 }
 
-fn streaming_team(job: &Job, facts: &Facts, gpu: &GpuTarget, cut: &Cut) -> Team {
+fn streaming_team(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Team {
     let size = if job.group.has_scan() {
-        next_power_of_two(facts.hint(&job.group.row_length()) / cut.lanes / 2).clamp(cut.lanes, WARP)
+        // Each trip waits for the one before, so only more threads put more loads in flight.
+        let filling =
+            next_power_of_two(SCANNING_THREADS * gpu.multiprocessors as i64 / facts.total(&job.group.rows()).max(1));
+        if filling < SMALL_BLOCK { WARP } else { filling.min(4 * BLOCK) }
     } else if has_few_rows(job, facts, gpu) || !job.rereads(facts).is_empty() {
         // Large blocks also keep few rows in flight, so that a second pass finds its row in the cache.
         4 * BLOCK
@@ -313,7 +321,7 @@ fn spannable(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Vec<(BufferId, i64)> 
     let Some(length) = group.row_length().as_const().filter(|&length| length < MIN_PEELED_LENGTH) else {
         return Vec::new();
     };
-    if group.has_scan() || job.remaining.is_some() || job.bins().is_some() {
+    if job.remaining.is_some() || job.bins().is_some() || group.has_scan() && length > 2 * WARP {
         return Vec::new();
     }
     let rows_a_block = (SMALL_BLOCK / next_power_of_two(ceil_div(length, held_points(job)))).max(1);
