@@ -76,7 +76,7 @@ scalar_ops! {
     Min "min" 2 Ordered cost 1 float(|a, b| if a < b || a.is_nan() { a } else { b }) int(|a, b| a.min(b));
     Max "max" 2 Ordered cost 1 float(|a, b| if a > b || a.is_nan() { a } else { b }) int(|a, b| a.max(b));
     Fma "fma" 3 Float cost 1 float(|a, b, c; dtype| fused_multiply_add(a, b, c, dtype));
-    Pow "pow" 2 Float cost 40 float(|a, b| a.powf(b));
+    Pow "pow" 2 Float cost 80 float(|a, b| a.powf(b));
     Atan2 "atan2" 2 Float cost 40 float(|a, b| a.atan2(b));
     Hypot "hypot" 2 Float cost 20 float(|a, b| a.hypot(b));
     CopySign "copysign" 2 Float cost 1 float(|a, b| a.copysign(b));

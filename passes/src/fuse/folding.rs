@@ -6,7 +6,7 @@
 use primfuse_dialects::Expr;
 
 use super::merge::MAX_NODES;
-use crate::group::{Group, Hint};
+use crate::group::{Group, Hint, SECTOR_BYTES};
 
 /// A point may take so many of a larger group's. With fewer points in all, that only makes more code.
 pub(super) const MAX_FOLDED_PARTS: i64 = 4;
@@ -22,7 +22,13 @@ type Join<'j> = &'j dyn Fn([&Group; 2]) -> Option<Group>;
 pub(super) fn join_folded(groups @ [producer, consumer]: [&Group; 2], hint: Hint, join: Join) -> Option<Group> {
     // The results of short rows are pointwise work once those are written out, and then join any user.
     let with_rows_written_out = || {
-        let start = record_starts(producer, hint).next().filter(|_| producer.is_reduction())?;
+        // In a reduction, each thread would read a record of its own, and each of its loads touch many lines.
+        let row_bytes = || {
+            let widest = producer.main_accesses(hint).iter().map(|access| access.dtype.size() as i64).max();
+            hint(&producer.row_length()) * widest.unwrap_or(0)
+        };
+        let suits = producer.is_reduction() && !(consumer.is_reduction() && row_bytes() > SECTOR_BYTES);
+        let start = record_starts(producer, hint).next().filter(|_| suits)?;
         let groups = [&producer.as_records(start, hint)?, consumer];
         (groups[0].nodes.len() + consumer.nodes.len() <= MAX_FOLDED_NODES).then_some(())?;
         join(groups).or_else(|| join_with_one_folded(groups, hint, join))

@@ -46,6 +46,8 @@ const MAX_REPEATED_INSTRUCTIONS: f64 = 100.0;
 const MAX_REPEATED_READS: f64 = 24.0;
 /// A GPU allows twice the instructions if an op takes this many on average. Its units for the costlier ones are few.
 const SIMPLE_OP: f64 = 1.5;
+/// So it does for the first stage of a window with up to this many reads. A tile of neighbours shares most of that.
+const MAX_TILED_READS: f64 = 3.0;
 /// The instructions that each further read of such a value counts as, with its guard.
 const REPEATED_READ: f64 = 3.0;
 /// Elements, from which moving a tensor takes longer than a launch.
@@ -275,7 +277,7 @@ impl<'a> Placer<'a> {
         let launch = if on_gpu { GPU_LAUNCH_INSTRUCTIONS } else { CPU_LAUNCH_INSTRUCTIONS };
         let worth_hoisting = demand.repeated[at] && instructions >= WORTH_HOISTING
             || instructions >= CHEAP && instructions * demand.spread_over[at] >= launch;
-        let worth_storing = is_costly_to_repeat(recipe, demand.overlaps[at], on_gpu)
+        let worth_storing = is_costly_to_repeat(recipe, demand.overlaps[at], on_gpu, self.is_a_stage(result))
             || demand.written[at] && read >= own
             || demand.multiplied[at]
             // A formula that was cut joins up again, and its end is the one value that need go through memory.
@@ -283,7 +285,7 @@ impl<'a> Placer<'a> {
         let is_costly_strip = demand.is_a_strip[at] && instructions >= WORTH_HOISTING;
         let worth_sharing =
             demand.uses[at] > SEVERAL_USES && !self.is_a_stage(result) && (saves_bytes || instructions > WORTH_SHARING)
-                || is_large && is_costly_to_repeat(recipe, times, on_gpu);
+                || is_large && is_costly_to_repeat(recipe, times, on_gpu, false);
         let may_store =
             !recipe.is_windows && !is_transparent(self.function, &self.definitions, op) && !op.operands.is_empty();
         if may_store && worth_hoisting {
@@ -303,10 +305,11 @@ impl<'a> Placer<'a> {
 }
 
 /// Whether following `recipe` so many `times` costs more than a trip through memory.
-fn is_costly_to_repeat(recipe: &Recipe, times: f64, on_gpu: bool) -> bool {
+fn is_costly_to_repeat(recipe: &Recipe, times: f64, on_gpu: bool, is_a_stage: bool) -> bool {
     let instructions = recipe.instructions.total();
     let is_simple = instructions <= SIMPLE_OP * recipe.ops.total();
-    let most = MAX_REPEATED_INSTRUCTIONS * if on_gpu && is_simple { 2.0 } else { 1.0 };
+    let is_shared_by_tiles = is_a_stage && recipe.reads.total() <= MAX_TILED_READS;
+    let most = MAX_REPEATED_INSTRUCTIONS * if on_gpu && (is_simple || is_shared_by_tiles) { 2.0 } else { 1.0 };
     let (again, further_reads) = ((times - 1.0).max(0.0), (recipe.reads.total() - 1.0).max(0.0));
     again * (instructions + REPEATED_READ * further_reads) > most || again * further_reads > MAX_REPEATED_READS
 }
