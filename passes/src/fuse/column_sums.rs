@@ -13,10 +13,11 @@ use primfuse_dialects::{Combine, DType, Expr, Target, Targets, TensorType};
 
 use super::folding::MAX_FOLDED_PARTS;
 use super::graph::{Graph, Origin, UnitId, Work};
-use super::merge::join_groups;
+use super::merge::{directions, join_groups};
 use super::private::row_major;
 use crate::group::nest::moves_along;
 use crate::group::{Access, Bins, Copier, Group, Hint, Write};
+use crate::schedule::{may_relay, serves_two_directions};
 
 /// A GPU block holds a row and its sums in registers.
 pub(super) const ROW_LENGTHS: std::ops::RangeInclusive<i64> = 64..=8192;
@@ -155,14 +156,22 @@ fn axes_of_bin(group: &Group, bins: &Bins) -> Vec<usize> {
 fn fold(graph: &mut Graph, targets: &Targets, row: UnitId, column: UnitId) -> Option<()> {
     let (Work::Group(rows, device), columns) = (&graph.units[row].work, graph.group(column)?) else { return None };
     let (device, hint) = (*device, |size: &Expr| graph.sizes.hint(size));
-    let runs_along_rows = |access: &Access| access.inner_axis().is_some_and(|axis| axis >= rows.parallel);
+    // A read that runs across the rows may be copied into their order. That pays if one of the two would copy it anyway.
+    let target = targets.of(device);
+    let is_copied =
+        || directions(columns, &hint) > 1 || matches!(target, Target::Cpu(_)) || !serves_two_directions(rows, &hint);
+    let is_relayed = |access: &Access| {
+        may_relay(rows, access, rows.axes.len() - 1, target) && !rows.is_columnwise(&hint) && is_copied()
+    };
+    let runs_along_rows =
+        |access: &Access| access.inner_axis().is_some_and(|axis| axis >= rows.parallel) || is_relayed(access);
     let needs_sums = |write: &Write| write.per_row && rows.read_buffers().any(|read| read == graph.whole(write.buffer));
     let parts = Expr::product(&columns.axes).exact_div(&Expr::product(&rows.axes))?.as_const()?;
     let holds_rows = rows.is_reduction() && rows.main_accesses(&hint).iter().all(runs_along_rows);
     if !holds_rows || parts > MAX_FOLDED_PARTS || columns.writes.iter().any(needs_sums) {
         return None;
     }
-    let join = |columns: &Group| joined(graph, targets.of(device), row, column, columns);
+    let join = |columns: &Group| joined(graph, target, row, column, columns);
     let Folded { rows: merged, rest, shape, dtypes } =
         if parts > 1 { columns.folds(parts, &hint).find_map(|folded| join(&folded))? } else { join(columns)? };
 

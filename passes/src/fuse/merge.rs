@@ -23,8 +23,8 @@ const MAX_PASSES: usize = 4;
 /// A row of up to so many elements stays in registers, or in the nearest cache, so it may take more.
 const SHORT_ROW: i64 = 1024;
 const MAX_PASSES_OF_SHORT_ROW: usize = 12;
-/// A warp scans a row anew in each pass. Longer rows do better split, or with a whole block for the other passes.
-const MAX_SCANNED_AGAIN: i64 = 2048;
+/// A scan joins the reductions of rows that stay in a CPU's nearest cache, or in a GPU's registers.
+const MAX_SCANNED_ROWS: [i64; 2] = [2048, 16384];
 /// With this many reads of one large tensor, register tiles save more than joining a reduction does.
 const MIN_WINDOW: usize = 8;
 /// Half as many do in a group with this many nodes, most of which a tile shares or folds away.
@@ -180,7 +180,7 @@ fn join_where_they_meet(
     on_gpu: bool,
     hint: Hint,
 ) -> Result<Group, Reason> {
-    if disturbs_scan(producer, consumer, hint) || disturbs_scan(consumer, producer, hint) {
+    if disturbs_scan(producer, consumer, on_gpu, hint) || disturbs_scan(consumer, producer, on_gpu, hint) {
         return Err("a scan takes only work on its own elements along, and reductions of short rows");
     }
     let (own, theirs) = (producer.accesses(hint), consumer.accesses(hint));
@@ -202,9 +202,9 @@ fn join_where_they_meet(
 }
 
 /// Whether `scan` has a scan that `other` cannot run with. Over one axis, a join cannot change the order of elements.
-fn disturbs_scan(scan: &Group, other: &Group, hint: Hint) -> bool {
-    let is_one_short_axis =
-        |group: &Group| matches!(group.reduced_axes(), [length] if hint(length) <= MAX_SCANNED_AGAIN);
+fn disturbs_scan(scan: &Group, other: &Group, on_gpu: bool, hint: Hint) -> bool {
+    let longest = MAX_SCANNED_ROWS[usize::from(on_gpu && !scan.is_columnwise(hint))];
+    let is_one_short_axis = |group: &Group| matches!(group.reduced_axes(), [length] if hint(length) <= longest);
     let fits = match other.is_reduction() {
         true => is_one_short_axis(scan) && is_one_short_axis(other) && !other.has_dots(),
         false => other.rows() != scan.rows() || scan.reductions().next().is_some(),
@@ -212,17 +212,24 @@ fn disturbs_scan(scan: &Group, other: &Group, hint: Hint) -> bool {
     scan.has_scan() && !fits
 }
 
-/// A reduction whose rows end in a short axis that some access does not follow, with that axis in each point.
-fn without_short_turns(group: Group, hint: Hint) -> Group {
-    let last = group.axes.len().saturating_sub(1);
-    let ([_, .., side], true) = (group.reduced_axes(), group.writes.iter().all(|write| write.combine.is_none())) else {
+/// A reduction with a short axis of its rows in each point, if some access runs along that and another along the rest.
+pub(super) fn without_short_turns(group: Group, hint: Hint) -> Group {
+    if group.reduced_axes().len() < 2 || !only_stores(&group) {
         return group;
+    }
+    let (accesses, last) = (group.main_accesses(hint), group.axes.len() - 1);
+    let inner: BTreeSet<usize> = accesses.iter().filter_map(Access::inner_axis).collect();
+    // In a long row that would keep a variance that comes later from sharing the pass, so only a repeated read is worth it.
+    let is_repeated = || accesses.iter().any(|own| own.strides[last] == 0 && own.inner_axis() == Some(last - 1));
+    let may_fold =
+        |axis: usize| group.has_short_rows(hint) || axis == last && group.has_only_plain_sums() && is_repeated();
+    let fold = |axis: usize| {
+        let fits = |&side: &i64| side <= MAX_FOLDED_PARTS && group.nodes.len() * side as usize <= MAX_NODES;
+        let side = group.axes[axis].as_const().filter(fits).filter(|_| may_fold(axis) && !group.has_scan())?;
+        Some(group.folded(axis, side, true)?.normalized(hint))
     };
-    let takes_turns = |access: &Access| access.strides[last] == 0 && access.inner_axis() == Some(last - 1);
-    let side =
-        side.as_const().filter(|&side| side <= MAX_FOLDED_PARTS && group.nodes.len() * side as usize <= MAX_NODES);
-    let side = side.filter(|_| group.main_accesses(hint).iter().any(takes_turns));
-    side.and_then(|side| group.folds(side, hint).next()).filter(|own| own.axes.len() == last).unwrap_or(group)
+    let within_rows = || inner.range(group.parallel..).copied();
+    within_rows().nth(1).and_then(|_| within_rows().rev().find_map(fold)).unwrap_or(group)
 }
 
 /// The writes that are not to bins, which become buffers only once the groups have joined.
@@ -248,7 +255,7 @@ fn adds_to_a_constant(graph: &Graph, write: &Write, other: &Group) -> bool {
 }
 
 /// How many axes some large access runs along.
-fn directions(group: &Group, hint: Hint) -> usize {
+pub(super) fn directions(group: &Group, hint: Hint) -> usize {
     group.main_accesses(hint).iter().filter_map(Access::inner_axis).collect::<BTreeSet<_>>().len()
 }
 
@@ -294,7 +301,7 @@ fn saves_traffic(merged: &Group, parts: [&Group; 2], hint: Hint) -> bool {
     bytes(merged) < parts.into_iter().map(bytes).sum::<f64>()
 }
 
-fn check_worth(
+pub(super) fn check_worth(
     merged: Group,
     [producer, consumer]: [&Group; 2],
     on_gpu: bool,

@@ -8,7 +8,7 @@
 //! 2. `lower` turns each of those into a group of its own, with views composed into the indices of its reads.
 //! 3. `merge` joins groups that touch the same elements at the same points, which removes most of that memory again.
 //!    `column_sums` then moves sums across rows into the kernels that hold those rows, and `epilogue` and `prologue`
-//!    join a product with the work after and before it.
+//!    join a product with the work after and before it. `moved_rows` gives a reduction to a user that reorders its rows.
 //! 4. `versions` lets a scatter update its base, and `in_place` a write-back its input, if no one needs the old value.
 //!    `overwrite` does the same for a new result, with an operand that dies there.
 //! 5. `pack` orders the units and lets independent groups share a launch, and `emit` writes the program.
@@ -26,6 +26,7 @@ mod join;
 mod library;
 mod lower;
 mod merge;
+mod moved_rows;
 mod names;
 mod nests;
 mod outline;
@@ -98,6 +99,7 @@ pub(crate) fn fuse_with(
         prologue::inline_prologues(&mut graph, targets);
     }
     column_sums::fold_column_sums(&mut graph, targets);
+    moved_rows::move_rows_to_users(&mut graph);
     graph.remove_dead_writes();
     versions::share_buffers_of_versions(&mut graph);
     in_place::resolve_write_backs(&mut graph);

@@ -148,16 +148,18 @@ impl Group {
         }
         if let Some(inner) = self.better_inner_axis(&order, &main) {
             order.retain(|&axis| axis != inner);
-            order.push(inner);
+            order.insert(self.parallel - 1, inner);
         }
         order
     }
 
-    /// Votes on pairs of axes may leave one last along which accesses move, but none runs.
+    /// Votes on pairs of axes may leave a parallel one last along which accesses move, but none runs.
     fn better_inner_axis(&self, order: &[usize], accesses: &[&Access]) -> Option<usize> {
-        let axes = Vec::from_iter(order.iter().rev().copied().filter(|&axis| self.axes[axis] != 1));
-        let inner = |access: &Access| axes.iter().copied().min_by_key(|&axis| access.outwardness(axis));
-        let last = *axes.first().filter(|_| !self.is_reduction())?;
+        let all = Vec::from_iter(order.iter().rev().copied().filter(|&axis| self.axes[axis] != 1));
+        let inner = |access: &Access| all.iter().copied().min_by_key(|&axis| access.outwardness(axis));
+        let axes = Vec::from_iter(all.iter().copied().filter(|&axis| axis < self.parallel));
+        let runs_across_rows = |access: &&Access| inner(access).is_some_and(|axis| axis < self.parallel);
+        let last = *axes.first().filter(|_| accesses.iter().all(runs_across_rows))?;
         let mut moving = accesses.iter().filter(|access| access.strides[last] != 0).peekable();
         (moving.peek().is_some() && moving.all(|access| inner(access) != Some(last))).then_some(())?;
         let served =

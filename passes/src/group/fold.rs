@@ -12,14 +12,9 @@ impl Group {
     /// Each way to have a point for so many `parts`: short axes whole, neighbours, or the same place in each part of an axis.
     pub fn folds(&self, parts: i64, hint: Hint) -> impl Iterator<Item = Self> {
         // A row that is too long may still be folded with its neighbours.
-        let is_held = hint(&self.row_length()) <= MAX_FOLDED_ROW || self.has_only_plain_sums();
-        let axes = if self.has_scan() {
-            0
-        } else if is_held {
-            self.axes.len()
-        } else {
-            self.parallel
-        };
+        let axes =
+            if self.has_short_rows(hint) || self.has_only_plain_sums() { self.axes.len() } else { self.parallel };
+        let axes = if self.has_scan() { 0 } else { axes };
         let ways = (0..axes).rev().flat_map(|axis| [(axis, true), (axis, false)]);
         let along_one = ways.filter_map(move |(axis, are_neighbours)| self.folded(axis, parts, are_neighbours));
         let along_two = std::iter::once_with(move || {
@@ -30,6 +25,11 @@ impl Group {
             self.folded(first.0, first.1, true)?.folded(second.0, second.1, true)
         });
         along_one.chain(along_two.flatten()).map(move |folded| folded.normalized(hint))
+    }
+
+    /// Whether a point may take several elements of its row, whatever the reductions.
+    pub fn has_short_rows(&self, hint: Hint) -> bool {
+        hint(&self.row_length()) <= MAX_FOLDED_ROW
     }
 
     /// With `parts` places of `axis` at each point: neighbours, or the same place in each part.

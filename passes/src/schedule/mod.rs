@@ -42,6 +42,7 @@ pub(crate) use job::scans_again;
 pub use overlap::overlap;
 use primfuse_dialects::Stage;
 pub use program::schedule;
+pub(crate) use relay::may_relay;
 
 /// The alignment in bytes of every allocation and opaque result, and of the inputs not listed as misaligned.
 pub(crate) const STORAGE_ALIGNMENT: i64 = 16;

@@ -12,7 +12,7 @@ use super::neighbours::with_shared_neighbours;
 use super::online::with_online_reductions;
 use super::parts::{parts_apart, with_parts_together};
 use super::phases::with_phases_together;
-use super::relay::relays;
+use super::relay::{relay_writes, relays};
 use super::short_rows::with_rows_written_out;
 use super::sliding::with_terms_together;
 use super::split::Scratch;
@@ -110,6 +110,11 @@ fn split(job: Job, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {
     let job = with_phases_together(&job, facts).unwrap_or(job);
     let relays = relays(&job, facts);
     let (mut jobs, mut job) = hoist(job, &relays, facts, scratch);
+    let copies = relay_writes(&mut job, facts, scratch);
+    if !(jobs.is_empty() && copies.is_empty()) {
+        // The accesses that ran across no longer have a say in the order of the axes.
+        job.group = job.group.normalized(&|size| facts.hint(size)).coalesced();
+    }
     if let Some([windows, rest]) = windows_apart(&job, facts, scratch) {
         let (fillers, windows) = with_tables(in_tiles(windows, facts), facts, scratch);
         jobs.extend(fillers.into_iter().chain([windows]));
@@ -120,7 +125,7 @@ fn split(job: Job, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {
         Target::Gpu(gpu) => gpu::split_up(&job, facts, gpu, scratch),
         Target::Cpu(_) => cpu::split_up(&job, facts, scratch),
     };
-    jobs.into_iter().chain(fillers).chain(parts.unwrap_or_else(|| vec![job])).collect()
+    jobs.into_iter().chain(fillers).chain(parts.unwrap_or_else(|| vec![job])).chain(copies).collect()
 }
 
 fn split_nest(job: Job, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {

@@ -49,6 +49,16 @@ fn a_read_across_long_rows_is_copied_first() {
 }
 
 #[test]
+fn sums_down_the_columns_share_the_copy_of_a_read_across() {
+    let module = check(|i| {
+        let x = i.floats(&[70, 600]) * i.floats(&[600, 70]).permute(&[1, 0]);
+        vec![normalize(x, &[1]), x.reduce(Reduction::Sum, &[0])]
+    });
+    // The copy, the rows, and the sum of their bins.
+    assert_eq!(launches(&module), 3, "{module}");
+}
+
+#[test]
 fn a_wide_window_is_computed_before_it_is_transposed() {
     let module = check(|i| {
         let sums = neighbourhood(i.halves(&[2, 19, 21, 12]), [1, 2], 4).permute(&[0, 3, 1, 2]);

@@ -6,6 +6,7 @@
 use primfuse_dialects::Expr;
 
 use super::{Chunks, Scratch, split};
+use crate::group::Access;
 use crate::schedule::facts::Facts;
 use crate::schedule::gpu::SECTOR_BYTES;
 use crate::schedule::job::Job;
@@ -29,16 +30,24 @@ impl Pieces {
         let group = &job.group;
         let (length, outer) = group.reduced_axes().split_last().filter(|(_, outer)| !outer.is_empty())?;
         let (length, count) = (length.as_const()?, Expr::product(outer));
-        let largest = job.main_accesses(facts).into_iter().next()?;
-        let bytes = length * largest.dtype.size() as i64;
-        let is_short = bytes <= MAX_BYTES && !(facts.is_gpu() && bytes == SECTOR_BYTES);
-        let are_between = largest.strides.last() == Some(&1)
-            && largest.strides[..group.parallel].last() == Some(&length)
-            && !job.is_columnwise(facts);
+        let accesses = job.main_accesses(facts);
+        let is_in_pieces = |access: &Access| {
+            let bytes = length * access.dtype.size() as i64;
+            // A point that takes several pieces, as a gate's does, has its neighbour beyond all of them.
+            let pieces = accesses.iter().filter(|other| other.buffer == access.buffer).count() as i64;
+            bytes <= MAX_BYTES
+                && !(facts.is_gpu() && bytes == SECTOR_BYTES)
+                && access.strides.last() == Some(&1)
+                && access.strides[..group.parallel]
+                    .last()
+                    .is_some_and(|apart| [length, pieces * length].contains(apart))
+        };
+        let mut largest = accesses.first().into_iter().chain(accesses.iter().find(|access| !access.is_write));
+        let are_between = largest.any(is_in_pieces) && !job.is_columnwise(facts);
         let is_large = facts.hint(&count) >= MIN_COUNT
             && facts.total(&Expr::product(&group.axes)) >= MIN_ELEMENTS * facts.multiprocessors();
         let may_split = !group.has_scan() && !group.has_dots() && job.bins().is_none();
-        (is_short && are_between && is_large && may_split).then_some(Self { length, count })
+        (are_between && is_large && may_split).then_some(Self { length, count })
     }
 
     /// The jobs that do the work of `job`, with so many pieces in a `chunk`.
