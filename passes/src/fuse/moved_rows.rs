@@ -90,19 +90,21 @@ fn joined(graph: &Graph, rows_unit: UnitId, user_unit: UnitId) -> Option<Group> 
     let user = &as_rows(user, &rows, source)?;
     let (rows, needs) = needs_of(source, user, &hint)?;
     let is_private = private_readers(graph, rows_unit).is_some_and(|readers| readers.len() == 1);
-    let may_fault = || source.nodes.iter().any(|node| matches!(node.kind, Kind::Check(_)));
-    let keeps_writes = !is_private || may_fault();
+    // A check must see every row, and none that does not exist.
+    let may_fault = source.nodes.iter().any(|node| matches!(node.kind, Kind::Check(_)));
+    (!may_fault || rows.iter().all(|row| row.guard.is_empty())).then_some(())?;
+    let keeps_writes = !is_private || may_fault;
     let takes_each_once = |row: &Row| {
         let number = row_major(&row.position, source.parallel_axes()).recombined();
         row.guard.is_empty() && user.rows() == source.rows() && numbers_each_row(&number, user)
     };
-    let is_sound = !keeps_writes || rows.len() == 1 && takes_each_once(&rows[0]);
+    let writing_row = if keeps_writes { Some(rows.iter().position(takes_each_once)?) } else { None };
     let pays = hint(&user.rows()) as f64 <= MAX_GROWTH * hint(&source.rows()) as f64
         && length * rows.len() as i64 <= MAX_HELD
         && source.nodes.len() * rows.len() + user.nodes.len() <= MAX_NODES;
-    (is_sound && pays).then_some(())?;
+    pays.then_some(())?;
 
-    let joined = with_reductions(user, source, &rows, &needs, keeps_writes, &hint).normalized(&hint);
+    let joined = with_reductions(user, source, &rows, &needs, writing_row, &hint).normalized(&hint);
     // An element that the user takes at another place of the row is computed a second time.
     let cost = |group: &Group| group.nodes.iter().map(Node::cost).sum::<u32>();
     (cost(&joined) <= cost(source) * rows.len() as u32 + cost(user) + SPARE_INSTRUCTIONS).then_some(())?;
@@ -173,13 +175,13 @@ fn range_of_digits(number: &Expr, axes: &mut BTreeSet<usize>) -> Option<Expr> {
     Some(range)
 }
 
-/// `user`, with each of its `needs` worked out from the `source`'s own formulas.
+/// `user`, with each of its `needs` worked out from the `source`'s own formulas. The source's writes are those of one row.
 fn with_reductions(
     user: &Group,
     source: &Group,
     rows: &IndexSet<Row>,
     needs: &[Need],
-    keeps_writes: bool,
+    writing_row: Option<usize>,
     hint: Hint,
 ) -> Group {
     let mut joined = Group::new(user.parallel_axes(), user.reduced_axes());
@@ -197,7 +199,7 @@ fn with_reductions(
         let point = [&row.position[..], &along].concat();
         let mut reducing = Copier::new(source, &point);
         reducing.copy(&mut joined, &Vec::from_iter(source.reductions()), guarded);
-        if keeps_writes {
+        if writing_row == Some(number) {
             reducing.copy_writes(&mut joined, guarded);
         }
         for need in needs.iter().filter(|need| need.row == number) {

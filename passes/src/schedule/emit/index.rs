@@ -10,6 +10,10 @@ use crate::schedule::mapping::{Counter, is_lane};
 /// Leaves room for the difference of two such indices.
 const MAX_NARROW_LANE: i64 = 1 << 29;
 
+fn is_modest(expr: &Expr) -> bool {
+    magnitudes(expr).into_iter().all(|bound| bound.as_const().is_some_and(|bound| bound < MAX_NARROW_LANE))
+}
+
 impl<'b> Emitter<'_, 'b> {
     /// An expression over the counters, and over nothing that differs between lanes.
     pub(super) fn scalar_index(&self, expr: &Expr) -> Val<'b> {
@@ -25,6 +29,14 @@ impl<'b> Emitter<'_, 'b> {
         self.index(&base, frame) + self.lane_index(&offsets, frame).to(self.index_dtype)
     }
 
+    /// An expression over the job's axes, as a value of the program.
+    pub(super) fn index_value(&self, expr: &Expr, frame: &Frame<'_, 'b>) -> Val<'b> {
+        let value = self.index(&frame.point.locate(expr), frame);
+        // LLVM then keeps it narrow. Before AVX-512, only such integers become floats a vector at a time.
+        let is_narrow = !self.is_gpu && value.lanes() > 1 && is_modest(expr);
+        if is_narrow { value.to(DType::I32) } else { value }.to(DType::I64)
+    }
+
     /// The terms of `expr` that are the same in all the frame's lanes, and the others.
     pub(super) fn split_by_lanes(&self, expr: &Expr, frame: &Frame) -> (Expr, Expr) {
         let offsets = Expr::from_terms(expr.summands().filter(|term| self.varies(&term.clone().into(), frame)));
@@ -38,8 +50,7 @@ impl<'b> Emitter<'_, 'b> {
 
     /// A CPU's vectors hold half as many indices of 64 bits, and divide them one lane at a time.
     fn lane_dtype(&self, expr: &Expr, frame: &Frame) -> DType {
-        let fits = |bound: Expr| bound.as_const().is_some_and(|bound| bound < MAX_NARROW_LANE);
-        let is_narrow = !self.is_gpu && self.varies(expr, frame) && magnitudes(expr).into_iter().all(fits);
+        let is_narrow = !self.is_gpu && self.varies(expr, frame) && is_modest(expr);
         if is_narrow { DType::I32 } else { self.index_dtype }
     }
 

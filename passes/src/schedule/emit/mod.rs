@@ -348,7 +348,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
         frame.values[id] = Some(match &node.kind {
             Kind::Constant(value) => builder.constant(*value, scalar),
             Kind::Bits(symbol) => builder.op(Prim::Size { value: symbol.clone() }, &[], scalar),
-            Kind::Index(value) => self.index(&frame.point.locate(value), frame).to(DType::I64),
+            Kind::Index(value) => self.index_value(value, frame),
             Kind::Holds(guard) => {
                 let guard: Vec<Expr> = guard.iter().map(|condition| frame.point.locate(condition)).collect();
                 self.holds(&guard, frame).unwrap_or_else(|| builder.constant(true, scalar))

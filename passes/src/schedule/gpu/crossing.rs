@@ -11,7 +11,7 @@ use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Detour, Lanes, Mapping, Point, Sweep, Team, below};
 
 /// The longest row that is worth holding so.
-const MAX_CROSSED_LENGTH: i64 = 512;
+const MAX_CROSSED_LENGTH: i64 = 1024;
 /// The rows that give each access whole cache lines.
 const ENOUGH_ROWS: i64 = 32;
 
