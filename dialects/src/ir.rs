@@ -183,28 +183,25 @@ impl Function {
         definitions
     }
 
-    /// Removes the pure ops of the outermost block whose results nothing uses.
+    /// Removes the pure ops whose results nothing uses.
     pub fn remove_dead_ops(&mut self) {
-        let mut live = vec![false; self.types.len()];
-        self.body.results.iter().for_each(|result| live[result.index()] = true);
-        self.body.ops.reverse();
-        self.body.ops.retain(|op| {
-            let needed = op.kind.has_effects() || op.results.iter().any(|result| live[result.index()]);
-            if needed {
-                let mut mark = |values: &[Value]| values.iter().for_each(|value| live[value.index()] = true);
-                mark(&op.operands);
-                for region in &op.regions {
-                    mark(&region.results);
-                    region.walk(&mut |inner| {
-                        mark(&inner.operands);
-                        inner.regions.iter().for_each(|nested| mark(&nested.results));
-                    });
-                }
-            }
-            needed
-        });
-        self.body.ops.reverse();
+        keep_live_ops(&mut self.body, &mut vec![false; self.types.len()]);
     }
+}
+
+/// Drops the dead ops of `block`, and marks what the others use as `live`.
+fn keep_live_ops(block: &mut Block, live: &mut [bool]) {
+    block.results.iter().for_each(|result| live[result.index()] = true);
+    block.ops.reverse();
+    block.ops.retain_mut(|op| {
+        let needed = op.kind.has_effects() || op.results.iter().any(|result| live[result.index()]);
+        if needed {
+            op.operands.iter().for_each(|operand| live[operand.index()] = true);
+            op.regions.iter_mut().for_each(|region| keep_live_ops(region, live));
+        }
+        needed
+    });
+    block.ops.reverse();
 }
 
 /// One program, and the groups or kernels that it launches.

@@ -171,7 +171,11 @@ impl<'a> Placer<'a> {
         let reused_ops = op.operands.first().and_then(|&operand| {
             let terms = self.recipes[operand.index()]?;
             let is_reused = terms.is_windows || self.numel(operand) >= LARGE_TENSOR.max(REUSE * terms.distinct);
-            is_reused.then(|| terms.ops.total())
+            // A thread that took a whole gathered row would have its loads far from its neighbours'.
+            let last = self.function.ty(operand).as_tensor()?.rank().checked_sub(1);
+            let is_along_rows =
+                matches!(&op.kind, OpKind::Prim(Prim::Reduce { dims, .. }) if dims.last().copied() == last);
+            (is_reused && !(terms.gathers_rows && is_along_rows)).then(|| terms.ops.total())
         });
         let work = own_work(self.function, op, self.demand.spreads[result.index()], reused_ops)?;
         let mut recipe = self.recipe_of_operands(op);
@@ -199,6 +203,7 @@ impl<'a> Placer<'a> {
             let distinct = if is_cat { recipe.distinct + part.distinct } else { recipe.distinct.max(part.distinct) };
             recipe.distinct = distinct.min(self.numel(result));
             recipe.is_windows |= part.is_windows;
+            recipe.gathers_rows |= part.gathers_rows;
             // Operands share work only where they are needed at the same index.
             match op.kind {
                 OpKind::Prim(Prim::Gather { .. }) if position == 0 => {
@@ -225,7 +230,9 @@ impl<'a> Placer<'a> {
         let is_position = |index: &Value| self.recipes[index.index()].is_some_and(|own| own.is_positional());
         match prim {
             Prim::Gather { .. } => {
-                recipe.is_windows |= rank(result) > rank(source) && op.operands[1..].iter().all(is_position)
+                let indices = &op.operands[1..];
+                recipe.is_windows |= rank(result) > rank(source) && indices.iter().all(is_position);
+                recipe.gathers_rows |= indices.last().is_some_and(is_position) && !indices.iter().all(is_position);
             }
             Prim::Reduce { .. } => recipe.is_windows = false,
             // Taps are reduced where they are. This is some other view by positions, as `as_strided` gives.

@@ -58,6 +58,8 @@ pub(super) struct Recipe<'a> {
     pub distinct: f64,
     /// Whether it lays windows out along dimensions of their own, which a reduction has yet to remove.
     pub is_windows: bool,
+    /// Whether it gathers whole rows of a table by indices from memory.
+    pub gathers_rows: bool,
     /// Whether it goes on with a chain of elementwise ops that was cut for its size.
     pub follows_cut: bool,
 }

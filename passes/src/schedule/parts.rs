@@ -3,7 +3,7 @@
 //! With a point for each element, a GPU's thread works out the formulas of all the parts, and keeps one. If the parts are
 //! equally long, as those of a chunked tensor's gradient are, it can write them all instead. The guards fold away, and
 //! what the formulas have in common is done once. A CPU does the same, but may give the short parts of a line a loop each.
-//! Unequal parts that are costly get a kernel each.
+//! Unequal parts that are costly get a kernel each, or on a GPU a loop each if they share sectors.
 //! Sums do likewise where their rows fall into such parts, as those for the bias before a gate do.
 
 use std::collections::BTreeSet;
@@ -16,7 +16,7 @@ use super::facts::Facts;
 use super::gpu::is_clearly_faster;
 use super::job::Job;
 use super::neighbours::{INSTRUCTIONS_A_BYTE, tiled};
-use crate::group::{Copier, Group, fold_constants};
+use crate::group::{Access, Copier, Group, SECTOR_BYTES, fold_constants};
 
 const MAX_PARTS: i64 = 4;
 /// For each multiprocessor. With fewer, the launch takes longer than the formulas.
@@ -27,6 +27,8 @@ const MIN_POINTS_APART: i64 = 1 << 16;
 const MIN_PART_ELEMENTS: i64 = 32;
 /// A CPU's shorter parts would leave their vectors partial, where the whole line may fill them.
 const MIN_LOOP_ELEMENTS: i64 = 16;
+/// In longer lines, few sectors are shared.
+const MAX_SHORT_LINE_BYTES: i64 = 1024;
 /// Sums side by side crowd the registers, and parts apart take more launches. Either must leave at most this share of the work.
 const MAX_WORK: f64 = 0.6;
 
@@ -74,6 +76,36 @@ fn is_costly(job: &Job, facts: &Facts) -> bool {
 /// A job for each of the unequal parts of a `cat`, if working out all their formulas at every element would take longer than
 /// memory does. A CPU's pointwise loops have code for each part already.
 pub(super) fn parts_apart(job: &Job, facts: &Facts) -> Option<Vec<Job>> {
+    let parts = costly_parts(job, facts).filter(|parts| !parts.share_sectors(job, facts))?.jobs;
+    (job.group.is_reduction() || is_clearly_faster(&parts, job, facts)).then_some(parts)
+}
+
+/// The unequal parts of an axis.
+pub(super) struct Parts {
+    pub axis: usize,
+    /// From zero to its extent.
+    pub ends: Vec<i64>,
+    jobs: Vec<Job>,
+}
+
+impl Parts {
+    /// Whether the parts meet within the sectors of short lines, which separate kernels would each fetch to fill in a little.
+    pub fn share_sectors(&self, job: &Job, facts: &Facts) -> bool {
+        let (group, accesses) = (&job.group, job.main_accesses(facts));
+        let Some(step) = Expr::product(&group.axes[self.axis + 1..]).as_const() else { return false };
+        let is_cut = |write: &Access| {
+            let bytes = |end: &i64| end.saturating_mul(step).saturating_mul(write.dtype.size() as i64);
+            write.is_write
+                && write.strides[self.axis] == step
+                && self.ends.iter().all(|end| bytes(end) <= MAX_SHORT_LINE_BYTES)
+                && self.ends.iter().any(|end| bytes(end) % SECTOR_BYTES != 0)
+        };
+        !group.is_reduction() && job.transposed_axis(facts).is_none() && accesses.iter().any(is_cut)
+    }
+}
+
+/// The parts of a large job, if one formula at each point would save most of its work.
+pub(super) fn costly_parts(job: &Job, facts: &Facts) -> Option<Parts> {
     let group = &job.group;
     let points = facts.hint(&Expr::product(&group.axes));
     let work = |job: &Job| instructions(job, facts);
@@ -90,9 +122,8 @@ pub(super) fn parts_apart(job: &Job, facts: &Facts) -> Option<Vec<Job>> {
         let step = steps.min()?;
         let keeps_vectors = ends.iter().all(|end| end.saturating_mul(step) % MIN_PART_ELEMENTS == 0);
         (keeps_vectors || !group.is_reduction()).then_some(())?;
-        let parts = Vec::from_iter(ends.windows(2).map(|ends| part(group, axis, ends[0]..ends[1], facts)));
-        let saves_work = parts.iter().map(work).sum::<f64>() < MAX_WORK * work(job);
-        (saves_work && (group.is_reduction() || is_clearly_faster(&parts, job, facts))).then_some(parts)
+        let jobs = Vec::from_iter(ends.windows(2).map(|ends| part(group, axis, ends[0]..ends[1], facts)));
+        (jobs.iter().map(work).sum::<f64>() < MAX_WORK * work(job)).then_some(Parts { axis, ends, jobs })
     })
 }
 

@@ -51,7 +51,7 @@ fn a_read_across_long_rows_is_copied_first() {
 #[test]
 fn sums_down_the_columns_share_the_copy_of_a_read_across() {
     let module = check(|i| {
-        let x = i.floats(&[70, 600]) * i.floats(&[600, 70]).permute(&[1, 0]);
+        let x = i.floats(&[70, 1100]) * i.floats(&[1100, 70]).permute(&[1, 0]);
         vec![normalize(x, &[1]), x.reduce(Reduction::Sum, &[0])]
     });
     // The copy, the rows, and the sum of their bins.

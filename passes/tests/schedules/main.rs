@@ -197,6 +197,17 @@ fn library_calls_share_equal_copies() {
 }
 
 #[test]
+fn a_lone_row_is_split_if_its_formula_is_long() {
+    let total = |costly: bool| {
+        launches(&check(|i| {
+            let x = i.floats(&[16_000]);
+            vec![if costly { x.sin().tanh().exp() } else { x }.reduce(Reduction::Sum, &[0])]
+        }))
+    };
+    assert_eq!((total(false), total(true)), (1, 2));
+}
+
+#[test]
 fn gathers_fuse_with_their_neighbours() {
     let module = check(|i| {
         let (table, ids) = (i.halves(&[5, 64]), i.of(DType::I64, &[13, 1]));

@@ -252,3 +252,19 @@ fn joined_rows_of_up_to_sixteen_are_written_out() {
     });
     assert_eq!(count(&module, "prims.select"), 0, "{module}");
 }
+
+#[test]
+fn costly_parts_of_short_lines_take_turns_in_one_kernel() {
+    for (lines, extents, inner) in [(1100, [3, 30, 30], 1), (1901, [1, 4, 7], 3)] {
+        let module = check(|i| {
+            let [first, second, third] = extents.map(|extent| i.floats(&[lines, extent, inner]));
+            vec![i.builder.cat(&[first, second.sin().tanh(), third.cos().exp().tanh()], 1)]
+        });
+        assert_eq!(
+            (launches(&module), count(&module, "prims.sin("), count(&module, "prims.cos(")),
+            (1, 1, 1),
+            "{module}"
+        );
+        assert_eq!(count(&module, "kernel.for("), 3, "{module}");
+    }
+}

@@ -33,7 +33,8 @@ use std::cell::RefCell;
 
 use indexmap::IndexMap;
 use primfuse_dialects::{
-    Block, Builder, Combine, DType, Expr, Function, KernelOp, Op, OpKind, Prim, Result, Space, Target, Type, Val,
+    Block, Builder, Combine, DType, Expr, Function, KernelOp, Op, OpKind, Prim, Result, ScalarOp, Space, Target, Type,
+    Val,
 };
 
 use super::facts::Facts;
@@ -349,9 +350,18 @@ impl<'a, 'b> Emitter<'a, 'b> {
             Kind::Constant(value) => builder.constant(*value, scalar),
             Kind::Bits(symbol) => builder.op(Prim::Size { value: symbol.clone() }, &[], scalar),
             Kind::Index(value) => self.index_value(value, frame),
-            Kind::Holds(guard) => {
-                let guard: Vec<Expr> = guard.iter().map(|condition| frame.point.locate(condition)).collect();
-                self.holds(&guard, frame).unwrap_or_else(|| builder.constant(true, scalar))
+            Kind::Holds(guard) => match self.known_truth(id, frame) {
+                Some(truth) => builder.constant(truth, scalar),
+                None => {
+                    let guard: Vec<Expr> = guard.iter().map(|condition| frame.point.locate(condition)).collect();
+                    self.holds(&guard, frame).unwrap_or_else(|| builder.constant(true, scalar))
+                }
+            },
+            // The other side may be a long formula, which then has no user.
+            _ if node.is_map(ScalarOp::Select)
+                && let Some(truth) = self.known_truth(node.operands[0], frame) =>
+            {
+                operands[if truth { 1 } else { 2 }]
             }
             Kind::Read { .. } => return self.read(&[id], std::slice::from_mut(frame)),
             &Kind::Map { op, approx } => {
@@ -368,6 +378,14 @@ impl<'a, 'b> Emitter<'a, 'b> {
                 unreachable!("passes give sums and scans their values")
             }
         });
+    }
+
+    /// The value of a condition on positions, if the frame's point decides it.
+    fn known_truth(&self, node: NodeId, frame: &Frame) -> Option<bool> {
+        let Kind::Holds(guard) = &self.group.nodes[node].kind else { return None };
+        let guard = Vec::from_iter(guard.iter().map(|condition| frame.point.locate(condition)));
+        let fails = guard.iter().any(Expr::is_negative);
+        (fails || guard.iter().all(Expr::is_non_negative)).then_some(!fails)
     }
 
     /// The conditions under which a frame's point exists.

@@ -5,6 +5,7 @@ mod columns;
 pub(super) mod crossing;
 mod cut;
 mod estimate;
+mod lines;
 mod pointwise;
 mod rows;
 mod strips;
@@ -56,7 +57,7 @@ pub(super) fn outgrows_a_block(job: &Job, facts: &Facts) -> bool {
     if Pieces::find(job, facts).is_some() {
         return true;
     }
-    !if job.is_columnwise(facts) { columns::fits_a_block(job, facts) } else { rows::fits_registers(job, facts) }
+    !if job.is_columnwise(facts) { columns::fits_a_block(job, facts) } else { rows::fits_a_block(job, facts) }
 }
 
 /// The jobs that do the work of `job` in chunks, where that pays.
@@ -113,7 +114,7 @@ fn scan_chunk(job: &Job, facts: &Facts, gpu: &GpuTarget, columnwise: bool) -> Op
 
 pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     if !job.group.is_reduction() {
-        pointwise::map(job, facts, gpu)
+        lines::part_by_part(job, facts).unwrap_or_else(|| pointwise::map(job, facts, gpu))
     } else if let Some(product) = tiles::product_of(job, facts) {
         tiles::map(job, &product, facts, gpu)
     } else if job.is_columnwise(facts) {

@@ -42,7 +42,22 @@ const SMALL_BLOCK: i64 = 128;
 /// What the scans of long rows should give each multiprocessor.
 const SCANNING_THREADS: i64 = 1024;
 
-pub(super) fn fits_registers(job: &Job, facts: &Facts) -> bool {
+pub(super) fn fits_a_block(job: &Job, facts: &Facts) -> bool {
+    fits_registers(job, facts) && !is_long_work(job)
+}
+
+/// Whether a lone row takes one multiprocessor longer than a second launch would, as the mean of a costly loss may.
+fn is_long_work(job: &Job) -> bool {
+    const MAX_INSTRUCTIONS: i64 = 1 << 19;
+    let group = &job.group;
+    group.rows() == 1
+        && job.passes().iter().filter(|pass| !pass.roots().is_empty()).count() == 1
+        && group.row_length().as_const().is_some_and(|length| {
+            length > 2 * MAX_HOLDING_THREADS && length.saturating_mul(job.element_cost().1) > MAX_INSTRUCTIONS
+        })
+}
+
+fn fits_registers(job: &Job, facts: &Facts) -> bool {
     facts.at_most(&job.group.row_length(), HELD_ELEMENTS * MAX_HOLDING_THREADS / weight(job))
 }
 
@@ -70,6 +85,9 @@ pub(super) fn shared_memory_team(job: &Job, facts: &Facts, gpu: &GpuTarget) -> O
 
 /// The length of the chunks to cut rows into, if whole rows would leave multiprocessors idle.
 pub(super) fn chunk(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<i64> {
+    if fits_registers(job, facts) {
+        return is_long_work(job).then_some(MAX_HOLDING_THREADS);
+    }
     let short = BLOCK * HELD_ELEMENTS / weight(job);
     let long = 4 * short;
     let enough = BLOCKS_TO_FILL * gpu.multiprocessors as i64;
