@@ -44,6 +44,19 @@ def test_a_modulated_norm_reads_its_gradient_once(device):
     assert binned_sums(modulated, x, scale, shift) == 2
 
 
+@pytest.mark.parametrize(("channels", "side"), [(24, 38), (64, 64), (200, 18)])
+def test_a_norm_over_channels_reads_its_gradient_once_on_a_gpu(device, channels, side):
+    def normed(x, scale, shift):
+        centred = x - x.mean(1, keepdim=True)
+        return centred * (centred.square().mean(1, keepdim=True) + 1e-5).rsqrt() * scale + shift
+
+    batch = 2 * ELEMENTS[device] // (channels * side * side) + 1
+    x = torch.randn(batch, channels, side, side, device=device, requires_grad=True)
+    scale, shift = (torch.randn(channels, 1, 1, device=device, requires_grad=True) for _ in range(2))
+    check(Place(device, device), normed, x, scale, shift)
+    assert binned_sums(normed, x, scale, shift) == (2 if device == "cuda" else 0)
+
+
 def test_reductions_of_what_is_padded(place):
     def padded(x):
         kept = x.relu().bfloat16()

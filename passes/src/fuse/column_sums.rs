@@ -5,6 +5,8 @@
 //!
 //! The sums need not cross all the rows. The gradient of a scale that each sample has for all its tokens keeps the samples
 //! apart, so a bin has a row for each.
+//!
+//! On a GPU the rows may also lie side by side, as the pixels of a norm over channels do. A vector of them adds to one bin.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -17,7 +19,7 @@ use super::merge::{directions, join_groups};
 use super::private::row_major;
 use crate::group::nest::moves_along;
 use crate::group::{Access, Bins, Copier, Group, Hint, Write};
-use crate::schedule::{may_relay, serves_two_directions};
+use crate::schedule::{holds_columns, may_relay, serves_two_directions};
 
 /// A GPU block holds a row and its sums in registers.
 pub(super) const ROW_LENGTHS: std::ops::RangeInclusive<i64> = 64..=8192;
@@ -32,6 +34,8 @@ const RESIDENT_THREADS: [i64; 2] = [768, 512];
 const LIGHT_BYTES: i64 = 8;
 /// The elements of a row that each of those threads holds.
 const THREAD_ELEMENTS: i64 = 16;
+/// The same for each of several rows that lie side by side.
+const SIDE_BY_SIDE_ELEMENTS: i64 = 8;
 /// Enough for the threads of a large CPU to have one each.
 const CPU_BINS: i64 = 32;
 /// With fewer rows for each bin, or fewer bytes for each of its elements, the bins cost more traffic than they save.
@@ -62,15 +66,17 @@ fn nearest(units: &[UnitId], unit: UnitId) -> &[UnitId] {
 }
 
 /// How many rows the machine works on at one time. Each needs a place of its own to add to.
-fn rows_at_once(target: &Target, row_length: i64, is_light: bool) -> i64 {
+fn rows_at_once(target: &Target, row_length: i64, is_light: bool, is_columnwise: bool) -> i64 {
     let Target::Gpu(gpu) = target else { return CPU_BINS };
     let threads = gpu.multiprocessors as i64 * RESIDENT_THREADS[usize::from(!is_light)];
-    (threads * THREAD_ELEMENTS / (row_length as u64).next_power_of_two() as i64).max(1)
+    let elements = if is_columnwise { SIDE_BY_SIDE_ELEMENTS } else { THREAD_ELEMENTS };
+    (threads * elements / (row_length as u64).next_power_of_two() as i64).max(1)
 }
 
 /// Whether the `rows`, of this `length`, can add to bins at little cost.
 fn may_hold(target: &Target, rows: &Group, length: i64, hint: Hint) -> bool {
     match target {
+        Target::Gpu(_) if rows.is_columnwise(hint) => length >= SHORT_ROW_LENGTHS.start && holds_columns(rows, hint),
         Target::Gpu(_) => {
             ROW_LENGTHS.contains(&length) || SHORT_ROW_LENGTHS.contains(&length) && length % VECTOR_ELEMENTS == 0
         }
@@ -119,7 +125,8 @@ fn joined(graph: &Graph, target: &Target, row: UnitId, column: UnitId, columns: 
         None => {
             // Where each point of a row takes several columns, each of those has sums of its own.
             let (sums, moved) = (unfolded.reductions().count(), bytes_of_a_point(&merged, &hint));
-            let at_once = rows_at_once(target, length * parts, sums == 1 && moved <= LIGHT_BYTES * parts);
+            let is_light = sums == 1 && moved <= LIGHT_BYTES * parts;
+            let at_once = rows_at_once(target, length * parts, is_light, rows.is_columnwise(&hint));
             let bins = new_bins(&merged, &column_number, at_once, &hint);
             let (positions, axes) = (merged.positions(), axes_of_bin(&merged, &bins));
             let place =
@@ -135,6 +142,7 @@ fn joined(graph: &Graph, target: &Target, row: UnitId, column: UnitId, columns: 
     for write in merged.writes.iter_mut().filter(|write| write.buffer >= first_buffer) {
         (write.index, write.bins) = (place.clone(), Some(bins.count as usize));
     }
+    (merged.is_columnwise(&hint) == rows.is_columnwise(&hint)).then_some(())?;
     Some(Folded { shape: [bins.count.into(), bins.size(&merged)], rows: merged, rest, dtypes })
 }
 
@@ -167,7 +175,9 @@ fn fold(graph: &mut Graph, targets: &Targets, row: UnitId, column: UnitId) -> Op
         |access: &Access| access.inner_axis().is_some_and(|axis| axis >= rows.parallel) || is_relayed(access);
     let needs_sums = |write: &Write| write.per_row && rows.read_buffers().any(|read| read == graph.whole(write.buffer));
     let parts = Expr::product(&columns.axes).exact_div(&Expr::product(&rows.axes))?.as_const()?;
-    let holds_rows = rows.is_reduction() && rows.main_accesses(&hint).iter().all(runs_along_rows);
+    let is_side_by_side = || matches!(target, Target::Gpu(_)) && rows.is_columnwise(&hint) && !rows.has_scan();
+    let holds_rows =
+        rows.is_reduction() && (rows.main_accesses(&hint).iter().all(runs_along_rows) || is_side_by_side());
     if !holds_rows || parts > MAX_FOLDED_PARTS || columns.writes.iter().any(needs_sums) {
         return None;
     }

@@ -170,12 +170,12 @@ impl<'a> Placer<'a> {
         let result = op.results[0];
         let reused_ops = op.operands.first().and_then(|&operand| {
             let terms = self.recipes[operand.index()]?;
-            let is_reused = terms.is_windows || self.numel(operand) >= LARGE_TENSOR.max(REUSE * terms.distinct);
             // A thread that took a whole gathered row would have its loads far from its neighbours'.
             let last = self.function.ty(operand).as_tensor()?.rank().checked_sub(1);
             let is_along_rows =
                 matches!(&op.kind, OpKind::Prim(Prim::Reduce { dims, .. }) if dims.last().copied() == last);
-            (is_reused && !(terms.gathers_rows && is_along_rows)).then(|| terms.ops.total())
+            let has_few_elements = self.numel(operand) >= LARGE_TENSOR.max(REUSE * terms.distinct);
+            (terms.is_windows || has_few_elements && !(terms.gathers_rows && is_along_rows)).then(|| terms.ops.total())
         });
         let work = own_work(self.function, op, self.demand.spreads[result.index()], reused_ops)?;
         let mut recipe = self.recipe_of_operands(op);

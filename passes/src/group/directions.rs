@@ -20,8 +20,12 @@ impl Group {
             _ => -access.bytes as f64,
         };
         let along_row = |access: &&Access| access.strides[self.parallel..].iter().any(|&stride| stride != 0);
-        self.writes.iter().all(|write| write.bins.is_none())
-            && self.main_accesses(hint).iter().filter(along_row).map(vote).sum::<f64>() > 0.0
+        let votes = Vec::from_iter(self.main_accesses(hint).iter().filter(along_row).map(vote));
+        match self.bins() {
+            None => votes.iter().sum::<f64>() > 0.0,
+            // Neighbouring rows add to one bin.
+            Some(bins) => bins.batch_axes.is_empty() && !votes.is_empty() && votes.iter().all(|&vote| vote > 0.0),
+        }
     }
 
     /// The distinct `buffers` and the bytes of all their accesses at a point, if other threads than the point's own can make

@@ -157,7 +157,9 @@ impl Job {
 
     /// Whether memory runs along a parallel axis of a reduction, so that neighbouring rows should go together.
     pub fn is_columnwise(&self, facts: &Facts) -> bool {
-        self.first_even_axis() < self.group.parallel && self.group.is_columnwise(&|size| facts.hint(size))
+        self.first_even_axis() < self.group.parallel
+            && (facts.is_gpu() || self.bins().is_none())
+            && self.group.is_columnwise(&|size| facts.hint(size))
     }
 
     /// For a columnwise reduction: how many of the last parallel axes lie between one element of a row and the next.

@@ -29,6 +29,8 @@ const MIN_PART_ELEMENTS: i64 = 32;
 const MIN_LOOP_ELEMENTS: i64 = 16;
 /// In longer lines, few sectors are shared.
 const MAX_SHORT_LINE_BYTES: i64 = 1024;
+/// What a GPU's loop over a part spends on finding each element.
+const LOOP_INSTRUCTIONS: f64 = 30.0;
 /// Sums side by side crowd the registers, and parts apart take more launches. Either must leave at most this share of the work.
 const MAX_WORK: f64 = 0.6;
 
@@ -76,7 +78,7 @@ fn is_costly(job: &Job, facts: &Facts) -> bool {
 /// A job for each of the unequal parts of a `cat`, if working out all their formulas at every element would take longer than
 /// memory does. A CPU's pointwise loops have code for each part already.
 pub(super) fn parts_apart(job: &Job, facts: &Facts) -> Option<Vec<Job>> {
-    let parts = costly_parts(job, facts).filter(|parts| !parts.share_sectors(job, facts))?.jobs;
+    let parts = costly_parts(job, facts).filter(|parts| !parts.take_turns(job, facts))?.jobs;
     (job.group.is_reduction() || is_clearly_faster(&parts, job, facts)).then_some(parts)
 }
 
@@ -89,8 +91,9 @@ pub(super) struct Parts {
 }
 
 impl Parts {
-    /// Whether the parts meet within the sectors of short lines, which separate kernels would each fetch to fill in a little.
-    pub fn share_sectors(&self, job: &Job, facts: &Facts) -> bool {
+    /// Whether the parts should be loops of one kernel: they meet within the sectors of short lines, which separate kernels
+    /// would each fetch to fill in a little, and they save more than such loops cost.
+    pub fn take_turns(&self, job: &Job, facts: &Facts) -> bool {
         let (group, accesses) = (&job.group, job.main_accesses(facts));
         let Some(step) = Expr::product(&group.axes[self.axis + 1..]).as_const() else { return false };
         let is_cut = |write: &Access| {
@@ -100,7 +103,9 @@ impl Parts {
                 && self.ends.iter().all(|end| bytes(end) <= MAX_SHORT_LINE_BYTES)
                 && self.ends.iter().any(|end| bytes(end) % SECTOR_BYTES != 0)
         };
-        !group.is_reduction() && job.transposed_axis(facts).is_none() && accesses.iter().any(is_cut)
+        let saved = instructions(job, facts) - self.jobs.iter().map(|part| instructions(part, facts)).sum::<f64>();
+        let pays = saved >= LOOP_INSTRUCTIONS * facts.hint(&group.rows()) as f64;
+        pays && !group.is_reduction() && job.transposed_axis(facts).is_none() && accesses.iter().any(is_cut)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Accesses that run across each other.
 
-use primfuse_dialects::{DType, HostOp, Module, Op, OpKind, Reduction, Val};
+use primfuse_dialects::{DType, Function, HostOp, Module, Op, OpKind, Reduction, Val};
 
 use crate::harness::{allocations, check, launches};
 use crate::{count, neighbourhood, normalize, softmax};
@@ -56,6 +56,19 @@ fn sums_down_the_columns_share_the_copy_of_a_read_across() {
     });
     // The copy, the rows, and the sum of their bins.
     assert_eq!(launches(&module), 3, "{module}");
+}
+
+#[test]
+fn a_norm_over_a_middle_axis_takes_the_sums_of_its_channels_along() {
+    for shape in [[3, 16, 1000], [5, 27, 332], [2, 96, 404], [4, 300, 52]] {
+        let module = check(|i| {
+            let (x, y) = (i.halves(&shape), i.floats(&shape));
+            let scaled = normalize(x, &[1]) * y;
+            vec![scaled, scaled.reduce(Reduction::Sum, &[0, 2]), y.reduce(Reduction::Sum, &[0, 2])]
+        });
+        let is_small = |kernel: &Function| kernel.body.params.len() <= 4 && !kernel.to_string().contains("bf16");
+        assert!(launches(&module) == 2 && module.functions[2..].iter().all(is_small), "{module}");
+    }
 }
 
 #[test]

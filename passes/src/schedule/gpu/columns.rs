@@ -6,7 +6,7 @@ use super::{
     BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, WARP, ceil_div, next_power_of_two, points_together,
     useful_lanes, widest_lanes,
 };
-use crate::group::Access;
+use crate::group::{Access, Group, Hint};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, Team, below};
@@ -36,9 +36,35 @@ pub(super) fn fits_a_block(job: &Job, facts: &Facts) -> bool {
     facts.at_most(&job.group.row_length(), MAX_HELD_LENGTH) || is_tall(job, facts)
 }
 
+/// Whether a block can hold the rows of a columnwise `group` in whole vectors, and their sums across rows too.
+pub(crate) fn holds_columns(group: &Group, hint: Hint) -> bool {
+    let group = group.normalized(hint).coalesced();
+    let (Some(length), Some(inner)) = (group.row_length().as_const(), group.parallel.checked_sub(1)) else {
+        return false;
+    };
+    let (accesses, line) = (accesses_of_elements(&group, hint), hint(&group.axes[inner]));
+    let reads = accesses.iter().filter(|access| !access.is_write).count() as i64;
+    accesses.iter().all(|access| access.strides[inner] == 1 && access.backwards == 0)
+        && line >= WARP
+        && line % MAX_HOLDING_LANES == 0
+        && length * reads <= MAX_REREAD_LENGTH
+}
+
+/// The large accesses that move along the rows.
+fn accesses_of_elements(group: &Group, hint: Hint) -> Vec<Access> {
+    let mut accesses = group.main_accesses(hint);
+    accesses.retain(|access| access.strides[group.parallel..].iter().any(|&stride| stride != 0));
+    accesses
+}
+
+/// How many values a thread holds for each element of a row. With bins, the sums count as one at least.
+fn held_values(job: &Job, facts: &Facts) -> i64 {
+    (job.rereads(facts).len() as i64).max(job.bins().is_some().into())
+}
+
 /// Whether the rows need a tall block to be read only once.
 fn is_tall(job: &Job, facts: &Facts) -> bool {
-    let (group, rereads) = (&job.group, job.rereads(facts).len() as i64);
+    let (group, rereads) = (&job.group, held_values(job, facts));
     rereads > 0
         && !group.has_scan()
         && group.parallel_axes().last().is_some_and(|inner| facts.hint(inner) >= WARP)
@@ -131,7 +157,7 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     let length = facts.hint(&group.row_length());
     let mut size = next_power_of_two(ceil_div(length, LOADS_IN_FLIGHT)).min(BLOCK / width);
     let mut held_steps = LOADS_IN_FLIGHT;
-    let is_one_pass = job.rereads(facts).is_empty();
+    let is_one_pass = held_values(job, facts) == 0;
     let mut block = BLOCK;
     if group.has_scan() {
         // Each row is one thread's work, so few rows get few lanes, and small blocks that spread over the GPU.
@@ -144,7 +170,8 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
         let bytes = rereads.iter().map(|&read| group.nodes[read].dtype.size() as i64).fold(2, i64::max).min(4);
         // Each lane's states are joined down the whole block, so few lanes with more steps do best.
         lanes = lanes.min(MAX_HOLDING_LANES);
-        let (fewest, held) = (HELD_LINE_BYTES / MAX_HOLDING_LANES / bytes, HELD_BYTES / bytes / rereads.len() as i64);
+        let (fewest, held) =
+            (HELD_LINE_BYTES / MAX_HOLDING_LANES / bytes, HELD_BYTES / bytes / held_values(job, facts));
         let threads_for = |lanes: i64| next_power_of_two(ceil_div(bound, (held / lanes).max(1)));
         while lanes > 1 && threads_for(lanes) * fewest > MAX_HOLDING_THREADS {
             lanes /= 2;
@@ -161,12 +188,16 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     let team = Team { size, stride: width, cluster: 1 };
 
     let (vectors, side_by_side) = (group.rows().floor_div(lanes), threads / size);
-    let blocks = vectors.ceil_div(side_by_side);
-    let thread = Counter::Thread.up_to(threads);
-    let vector =
-        Counter::Block.up_to(&blocks) * side_by_side + thread.floor_div(width * size) * width + thread.modulo(width);
+    // With bins, each team has one, and takes every so-manyth vector.
+    let bins = job.bins().map(|bins| bins.count);
+    let blocks = bins.map_or(vectors.clone(), Expr::from).ceil_div(side_by_side);
+    let (thread, first_team) = (Counter::Thread.up_to(threads), Counter::Block.up_to(&blocks) * side_by_side);
+    let number = &first_team + thread.floor_div(width * size) * width + thread.modulo(width);
+    let vector = &number + bins.map_or(Expr::ZERO, |bins| Counter::Row.up_to(vectors.ceil_div(bins)) * bins);
+    let row_trips = bins.map(|bins| (&vectors - &first_team).ceil_div(bins));
+    let mask = [Some(below(&vector, &vectors)), bins.map(|bins| below(&number, &bins.into()))];
     let first = &vector * lanes + Counter::Lane.up_to(lanes);
-    let row = Point::new(first.unflatten(group.parallel_axes()), Lanes::line(lanes), [below(&vector, &vectors)]);
+    let row = Point::new(first.unflatten(group.parallel_axes()), Lanes::line(lanes), mask.into_iter().flatten());
     let (member, end) = (thread.floor_div(width).modulo(size), job.length_of(&row));
     let at = |position, masked: bool| {
         Point::in_row(group, &row, &position, row.lanes, masked.then(|| below(&position, &end)))
@@ -190,5 +221,6 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
             Sweep::repeated(end.modulo(stride).ceil_div(stride_of_rest), rest),
         ]
     };
-    Mapping { team, row, ..Mapping::new(blocks, threads, sweeps) }
+    let bin = if bins.is_some() { number } else { Expr::ZERO };
+    Mapping { team, row, row_trips, bin, ..Mapping::new(blocks, threads, sweeps) }
 }

@@ -16,7 +16,7 @@ use crate::schedule::parts::costly_parts;
 const POINTS: i64 = 16 * BLOCK;
 
 pub(super) fn part_by_part(job: &Job, facts: &Facts) -> Option<Mapping> {
-    let parts = costly_parts(job, facts).filter(|parts| parts.share_sectors(job, facts))?;
+    let parts = costly_parts(job, facts).filter(|parts| parts.take_turns(job, facts))?;
     let (outer, inner) = job.group.axes.split_at(parts.axis);
     let (all_lines, length) = (Expr::product(outer), Expr::product(inner).as_const()?);
     // Each block's span then starts at a whole vector.

@@ -1,7 +1,7 @@
 //! The GPU's schedulers. All aim at one thing: enough 16-byte accesses in flight to saturate memory.
 
 mod boxes;
-mod columns;
+pub(super) mod columns;
 pub(super) mod crossing;
 mod cut;
 mod estimate;

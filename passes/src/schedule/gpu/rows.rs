@@ -323,7 +323,7 @@ fn streaming_team(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Team {
         // Each trip waits for the one before, so only more threads put more loads in flight.
         let filling =
             next_power_of_two(SCANNING_THREADS * gpu.multiprocessors as i64 / facts.total(&job.group.rows()).max(1));
-        if filling < SMALL_BLOCK { WARP } else { filling.min(4 * BLOCK) }
+        if filling <= WARP { WARP } else { filling.clamp(SMALL_BLOCK, 4 * BLOCK) }
     } else if has_few_rows(job, facts, gpu) || !job.rereads(facts).is_empty() {
         // Large blocks also keep few rows in flight, so that a second pass finds its row in the cache.
         4 * BLOCK
