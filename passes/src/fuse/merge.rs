@@ -9,7 +9,7 @@ use super::folding::{MAX_FOLDED_PARTS, join_folded, only_stores};
 use super::graph::{Graph, UnitId, Work};
 use super::join::{Domain, join};
 use crate::group::{Access, BufferId, Group, Hint, Kind, MINOR_ACCESS, Node, Write};
-use crate::schedule::{scans_again, serves_two_directions};
+use crate::schedule::{has_tiles_of_sums, scans_again, serves_two_directions};
 
 /// Larger groups cost more in compile time and registers than they save in traffic.
 pub(super) const MAX_NODES: usize = 640;
@@ -163,14 +163,19 @@ pub(super) fn join_groups(
     }
 
     let attempt = |parts: [&Group; 2]| join_where_they_meet(parts, &written, on_gpu, &hint);
-    attempt([producer, consumer]).or_else(|reason| {
+    let merged = attempt([producer, consumer]).or_else(|reason| {
         let is_needed = consumer.read_buffers().any(|buffer| written.contains(&buffer));
         // Tiles and columns that serve two directions are crowded enough with one part at a point.
         let has_room =
             |merged: &Group| directions(merged, &hint) == 1 || merged.is_reduction() && !merged.is_columnwise(&hint);
         let join = |parts: [&Group; 2]| attempt(parts).ok().filter(has_room);
         is_needed.then(|| join_folded([producer, consumer], &hint, &join)).flatten().ok_or(reason)
-    })
+    })?;
+    let has_tiles = |group: &Group| on_gpu && has_tiles_of_sums(group, &hint);
+    if (has_tiles(producer) || has_tiles(consumer)) && !has_tiles(&merged) {
+        return Err("its sums could no longer share their reads");
+    }
+    Ok(merged)
 }
 
 /// Joins two groups over the first domain that a common buffer proposes and that serves.
@@ -344,8 +349,8 @@ pub(super) fn check_worth(
         return Err("they walk memory in different orders");
     }
     // A pointwise kernel can serve two directions in memory by a tile, and a reduction only if its rows are short.
-    let served =
-        if !merged.is_reduction() || needed == 2 && on_gpu && serves_two_directions(&merged, hint) { 2 } else { 1 };
+    let has_tiles = || serves_two_directions(&merged, hint) || has_tiles_of_sums(&merged, hint);
+    let served = if !merged.is_reduction() || needed == 2 && on_gpu && has_tiles() { 2 } else { 1 };
     let is_reduction_too = |group: &&Group| group.is_reduction() == merged.is_reduction();
     let parts = || [producer, consumer].into_iter().filter(is_reduction_too);
     // A read across a reduction can be copied first, but a write would fill a little of every sector.

@@ -13,7 +13,9 @@
 //! ```
 
 use bumpalo::Bump;
-use primfuse_dialects::{DType, Expr, Function, Op, OpKind, Prim, Target, Targets, TensorType, Value, interrupt};
+use primfuse_dialects::{
+    DType, Expr, Function, Op, OpKind, Prim, Reduction, ScalarOp, Target, Targets, TensorType, Value, interrupt,
+};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -28,6 +30,9 @@ pub(super) const MAX_UNROLLED_REUSE: i64 = 32;
 const MAX_UNROLLED_OPS: f64 = 1024.0;
 /// From this many terms for each element read, they are such terms.
 const REUSE: f64 = 2.0;
+/// The fewest reads of a chain of outer products, and the fewest of its elements for each that is read.
+const OUTER_READS: f64 = 4.0;
+const OUTER_REUSE: f64 = 2.0;
 /// Beyond this, a `cat` is stored instead of choosing among its parts at every element.
 const MAX_INLINE_PARTS: usize = 4;
 /// These bound the size of a group before merging, and the recursion that builds it.
@@ -178,6 +183,7 @@ impl<'a> Placer<'a> {
             (terms.is_windows || has_few_elements && !(terms.gathers_rows && is_along_rows)).then(|| terms.ops.total())
         });
         let work = own_work(self.function, op, self.demand.spreads[result.index()], reused_ops)?;
+        (work <= 1.0 || !self.sums_outer_products(op)).then_some(())?;
         let mut recipe = self.recipe_of_operands(op);
         recipe.follows_cut = op.operands.iter().any(|operand| {
             let at = operand.index();
@@ -192,6 +198,20 @@ impl<'a> Placer<'a> {
         recipe.instructions.add(self.arena, result, if is_index { POSITION_WEIGHT * work } else { work });
         recipe.ops.add(self.arena, result, if is_position { POSITION_WEIGHT } else { 1.0 });
         Some(recipe)
+    }
+
+    /// Whether `value` is a chain of products of tensors far smaller than itself, as a convolution's terms are.
+    /// A tile of their sums shares the reads, in a loop.
+    fn is_outer_products(&self, value: Value, recipe: &Recipe) -> bool {
+        self.definitions[value.index()].is_some_and(|op| matches!(op.kind, OpKind::Scalar { op: ScalarOp::Fma, .. }))
+            && recipe.reads.total() >= OUTER_READS
+            && self.numel(value) >= OUTER_REUSE * recipe.distinct
+    }
+
+    fn sums_outer_products(&self, op: &Op) -> bool {
+        let is_outer =
+            |&terms: &Value| self.recipes[terms.index()].is_some_and(|own| self.is_outer_products(terms, &own));
+        matches!(op.kind, OpKind::Prim(Prim::Reduce { kind: Reduction::Sum, .. })) && op.operands.iter().any(is_outer)
     }
 
     fn recipe_of_operands(&self, op: &Op) -> Recipe<'a> {
@@ -266,7 +286,11 @@ impl<'a> Placer<'a> {
     fn is_too_large(&self, value: Value, recipe: &Recipe) -> bool {
         let size = (recipe.ops.total() / MAX_INLINE_OPS as f64).max(recipe.reads.total() / MAX_INLINE_READS as f64);
         let room = if self.demand.narrowed[value.index()] { NARROWED_FACTOR } else { 1.0 };
-        size > if recipe.is_windows || self.is_a_stage(value) { WINDOWS_FACTOR } else { room }
+        size > if recipe.is_windows || self.is_a_stage(value) || self.is_outer_products(value, recipe) {
+            WINDOWS_FACTOR
+        } else {
+            room
+        }
     }
 
     fn placement(&self, op: &Op, recipe: &Recipe, is_used_once: bool) -> Placement {

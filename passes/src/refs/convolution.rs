@@ -1,4 +1,4 @@
-//! Convolutions. Depthwise ones are generated. Of the others the library keeps the sums of products, and on a GPU the bias
+//! Convolutions. Depthwise ones are generated, and on a GPU those of [few channels](FewChannels). Of the others the library keeps the sums of products, and on a GPU the bias
 //! and its gradient are generated.
 //!
 //! There eager rounds the convolution and then adds the bias in a pass of its own, which can join the next kernel. The
@@ -8,6 +8,7 @@
 use primfuse_dialects::{Attr, Call, Type};
 
 use super::depthwise::Depthwise;
+use super::few_channels::FewChannels;
 use super::patch_products::PatchProduct;
 use super::patches;
 use super::prelude::*;
@@ -57,6 +58,9 @@ fn convolution<'b>(x: Tensor<'b>, weight: Tensor<'b>, bias: Option<Val<'b>>, win
     if let Some(depthwise) = Depthwise::new(x, weight, window).filter(|own| bias.is_none_or(|bias| own.takes(bias))) {
         return Ok(Output::Fresh(depthwise.forward(bias)));
     }
+    if let Some(few) = FewChannels::new(x, weight, window) {
+        return with_bias(few.forward(), bias);
+    }
     if x.context.standalone {
         return patches::convolve(x, weight, bias, window).map(Output::Fresh);
     }
@@ -72,17 +76,21 @@ fn convolution<'b>(x: Tensor<'b>, weight: Tensor<'b>, bias: Option<Val<'b>>, win
     if window.is_depthwise(x) {
         return Err(left_to_library());
     }
-    let ty = declared_result(x.context, 0).ok_or_else(left_to_library)?;
-    let fits = ty.rank() == x.rank()
-        && (bias.dtype(), bias.device(), bias.rank()) == (ty.dtype, ty.device, 1)
-        && x.builder().equal(&bias.extent(0), &ty.shape[1]);
+    let ty = declared_result(x.context, 0).filter(|ty| ty.rank() == x.rank()).ok_or_else(left_to_library)?;
+    let args = [Attr::Operand(0), Attr::Operand(1), Attr::None].into_iter().chain(window.arguments());
+    let call = Call::new("aten.convolution.default", args.collect(), Vec::new());
+    with_bias(x.builder().op(call, &[x.in_memory(), weight.in_memory()], ty), Some(bias))
+}
+
+/// The rounded `sums`, with the bias added as eager does on a GPU.
+fn with_bias<'b>(sums: Val<'b>, bias: Option<Val<'b>>) -> Result<Output<'b>> {
+    let Some(bias) = bias else { return Ok(Output::Fresh(sums)) };
+    let fits = (bias.dtype(), bias.device(), bias.rank()) == (sums.dtype(), sums.device(), 1)
+        && sums.builder.equal(&bias.extent(0), &sums.extent(1));
     if !fits {
         return Err(Error::unsupported("eager refuses this bias"));
     }
-    let args = [Attr::Operand(0), Attr::Operand(1), Attr::None].into_iter().chain(window.arguments());
-    let call = Call::new("aten.convolution.default", args.collect(), Vec::new());
-    let sums = x.builder().op(call, &[x.in_memory(), weight.in_memory()], ty.clone());
-    Ok(Output::Fresh((widened(sums) + widened(bias).broadcast(&ty.shape, &[1])).to(ty.dtype)))
+    Ok(Output::Fresh((widened(sums) + widened(bias).broadcast(&sums.shape(), &[1])).to(sums.dtype())))
 }
 
 fn convolution_backward<'b>(

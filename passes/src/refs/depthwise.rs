@@ -6,24 +6,13 @@
 use super::convolution::Window;
 use super::movement::pad_along;
 use super::prelude::*;
-use super::windows::{Sliding, Windows, framed};
+use super::slides::Slide;
+use super::windows::framed;
 
 /// Up to a window of 7 by 7. Beyond, arithmetic takes far longer than memory, and the library's tiles win.
 const MAX_TAPS: i64 = 49;
 /// Each sum of the weights' gradient takes a register in every lane.
 const MAX_SUMS: i64 = 9;
-/// Each phase of a stride has code of its own in the input's gradient.
-const MAX_STRIDE: i64 = 4;
-
-/// How the weights move along one spatial dimension.
-struct Slide {
-    inputs: Expr,
-    outputs: Expr,
-    taps: i64,
-    stride: i64,
-    padding: i64,
-    dilation: i64,
-}
 
 pub(super) struct Depthwise<'b> {
     x: Val<'b>,
@@ -42,22 +31,7 @@ impl<'b> Depthwise<'b> {
             && builder.equal(&theirs.shape[0], &own.shape[1])
             && builder.equal(&theirs.shape[1], &Expr::ONE);
         fits.then_some(())?;
-        let slide = |dim: usize| {
-            let setting = |list: &[Expr]| match list {
-                [only] => Some(builder.pin(only)),
-                _ => list.get(dim - 2).filter(|_| list.len() + 2 == own.rank()).map(|size| builder.pin(size)),
-            };
-            let (stride, padding, dilation) =
-                (setting(&window.stride)?, setting(&window.padding)?, setting(&window.dilation)?);
-            let (inputs, taps) = (own.shape[dim].clone(), builder.pin(&theirs.shape[dim]));
-            let is_usual =
-                (1..=MAX_STRIDE).contains(&stride) && (1..=MAX_TAPS).contains(&taps) && padding >= 0 && dilation > 0;
-            is_usual.then_some(())?;
-            let room = &inputs + padding + padding - Expr::from(taps - 1) * dilation - 1;
-            let has_outputs = builder.at_most(&Expr::ZERO, &room) && builder.at_most(&Expr::ONE, &inputs);
-            has_outputs.then(|| Slide { inputs, outputs: room.floor_div(stride) + 1, taps, stride, padding, dilation })
-        };
-        let slides: Vec<Slide> = (2..own.rank()).map(slide).collect::<Option<_>>()?;
+        let slides = Slide::all(x, weight, window)?;
         let weight = weight
             .read()
             .reshape(&[own.shape[1].clone(), slides.iter().map(|slide| slide.taps).product::<i64>().into()]);
@@ -87,10 +61,7 @@ impl<'b> Depthwise<'b> {
             .zip(&self.slides)
             .skip(first)
             .fold(x, |x, (dim, slide)| pad_along(x, dim, &slide.padding.into(), &slide.padding.into(), Scalar::Int(0)));
-        (2..).zip(&self.slides).skip(first).fold(vec![padded], |views, (dim, slide)| {
-            let tap = |view: Val<'b>, tap: i64| view.slice(dim, tap * slide.dilation, &slide.outputs, slide.stride);
-            views.into_iter().flat_map(|view| (0..slide.taps).map(move |at| tap(view, at))).collect()
-        })
+        (2..).zip(&self.slides).skip(first).fold(vec![padded], |views, (dim, slide)| slide.taps_of_each(views, dim))
     }
 
     /// `start` plus each of `terms` times the weight of its tap.
@@ -157,22 +128,5 @@ impl<'b> Depthwise<'b> {
         let shape: Vec<Expr> =
             [self.x.extent(1), Expr::ONE].into_iter().chain(counts.into_iter().map(Expr::from)).collect();
         grad.builder.cat(&sums, outer + 1).reshape(&shape)
-    }
-}
-
-impl Slide {
-    fn windows(&self) -> Windows {
-        let sliding = Some(Sliding { stride: self.stride.into(), padding: self.padding, dilation: self.dilation });
-        Windows { inputs: self.inputs.clone(), outputs: self.outputs.clone(), taps: self.taps.into(), sliding }
-    }
-
-    /// The inputs of one phase, which are a stride apart.
-    fn phase_length(&self) -> Expr {
-        self.inputs.ceil_div(self.stride)
-    }
-
-    /// No output that an input of a phase meets is further from that input's own number.
-    fn margin(&self) -> i64 {
-        (self.padding + self.stride + self.taps * self.dilation) / self.stride
     }
 }

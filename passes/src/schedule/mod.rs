@@ -38,6 +38,7 @@ mod visibility;
 
 pub(crate) use gpu::columns::holds_columns;
 pub(crate) use gpu::crossing::serves_two_directions;
+pub(crate) use gpu::outer::has_tiles_of_sums;
 pub(crate) use gpu::tiles::{MAX_STAGED_ELEMENTS, MAX_STAGED_ROWS, TILE_ROWS, blocks_a_matrix, staged_rows};
 pub(crate) use job::scans_again;
 pub use overlap::overlap;

@@ -281,6 +281,11 @@ impl Tile {
 
 /// The group with each point doing the work of a tile with these `sides`.
 pub(super) fn tiled(group: &Group, sides: &[i64], facts: &Facts) -> Group {
+    tiled_with(group, sides, !group.is_reduction(), facts)
+}
+
+/// The same. If tiles `may_overlap`, a point gives the same results at any place in one.
+pub(super) fn tiled_with(group: &Group, sides: &[i64], may_overlap: bool, facts: &Facts) -> Group {
     let counts: Vec<Expr> = group.axes.iter().zip(sides).map(|(extent, &side)| extent.ceil_div(side)).collect();
     let kept: Vec<Expr> = counts.iter().filter(|count| **count != 1).cloned().collect();
     let mut tiled = Group::new(&kept, group.reduced_axes());
@@ -292,12 +297,12 @@ pub(super) fn tiled(group: &Group, sides: &[i64], facts: &Facts) -> Group {
     let point = |place: i64| {
         let position = |(axis, offset): (usize, Expr)| {
             let (first, extent, side) = (&tile[axis] * sides[axis], &group.axes[axis], sides[axis]);
-            match group.is_reduction() {
+            match may_overlap {
                 _ if facts.always_divides(side, extent) => first + offset,
                 // The order of a sum may depend on its row's place in the tile, so no two tiles share a row.
-                true => (first + offset).minimum(extent - 1),
+                false => (first + offset).minimum(extent - 1),
                 // The last tile moves back to end with the axis, and writes some equal values again.
-                false => first.minimum(extent - side) + offset,
+                true => first.minimum(extent - side) + offset,
             }
         };
         let row = Expr::from(place).unflatten(&shape).into_iter().enumerate().map(position);

@@ -106,6 +106,9 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
 
 /// The jobs that do the work of `job`, each as one kernel, in the order in which they run.
 fn split(job: Job, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {
+    if let Some(tiles) = gpu::with_tiles_of_sums(&job, facts) {
+        return vec![tiles];
+    }
     let job = with_rows_written_out(&job, facts).unwrap_or(job);
     let job = with_phases_together(&job, facts).unwrap_or(job);
     let relays = relays(&job, facts);

@@ -107,3 +107,24 @@ fn a_window_that_is_written_across_has_its_table() {
     let module = check(|i| vec![depthwise(i, [256, 12, 12, 32], 5).permute(&[0, 3, 1, 2])]);
     assert_eq!(launches(&module), 3, "{module}");
 }
+
+#[test]
+fn short_sums_of_outer_products_take_tiles() {
+    for (channels, outputs, height, is_last) in [(3, 12, 25, false), (2, 16, 19, true)] {
+        let module = check(|i| {
+            let (x, weights) = (i.floats(&[2, channels, height, 35]), i.floats(&[3, 3, channels, outputs]));
+            let (rows, columns) = (x.extent(2) - 2, x.extent(3) - 2);
+            let shape = [x.extent(0), weights.extent(3), rows.clone(), columns.clone(), x.extent(1)];
+            let product = |sum, tap: i64| {
+                let image = x.slice(2, tap / 3, &rows, 1).slice(3, tap % 3, &columns, 1).permute(&[0, 2, 3, 1]);
+                let weight = weights.slice(0, tap / 3, 1, 1).slice(1, tap % 3, 1, 1).reshape(&weights.shape()[2..]);
+                image.broadcast(&shape, &[0, 2, 3, 4]).fma(weight.permute(&[1, 0]).broadcast(&shape, &[1, 4]), sum)
+            };
+            let start = x.slice(1, 0, 1, 1).constant(-0.0).slice(2, 0, &rows, 1).slice(3, 0, &columns, 1);
+            let sums = (0..9).fold(start.broadcast(&shape, &[0, 1, 2, 3]), product).reduce(Reduction::Sum, &[4]).tanh();
+            vec![if is_last { sums.permute(&[0, 2, 3, 1]) } else { sums }]
+        });
+        let (loads, products) = (count(&module, "kernel.load("), count(&module, "prims.fma("));
+        assert!(launches(&module) == 1 && products >= 36 && loads <= products, "{module}");
+    }
+}

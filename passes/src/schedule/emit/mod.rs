@@ -14,6 +14,7 @@
 //! from shared memory where the mapping says so.
 
 mod bins;
+mod chains;
 mod detours;
 mod index;
 mod loops;
@@ -310,6 +311,9 @@ impl<'a, 'b> Emitter<'a, 'b> {
                 self.attribute_to(*id);
                 self.scan(*id, *combine, frames, carry);
             }
+        }
+        if self.continue_chains(pass, frames, &mut progress.accumulators) {
+            return;
         }
         self.evaluate(frames, &pass.roots());
         for (accumulator, state) in pass.accumulators.iter().zip(&mut progress.accumulators) {

@@ -6,6 +6,7 @@ pub(super) mod crossing;
 mod cut;
 mod estimate;
 mod lines;
+pub(super) mod outer;
 mod pointwise;
 mod rows;
 mod strips;
@@ -15,6 +16,7 @@ mod windows;
 
 use primfuse_dialects::{GpuTarget, Target};
 
+pub(super) use self::outer::with_tiles_of_sums;
 pub(super) use self::windows::faster_tile;
 use super::facts::Facts;
 use super::footprint::{MAX_ACCESS_BYTES, loaded_registers, vectorized_share};
@@ -50,6 +52,7 @@ pub(super) fn outgrows_a_block(job: &Job, facts: &Facts) -> bool {
     if !job.group.is_reduction()
         || job.bins().is_some()
         || job.group.has_scan()
+        || outer::Axes::find(job, facts).is_some()
         || tiles::product_of(job, facts).is_some()
     {
         return false;
@@ -117,6 +120,8 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
         lines::part_by_part(job, facts).unwrap_or_else(|| pointwise::map(job, facts, gpu))
     } else if let Some(product) = tiles::product_of(job, facts) {
         tiles::map(job, &product, facts, gpu)
+    } else if let Some(axes) = outer::Axes::find(job, facts) {
+        outer::map(job, &axes, facts)
     } else if job.is_columnwise(facts) {
         columns::map(job, facts, gpu)
     } else {
