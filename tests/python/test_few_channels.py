@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from harness import PLACES, channels_last, check
 
+SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "0..16").split("..")))
 CONVOLUTIONS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 WINDOWS = {"stride": (1, 1, 1, 2, 3), "padding": (0, 0, 1, 3), "dilation": (1, 1, 1, 2)}
 LIBRARY = ["aten.convolution"]
@@ -79,7 +80,7 @@ def random_layer(seed, outputs):
 
 
 @on_gpus
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PRIMFUSE_FIRST_LAYERS", "16"))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_layers(place, seed):
     layer, args = random_layer(seed, 1 << 23 if place.device == "cuda" else 1 << 16)
     # A sum of negative zeros may have either sign.

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 
 from harness import PLACES, check
 
+SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "0..24").split("..")))
+
 
 def in_windows(x, side):
     return x.unflatten(2, (-1, side)).unflatten(1, (-1, side)).transpose(2, 3).flatten(0, 2)
@@ -94,7 +96,7 @@ def random_program(seed):
     return fn, [torch.randn(shape, requires_grad=trains) for shape in [(2, pick(4, 6), pick(6, 10), width), (width,)]]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PRIMFUSE_MOVED_ROWS", "24"))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_moves(place, seed):
     fn, args = random_program(seed)
     check(place, fn, *args, compiled=place.compile(fn, dynamic=seed % 4 == 3))
