@@ -199,6 +199,13 @@ impl Group {
         self.nodes.iter().any(|node| matches!(node.kind, Kind::Scan(_)))
     }
 
+    /// Whether `node` is a product that is written `fma(a, b, -0.0)`. It belongs to the same op as its sum, and need not
+    /// be rounded before it joins that.
+    pub fn is_unrounded_product(&self, node: NodeId) -> bool {
+        let node = &self.nodes[node];
+        node.is_map(ScalarOp::Fma) && self.nodes[node.operands[2]].kind == Kind::Constant(Scalar::Float(-0.0))
+    }
+
     pub fn reductions(&self) -> impl Iterator<Item = NodeId> {
         (0..self.nodes.len()).filter(|&id| matches!(self.nodes[id].kind, Kind::Reduce { .. }))
     }

@@ -1,5 +1,5 @@
-//! Convolutions. Depthwise ones are generated, and on a GPU those of [few channels](FewChannels). Of the others the library keeps the sums of products, and on a GPU the bias
-//! and its gradient are generated.
+//! Convolutions. Depthwise ones are generated, and on a GPU those of [few channels](FewChannels). Of the others the library
+//! keeps the sums of products, and on a GPU the bias and its gradient are generated.
 //!
 //! There eager rounds the convolution and then adds the bias in a pass of its own, which can join the next kernel. The
 //! CPU's library adds it to sums that it still holds, at no cost and with one rounding, so those calls stay whole,

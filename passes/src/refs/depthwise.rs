@@ -114,9 +114,7 @@ impl<'b> Depthwise<'b> {
         let counts: Vec<i64> = self.slides.iter().map(|slide| slide.taps).collect();
         // The taps of the outer dimensions of a large window are rows of the reduction, and only the others are sums.
         let outer = if counts.iter().product::<i64>() > MAX_SUMS { counts.len() - 1 } else { 0 };
-        let windows = (2..)
-            .zip(&self.slides[..outer])
-            .fold(self.x, |x, (dim, slide)| slide.windows().taps_of(x, dim, Scalar::Int(0)));
+        let windows = Slide::all_windows(&self.slides[..outer], self.x);
         let (own, summed) = (Vec::from_iter(0..grad.rank()), Vec::from_iter((0..grad.rank()).filter(|&dim| dim != 1)));
         let of_tap = |tap: Val<'b>| {
             // In this form, a scheduler may add to the product without rounding it.

@@ -3,8 +3,8 @@
 //! Each element gathers the few taps that meet it, so nothing scatters and the sums fuse with what follows.
 
 use super::indexing::coordinates;
-use super::patches::Slide;
 use super::prelude::*;
+use super::slides::Slide;
 use super::windows::framed;
 
 pub(super) fn register(table: &mut Table) {
@@ -24,7 +24,7 @@ fn fold<'b>(x: Val<'b>, sides: Vec<Expr>, settings: [Vec<Expr>; 4]) -> Result<Va
         ensure!(taps.min(dilation).min(stride) > 0 && padding >= 0, "its window is empty, or moves backwards");
         let outputs = (&sides[dim] + padding + padding - Expr::from(taps - 1) * dilation - 1).floor_div(stride) + 1;
         ensure!(builder.at_most(&Expr::ONE, &outputs), "the image is smaller than the window");
-        Ok(Slide { taps, stride, padding, dilation, outputs })
+        Ok(Slide { inputs: sides[dim].clone(), taps, stride, padding, dilation, outputs })
     };
     let ([down, across], first) = ([slide(0)?, slide(1)?], x.rank() - 2);
     let taps = Expr::from(down.taps) * across.taps;
@@ -44,7 +44,7 @@ fn unfold_backward<'b>(grad: Val<'b>, shape: Vec<Expr>, dim: i64, size: Expr, st
         return Err(Error::unsupported("it has no windows"));
     }
     ensure!(stride > 0 && grad.rank() == shape.len() + 1, "the gradient must have a window at each step");
-    let slide = Slide { taps, stride, padding: 0, dilation: 1, outputs: grad.extent(dim) };
+    let slide = Slide { inputs: shape[dim].clone(), taps, stride, padding: 0, dilation: 1, outputs: grad.extent(dim) };
     Ok(sum_taps_that_meet(summable(grad), [dim, shape.len()], &slide, &shape[dim]).to(grad.dtype()))
 }
 

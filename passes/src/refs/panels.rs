@@ -5,8 +5,8 @@
 //! batch, and so narrow that fusion generates the product and joins the ops after it.
 
 use super::movement::pad_along;
-use super::patches::Slide;
 use super::prelude::*;
+use super::slides::Slide;
 use crate::PANEL;
 
 /// The sums of a convolution with one group, whose output channels are a multiple of a panel.

@@ -6,9 +6,9 @@
 
 use super::convolution::Window;
 use super::overlaps::sum_taps_that_meet;
-use super::patches::Slide;
 use super::prelude::*;
 use super::single_taps::{as_result, dense, may_be_products, multiply, pixels, with_bias};
+use super::slides::Slide;
 use super::standalone::row_major;
 use super::view;
 use crate::plan::{MIN_CPU_SIDE, Served};
@@ -108,7 +108,7 @@ impl<'b> PatchProduct<'b> {
     }
 
     fn patches(&self) -> Result<Tensor<'b>> {
-        let (rank, windows) = (self.images.rank(), Slide::windows(&self.slides, self.images.read()));
+        let (rank, windows) = (self.images.rank(), Slide::all_windows(&self.slides, self.images.read()));
         let [pixels, terms] = [self.pixel_shape(), self.term_shape()].map(|shape| Expr::product(&shape));
         let (of_pixels, of_taps) = ([0].into_iter().chain(2..rank), rank..windows.rank());
         // In its own shape first, so that the kernel that writes it has an axis for each.

@@ -9,18 +9,9 @@ use super::convolution::Window;
 use super::overlaps::sum_taps_that_meet;
 use super::panels;
 use super::prelude::*;
+use super::slides::Slide;
 use super::standalone::{multiply, row_major};
-use super::windows::{Sliding, Windows};
 use crate::PANEL;
-
-/// How the weights move along one spatial dimension.
-pub(super) struct Slide {
-    pub taps: i64,
-    pub stride: i64,
-    pub padding: i64,
-    pub dilation: i64,
-    pub outputs: Expr,
-}
 
 pub(super) fn convolve<'b>(
     x: Tensor<'b>,
@@ -58,42 +49,10 @@ pub(super) fn convolve<'b>(
     Ok((sums + widened(bias).broadcast(&sums.shape(), &[1])).to(dtype))
 }
 
-impl Slide {
-    pub fn new(x: Tensor, weight: Tensor, window: &Window, dim: usize) -> Result<Self> {
-        let (builder, inputs) = (x.builder(), &x.shape()[dim]);
-        let setting = |list: &[Expr]| {
-            let own = if list.len() == 1 { list.first() } else { list.get(dim - 2) };
-            own.map(|size| builder.pin(size)).ok_or_else(|| Error::invalid("a setting lacks a dimension"))
-        };
-        let (stride, padding, dilation) =
-            (setting(&window.stride)?, setting(&window.padding)?, setting(&window.dilation)?);
-        let taps = builder.pin(&weight.shape()[dim]);
-        ensure!(stride.min(dilation).min(taps) > 0 && padding >= 0, "its window is empty, or moves backwards");
-        let reach = Expr::from(taps - 1) * dilation + 1;
-        let outputs = match window.transposed {
-            true => (inputs - 1) * stride + reach - padding - padding + setting(&window.output_padding)?,
-            false => (inputs + padding + padding - reach).floor_div(stride) + 1,
-        };
-        ensure!(builder.at_most(&Expr::ONE, &outputs), "the input is smaller than the window");
-        Ok(Self { taps, stride, padding, dilation, outputs })
-    }
-
-    /// The images `x` with a window for each output, whose taps lie along new last dimensions.
-    pub fn windows<'b>(slides: &[Self], x: Val<'b>) -> Val<'b> {
-        (2..).zip(slides).fold(x, |x, (dim, slide)| {
-            let sliding =
-                Some(Sliding { stride: slide.stride.into(), padding: slide.padding, dilation: slide.dilation });
-            let windows =
-                Windows { inputs: x.extent(dim), outputs: slide.outputs.clone(), taps: slide.taps.into(), sliding };
-            windows.taps_of(x, dim, Scalar::Int(0))
-        })
-    }
-}
-
 /// `matrices` has, for each group, a row for each output channel.
 fn gather<'b>(x: Tensor<'b>, matrices: Tensor<'b>, slides: &[Slide]) -> Result<Val<'b>> {
     let (rank, images) = (x.rank(), x.shape()[0].clone());
-    let windows = Slide::windows(slides, x.read());
+    let windows = Slide::all_windows(slides, x.read());
     let order: Vec<usize> = [1].into_iter().chain(rank..windows.rank()).chain([0]).chain(2..rank).collect();
     let columns: Vec<Expr> = [images].into_iter().chain(slides.iter().map(|slide| slide.outputs.clone())).collect();
     let [groups, rows, depth] = [0, 1, 2].map(|dim| matrices.shape()[dim].clone());

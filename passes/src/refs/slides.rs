@@ -1,4 +1,4 @@
-//! How the weights of a generated convolution move over its input.
+//! How the weights of a convolution move over its input.
 
 use super::convolution::Window;
 use super::prelude::*;
@@ -20,25 +20,38 @@ pub(super) struct Slide {
 }
 
 impl Slide {
-    /// `None` if eager refuses the window, or if it is too wide or too sparse.
-    pub fn all(x: Tensor, weight: Tensor, window: &Window) -> Option<Vec<Self>> {
-        let (builder, own, theirs) = (x.builder(), x.ty(), weight.ty());
-        let slide = |dim: usize| {
-            let setting = |list: &[Expr]| match list {
-                [only] => Some(builder.pin(only)),
-                _ => list.get(dim - 2).filter(|_| list.len() + 2 == own.rank()).map(|size| builder.pin(size)),
-            };
-            let (stride, padding, dilation) =
-                (setting(&window.stride)?, setting(&window.padding)?, setting(&window.dilation)?);
-            let (inputs, taps) = (own.shape[dim].clone(), builder.pin(&theirs.shape[dim]));
-            let is_usual =
-                (1..=MAX_STRIDE).contains(&stride) && (1..=MAX_TAPS).contains(&taps) && padding >= 0 && dilation > 0;
-            is_usual.then_some(())?;
-            let room = &inputs + padding + padding - Expr::from(taps - 1) * dilation - 1;
-            let has_outputs = builder.at_most(&Expr::ZERO, &room) && builder.at_most(&Expr::ONE, &inputs);
-            has_outputs.then(|| Self { inputs, outputs: room.floor_div(stride) + 1, taps, stride, padding, dilation })
+    pub fn new(x: Tensor, weight: Tensor, window: &Window, dim: usize) -> Result<Self> {
+        let (builder, inputs) = (x.builder(), &x.shape()[dim]);
+        let setting = |list: &[Expr]| {
+            let own = if list.len() == 1 { list.first() } else { list.get(dim - 2) };
+            own.map(|size| builder.pin(size)).ok_or_else(|| Error::invalid("a setting lacks a dimension"))
         };
-        (2..own.rank()).map(slide).collect()
+        let (stride, padding, dilation) =
+            (setting(&window.stride)?, setting(&window.padding)?, setting(&window.dilation)?);
+        let taps = builder.pin(&weight.shape()[dim]);
+        ensure!(stride.min(dilation).min(taps) > 0 && padding >= 0, "its window is empty, or moves backwards");
+        let reach = Expr::from(taps - 1) * dilation + 1;
+        let outputs = match window.transposed {
+            true => (inputs - 1) * stride + reach - padding - padding + setting(&window.output_padding)?,
+            false => (inputs + padding + padding - reach).floor_div(stride) + 1,
+        };
+        ensure!(builder.at_most(&Expr::ONE, &outputs), "the input is smaller than the window");
+        Ok(Self { inputs: inputs.clone(), taps, stride, padding, dilation, outputs })
+    }
+
+    /// Those of a convolution whose taps are to be written out. `None` if eager refuses it, or if it is too wide or sparse.
+    pub fn all(x: Tensor, weight: Tensor, window: &Window) -> Option<Vec<Self>> {
+        let lists = [&window.stride, &window.padding, &window.dilation];
+        lists.iter().all(|list| list.len() == 1 || list.len() + 2 == x.rank()).then_some(())?;
+        let is_usual = |slide: &Self| {
+            slide.stride <= MAX_STRIDE && slide.taps <= MAX_TAPS && x.builder().at_most(&Expr::ONE, &slide.inputs)
+        };
+        (2..x.rank()).map(|dim| Self::new(x, weight, window, dim).ok().filter(is_usual)).collect()
+    }
+
+    /// The images `x` with a window for each output, whose taps lie along new last dimensions.
+    pub fn all_windows<'b>(slides: &[Self], x: Val<'b>) -> Val<'b> {
+        (2..).zip(slides).fold(x, |x, (dim, slide)| slide.windows().taps_of(x, dim, Scalar::Int(0)))
     }
 
     /// For each of the padded `views` and each tap along `dim`, the element that the tap meets at every output.

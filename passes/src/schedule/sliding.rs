@@ -3,7 +3,7 @@
 //! For `s[k] = sum(g[h] * x[h + k])` with three `k`, a point of four `h` reads `g` four times and `x` six times for twelve
 //! terms. Each term by itself would take two reads.
 
-use primfuse_dialects::{DType, Expr, Scalar, ScalarOp};
+use primfuse_dialects::{DType, Expr, ScalarOp};
 
 use super::facts::Facts;
 use super::job::Job;
@@ -99,13 +99,10 @@ fn in_terms(group: &Group, axis: usize, terms: i64) -> Group {
     tiled.pruned()
 }
 
-/// `term + total`. A product that is written `fma(a, b, -0.0)` belongs to the same op as its sum, and need not be rounded.
+/// `term + total`.
 fn add(group: &mut Group, term: NodeId, total: NodeId) -> NodeId {
-    let is_neutral = |id: NodeId| matches!(group.nodes[id].kind, Kind::Constant(value) if value == Scalar::Float(-0.0));
     match group.nodes[term].operands[..] {
-        [left, right, addend] if group.nodes[term].is_map(ScalarOp::Fma) && is_neutral(addend) => {
-            group.map(ScalarOp::Fma, &[left, right, total])
-        }
+        [left, right, _] if group.is_unrounded_product(term) => group.map(ScalarOp::Fma, &[left, right, total]),
         _ => group.map(ScalarOp::Add, &[term, total]),
     }
 }

@@ -1,11 +1,11 @@
 //! Terms that are chains of multiply-adds from `-0.0`. They go on from their running sum instead, which saves an addition
 //! and a register. The long sums of a team keep their chains apart, which rounds less.
 
-use primfuse_dialects::{Reduction, Scalar, ScalarOp};
+use primfuse_dialects::{Reduction, ScalarOp};
 
 use super::reducers::State;
 use super::{Emitter, Frame};
-use crate::group::{Kind, NodeId, Reducer};
+use crate::group::{NodeId, Reducer};
 use crate::schedule::job::Pass;
 
 impl<'b> Emitter<'_, 'b> {
@@ -42,11 +42,10 @@ impl<'b> Emitter<'_, 'b> {
         inputs.flatten().for_each(|input| users[input] += 1);
         let start = |mut link: NodeId| loop {
             (nodes[link].is_map(ScalarOp::Fma) && users[link] == 1 && self.timings[link].varies).then_some(())?;
-            let addend = nodes[link].operands[2];
-            if matches!(nodes[addend].kind, Kind::Constant(value) if value == Scalar::Float(-0.0)) {
+            if self.group.is_unrounded_product(link) {
                 return Some(link);
             }
-            link = addend;
+            link = nodes[link].operands[2];
         };
         let is_sum = |reducer| reducer == Reducer::Plain(Reduction::Sum);
         pass.accumulators.iter().map(|sum| start(sum.operands[0]).filter(|_| is_sum(sum.reducer))).collect()
