@@ -47,6 +47,7 @@ CASES = {
     "split_columns": (lambda x: normalize(x.float(), [0]), (9001, 256)),
     "column_sums_in_rows": (lambda x: norm_backward(x.float()), (3301, 2048)),
     "scans": (lambda x: (x.float().cumsum(1), x.float().cumsum(0)), (700, 301)),
+    "scans_by_teams": (lambda x: x.float().cumsum(1).tanh().cumsum(1), (9, 1001, 88)),
     "split_scan": (lambda x: x.float().cumsum(1), (2, 70001)),
     "scans_between_reductions": (lambda x: x.float().softmax(1).cumsum(1).log_softmax(1), (3001, 1500)),
     "split_by_lines": (lambda x: (x.float() * x[:, :, :1]).sum((0, 2)), (300, 5, 1027)),

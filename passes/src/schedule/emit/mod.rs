@@ -305,6 +305,10 @@ impl<'a, 'b> Emitter<'a, 'b> {
 
     /// Does a pass's work at some points. All their loads come before any store.
     fn advance(&self, pass: &Pass, frames: &mut [Frame<'a, 'b>], progress: &mut Progress<'b>) {
+        if !progress.scans.is_empty() {
+            // No load could start beyond a scan's barrier.
+            self.read(&self.missing(frames, &pass.roots()).0, frames);
+        }
         for (id, combine, carry) in &mut progress.scans {
             if frames.first().is_some_and(|held| held.values[*id].is_none()) {
                 self.evaluate(frames, &self.group.nodes[*id].operands);
@@ -328,21 +332,25 @@ impl<'a, 'b> Emitter<'a, 'b> {
     /// Gives `roots` their values in each frame, with a GPU's loads first so that they overlap. A CPU looks ahead by
     /// itself, and has no registers to hold them in.
     fn evaluate(&self, frames: &mut [Frame<'_, 'b>], roots: &[NodeId]) {
-        let Some(first) = frames.first() else { return };
-        let needed = self.group.needed_by(roots.iter().copied(), |id| first.values[id].is_some());
-        let missing: Vec<NodeId> = (0..needed.len()).filter(|&id| needed[id] && first.values[id].is_none()).collect();
-        let is_direct_read = |&id: &NodeId| {
-            self.is_gpu
-                && matches!(self.group.nodes[id].kind, Kind::Read { .. })
-                && self.group.nodes[id].inputs().iter().all(|&input| first.values[input].is_some())
-        };
-        let (reads, rest): (Vec<NodeId>, Vec<NodeId>) = missing.into_iter().partition(is_direct_read);
+        let (reads, rest) = self.missing(frames, roots);
         self.read(&reads, frames);
         for frame in frames {
             for &id in &rest {
                 self.evaluate_node(id, frame);
             }
         }
+    }
+
+    /// The nodes that `roots` need and the frames lack: the reads that a GPU can start at once, and the rest.
+    fn missing(&self, frames: &[Frame<'_, 'b>], roots: &[NodeId]) -> (Vec<NodeId>, Vec<NodeId>) {
+        let Some(first) = frames.first() else { return Default::default() };
+        let needed = self.group.needed_by(roots.iter().copied(), |id| first.values[id].is_some());
+        let is_direct_read = |&id: &NodeId| {
+            self.is_gpu
+                && matches!(self.group.nodes[id].kind, Kind::Read { .. })
+                && self.group.nodes[id].inputs().iter().all(|&input| first.values[input].is_some())
+        };
+        (0..needed.len()).filter(|&id| needed[id] && first.values[id].is_none()).partition(is_direct_read)
     }
 
     fn evaluate_node(&self, id: NodeId, frame: &mut Frame<'_, 'b>) {

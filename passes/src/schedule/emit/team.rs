@@ -45,7 +45,7 @@ impl<'b> Emitter<'_, 'b> {
         apart(reducers, &joined).map(|(_, state)| state.to_vec()).collect()
     }
 
-    fn join_each(&self, reducers: &[Reducer], left: &[Val<'b>], right: &[Val<'b>]) -> State<'b> {
+    pub(super) fn join_each(&self, reducers: &[Reducer], left: &[Val<'b>], right: &[Val<'b>]) -> State<'b> {
         apart(reducers, left)
             .zip(apart(reducers, right))
             .flat_map(|((reducer, left), (_, right))| self.join(reducer, left, right))

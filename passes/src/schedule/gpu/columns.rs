@@ -127,7 +127,7 @@ fn turns(job: &Job, facts: &Facts) -> i64 {
 }
 
 /// The lanes, and the threads that sit side by side.
-fn shape(job: &Job, facts: &Facts) -> (i64, i64) {
+pub(super) fn shape(job: &Job, facts: &Facts) -> (i64, i64) {
     let group = &job.group;
     let across = Expr::product(&group.parallel_axes()[job.first_even_axis()..]);
     let room =

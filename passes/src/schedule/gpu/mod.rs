@@ -1,6 +1,7 @@
 //! The GPU's schedulers. All aim at one thing: enough 16-byte accesses in flight to saturate memory.
 
 mod boxes;
+mod column_scans;
 pub(super) mod columns;
 pub(super) mod crossing;
 mod cut;
@@ -104,10 +105,10 @@ pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut 
     Some(jobs.into_iter().flat_map(again).collect())
 }
 
-/// The length of the chunks to cut a scan's rows into, if a block or a thread for each row would be too few.
+/// The length of the chunks to cut a scan's rows into, if a team for each row would be too few.
 fn scan_chunk(job: &Job, facts: &Facts, gpu: &GpuTarget, columnwise: bool) -> Option<i64> {
-    /// Where a thread has a row, and where a block has: the chunk, and the rows without which a multiprocessor waits.
-    const CHUNKS: [(i64, i64); 2] = [(128, 8 * WARP), (4096, 1)];
+    /// For columns and for rows: the chunk, and the rows without which a multiprocessor waits.
+    const CHUNKS: [(i64, i64); 2] = [(128, 4), (4096, 1)];
     /// A split scan reads its data twice, in three launches, which fewer chunks do not repay.
     const MIN_CHUNKS: i64 = 4;
     let (chunk, rows_to_fill) = CHUNKS[usize::from(!columnwise)];
@@ -123,7 +124,7 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     } else if let Some(axes) = outer::Axes::find(job, facts) {
         outer::map(job, &axes, facts)
     } else if job.is_columnwise(facts) {
-        columns::map(job, facts, gpu)
+        column_scans::by_teams(job, facts, gpu).unwrap_or_else(|| columns::map(job, facts, gpu))
     } else {
         rows::map(job, facts, gpu)
     }
