@@ -17,6 +17,13 @@ const MIN_CPU_BYTES: i64 = 256 << 10;
 /// Along an axis this short, a CPU makes a vector of as few loads, and needs no copy.
 const MAX_SHUFFLED_SIDE: i64 = 4;
 
+/// Whether some access of `job` would go through a copy.
+pub(super) fn is_relayed(job: &Job, facts: &Facts) -> bool {
+    own_order(job, facts).is_some_and(|(lane_axis, _)| {
+        job.main_accesses(facts).iter().any(|access| crosses(access, lane_axis, facts.target))
+    })
+}
+
 /// The reads of `job` to copy.
 pub(super) fn relays(job: &Job, facts: &Facts) -> Vec<Hoisted> {
     let Some((lane_axis, order)) = own_order(job, facts) else { return Vec::new() };

@@ -111,6 +111,9 @@ fn split(job: Job, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {
     }
     let job = with_rows_written_out(&job, facts).unwrap_or(job);
     let job = with_phases_together(&job, facts).unwrap_or(job);
+    if let Some(jobs) = gpu::crossing::in_crossed_chunks(&job, facts, scratch) {
+        return jobs;
+    }
     let relays = relays(&job, facts);
     let (mut jobs, mut job) = hoist(job, &relays, facts, scratch);
     let copies = relay_writes(&mut job, facts, scratch);

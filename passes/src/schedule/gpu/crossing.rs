@@ -1,6 +1,7 @@
 //! Accesses that run across the short rows of a reduction, as the result of a norm does if it is then transposed.
 //!
 //! A block takes rows that are neighbours in those accesses, which make a [`Detour`] with threads side by side across them.
+//! Long rows that are read once are cut into chunks that are short enough.
 
 use primfuse_dialects::{Expr, Layout};
 
@@ -9,15 +10,35 @@ use crate::group::{Access, BufferId, Group, Hint};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Detour, Lanes, Mapping, Point, Sweep, Team, below};
+use crate::schedule::relay::is_relayed;
+use crate::schedule::split::{Chunks, Scratch, split};
 
 /// The longest row that is worth holding so.
 const MAX_CROSSED_LENGTH: i64 = 1024;
+/// The chunks of longer rows, of which a block holds enough in any dtype.
+const CHUNK: i64 = 256;
 /// The rows that give each access whole cache lines.
 const ENOUGH_ROWS: i64 = 32;
 
 /// Whether a GPU can serve both directions of a reduction's accesses.
 pub(crate) fn serves_two_directions(group: &Group, hint: Hint) -> bool {
     Crossing::in_group(group, hint).is_some()
+}
+
+/// The jobs that do the work of a reduction whose long rows are crossed, if it takes one pass over them.
+pub(in crate::schedule) fn in_crossed_chunks(job: &Job, facts: &Facts, scratch: &mut Scratch) -> Option<Vec<Job>> {
+    let (group, passes) = (&job.group, job.passes());
+    let is_one_pass = passes.iter().skip(1).all(|pass| pass.roots().is_empty());
+    let is_plain = is_one_pass && !group.has_scan() && !group.has_dots() && job.bins().is_none();
+    (facts.is_gpu() && is_plain && is_relayed(job, facts) && !job.is_columnwise(facts)).then_some(())?;
+    let whole_vectors = (CHUNK / 2..=CHUNK).rev().step_by(MAX_LANES as usize);
+    let length = whole_vectors.clone().find(|&length| group.row_length().is_multiple_of(&length.into()));
+    let mut own = scratch.clone();
+    let jobs = split(job, Chunks::along(length.unwrap_or(CHUNK)), facts, &mut own);
+    (!facts.at_most(&group.row_length(), CHUNK) && Crossing::find(&jobs[0], facts).is_some()).then(|| {
+        *scratch = own;
+        jobs
+    })
 }
 
 pub(super) struct Crossing {
@@ -32,7 +53,7 @@ pub(super) struct Crossing {
 
 impl Crossing {
     pub fn find(job: &Job, facts: &Facts) -> Option<Self> {
-        Self::in_group(&job.group, &|size| facts.hint(size)).filter(|_| job.remaining.is_none())
+        Self::in_group(&job.group, &|size| facts.hint(size))
     }
 
     fn in_group(group: &Group, hint: Hint) -> Option<Self> {
@@ -81,7 +102,8 @@ impl Crossing {
             let (own, position) =
                 (number.modulo(rows / lanes) * lanes + Counter::Lane.up_to(lanes), number.floor_div(rows / lanes));
             let row = Counter::Block.up_to(&mapping.blocks) * rows + &own;
-            let mask = [below(&row, &group.rows()), below(&position, &self.length.into())];
+            let end = job.length_of(&Point::new(self.row(job, &row), Lanes::line(lanes), []));
+            let mask = [below(&row, &group.rows()), below(&position, &end)];
             let axes = [self.row(job, &row), position.unflatten(group.reduced_axes())].concat();
             Point { held_at: held_at(&own, &position), ..Point::new(axes, Lanes::line(lanes), mask) }
         };

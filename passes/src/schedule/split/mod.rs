@@ -14,6 +14,7 @@ pub(super) use nest::split_nest;
 pub(super) use pieces::Pieces;
 
 /// The buffers that a split group needs beside its own.
+#[derive(Clone)]
 pub(super) struct Scratch {
     first: BufferId,
     pub buffers: Vec<(DType, Expr)>,
