@@ -28,6 +28,24 @@ def test_sort_is_stable(place, dtype, descending):
     check(place, lambda x: x.sort(dim=0, descending=descending, stable=True), x, exact=True)
 
 
+@pytest.mark.parametrize("length", [1, 2, 3, 8, 9])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_very_short_rows_are_sorted_in_the_kernel_of_their_users(place, dtype, length):
+    def fn(x):
+        values, positions = x.sort(stable=True, descending=length % 2 == 0)
+        return values, positions * 2
+
+    x = awkward(dtype, 300, length)
+    check(place, fn, x.masked_fill(x.isnan(), torch.nan) if dtype.is_floating_point else x, exact=True, launches=1)
+
+
+def test_a_median_filter_is_one_kernel(place):
+    def fn(x):
+        return x.unfold(1, 3, 1).unfold(2, 3, 1).flatten(-2).median(-1).values
+
+    check(place, fn, torch.randn(2, 20, 34), exact=True, launches=1)
+
+
 def check_top(place, x, k, largest, compiled=None):
     x = x.to(place.device)
     primfuse.reset_stats()
@@ -46,14 +64,15 @@ def test_the_top_of_a_short_row(place, dtype, k, largest):
 
 
 @pytest.mark.parametrize("largest", [False, True])
+@pytest.mark.parametrize(("k", "length"), [(9, 1001), (5, 9001)])
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
-def test_the_top_of_a_long_row(place, dtype, largest):
-    x = torch.randn(3, 1001, dtype=dtype)
+def test_the_top_of_a_long_row(place, dtype, k, length, largest):
+    x = torch.randn(3, length, dtype=dtype)
     x[1], x[2, -12:] = -torch.inf if largest else torch.nan, awkward(dtype, 12)
-    check_top(place, x, 9, largest)
+    check_top(place, x, k, largest)
 
 
-@pytest.mark.parametrize("k", [1, 50, 64])
+@pytest.mark.parametrize("k", [1, 4, 50, 64])
 def test_the_top_of_a_vocabulary_takes_the_first_of_equals(device, k):
     compiled = torch.compile(lambda x: x.topk(k), backend="primfuse", dynamic=True)
     for length in (50257, 50000, 4100):
@@ -72,8 +91,9 @@ def test_routing_fuses_with_its_softmax(place, grad):
 
 
 @pytest.mark.parametrize("op", [torch.median, torch.nanmedian, torch.mode, lambda x, dim: x.kthvalue(5, dim)])
-def test_one_element_among_ties(place, op):
-    x = torch.randint(1, 6, (8, 20), device=place.device).float()
+@pytest.mark.parametrize("length", [6, 20])
+def test_one_element_among_ties(place, op, length):
+    x = torch.randint(1, 6, (8, length), device=place.device).float()
     if op is not torch.mode:
         x[0, 3], x[1] = torch.nan, torch.nan
     values, positions = place.compile(lambda x: op(x, 1))(x)

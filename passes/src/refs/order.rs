@@ -13,6 +13,8 @@ use super::prelude::*;
 
 /// Ranks cost the square of a row's length. Beyond this, the library's sort is the faster.
 const MAX_RANKED: i64 = 128;
+/// Rows this short are sorted by exchanges, in one thread's registers.
+const MAX_EXCHANGED: i64 = 9;
 /// Taking the first elements one by one needs the row to stay in registers.
 const MAX_ROUNDS: i64 = 8;
 const MAX_ROW_FOR_ROUNDS: i64 = 1024;
@@ -77,6 +79,38 @@ impl<'b> Rows<'b> {
     /// As [`taken`](Self::taken), for one position in each row.
     fn taken_once(&self, position: Val<'b>, keepdim: bool) -> [Val<'b>; 2] {
         self.taken(as_column(position)).map(|x| if keepdim { x } else { x.reshape(&position.shape()) })
+    }
+
+    /// The element of each row that has this `rank` among the `keys`, and its position.
+    fn at_rank(&self, keys: Val<'b>, rank: Val<'b>, keepdim: bool) -> [Val<'b>; 2] {
+        let Some(sorted) = self.sorted_by_exchanges(keys) else {
+            return self.taken_once(position_of(ranks(keys).eq(repeated(rank, length(keys)))), keepdim);
+        };
+        sorted.map(|places| {
+            let chosen =
+                (0..).zip(&places).fold(places[0], |rest, (at, &own)| as_column(rank).eq(at).select(own, rest));
+            if keepdim { self.restored(chosen) } else { chosen.reshape(&rank.shape()) }
+        })
+    }
+
+    /// The elements and their positions, as a column for each rank, if the rows are very short.
+    ///
+    /// Only neighbours change places, and only if their keys differ, so equal keys keep their order.
+    fn sorted_by_exchanges(&self, keys: Val<'b>) -> Option<[Vec<Val<'b>>; 2]> {
+        let length = length(keys).as_const().filter(|&length| length <= MAX_EXCHANGED)?;
+        let columns = |x: Val<'b>| Vec::from_iter((0..length).map(|place| x.slice(last(x), place, 1, 1)));
+        let (mut keys, mut values) = (columns(keys), columns(self.x));
+        let mut positions = Vec::from_iter((0..length).map(|place| keys[0].to(DType::I32).constant(place)));
+        for round in 0..keys.len() {
+            for left in (round % 2..keys.len() - 1).step_by(2) {
+                let exchanges = keys[left].lt(keys[left + 1]);
+                for places in [&mut keys, &mut values, &mut positions] {
+                    let (own, other) = (places[left], places[left + 1]);
+                    (places[left], places[left + 1]) = (exchanges.select(other, own), exchanges.select(own, other));
+                }
+            }
+        }
+        Some([values, positions.into_iter().map(|position| position.to(DType::I64)).collect()])
     }
 }
 
@@ -154,6 +188,11 @@ fn distinct<'b>(keys: Val<'b>, positions: Val<'b>) -> Val<'b> {
     (keys.to(DType::I64) << 32) | (positions ^ 0xffff_ffff_i64)
 }
 
+/// The positions that [`distinct`] has put into `keys`.
+fn positions_in(keys: Val) -> Val {
+    !keys & 0xffff_ffff_i64
+}
+
 fn ranks(keys: Val) -> Val {
     let pair = |x| (repeated(x, length(keys)), stacked(x, length(keys)));
     let ((own, other), (own_place, other_place)) = (pair(keys), pair(along(keys).to(DType::I32)));
@@ -167,8 +206,12 @@ fn position_of(chosen: Val) -> Val {
 
 fn sort(x: Val, dim: i64, descending: bool) -> Result<[Val; 2]> {
     let rows = Rows::short(x, dim)?;
+    let keys = stable_keys(rows.x, descending)?;
+    if let Some(sorted) = rows.sorted_by_exchanges(keys) {
+        return Ok(sorted.map(|places| rows.restored(x.builder.cat(&places, last(keys)))));
+    }
     let mut places = coordinates(x, &rows.x.shape());
-    places[last(rows.x)] = ranks(stable_keys(rows.x, descending)?).to(DType::I64);
+    places[last(rows.x)] = ranks(keys).to(DType::I64);
     Ok([rows.x, along(rows.x)].map(|moved| rows.restored(moved.constant(0).scatter(moved, &places, None))))
 }
 
@@ -186,7 +229,7 @@ pub(super) fn top(x: Val, count: Expr, dim: i64, largest: bool) -> Result<[Val; 
         let keys = (first >> 32).to(DType::I32);
         let keys = if largest { keys } else { !keys };
         let values = if x.dtype().is_float() { flip_negatives(keys).bitcast(DType::F32) } else { keys };
-        Ok([values.to(x.dtype()), !first & 0xffff_ffff_i64].map(|result| rows.restored(result)))
+        Ok([values.to(x.dtype()), positions_in(first)].map(|result| rows.restored(result)))
     } else if is_at_most(keys, MAX_RANKED) {
         Ok(rows.taken(first_by_ranks(keys, count)))
     } else if x.dtype().is_float() && count_is_at_most(MAX_SELECTED) && is_at_most(keys, u32::MAX.into()) {
@@ -218,6 +261,11 @@ fn first_by_ranks(keys: Val, count: Expr) -> Val {
 
 /// The positions of the first `count` keys, none of which is the lowest of its dtype.
 fn first_by_chunks<'b>(keys: Val<'b>, count: i64) -> Val<'b> {
+    let suits_rounds =
+        |row: Val| keys.dtype() == DType::I32 && count <= MAX_ROUNDS && is_at_most(row, MAX_ROW_FOR_ROUNDS);
+    if suits_rounds(keys) {
+        return positions_in(first_by_rounds(distinct(keys, along(keys)), count));
+    }
     if is_at_most(keys, MAX_RANKED.max(8 * count)) {
         return first_by_ranks(keys, count.into());
     }
@@ -234,6 +282,9 @@ fn first_by_chunks<'b>(keys: Val<'b>, count: i64) -> Val<'b> {
     let (candidates, positions) = members(first_by_chunks(reduced(members(all).0, Reduction::Max), count));
     let [candidates, positions] = [candidates, positions].map(|x| x.reshape(&with_length((count * width).into())));
     let candidates = if keys.dtype() == DType::I32 { distinct(candidates, positions) } else { candidates };
+    if suits_rounds(candidates) {
+        return positions_in(first_by_rounds(candidates, count));
+    }
     take(positions, first_by_chunks(candidates, count))
 }
 
@@ -242,17 +293,18 @@ fn kth_smallest(x: Val, k: Expr, dim: i64, keepdim: bool) -> Result<[Val; 2]> {
     if !x.builder.at_most(&Expr::ONE, &k) || !x.builder.at_most(&k, &length(rows.x)) {
         return Err(Error::unsupported("no element has that rank"));
     }
-    Ok(rows.taken_once(position_of(ranks(stable_keys(rows.x, false)?).eq(&(k - 1))), keepdim))
+    let rank =
+        x.builder.constant(0, TensorType::new(DType::I32, &rows.x.shape()[..last(rows.x)], x.device())) + &(k - 1);
+    Ok(rows.at_rank(stable_keys(rows.x, false)?, rank, keepdim))
 }
 
 /// The lower of the middle elements. Unless it `skips_nan`, a row that has a NaN gives its first.
 fn median(x: Val, dim: i64, keepdim: bool, skips_nan: bool) -> Result<[Val; 2]> {
     let rows = Rows::short(x, dim)?;
-    let ranks = ranks(stable_keys(rows.x, false)?);
     let numbers = reduced((!widened(rows.x).is_nan()).to(DType::I32), Reduction::Sum);
     let middle = (numbers - 1).max(0) / 2;
     let wanted = if skips_nan { middle } else { numbers.eq(&length(rows.x)).select(middle, numbers) };
-    Ok(rows.taken_once(position_of(ranks.eq(repeated(wanted, length(ranks)))), keepdim))
+    Ok(rows.at_rank(stable_keys(rows.x, false)?, wanted, keepdim))
 }
 
 fn of_all(x: Val, skips_nan: bool) -> Result<Val> {
