@@ -83,8 +83,9 @@ def compile_graph(
     elif _has_attention(module):
         guard_attention_switches()
     tag = cache_tag(module, options, training) if made is None else None
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
     try:
-        with as_in_eager(), replaying_no_views(overlaps), keeping_unused_draws(options.eager_random):
+        with as_in_eager(values), replaying_no_views(overlaps), keeping_unused_draws(options.eager_random):
             decompositions = decomposition_table(training)
             partitioner = functools.partial(partition, compiled_with=settings)
             compiled = compile_dynamo_graph(module, examples, compiler, partitioner, decompositions, tag)

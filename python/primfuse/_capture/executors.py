@@ -62,7 +62,7 @@ def make_traced(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
         key = (executor, structure, _signature(leaves), global_state())
         if key not in traces:
-            with as_in_eager():
+            with as_in_eager(tensors):
                 traces[key] = _Trace(_FlatFunction(function, leaves, structure), tensors, executor)
         return traces[key].run(tensors)
 

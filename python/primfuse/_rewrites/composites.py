@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from .._errors import Error
 from .._torch.operators import native_definition
 from .._torch.patches import keeping_unused, replaced_kernels, updating_through_copies
 from .._torch.version import is_older_than
-from . import layouts, margin_losses, math_attention, running_products, small_attention
+from . import image_formats, layouts, margin_losses, math_attention, running_products, small_attention
 from .decompositions import eager_takes
 
 _aten = torch.ops.aten
@@ -23,10 +23,10 @@ _RESIZING = """
 
 
 @contextlib.contextmanager
-def as_in_eager() -> Iterator[None]:
-    """Puts the stand-ins in place, for one trace."""
+def as_in_eager(values: Iterable[object] = ()) -> Iterator[None]:
+    """Puts the stand-ins in place, for one trace. `values` are those that it is known to meet."""
     with (
-        replaced_kernels(*_stand_ins(), layouts.corrections()),
+        replaced_kernels(*_stand_ins(), image_formats.with_corrections(layouts.corrections(), values)),
         updating_through_copies(layouts.would_lose_layout),
         keeping_unused([_aten._assert_async.default, _aten._linalg_check_errors.default]),
     ):

@@ -22,7 +22,7 @@ _Rule: TypeAlias = Callable[[Any, Sequence[Any], dict[str, Any]], list[int]]
 
 def _as_eager(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
     """For the ops whose arguments still fit together in miniature, eager itself answers."""
-    miniatures = tree_map_only((torch.Tensor, torch.SymInt), _miniature, args)
+    miniatures = tree_map_only((torch.Tensor, torch.SymInt), miniature, args)
     return memory_order(tree_flatten(op(*miniatures, **kwargs))[0][0])
 
 
@@ -34,8 +34,8 @@ def _format_of(position: int) -> _Rule:
     """Channels-last if the argument at `position` is, and otherwise row-major."""
 
     def rule(_op: Any, args: Sequence[Any], _kwargs: dict[str, Any]) -> list[int]:
-        image = torch.empty_strided(_hints(args[position].shape), _hints(args[position].stride()), device="meta")
-        return [] if suggest_memory_format(image) == torch.contiguous_format else [0, *range(2, image.dim()), 1]
+        image = args[position]
+        return [] if suggested_format(image) == torch.contiguous_format else [0, *range(2, image.dim()), 1]
 
     return rule
 
@@ -136,7 +136,7 @@ def keeping_layout(op: Any, decomposition: Callable[..., Any]) -> Callable[..., 
 def _laid_out(op: Any, nest: Callable[..., torch.Tensor], result: Any, /, *args: Any, **kwargs: Any) -> Any:
     (rule, device), first = _rules()[op], result if isinstance(result, torch.Tensor) else result[0]
     tensors = [x for x in (first, *args) if isinstance(x, torch.Tensor)]
-    if first is None or device not in (None, first.device.type) or not all(map(_is_known, tensors)):
+    if first is None or device not in (None, first.device.type) or not all(map(is_known, tensors)):
         return result
     if all(is_nested(tensor, []) for tensor in tensors):
         return result
@@ -160,7 +160,13 @@ def _copy_nested(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     return copy.permute([order.index(dim) for dim in range(len(order))])
 
 
-def _is_known(tensor: torch.Tensor) -> bool:
+def suggested_format(image: torch.Tensor) -> torch.memory_format:
+    """The format that eager's ops on images take from this one, at the sizes that it was traced with."""
+    return suggest_memory_format(torch.empty_strided(_hints(image.shape), _hints(image.stride()), device="meta"))
+
+
+def is_known(tensor: torch.Tensor) -> bool:
+    """Whether it is a plain fake tensor with an example of each size and stride."""
     return is_plain_fake(tensor) and None not in map(hint_of, (*tensor.shape, *tensor.stride()))
 
 
@@ -188,7 +194,7 @@ def is_nested(tensor: torch.Tensor, order: Sequence[int]) -> bool:
     return nested == sorted(nested, reverse=True)
 
 
-def _miniature(value: torch.Tensor | torch.SymInt) -> torch.Tensor | int | None:
+def miniature(value: torch.Tensor | torch.SymInt) -> torch.Tensor | int | None:
     """Ones on the CPU, nested and expanded as `value` is, with at most two along each dimension."""
     if not isinstance(value, torch.Tensor):
         return hint_of(value)

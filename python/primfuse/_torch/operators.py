@@ -24,6 +24,18 @@ def aten_overload(name: str) -> Any:
     return operator.attrgetter(name if "." in name else f"{name}.default")(torch.ops.aten)
 
 
+@functools.cache
+def pointwise_operators() -> list[Any]:
+    """The aten ops that make one new tensor element by element, and that tracing keeps whole."""
+    names = (name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    # Each in-place op ends in an underscore, and looking an op up is slow.
+    ops = [aten_overload(name) for name in names if not name.partition(".")[0].endswith("_") and "out" not in name]
+    pointwise = [op for op in ops if torch.Tag.pointwise in op.tags and not op._schema.is_mutable and not is_random(op)]
+    return [
+        op for op in pointwise if not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    ]
+
+
 def overloads_behind(target: object) -> list[Any]:
     """The operators that one of PyTorch's functions, or a method by name, may call when it is given no `out`."""
     if isinstance(target, torch._ops.OpOverload):

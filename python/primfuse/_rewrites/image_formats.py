@@ -1,0 +1,49 @@
+"""Giving eager's memory format to images that are row-major and channels-last at once, as those of one channel or pixel are.
+
+Their strides along dimensions of extent 1 decide the layout of a convolution or a resizing after them. For a pointwise
+op, tracing keeps the operand's, where eager often makes them row-major.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from .._torch.modes import outside_tracing
+from .._torch.operators import pointwise_operators
+from .._torch.trees import tree_map_only
+from .layouts import is_known, is_nested, miniature, suggested_format
+
+_Corrections = dict[Any, Callable[..., Any]]
+
+
+def with_corrections(others: _Corrections, values: Iterable[object]) -> _Corrections:
+    """The corrections for a trace that meets these `values`. Few need more than the `others`, and each one slows tracing."""
+    if not any(_has_either_format(x) and suggested_format(x) != torch.contiguous_format for x in _images(values)):
+        return others
+    return others | {op: functools.partial(_correct, op, others.get(op)) for op in pointwise_operators()}
+
+
+def _images(values: Iterable[object]) -> Iterable[torch.Tensor]:
+    return (x for x in values if isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested)
+
+
+def _has_either_format(x: torch.Tensor) -> bool:
+    return x.dim() in (4, 5) and is_nested(x, []) and is_nested(x, [0, *range(2, x.dim()), 1])
+
+
+def _correct(op: Any, earlier: Callable[..., Any] | None, result: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = earlier(result, *args, **kwargs) if earlier else result
+    if not (isinstance(result, torch.Tensor) and all(map(is_known, _images([result, *args])))):
+        return result
+    if not (result.layout == torch.strided and _has_either_format(result)):
+        return result
+    try:
+        with outside_tracing():
+            wanted = suggested_format(op(*tree_map_only((torch.Tensor, torch.SymInt), miniature, args), **kwargs))
+    except (RuntimeError, TypeError):  # The call will say what is wrong with it when it runs.
+        return result
+    if wanted == suggested_format(result):
+        return result
+    return torch.empty(result.shape, dtype=result.dtype, device=result.device, memory_format=wanted)
