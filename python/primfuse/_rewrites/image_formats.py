@@ -1,4 +1,4 @@
-"""Giving eager's memory format to images that are row-major and channels-last at once, as those of one channel or pixel are.
+"""Giving eager's memory format to images of one channel or pixel, which are row-major and channels-last at once.
 
 Their strides along dimensions of extent 1 decide the layout of a convolution or a resizing after them. For a pointwise
 op, tracing keeps the operand's, where eager often makes them row-major.
@@ -19,7 +19,7 @@ _Corrections = dict[Any, Callable[..., Any]]
 
 
 def with_corrections(others: _Corrections, values: Iterable[object]) -> _Corrections:
-    """The corrections for a trace that meets these `values`. Few need more than the `others`, and each one slows tracing."""
+    """The corrections for a trace that meets these `values`. Each slows tracing, and few need more than `others`."""
     if not any(_has_either_format(x) and suggested_format(x) != torch.contiguous_format for x in _images(values)):
         return others
     return others | {op: functools.partial(_correct, op, others.get(op)) for op in pointwise_operators()}
