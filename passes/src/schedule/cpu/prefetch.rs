@@ -60,8 +60,9 @@ pub(super) fn tiles(job: &Job, facts: &Facts, across: usize, height: i64) -> Vec
 pub(super) fn streams(job: &Job, facts: &Facts) -> Vec<Prefetch> {
     let Some(last) = job.group.axes.len().checked_sub(1) else { return Vec::new() };
     let length = facts.hint(&job.group.axes[last]);
+    let is_long = length >= 8 * STREAM_DISTANCE;
     let is_stream = |access: &Access| {
-        let goes_on = length >= 8 * STREAM_DISTANCE || access.strides[..last].last() == Some(&length);
+        let goes_on = is_long || access.strides[..last].last() == Some(&length);
         access.strides[last] == 1 && goes_on
     };
     let streams = large_accesses(job, facts).into_iter().filter(is_stream);
@@ -69,7 +70,13 @@ pub(super) fn streams(job: &Job, facts: &Facts) -> Vec<Prefetch> {
         true => WEIGHTS_DISTANCE_BYTES / access.dtype.size() as i64,
         false => STREAM_DISTANCE,
     };
-    streams.map(|access| ahead(&access, 0, last, distance(&access))).collect()
+    // Beyond a line that is walked backwards, as in a scan's gradient, lies the line before it.
+    let turns_back = |access: &Access| !is_long && ((access.backwards >> last) ^ (access.backwards >> (last - 1))) & 1 == 1;
+    let prefetch = |access: Access| match turns_back(&access) {
+        true => ahead(&access, 0, last - 1, distance(&access) / length.max(1) + 1),
+        false => ahead(&access, 0, last, distance(&access)),
+    };
+    streams.map(prefetch).collect()
 }
 
 /// For reductions along memory: the costliest pass over a cached row fetches the next row, and the place of its own
