@@ -82,6 +82,8 @@ pub(super) fn demand(
     };
     // The users of each value that are not transparent, also by way of those that are.
     let mut users = vec![0.0_f64; count];
+    // For the terms of windows along one dimension: the elements of their result, and how often the next takes each.
+    let mut next_stage = vec![(0.0, 1.0); count];
     for op in function.body.ops.iter().rev() {
         if let (OpKind::Prim(Prim::Materialize | Prim::WriteBack), Some(source)) = (&op.kind, op.operands.last()) {
             demand.written[source.index()] = true;
@@ -127,14 +129,20 @@ pub(super) fn demand(
             let is_source = position == 0 && matches!(op.kind, OpKind::Prim(Prim::Gather { .. }));
             if is_source || transparent {
                 let overlaps = if is_source {
-                    ratio.min(MAX_UNROLLED_REUSE as f64)
+                    // Of a stage that enlarges, the source is the better thing to store.
+                    let (elements, again) = next_stage[op.results[0].index()];
+                    (ratio * if elements > numel(operand) { again } else { 1.0 }).min(MAX_UNROLLED_REUSE as f64)
                 } else {
                     demand.overlaps[op.results[0].index()]
                 };
                 demand.overlaps[operand.index()] = demand.overlaps[operand.index()].max(overlaps);
                 demand.feeds_windows[operand.index()] |= overlaps > 1.0;
             }
+            if let (OpKind::Prim(Prim::Reduce { .. }), &[result]) = (&op.kind, &op.results[..]) {
+                next_stage[operand.index()] = (numel(result), demand.overlaps[result.index()].max(1.0));
+            }
             if transparent || matches!(op.kind, OpKind::Scalar { .. }) {
+                next_stage[operand.index()] = next_stage[op.results[0].index()];
                 demand.feeds_windows[operand.index()] |= demand.feeds_windows[op.results[0].index()];
                 let is_broadcast = ratio > 1.0 && matches!(op.kind, OpKind::Prim(Prim::Broadcast { .. }));
                 demand.spreads[operand.index()] |= is_broadcast || demand.spreads[op.results[0].index()];

@@ -21,6 +21,9 @@ struct Place {
 
 type PlaceId = usize;
 
+/// How many ops deep a padded value is searched for being zero by itself.
+const MAX_FOLLOWED_OPS: usize = 5;
+
 /// What the program has decided about its values so far.
 pub(super) struct Values<'f> {
     pub definitions: Vec<Option<&'f Op>>,
@@ -322,11 +325,11 @@ impl<'a, 'f> Lowering<'a, 'f> {
             choices.push((node, reached, edges));
         }
         // A read is zero where its guard fails, so padding it with zeros takes no choice.
-        let is_zero =
-            |node: NodeId| matches!(self.group.nodes[node].kind, Kind::Constant(value) if value.to_bits(dtype) == 0);
-        if let [(node, _, edges)] = Vec::from_iter(choices.iter().filter(|(node, ..)| !is_zero(*node)))[..]
-            && let Kind::Read { guard, .. } = &self.group.nodes[*node].kind
-            && edges.iter().all(|edge| guard.contains(edge))
+        let is_zero = |value: Option<Scalar>| value.is_some_and(|value| value.to_bits(dtype) == 0);
+        let is_padding =
+            |node: NodeId| matches!(self.group.nodes[node].kind, Kind::Constant(own) if is_zero(Some(own)));
+        if let [(node, _, edges)] = Vec::from_iter(choices.iter().filter(|(node, ..)| !is_padding(*node)))[..]
+            && is_zero(value_beyond(&self.group, *node, edges, MAX_FOLLOWED_OPS))
         {
             return Ok(*node);
         }
@@ -383,6 +386,27 @@ impl<'a, 'f> Lowering<'a, 'f> {
             _ if dtype != DType::I64 => None,
             _ => Some(self.group.index(formulas::arithmetic(op, &exprs)?)),
         }
+    }
+}
+
+/// The value of `node` wherever one of the `edges` fails, if all its reads are zero there and its ops are exact.
+fn value_beyond(group: &Group, node: NodeId, edges: &[Expr], depth: usize) -> Option<Scalar> {
+    use ScalarOp::*;
+    let own = &group.nodes[node];
+    match &own.kind {
+        Kind::Constant(value) => Some(*value),
+        Kind::Read { guard, .. } => {
+            edges.iter().all(|edge| guard.contains(edge)).then(|| Scalar::Int(0).cast(own.dtype))
+        }
+        Kind::Map { op: op @ (Convert | Add | Sub | Mul | Fma | Neg | Abs | Min | Max), approx: false } => {
+            let operand = |&operand: &NodeId| value_beyond(group, operand, edges, depth.checked_sub(1)?);
+            let operands: Vec<Scalar> = own.operands.iter().map(operand).collect::<Option<_>>()?;
+            // Which of two zeros is the larger is left open.
+            let is_open =
+                matches!(op, Min | Max) && operands[0] != operands[1] && operands[0].as_f64() == operands[1].as_f64();
+            (!is_open).then(|| op.evaluate(&operands, group.nodes[own.operands[0]].dtype, own.dtype))
+        }
+        _ => None,
     }
 }
 

@@ -203,19 +203,24 @@ impl Pool {
 
     /// All the windows that chose one row of the input, and differ only in the rows that they span, chose the same
     /// element of it. So their gradients can be added up, under that one place, before the next dimension is looked at.
+    /// Where no window did, a gradient of 0 goes to place 0.
     fn max_backward<'b>(&self, grad: Val<'b>, places: Val<'b>) -> Val<'b> {
         let (mut sums, mut places) = (grad, places.to(self.place_dtype(grad)));
         for (dim, windows) in self.dims() {
-            let (terms, place) =
-                (windows.spanning(sums, dim, Scalar::Int(0)), windows.spanning(places, dim, Scalar::Int(-1)));
+            let [terms, place] = [sums, places].map(|x| windows.spanning(x, dim, Scalar::Int(0)));
             let (at, last) = (coordinates(terms, &terms.shape()), terms.rank() - 1);
+            // A lone window has nothing to be added to, and the next dimension looks at its whole place.
+            if terms.extent(last) == 1 && dim + 1 < last {
+                [sums, places] = [terms, place].map(|x| x.reshape(&x.shape()[..last]));
+                continue;
+            }
             let outer = self.dims().skip(1).take_while(|(own, _)| *own <= dim);
             let row = outer.fold(at[self.batch.len()], |row, (own, windows)| row * &windows.inputs + at[own]);
             let width = Expr::product(self.dims().filter(|(own, _)| *own > dim).map(|(_, windows)| &windows.inputs));
             let first = (row * &width).to(place.dtype());
             let was_chosen = if width == 1 { place.eq(first) } else { place.ge(first) & place.lt(first + &width) };
             sums = was_chosen.select(widened(terms), 0.0).reduce(Reduction::Sum, &[last]);
-            places = was_chosen.select(place, -1).reduce(Reduction::Max, &[last]);
+            places = was_chosen.select(place, 0).reduce(Reduction::Max, &[last]);
         }
         sums.to(grad.dtype())
     }

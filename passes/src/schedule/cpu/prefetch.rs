@@ -71,7 +71,8 @@ pub(super) fn streams(job: &Job, facts: &Facts) -> Vec<Prefetch> {
         false => STREAM_DISTANCE,
     };
     // Beyond a line that is walked backwards, as in a scan's gradient, lies the line before it.
-    let turns_back = |access: &Access| !is_long && ((access.backwards >> last) ^ (access.backwards >> (last - 1))) & 1 == 1;
+    let turns_back =
+        |access: &Access| !is_long && ((access.backwards >> last) ^ (access.backwards >> (last - 1))) & 1 == 1;
     let prefetch = |access: Access| match turns_back(&access) {
         true => ahead(&access, 0, last - 1, distance(&access) / length.max(1) + 1),
         false => ahead(&access, 0, last, distance(&access)),
