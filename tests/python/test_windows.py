@@ -83,7 +83,7 @@ def test_a_depthwise_convolution_joins_its_neighbours(place):
     check(place, lambda x, weight: F.conv2d(x.relu(), weight, None, 1, 1, 1, 24).tanh() + x, x, weight, launches=1)
 
 
-@pytest.mark.parametrize("shape", [(8, 1, 9, 9), (16, 1, 3, 3)], ids=["large", "multiplied"])
+@pytest.mark.parametrize("shape", [(8, 1, 9, 9), (40, 1, 3, 3)], ids=["large", "multiplied"])
 def test_other_depthwise_convolutions_stay_with_the_library(shape):
     x, weight = torch.randn(2, 8, 20, 20), torch.randn(shape)
     check(PLACES[0], lambda x, weight: F.conv2d(x, weight, groups=8) * 2, x, weight, left={"aten.convolution"})

@@ -1,23 +1,23 @@
-//! Depthwise convolutions and their gradients, as stencils: each channel has its own few weights, so memory bounds them.
+//! Convolutions in which each result has one input channel, and their gradients. So few weights leave memory to bound them.
 //!
-//! Every tap is a slice of a padded tensor. Fusion then joins what comes before and after, and the schedulers find the
-//! reads that neighbouring points share.
+//! Each is a [`Stencil`] over the channels of the result. A transposed one is that stencil's gradient.
 
 use super::convolution::Window;
-use super::movement::pad_along;
 use super::prelude::*;
 use super::slides::Slide;
-use super::windows::framed;
+use super::stencils::Stencil;
 
 /// Up to a window of 7 by 7. Beyond, arithmetic takes far longer than memory, and the library's tiles win.
 const MAX_TAPS: i64 = 49;
-/// Each sum of the weights' gradient takes a register in every lane.
-const MAX_SUMS: i64 = 9;
+/// The results of each input channel, which each read it anew.
+const MAX_RESULTS: i64 = 4;
 
 pub(super) struct Depthwise<'b> {
     x: Val<'b>,
-    weight: Val<'b>,
-    slides: Vec<Slide>,
+    weight_shape: Vec<Expr>,
+    stencil: Stencil<'b>,
+    results: i64,
+    is_transposed: bool,
 }
 
 impl<'b> Depthwise<'b> {
@@ -27,24 +27,40 @@ impl<'b> Depthwise<'b> {
         let fits = (3..=5).contains(&own.rank())
             && (own.dtype, own.device, own.rank()) == (theirs.dtype, theirs.device, theirs.rank())
             && own.dtype.is_float()
-            && window.is_depthwise(x)
-            && builder.equal(&theirs.shape[0], &own.shape[1])
-            && builder.equal(&theirs.shape[1], &Expr::ONE);
+            && builder.equal(&window.groups, &own.shape[1])
+            && builder.at_most(&Expr::ONE, &window.groups);
         fits.then_some(())?;
+        let has_results = |&results: &i64| {
+            let sides = if window.transposed { [Expr::ONE, results.into()] } else { [results.into(), Expr::ONE] };
+            builder.equal(&theirs.shape[0], &(&own.shape[1] * &sides[0])) && builder.equal(&theirs.shape[1], &sides[1])
+        };
+        let results = (1..=MAX_RESULTS).find(has_results)?;
         let slides = Slide::all(x, weight, window)?;
-        let weight = weight
-            .read()
-            .reshape(&[own.shape[1].clone(), slides.iter().map(|slide| slide.taps).product::<i64>().into()]);
+        let taps = slides.iter().map(|slide| slide.taps).product::<i64>();
         // A pixel of three channels neither fills a CPU's vector nor divides it, so with a stride each tap is a gather.
         let has_rgb_pixels = x.layout().strides[1] == 1 && own.shape[1] == 3;
         let library_wins =
             has_rgb_pixels && own.device == Device::Cpu && slides.last()?.stride > 1 && !x.context.standalone;
-        (weight.extent(1).as_const()? <= MAX_TAPS && !library_wins).then(|| Self { x: x.read(), weight, slides })
+        (taps <= MAX_TAPS && !library_wins).then_some(())?;
+        let slides = if window.transposed { slides.into_iter().map(Slide::reversed).collect() } else { slides };
+        let stencil = Stencil { weight: weight.read().reshape(&[&own.shape[1] * results, taps.into()]), slides };
+        Some(Self {
+            x: x.read(),
+            weight_shape: theirs.shape.clone(),
+            stencil,
+            results,
+            is_transposed: window.transposed,
+        })
+    }
+
+    fn channels(&self) -> Expr {
+        self.stencil.weight.extent(0)
     }
 
     /// Whether `y` has the dtype, device and shape of the result.
     pub fn gives(&self, y: Val) -> bool {
-        let shape = self.x.shape().into_iter().take(2).chain(self.slides.iter().map(|slide| slide.outputs.clone()));
+        let side = |slide: &Slide| if self.is_transposed { slide.inputs.clone() } else { slide.outputs.clone() };
+        let shape = [self.x.extent(0), self.channels()].into_iter().chain(self.stencil.slides.iter().map(side));
         (y.dtype(), y.device(), y.rank()) == (self.x.dtype(), self.x.device(), self.x.rank())
             && shape.zip(y.shape()).all(|(own, theirs)| y.builder.equal(&own, &theirs))
     }
@@ -52,79 +68,43 @@ impl<'b> Depthwise<'b> {
     /// Whether `bias` has one element for each channel.
     pub fn takes(&self, bias: Val) -> bool {
         (bias.dtype(), bias.device(), bias.rank()) == (self.x.dtype(), self.x.device(), 1)
-            && bias.builder.equal(&bias.extent(0), &self.x.extent(1))
-    }
-
-    /// For each tap of the slides from `first` on, in row-major order, the element of `x` that it meets at every output.
-    fn taps(&self, x: Val<'b>, first: usize) -> Vec<Val<'b>> {
-        let padded = (2..)
-            .zip(&self.slides)
-            .skip(first)
-            .fold(x, |x, (dim, slide)| pad_along(x, dim, &slide.padding.into(), &slide.padding.into(), Scalar::Int(0)));
-        (2..).zip(&self.slides).skip(first).fold(vec![padded], |views, (dim, slide)| slide.taps_of_each(views, dim))
-    }
-
-    /// `start` plus each of `terms` times the weight of its tap.
-    fn weighted_sum(&self, start: Val<'b>, terms: impl IntoIterator<Item = (i64, Val<'b>)>) -> Val<'b> {
-        terms.into_iter().fold(start, |sum, (tap, term)| {
-            let weight = widened(self.weight).slice(1, tap, 1, 1).reshape(&[self.x.extent(1)]);
-            widened(term).fma(weight.broadcast(&term.shape(), &[1]), sum)
-        })
+            && bias.builder.equal(&bias.extent(0), &self.channels())
     }
 
     pub fn forward(&self, bias: Option<Val<'b>>) -> Val<'b> {
-        let taps = self.taps(self.x, 0);
-        let start = bias.map_or(widened(taps[0]).constant(0.0), |bias| widened(bias).broadcast(&taps[0].shape(), &[1]));
-        self.weighted_sum(start, (0..).zip(taps)).to(self.x.dtype())
+        if !self.is_transposed {
+            return self.stencil.forward(self.repeated(), bias).to(self.x.dtype());
+        }
+        let sums = self.stencil.input_gradient(self.repeated());
+        bias.map_or(sums, |bias| sums + widened(bias).broadcast(&sums.shape(), &[1])).to(self.x.dtype())
     }
 
     pub fn input_gradient(&self, grad: Val<'b>) -> Val<'b> {
-        let padded = (2..).zip(&self.slides).fold(grad, |grad, (dim, slide)| {
-            let margin = Expr::from(slide.margin());
-            framed(grad, dim, [&margin, &(slide.phase_length() + &margin * 2), &(&margin * 2)], Scalar::Int(0))
-        });
-        self.phases(2, padded, vec![(0, padded)]).to(self.x.dtype())
-    }
-
-    /// The input's gradient, from the `views` of the result's that each tap meets along the dimensions before `dim`.
-    /// The inputs that are a stride apart meet the same taps. `like` has the shape of the views.
-    fn phases(&self, dim: usize, like: Val<'b>, views: Vec<(i64, Val<'b>)>) -> Val<'b> {
-        let Some(slide) = self.slides.get(dim - 2) else {
-            return self.weighted_sum(widened(like).constant(0.0), views);
-        };
-        let shifted = |view: Val<'b>, by: i64| view.slice(dim, slide.margin() + by, slide.phase_length(), 1);
-        let phase = |phase: i64| {
-            let distances = (0..slide.taps).map(|tap| (tap, phase + slide.padding - tap * slide.dilation));
-            let met = distances.filter(|(_, distance)| distance % slide.stride == 0);
-            let of_view = |&(outer, view): &(i64, Val<'b>)| {
-                met.clone()
-                    .map(move |(tap, distance)| (outer * slide.taps + tap, shifted(view, distance / slide.stride)))
-            };
-            self.phases(dim + 1, shifted(like, 0), views.iter().flat_map(of_view).collect())
-        };
-        let phases: Vec<Val> = (0..slide.stride).map(phase).collect();
-        let (mut apart, mut together) = (phases[0].shape(), phases[0].shape());
-        apart.insert(dim + 1, Expr::ONE);
-        together[dim] = &together[dim] * slide.stride;
-        let parts: Vec<Val> = phases.iter().map(|phase| phase.reshape(&apart)).collect();
-        like.builder.cat(&parts, dim + 1).reshape(&together).slice(dim, 0, &slide.inputs, 1)
+        let sums =
+            if self.is_transposed { self.stencil.forward(grad, None) } else { self.stencil.input_gradient(grad) };
+        let sums = if self.results > 1 { sums.reshape(&self.by_results()).reduce(Reduction::Sum, &[2]) } else { sums };
+        sums.to(self.x.dtype())
     }
 
     pub fn weight_gradient(&self, grad: Val<'b>) -> Val<'b> {
-        let counts: Vec<i64> = self.slides.iter().map(|slide| slide.taps).collect();
-        // The taps of the outer dimensions of a large window are rows of the reduction, and only the others are sums.
-        let outer = if counts.iter().product::<i64>() > MAX_SUMS { counts.len() - 1 } else { 0 };
-        let windows = Slide::all_windows(&self.slides[..outer], self.x);
-        let (own, summed) = (Vec::from_iter(0..grad.rank()), Vec::from_iter((0..grad.rank()).filter(|&dim| dim != 1)));
-        let of_tap = |tap: Val<'b>| {
-            // In this form, a scheduler may add to the product without rounding it.
-            let sum =
-                widened(tap).fma(widened(grad).broadcast(&tap.shape(), &own), -0.0).reduce(Reduction::Sum, &summed);
-            sum.to(self.x.dtype()).reshape(&[sum.shape(), vec![Expr::ONE]].concat())
-        };
-        let sums: Vec<Val> = self.taps(windows, outer).into_iter().map(of_tap).collect();
-        let shape: Vec<Expr> =
-            [self.x.extent(1), Expr::ONE].into_iter().chain(counts.into_iter().map(Expr::from)).collect();
-        grad.builder.cat(&sums, outer + 1).reshape(&shape)
+        let [windows, factor] = if self.is_transposed { [grad, self.repeated()] } else { [self.repeated(), grad] };
+        self.stencil.weight_gradient(windows, factor).reshape(&self.weight_shape)
+    }
+
+    /// The shape of the input, with a dimension for each channel's results.
+    fn by_results(&self) -> Vec<Expr> {
+        let mut shape = self.x.shape();
+        shape.insert(2, self.results.into());
+        shape
+    }
+
+    /// The input, with a channel for each of the result's.
+    fn repeated(&self) -> Val<'b> {
+        if self.results == 1 {
+            return self.x;
+        }
+        let (mut shape, dims) = (self.x.shape(), Vec::from_iter((0..=self.x.rank()).filter(|&dim| dim != 2)));
+        shape[1] = self.channels();
+        self.x.broadcast(&self.by_results(), &dims).reshape(&shape)
     }
 }

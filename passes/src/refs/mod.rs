@@ -52,6 +52,7 @@ mod single_taps;
 mod slides;
 mod special;
 mod standalone;
+mod stencils;
 mod torch_prims;
 mod unary;
 mod view;

@@ -32,7 +32,14 @@ impl Slide {
         ensure!(stride.min(dilation).min(taps) > 0 && padding >= 0, "its window is empty, or moves backwards");
         let reach = Expr::from(taps - 1) * dilation + 1;
         let outputs = match window.transposed {
-            true => (inputs - 1) * stride + reach - padding - padding + setting(&window.output_padding)?,
+            true => {
+                let extra = setting(&window.output_padding)?;
+                ensure!(
+                    (0..stride.max(dilation)).contains(&extra),
+                    "its output padding must be under a stride or a dilation"
+                );
+                (inputs - 1) * stride + reach - padding - padding + extra
+            }
             false => (inputs + padding + padding - reach).floor_div(stride) + 1,
         };
         ensure!(builder.at_most(&Expr::ONE, &outputs), "the input is smaller than the window");
@@ -47,6 +54,11 @@ impl Slide {
             slide.stride <= MAX_STRIDE && slide.taps <= MAX_TAPS && x.builder().at_most(&Expr::ONE, &slide.inputs)
         };
         (2..x.rank()).map(|dim| Self::new(x, weight, window, dim).ok().filter(is_usual)).collect()
+    }
+
+    /// The slide of the convolution that a transposed one is the gradient of.
+    pub fn reversed(self) -> Self {
+        Self { inputs: self.outputs, outputs: self.inputs, ..self }
     }
 
     /// The images `x` with a window for each output, whose taps lie along new last dimensions.

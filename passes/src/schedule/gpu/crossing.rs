@@ -31,10 +31,17 @@ pub(in crate::schedule) fn in_crossed_chunks(job: &Job, facts: &Facts, scratch: 
     let is_one_pass = passes.iter().skip(1).all(|pass| pass.roots().is_empty());
     let is_plain = is_one_pass && !group.has_scan() && !group.has_dots() && job.bins().is_none();
     (facts.is_gpu() && is_plain && is_relayed(job, facts) && !job.is_columnwise(facts)).then_some(())?;
-    let whole_vectors = (CHUNK / 2..=CHUNK).rev().step_by(MAX_LANES as usize);
-    let length = whole_vectors.clone().find(|&length| group.row_length().is_multiple_of(&length.into()));
+    // Windows would read each tile several times, and a chunk across lines would divide at every element.
+    let is_repeated = |access: &Access| access.inner_axis() < Some(group.parallel) && access.strides.contains(&0);
+    let moves_along_rows = |access: &&Access| access.strides[group.parallel..].iter().any(|&stride| stride != 0);
+    let line = group.reduced_axes().last()?;
+    (!job.main_accesses(facts).iter().filter(moves_along_rows).any(is_repeated)).then_some(())?;
+    let mut whole_vectors = (CHUNK / 2..=CHUNK).rev().step_by(MAX_LANES as usize);
+    let length = whole_vectors.find(|&length| line.is_multiple_of(&length.into()));
+    let whole_line = line.as_const().filter(|&line| line >= CHUNK / 4);
+    let length = length.or(if group.reduced_axes().len() == 1 { Some(CHUNK) } else { whole_line })?;
     let mut own = scratch.clone();
-    let jobs = split(job, Chunks::along(length.unwrap_or(CHUNK)), facts, &mut own);
+    let jobs = split(job, Chunks::along(length), facts, &mut own);
     (!facts.at_most(&group.row_length(), CHUNK) && Crossing::find(&jobs[0], facts).is_some()).then(|| {
         *scratch = own;
         jobs
