@@ -52,6 +52,29 @@ def test_few_columns_and_batches(place):
     check(place, scaled, randn(3, 1, 40), randn(3, 2, 64), randn(3, 64, 40), launches=1)
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+@pytest.mark.parametrize("depth", [1, 3, 9])
+def test_a_sum_of_few_terms_joins_what_follows_at_any_size(place, depth, dtype):
+    args = randn(70, depth, dtype=dtype), randn(130, depth, dtype=dtype), randn(130, dtype=dtype)
+    check(place, lambda *args: F.linear(*args).relu(), *args, launches=range(1, 3))
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1100, 32, 16), (70000, 12, 12), (1030, 200, 5), (9000, 24, 8)])
+def test_many_rows_by_a_small_matrix(place, rows, depth, columns):
+    def fn(x, weight, skipped):
+        return (x @ weight + skipped).relu()
+
+    check(place, fn, randn(rows, depth), randn(depth, columns), randn(rows, columns), launches=range(1, 3))
+
+
+def test_very_many_short_sums_without_tensor_cores_go_to_the_library():
+    def reasons(columns):
+        return str(primfuse.explain(torch.mm, torch.randn(8000, 24), torch.randn(24, columns)))
+
+    assert "the library's product is the faster" in reasons(16)
+    assert "the library's product is the faster" not in reasons(8)
+
+
 def test_an_addend_that_is_not_wanted_hides_its_nan(place):
     addend = torch.full((24,), torch.nan)
     check(place, lambda c, a, b: torch.addmm(c, a, b, beta=0), addend, torch.randn(2, 40), torch.randn(40, 24))

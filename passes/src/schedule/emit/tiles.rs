@@ -56,7 +56,9 @@ impl<'a, 'b> Emitter<'a, 'b> {
             };
         }
         let partial_sums = multiplier.share(&sums);
-        results.iter_mut().for_each(|result| multiplier.finish(&partial_sums, result));
+        for together in results.chunk_by_mut(|left, right| left.point.mask == right.point.mask) {
+            multiplier.finish(&partial_sums, together);
+        }
         Ok(())
     }
 }
@@ -212,26 +214,23 @@ impl<'a, 'b> Multiplier<'_, 'a, 'b> {
         buffers
     }
 
-    /// Joins the warps' sums of one result in a fixed order, and does all that follows them.
-    fn finish(&self, partial_sums: &[Pointer<'b>], result: &mut Frame<'a, 'b>) {
-        let (emitter, point) = (self.emitter, result.point);
-        emitter.only_if(&point.mask, || {
+    /// Joins the warps' sums of some results in a fixed order, and does all that follows them. They have one mask.
+    fn finish(&self, partial_sums: &[Pointer<'b>], results: &mut [Frame<'a, 'b>]) {
+        let (emitter, mask) = (self.emitter, &results[0].point.mask);
+        emitter.only_if(mask, || {
             for (dot, buffer) in self.product.dots.iter().zip(partial_sums) {
-                let of_warp = |warp: i64| {
-                    let index: Expr = &point.held_at + warp * self.tiles.columns * self.tiles.width;
-                    emitter.load(buffer, &[(&Address { index, guard: Vec::new() }, result)])[0]
-                };
-                let total = super::reducers::pairwise((0..self.tiles.sharing).map(of_warp).collect(), |left, right| {
-                    left + right
-                });
-                result.values[dot.node] = total;
+                for result in results.iter_mut() {
+                    let of_warp = |warp: i64| {
+                        let index: Expr = &result.point.held_at + warp * self.tiles.columns * self.tiles.width;
+                        emitter.load(buffer, &[(&Address { index, guard: Vec::new() }, result)])[0]
+                    };
+                    let sums = (0..self.tiles.sharing).map(of_warp).collect();
+                    result.values[dot.node] = super::reducers::pairwise(sums, |left, right| left + right);
+                }
             }
             let writes = &emitter.group.writes;
-            emitter.evaluate(
-                std::slice::from_mut(result),
-                &writes.iter().flat_map(|write| write.inputs()).collect::<Vec<_>>(),
-            );
-            emitter.write(&Vec::from_iter(writes), result);
+            emitter.evaluate(results, &writes.iter().flat_map(|write| write.inputs()).collect::<Vec<_>>());
+            emitter.write_together(&Vec::from_iter(writes), results);
         });
     }
 }

@@ -159,6 +159,21 @@ impl Shape {
     fn width(&self) -> i64 {
         self.side_by_side * self.height * TILE_ROWS / 2
     }
+
+    /// The wide and narrow rows, within its block, whose sums a thread finishes. If memory runs along the narrow rows, it
+    /// takes neighbours, which it can store together.
+    fn results(&self, threads: i64, is_along_few: bool) -> Vec<[Expr; 2]> {
+        let (thread, width) = (Counter::Thread.up_to(threads), self.width());
+        if !is_along_few {
+            let numbers = (0..width * self.columns).step_by(threads as usize).map(|first| &thread + first);
+            return numbers.map(|number| [number.modulo(width), number.floor_div(width)]).collect();
+        }
+        let each = ceil_div(self.columns, ceil_div(threads, width));
+        let numbers = (0..width).step_by(threads as usize).map(|first| &thread + first);
+        numbers
+            .flat_map(|number| (0..each).map(move |at| [number.modulo(width), number.floor_div(width) * each + at]))
+            .collect()
+    }
 }
 
 /// The length of the chunks to cut the sums into, if the rows alone would leave multiprocessors idle.
@@ -239,20 +254,21 @@ pub(super) fn map(job: &Job, product: &Product, facts: &Facts, gpu: &GpuTarget) 
         }
     }
 
-    let results = shape.width() * shape.columns;
-    let result = |first: i64| {
-        let number = &thread + first;
-        let (wide, narrow) = (&top + number.modulo(shape.width()), &left + number.floor_div(shape.width()));
-        let mask = [below(&number, &results.into()), below(&wide, &many), below(&narrow, &few)];
-        Point { held_at: number, ..Point::new(product.place(group, batch, &wide, &narrow), Lanes::line(1), mask) }
+    let result = |[wide, narrow]: [Expr; 2]| {
+        let (held_at, in_block) = (&narrow * shape.width() + &wide, below(&narrow, &shape.columns.into()));
+        let (wide, narrow) = (&top + wide, &left + narrow);
+        let mask = [in_block, below(&wide, &many), below(&narrow, &few)];
+        Point { held_at, ..Point::new(product.place(group, batch, &wide, &narrow), Lanes::line(1), mask) }
     };
+    let write = job.main_accesses(facts).into_iter().find(|access| access.is_write);
+    let is_along_few = write.and_then(|write| write.inner_axis()).is_some_and(|axis| product.few.contains(&axis));
     let tiles = Tiles {
         along_depth: shape.along_depth,
         height: shape.height,
         width: shape.width(),
         columns: shape.columns,
         sharing: shape.sharing,
-        results: (0..results).step_by(threads as usize).map(result).collect(),
+        results: shape.results(threads, is_along_few).into_iter().map(result).collect(),
         pitch,
         staging: staged.then(|| {
             let staging = job.staging(product, pitch);
