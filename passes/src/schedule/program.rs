@@ -122,10 +122,12 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         }
 
         let mut launches: IndexMap<LaunchKey, (Vec<Member>, Vec<Val>)> = IndexMap::new();
-        let elements: Vec<f64> =
-            families.iter().map(|(name, family)| self.reduced_elements(self.functions[name], family)).collect();
-        for ((name, family), own) in families.into_iter().zip(&elements) {
-            let launch_factor = if *own > 0.0 { elements.iter().sum::<f64>() / own } else { 1.0 };
+        let work: Vec<(i64, f64)> =
+            families.iter().map(|(name, family)| self.reduced_work(self.functions[name], family)).collect();
+        for ((name, family), &(length, own)) in families.into_iter().zip(&work) {
+            // Sums of another length get blocks of another shape, and so a launch of their own.
+            let alike = work.iter().filter(|other| other.0 == length).map(|other| other.1);
+            let launch_factor = if own > 0.0 { alike.sum::<f64>() / own } else { 1.0 };
             let function = self.functions[name];
             let schedule = self.schedule_of(function, &family, target, launch_factor)?;
             let mut buffers: Vec<Vec<Val>> =
@@ -154,12 +156,14 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         Ok(())
     }
 
-    /// The expected elements of a family of reductions.
-    fn reduced_elements(&self, function: &Function, family: &Family) -> f64 {
-        let FunctionKind::Group { parallel, reduced, .. } = &function.kind else { return 0.0 };
-        let all = Expr::product(parallel) * Expr::product(reduced);
-        let elements = |sizes: &Vec<Expr>| self.builder.sizes().hint(&facts::bind(&all, function, sizes)) as f64;
-        if reduced.is_empty() { 0.0 } else { family.sizes.iter().map(elements).sum() }
+    /// The expected length of the longest rows of a family of reductions, and the elements of all.
+    fn reduced_work(&self, function: &Function, family: &Family) -> (i64, f64) {
+        let FunctionKind::Group { parallel, reduced, .. } = &function.kind else { return (0, 0.0) };
+        let of_members = |size: Expr| {
+            family.sizes.iter().map(move |sizes| self.builder.sizes().hint(&facts::bind(&size, function, sizes)))
+        };
+        let all = of_members(Expr::product(parallel) * Expr::product(reduced)).map(|elements| elements as f64);
+        (of_members(Expr::product(reduced)).max().unwrap_or(0), if reduced.is_empty() { 0.0 } else { all.sum() })
     }
 
     /// Aligned parts of one allocation, with these numbers of elements.
