@@ -4,8 +4,7 @@
 use std::collections::BTreeMap;
 
 use primfuse_dialects::{
-    Builder, DType, Device, Expr, Fault, Function, FunctionKind, Module, Prim, Reduction, Scalar, ScalarOp, TensorType,
-    Val,
+    Builder, DType, Device, Expr, Fault, Function, FunctionKind, Module, Prim, Scalar, ScalarOp, TensorType, Val,
 };
 use primfuse_runtime::{Argument, Geometry, Tensor, interpret, run_library_op};
 
@@ -138,7 +137,7 @@ fn random_program(seed: u64) -> Function {
         let extent = shape[dim].as_const().unwrap() as usize;
         let widened = |extent: i64| [&shape[..dim], &[extent.into()], &shape[dim..]].concat();
         let unchanged = |prim: Prim| builder.op(prim, &[x], x.ty().mapped(x.dtype()));
-        kind = if below(4) == 0 { kind } else { below(16) };
+        kind = if below(4) == 0 { kind } else { below(15) };
         x = match kind {
             0 => x.broadcast(&widened(2), &Vec::from_iter((0..shape.len()).map(|own| own + usize::from(own >= dim)))),
             1 => x.reshape(&widened(1)).expand(&widened(3)),
@@ -161,12 +160,6 @@ fn random_program(seed: u64) -> Function {
                 let position =
                     [position, position.abs(), position / 2, position % 3, position.max(0), -position][below(6)];
                 position.lt(0).select(x.constant(1), x)
-            }
-            14 => {
-                let (dims, shape) = (Vec::from_iter((0..=shape.len()).filter(|&own| own != dim)), widened(3));
-                let (value, label) = (x.to(DType::F32), x.to(DType::I64).max(-1).min(3));
-                let is_label = builder.iota(&shape, dim, Device::Cpu).eq(label.broadcast(&shape, &dims));
-                is_label.select(value.broadcast(&shape, &dims), [0.0, -0.0][below(2)]).reduce(Reduction::Sum, &[dim])
             }
             _ => {
                 let size = builder.op(Prim::Size { value: 3.into() }, &[], tensor(DType::I64, &[]));

@@ -7,7 +7,6 @@ mod arithmetic;
 mod constants;
 mod conversions;
 mod logic;
-mod one_hot;
 mod ranges;
 mod views;
 
@@ -147,15 +146,8 @@ impl Rule {
 /// Every rule, in the order in which they are tried.
 pub fn all() -> &'static [Rule] {
     static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
-        let topics = [
-            constants::rules,
-            arithmetic::rules,
-            logic::rules,
-            one_hot::rules,
-            conversions::rules,
-            ranges::rules,
-            views::rules,
-        ];
+        let topics =
+            [constants::rules, arithmetic::rules, logic::rules, conversions::rules, ranges::rules, views::rules];
         topics.into_iter().flat_map(|rules| rules()).collect()
     });
     &RULES
