@@ -131,7 +131,7 @@ def test_stacks_feed_bmm(place):
     def fn(xs, ys):
         return torch.bmm(torch.stack(torch._foreach_add(xs, 1)), torch.stack([y.sin() for y in ys]))
 
-    check(place, fn, members([(40, 6)] * 3), members([(6, 45)] * 3), launches=range(1, 3), left=["aten.bmm"])
+    check(place, fn, members([(40, 12)] * 3), members([(12, 45)] * 3), launches=range(1, 3), left=["aten.bmm"])
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

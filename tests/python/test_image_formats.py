@@ -23,7 +23,7 @@ def test_a_convolution_of_one_channel(op, dynamic):
     def fn(x, weight):
         return F.conv2d(op(x), weight)
 
-    x, weight = torch.randn(2, 9, 8, 1).movedim(-1, 1), torch.randn(4, 1, 3, 3)
+    x, weight = torch.randn(2, 9, 8, 1).movedim(-1, 1), torch.randn(6, 1, 3, 3)
     compiled = PLACES[0].compile(fn, dynamic=dynamic)
     check(PLACES[0], fn, x, weight, left=["aten.convolution"], launches=range(2), compiled=compiled)
 

@@ -77,7 +77,7 @@ def test_a_trace_with_composites(device):
     def fn(x, weight):
         return F.linear(x.flatten(1), weight).add_(1).softmax(-1)
 
-    inputs = [torch.randn(30, 2, 4, device=device), torch.randn(25, 8, device=device)]
+    inputs = [torch.randn(30, 3, 4, device=device), torch.randn(25, 12, device=device)]
     kernel = traced(fn, *inputs)
     check_kernel(kernel, inputs, fn(*inputs), left=["aten.mm"])
     assert_same(kernel.fallback(inputs), fn(*inputs))
