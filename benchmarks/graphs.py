@@ -48,5 +48,5 @@ def trace(function: Callable[..., Any], args: Sequence[object], dynamic: bool = 
 
 
 def on_gpu(text: str) -> str:
-    text = re.sub(r"(tensor<[^<>]*?(?:bool|b?[fiu]\d+))(?=[,>])", r"\1, cuda:0", text)
+    text = re.sub(r"(tensor<[^<>]*?(?:bool|b?[cfiu]\d+))(?=[,>])", r"\1, cuda:0", text)
     return text.replace("device = cpu", "device = cuda:0")

@@ -1,4 +1,4 @@
-"""Convolutions in which each result has one input channel: transposed ones, several results a channel, and lone channels."""
+"""Depthwise convolutions that are transposed, have several results for each channel, or have one channel."""
 
 import os
 import random
@@ -38,7 +38,12 @@ def test_too_much_output_padding_is_refused():
 def test_random_convolutions_are_generated(place, seed):
     rng = random.Random(seed)
     pick = lambda *choices: rng.choice(choices)  # noqa: E731
-    dims, channels, results, transposed = pick(1, 2, 2, 3), pick(1, 2, 8, 20), pick(1, 1, 2, 3, 4), pick(False, True, True)
+    dims, channels, results, transposed = (
+        pick(1, 2, 2, 3),
+        pick(1, 2, 8, 20),
+        pick(1, 1, 2, 3, 4),
+        pick(False, True, True),
+    )
     taps = [pick(*[(1, 2, 5, 12), (1, 2, 3, 4, 5), (1, 2, 3)][dims - 1]) for _ in range(dims)]
     stride, dilation = [pick(1, 2, 2, 3) for _ in taps], [pick(1, 1, 2) for _ in taps]
     padding = [pick(0, 1, 2) for _ in taps]

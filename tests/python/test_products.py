@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import primfuse
-from harness import Place, assert_same, check, relocate
+from harness import PLACES, Place, assert_same, check, relocate
 
 BF16 = torch.bfloat16
 
@@ -57,6 +57,12 @@ def test_few_columns_and_batches(place):
 def test_a_sum_of_few_terms_joins_what_follows_at_any_size(place, depth, dtype):
     args = randn(70, depth, dtype=dtype), randn(130, depth, dtype=dtype), randn(130, dtype=dtype)
     check(place, lambda *args: F.linear(*args).relu(), *args, launches=range(1, 3))
+
+
+@pytest.mark.parametrize("place", PLACES[1:], ids=lambda place: place.name)
+def test_a_gpu_adds_a_low_rank_update_without_storing_it(place):
+    args = randn(130, 16), randn(16, 200), randn(130, 200)
+    check(place, lambda down, up, x: x + down @ up * 2, *args, launches=1)
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1100, 32, 16), (70000, 12, 12), (1030, 200, 5), (9000, 24, 8)])

@@ -5,26 +5,18 @@
 //! takes the work before and after along. The products of [nests](super::nests) are generated at any size, and so
 //! are sums of a few terms, which are elementwise work.
 
-use primfuse_dialects::{Attr, Builder, Call, DType, Device, Expr, Function, Layout, Op, OpKind, Prim, Result, Scalar};
+use primfuse_dialects::{Attr, Builder, Call, Device, Expr, Function, Layout, Op, OpKind, Prim, Result, Scalar};
 use primfuse_dialects::{Target, Targets, TensorType, Val, Value};
 use rustc_hash::FxHashMap;
 
 use super::Refusal;
 use super::nests::Nests;
 use super::placement::MAX_UNROLLED_REDUCTION;
+use super::product_limits::{FEWEST_COMPUTED_COLUMNS, Wide, is_long_outer_product};
 use crate::copies::{copy_behind, through_copy};
 
-/// Two tiles of the tensor cores. Beyond, arithmetic catches up with memory, and the library's larger tiles win.
-pub(super) const MAX_ROWS: i64 = 16;
-/// Weights that the library would need written out cost it a trip through memory, which pays for this many times the
-/// rows.
-const COMPUTED_WEIGHTS_FACTOR: i64 = 2;
-/// With fewer, as in the attention of small windows, the weights are hardly larger than the other factor.
-const FEWEST_COMPUTED_COLUMNS: i64 = 128;
 /// So many rows of the wide factor repay a copy of the narrow one, all of which each of them meets.
 const MIN_TALL_ROWS: i64 = 1024;
-/// From this many such rows for each term of a sum, they are data rather than weights.
-const MIN_TALLNESS: i64 = 256;
 
 /// The program with each product in memory replaced by a call, or by a product of values. `refusals` gets the reasons.
 pub(super) fn choose(
@@ -38,7 +30,8 @@ pub(super) fn choose(
     let mut vals: Vec<Option<Val>> = vec![None; function.types.len()];
     builder.copy_params(function).into_iter().for_each(|(param, val)| vals[param.index()] = Some(val));
     let (definitions, shown, unstored) = (function.definitions(), shown(function), FxHashMap::default());
-    let mut chooser = Chooser { function, targets, nests, definitions, shown, vals, unstored };
+    let is_elementwise_only = elementwise_only(function);
+    let mut chooser = Chooser { function, targets, nests, definitions, shown, is_elementwise_only, vals, unstored };
     for op in &function.body.ops {
         builder.set_location(&op.location);
         let results = match chooser.replacement(op, refusals) {
@@ -68,12 +61,28 @@ fn shown(function: &Function) -> Vec<bool> {
     shown
 }
 
+/// For each value, whether only elementwise ops use it, perhaps by way of views.
+fn elementwise_only(function: &Function) -> Vec<bool> {
+    let mut only = vec![true; function.types.len()];
+    function.body.results.iter().for_each(|result| only[result.index()] = false);
+    for op in function.body.ops.iter().rev() {
+        let keeps = match op.kind {
+            OpKind::Scalar { .. } => true,
+            OpKind::Prim(Prim::AsStrided | Prim::Reshape) => only[op.results[0].index()],
+            _ => false,
+        };
+        op.operands.iter().for_each(|operand| only[operand.index()] &= keeps);
+    }
+    only
+}
+
 struct Chooser<'f, 'b> {
     function: &'f Function,
     targets: &'f Targets,
     nests: Nests,
     definitions: Vec<Option<&'f Op>>,
     shown: Vec<bool>,
+    is_elementwise_only: Vec<bool>,
     vals: Vec<Option<Val<'b>>>,
     /// The results of nests as values, for the users that do not need them in memory.
     unstored: FxHashMap<Value, Val<'b>>,
@@ -138,40 +147,31 @@ impl<'b> Chooser<'_, 'b> {
         let hints = sides.map(|side| builder.sizes().hint(side));
         let few = usize::from(hints[1] < hints[0]);
         let computed = self.computed(op.operands[1 - few]);
-        let is_computed =
-            computed.is_some() && hints[1 - few] >= FEWEST_COMPUTED_COLUMNS || product.ty.layout.is_none();
-        let (depth, wide) = (factors[0].extent(rank - 1), self.function.ty(op.operands[1 - few]).as_tensor());
-        let is_along_depth = wide.is_some_and(|wide| runs_along(wide, rank - 2 + few));
-        let (is_tall, terms) =
-            (hints[1 - few] >= MIN_TALL_ROWS && product.ty.layout.is_some(), builder.sizes().hint(&depth));
-        let is_data = is_tall && terms > MAX_UNROLLED_REDUCTION && hints[1 - few] / terms >= MIN_TALLNESS;
-        let (target, dtype) = (self.targets.of(product.ty.device), factors[0].dtype());
-        let limit = most_rows_beside_data(target, dtype, terms, is_along_depth).filter(|_| is_data);
-        let limit = limit.unwrap_or(MAX_ROWS * if is_computed { COMPUTED_WEIGHTS_FACTOR } else { 1 });
+        let (depth, is_in_memory) = (factors[0].extent(rank - 1), product.ty.layout.is_some());
+        let (target, dtype, terms) =
+            (self.targets.of(product.ty.device), factors[0].dtype(), builder.sizes().hint(&depth));
+        let wide = Wide {
+            dtype,
+            rows: is_in_memory.then_some(hints[1 - few]),
+            terms,
+            is_along_depth: runs_along(&factors[1 - few].tensor(), rank - 2 + few),
+            is_computed: computed.is_some() && hints[1 - few] >= FEWEST_COMPUTED_COLUMNS || !is_in_memory,
+        };
+        let limit = wide.most_narrow_rows(target);
         let is_unrolled = depth.as_const().is_some_and(|depth| depth <= MAX_UNROLLED_REDUCTION);
-        let has_library = product.ty.layout.is_some() || product.ty.dtype.is_float();
+        let has_library = is_in_memory || product.ty.dtype.is_float();
         if has_library && !builder.sizes().at_most(sides[few], &limit.into()) {
             let reason = format!("with more than {limit} rows and columns, the library's product is the faster");
-            return if is_unrolled { Ok(factors) } else { Err(reason) };
+            let is_worth_unrolling = matches!(target, Target::Gpu(_))
+                && is_long_outer_product(product.ty, &depth, &builder.sizes())
+                && self.is_elementwise_only[op.results[0].index()];
+            return if is_unrolled || is_worth_unrolling { Ok(factors) } else { Err(reason) };
         }
-        if is_tall && is_along_depth && !is_unrolled {
+        if wide.rows >= Some(MIN_TALL_ROWS) && wide.is_along_depth && !is_unrolled {
             factors[few] = along_depth(factors[few], rank - 1 - few);
         }
         factors[1 - few] = computed.unwrap_or(factors[1 - few]);
         Ok(factors)
-    }
-}
-
-/// The narrow rows up to which a product is generated if its wide factor has far more rows than a sum has `terms`.
-/// Much of the time then goes into joining the lanes of each sum, but for a GPU's tensor cores.
-fn most_rows_beside_data(target: &Target, dtype: DType, terms: i64, is_along_depth: bool) -> Option<i64> {
-    const MAX_SHORT_TERMS: i64 = 64;
-    let is_short = terms <= MAX_SHORT_TERMS;
-    match target {
-        Target::Gpu(_) if dtype.is_half() => Some(MAX_ROWS),
-        Target::Gpu(_) => Some(MAX_ROWS / if is_short { 2 } else { 4 }),
-        // A CPU's library may have no fast kernel for 16 bits.
-        Target::Cpu(_) => (is_short && !dtype.is_half()).then_some(MAX_ROWS / if is_along_depth { 2 } else { 4 }),
     }
 }
 

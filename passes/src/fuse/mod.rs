@@ -36,6 +36,7 @@ mod padded_sums;
 mod partial_sums;
 mod placement;
 mod private;
+mod product_limits;
 mod prologue;
 mod rebase;
 mod recipe;

@@ -13,6 +13,7 @@ use super::lower::{Lowering, Values, interleave};
 use super::merge::merge_with_neighbours;
 use super::nests::{NestUnits, Nests, Outlet};
 use super::placement::{MAX_UNROLLED_REDUCTION, Placement, is_written_in_parts, place_values};
+use super::product_limits::is_long_outer_product;
 use super::sharing::{shared_in_vain, traffic};
 use super::turns;
 use super::versions::scratch_scatters;
@@ -348,7 +349,8 @@ impl<'f> Roots<'f> {
     fn contract(&mut self, op: &'f Op) -> Result<()> {
         let (value, ty) = (op.results[0], self.tensor(op.results[0])?);
         let depth = &self.tensor(op.operands[0])?.shape[ty.rank() - 1..];
-        let unrolled = depth[0].as_const().filter(|&depth| depth <= MAX_UNROLLED_REDUCTION);
+        let is_outer = is_long_outer_product(ty, &depth[0], &self.graph.sizes);
+        let unrolled = depth[0].as_const().filter(|&depth| depth <= MAX_UNROLLED_REDUCTION || is_outer);
         let group = Group::new(&ty.shape, if unrolled.is_some() { &[] } else { depth });
         let mut row = group.positions();
         let along = row.split_off(ty.rank());

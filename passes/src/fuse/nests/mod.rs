@@ -18,8 +18,8 @@ use primfuse_dialects::{DType, Expr, Function, Op, OpKind, Prim, Sizes, Target, 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::demand::is_transparent;
-use super::library::MAX_ROWS;
 use super::placement::Placement;
+use super::product_limits::MAX_ROWS;
 use crate::group::Group;
 use crate::group::nest::COLUMN;
 use crate::refs::MAX_QUERIES;
