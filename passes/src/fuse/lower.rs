@@ -10,6 +10,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::formulas::{self, MAX_ATOMS, is_modest};
 use super::graph::{Graph, UnitId};
 use super::placement::Placement;
+use super::product_limits::MAX_ROWS;
 use crate::group::{Group, Kind, NodeId, Reducer, Site, nest};
 
 /// An index into a tensor. Where the guard fails it may be out of range, and the element is not used.
@@ -84,9 +85,10 @@ impl<'a, 'f> Lowering<'a, 'f> {
         let is_single = ty.device == Device::Cpu && self.tensor(op.operands[0])?.dtype == DType::F32;
         let volume = (Expr::product(&ty.shape[ty.rank() - 2..]) * length).as_const();
         // What follows may magnify the last bit, so it is eager's own where that is known. Elsewhere a CPU can afford
-        // to be no worse than the best order.
+        // to be no worse than the best order, unless the product is large on both sides.
         let is_plain = is_single && ty.rank() > 2 && volume.is_some_and(|volume| volume < SMALLEST_FOR_LIBRARY);
-        let dtype = if is_single && !is_plain { DType::F64 } else { ty.dtype };
+        let is_large = ty.shape[ty.rank() - 2..].iter().all(|side| self.graph.sizes.hint(side) > 2 * MAX_ROWS);
+        let dtype = if is_single && !is_plain && !is_large { DType::F64 } else { ty.dtype };
         let mut sum = self.group.constant(0, dtype);
         for depth in 0..length {
             let [left, right] = self.factors(op, index, &depth.into())?.map(|factor| self.group.convert(factor, dtype));

@@ -39,6 +39,7 @@ impl Wide {
             Target::Cpu(_) if is_data && is_short && is_wide_float => {
                 MAX_ROWS / if self.is_along_depth { 2 } else { 4 }
             }
+            Target::Cpu(_) if is_data && is_wide_float => MAX_ROWS,
             _ => MAX_ROWS * if self.is_computed { COMPUTED_WEIGHTS_FACTOR } else { 1 },
         }
     }
