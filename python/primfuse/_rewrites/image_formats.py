@@ -13,14 +13,14 @@ import torch
 from .._torch.modes import outside_tracing
 from .._torch.operators import pointwise_operators
 from .._torch.trees import tree_map_only
-from .layouts import is_known, is_nested, miniature, suggested_format
+from .layouts import has_either_format, is_known, miniature, only_suggests_channels_last, suggested_format
 
 _Corrections = dict[Any, Callable[..., Any]]
 
 
 def with_corrections(others: _Corrections, values: Iterable[object]) -> _Corrections:
     """The corrections for a trace that meets these `values`. Each slows tracing, and few need more than `others`."""
-    if not any(_has_either_format(x) and suggested_format(x) != torch.contiguous_format for x in _images(values)):
+    if not any(only_suggests_channels_last(x) for x in _images(values)):
         return others
     return others | {op: functools.partial(_correct, op, others.get(op)) for op in pointwise_operators()}
 
@@ -29,15 +29,11 @@ def _images(values: Iterable[object]) -> Iterable[torch.Tensor]:
     return (x for x in values if isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested)
 
 
-def _has_either_format(x: torch.Tensor) -> bool:
-    return x.dim() in (4, 5) and is_nested(x, []) and is_nested(x, [0, *range(2, x.dim()), 1])
-
-
 def _correct(op: Any, earlier: Callable[..., Any] | None, result: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = earlier(result, *args, **kwargs) if earlier else result
     if not (isinstance(result, torch.Tensor) and all(map(is_known, _images([result, *args])))):
         return result
-    if not (result.layout == torch.strided and _has_either_format(result)):
+    if not (result.layout == torch.strided and has_either_format(result)):
         return result
     try:
         with outside_tracing():

@@ -138,7 +138,7 @@ def _laid_out(op: Any, nest: Callable[..., torch.Tensor], result: Any, /, *args:
     tensors = [x for x in (first, *args) if isinstance(x, torch.Tensor)]
     if first is None or device not in (None, first.device.type) or not all(map(is_known, tensors)):
         return result
-    if all(is_nested(tensor, []) for tensor in tensors):
+    if all(is_nested(tensor, []) and not only_suggests_channels_last(tensor) for tensor in tensors):
         return result
     try:
         with outside_tracing():
@@ -163,6 +163,16 @@ def _copy_nested(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
 def suggested_format(image: torch.Tensor) -> torch.memory_format:
     """The format that eager's ops on images take from this one, at the sizes that it was traced with."""
     return suggest_memory_format(torch.empty_strided(_hints(image.shape), _hints(image.stride()), device="meta"))
+
+
+def has_either_format(x: torch.Tensor) -> bool:
+    """Whether `x` is an image that is row-major and channels-last at once."""
+    return x.dim() in (4, 5) and is_nested(x, []) and is_nested(x, [0, *range(2, x.dim()), 1])
+
+
+def only_suggests_channels_last(x: torch.Tensor) -> bool:
+    """Whether `x` is row-major, but for strides along dimensions of extent 1."""
+    return has_either_format(x) and suggested_format(x) != torch.contiguous_format
 
 
 def is_known(tensor: torch.Tensor) -> bool:
