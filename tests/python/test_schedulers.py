@@ -26,7 +26,7 @@ CASES = {
     "register_tiles": (lambda x: x.t().contiguous(), (520, 264)),
     "boxes": (lambda x: x.t().contiguous(), (3333, 2571)),
     "crossed_rows": (lambda x: x.softmax(1).t().contiguous(), (9001, 96)),
-    "relayed_read": (lambda x: (x.float() * x.t()).sum(1), (2050, 2050)),
+    "crossed_chunks": (lambda x: (x.float() * x.t()).sum(1), (2050, 2050)),
     "columns_in_turns": (lambda x: x.float().sum(0), (200000, 13)),
     "turns_joined_twice": (lambda x: x.float().var(0), (1500000, 35)),
     "short_scans": (lambda x: x.float().cumsum(1), (400001, 7)),

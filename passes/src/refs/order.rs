@@ -1,8 +1,9 @@
 //! Sorting and selecting, as reductions.
 //!
-//! Elements become integer *keys*, of which the largest comes first, and equal keys keep their order. In a short row,
-//! an element's *rank* is the count of those that come before it. The first few of a row take one reduction each. A long
-//! row is cut into chunks, as its `k` first elements lie in the `k` chunks whose own first come first:
+//! Elements become integer *keys*, of which the largest comes first, and equal keys keep their order. A very short row
+//! is sorted by exchanges. In a short one, an element's *rank* is the count of those that come before it. The first few
+//! of a row take one reduction each. A long row is cut into chunks, as its `k` first elements lie in the `k` chunks whose
+//! own first come first:
 //!
 //! ```text
 //! 3 9 1 | 4 2 2 | 8 0 7 | 5 1 1    the two largest lie under the maxima 9 and 8: among 3 9 1 8 0 7
