@@ -15,6 +15,8 @@ pub const SYMBOLS: usize = 10_000;
 pub const RANK: usize = 64;
 /// The elements of a tensor, and the distance that one of its strides spans.
 pub const ELEMENTS: i64 = 1 << 48;
+/// The length of a row that a kernel sorts, which a warp has to hold in its registers.
+pub const SORTED: i64 = 1024;
 /// The lanes of a vector.
 pub const LANES: usize = 1024;
 /// The terms of an [`Expr`]. Products of sums multiply out, so a short text could stand for a vast polynomial.

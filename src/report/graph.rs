@@ -224,6 +224,7 @@ fn ops_of(group: &Function) -> String {
             OpKind::Group(GroupOp::Reduce { kind }) => format!("reduce {kind}"),
             OpKind::Group(GroupOp::State { reducer: Reducer::Dot, .. }) => "product".into(),
             OpKind::Group(GroupOp::Scan { combine }) => format!("scan {combine}"),
+            OpKind::Group(GroupOp::Sort) => "sort".into(),
             _ => continue,
         };
         match counts.iter_mut().find(|(own, _)| *own == name) {

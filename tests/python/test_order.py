@@ -20,12 +20,42 @@ def awkward(dtype, *shape):
 
 
 @pytest.mark.parametrize("descending", [False, True])
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16, torch.int16, torch.uint8], ids=str)
 def test_sort_is_stable(place, dtype, descending):
-    x = awkward(dtype, 37, 5)
+    def fn(x, y):
+        values, positions = x.sort(dim=0, descending=descending, stable=True)
+        return values, positions, values.signbit() & (values == 0), *y.sort(descending=descending, stable=True)
+
+    x = awkward(dtype, 37, 20)
     # On a GPU, eager sorts a NaN by its sign.
     x = x.masked_fill(x.isnan(), torch.nan) if place.device == "cuda" and dtype.is_floating_point else x
-    check(place, lambda x: x.sort(dim=0, descending=descending, stable=True), x, exact=True)
+    check(place, fn, x, x.clone(), exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_16_bit_number_survives_the_tag_of_its_position(place, dtype):
+    x = torch.randperm(1 << 16).to(torch.int16).view(dtype).nan_to_num(0, torch.inf, -torch.inf)
+    check(place, lambda x: x.sort(stable=True, descending=True), x.view(-1, 64), exact=True, launches=1)
+
+
+@pytest.mark.parametrize("length", [10, 50, 256])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_elements_alone_are_sorted_in_the_kernel_of_their_users(place, dtype, length):
+    x, y = (torch.randn(7, length).mul(40).to(dtype) for _ in range(2))
+    check(place, lambda x, y: (x.sort().values - y.sort(descending=True).values).amax(1), x, y, exact=True, launches=1)
+
+
+def test_a_gpu_sorts_longer_rows_than_a_cpu(place):
+    left = ["aten.sort.stable"] if place.name == "cpu" else []
+    check(place, lambda x: (x + 1).sort(stable=True), torch.randint(300, (3, 1000)).float(), exact=True, left=left)
+
+
+def test_rows_of_changing_length_are_sorted(device):
+    compiled = torch.compile(lambda x: (*x.sort(stable=True), x.median(1).values), backend="primfuse", dynamic=True)
+    for length in (40, 11, 64, 65, 3):
+        x = torch.randint(20, (5, length), device=device).float()
+        assert all(map(torch.equal, compiled(x), (*x.sort(stable=True), x.median(1).values)))
+    assert primfuse.stats().kernels_launched and not primfuse.stats().fallback_ops
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 8, 9])
@@ -39,9 +69,10 @@ def test_very_short_rows_are_sorted_in_the_kernel_of_their_users(place, dtype, l
     check(place, fn, x.masked_fill(x.isnan(), torch.nan) if dtype.is_floating_point else x, exact=True, launches=1)
 
 
-def test_a_median_filter_is_one_kernel(place):
+@pytest.mark.parametrize("side", [3, 5])
+def test_a_median_filter_is_one_kernel(place, side):
     def fn(x):
-        return x.unfold(1, 3, 1).unfold(2, 3, 1).flatten(-2).median(-1).values
+        return x.unfold(1, side, 1).unfold(2, side, 1).flatten(-2).median(-1).values
 
     check(place, fn, torch.randn(2, 20, 34), exact=True, launches=1)
 
@@ -103,7 +134,7 @@ def test_one_element_among_ties(place, op, length):
 
 
 def test_a_long_sort_stays_with_the_library(place):
-    check(place, lambda x: (x + 1).sort(), torch.randperm(500).float(), left=["aten.sort"])
+    check(place, lambda x: (x + 1).sort(), torch.randperm(1500).float(), left=["aten.sort"])
 
 
 @pytest.mark.parametrize(("count", "replacement"), [(1, False), (3, False), (3, True)])

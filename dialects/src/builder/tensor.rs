@@ -179,6 +179,11 @@ impl<'b> Val<'b> {
         self.builder.op(Prim::Scan { combine, dim }, &[self], self.ty().mapped(self.dtype()))
     }
 
+    /// The integers of each row along `dim`, from the smallest up.
+    pub fn sort(self, dim: usize) -> Self {
+        self.builder.op(Prim::Sort { dim }, &[self], self.ty().mapped(self.dtype()))
+    }
+
     /// This, with a `fault` where `ok` is false.
     pub fn check(self, ok: Self, fault: Fault) -> Self {
         let operands = self.builder.broadcast_together(&[self, ok]);

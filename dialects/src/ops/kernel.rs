@@ -120,6 +120,8 @@ ops! {
         Inner "inner" { depth: usize, approx: bool },
         /// `(x)`: the running `combine` along the reduced axes.
         Scan "scan" { combine: Combine },
+        /// `(x)`: the row's `i32` or `i64` elements, from the smallest up.
+        Sort "sort",
         /// `(x, ok)`: `x`, and a `fault` where `ok` is false.
         Check "check" { fault: Fault },
     }

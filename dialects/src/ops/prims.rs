@@ -41,6 +41,9 @@ ops! {
         Contract "contract" { alpha: Option<Scalar>, beta: Option<Scalar> },
         /// `(x)`: the inclusive running `combine` along `dim`.
         Scan "scan" { combine: Combine, dim: usize },
+        /// `(x)`: the `i32` or `i64` elements of each row along `dim`, from the smallest up. Kernels take rows of up to
+        /// [`limits::SORTED`](crate::limits::SORTED).
+        Sort "sort" { dim: usize },
         /// `(x, ok)`: `x`, and a `fault` if an element is used where `ok` is false.
         Check "check" { fault: Fault },
         /// `(x)`: a 0-d CPU tensor's value on the result's device. It travels as a kernel argument.

@@ -121,6 +121,7 @@ pub(super) fn check_group(signature: &Signature, op: &GroupOp, axes: &[Expr]) ->
             part < reducer.parts() && [1, reducer.parts()].contains(&state.len()) && state.iter().all(|x| x == result)
         }
         (GroupOp::Scan { .. }, [x], [result]) => x == result,
+        (GroupOp::Sort, [x @ Type::Vector(DType::I32 | DType::I64, _)], [result]) => x == result,
         (GroupOp::Check { .. }, [x, ok], [result]) => x == result && **ok == flag,
         _ => false,
     };

@@ -114,6 +114,10 @@ pub(super) fn check_tensor_prim(signature: &Signature, prim: &Prim) -> Result<()
             can_combine(*combine)?;
             require(*dim < x.rank() && x.shape == result.shape, "runs along one of its dimensions")
         }
+        Prim::Sort { dim } => {
+            require(matches!(x.dtype, DType::I32 | DType::I64), "takes `i32` or `i64`")?;
+            require(*dim < x.rank() && x.shape == result.shape, "runs along one of its dimensions")
+        }
         Prim::Check { .. } => {
             let alike = x.shape == result.shape && x.shape == operands[1].shape;
             require(alike && operands[1].dtype == DType::Bool, "needs a bool for each element")

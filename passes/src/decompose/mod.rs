@@ -132,6 +132,7 @@ impl<'b> Decomposer<'b> {
         self.context
             .declared_types
             .replace(op.results.iter().map(|&result| self.function.ty(result).clone()).collect());
+        self.context.used_results.replace(op.results.iter().map(|result| self.used[result.index()]).collect());
         let outputs =
             invocation(builder, self.lowerings, call, &operands).and_then(|invocation| invocation.run(self.context));
         builder.set_approximate(false);

@@ -51,6 +51,8 @@ pub(crate) struct Context {
     patches: RefCell<Patches>,
     /// The types that the program states for the current op's results. They reveal PyTorch's default dtype.
     pub declared_types: RefCell<Vec<Type>>,
+    /// Whether each of those results has a user. Empty if that is not known.
+    pub used_results: RefCell<Vec<bool>>,
     /// Each device's seed for random numbers, drawn when it is first needed.
     pub seeds: RefCell<FxHashMap<Device, Value>>,
     /// How many random ops there have been. Each has a stream of its own.
@@ -72,6 +74,7 @@ impl Context {
             memory,
             patches,
             declared_types,
+            used_results: RefCell::default(),
             seeds,
             random_streams,
         }

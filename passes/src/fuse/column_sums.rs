@@ -105,7 +105,7 @@ fn joined(graph: &Graph, target: &Target, row: UnitId, column: UnitId, columns: 
     let mut parts = [(row, rows), (column, &contributions(columns, first_buffer))];
     // The column group may have taken in a value that the rows need too, as an activation's gradient is.
     if graph.units[column].successors.contains(&row) {
-        (!rows.has_scan()).then_some(())?;
+        (!rows.is_ordered()).then_some(())?;
         parts.reverse();
     }
     let mut merged = join_groups(graph, parts[0], parts[1]).ok()?;
@@ -175,10 +175,10 @@ fn fold(graph: &mut Graph, targets: &Targets, row: UnitId, column: UnitId) -> Op
         |access: &Access| access.inner_axis().is_some_and(|axis| axis >= rows.parallel) || is_relayed(access);
     let needs_sums = |write: &Write| write.per_row && rows.read_buffers().any(|read| read == graph.whole(write.buffer));
     let parts = Expr::product(&columns.axes).exact_div(&Expr::product(&rows.axes))?.as_const()?;
-    let is_side_by_side = || matches!(target, Target::Gpu(_)) && rows.is_columnwise(&hint) && !rows.has_scan();
+    let is_side_by_side = || matches!(target, Target::Gpu(_)) && rows.is_columnwise(&hint) && !rows.is_ordered();
     let holds_rows =
         rows.is_reduction() && (rows.main_accesses(&hint).iter().all(runs_along_rows) || is_side_by_side());
-    if !holds_rows || parts > MAX_FOLDED_PARTS || columns.writes.iter().any(needs_sums) {
+    if !holds_rows || rows.has_sort() || parts > MAX_FOLDED_PARTS || columns.writes.iter().any(needs_sums) {
         return None;
     }
     let join = |columns: &Group| joined(graph, target, row, column, columns);

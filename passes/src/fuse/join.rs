@@ -60,7 +60,7 @@ impl Domain {
         // Where one runs backwards, as after a flip, the guest turns round.
         let is_turned = |piece: &Piece| {
             let falls = |side: usize, axis: usize| sides[side].1.backwards >> axis & 1;
-            !guest_group.has_scan()
+            !guest_group.is_ordered()
                 && piece.guest.is_some_and(|guest| falls(1 - host, guest) != falls(host, piece.host))
         };
         let positions = |side: usize| {

@@ -185,8 +185,9 @@ fn join_where_they_meet(
     on_gpu: bool,
     hint: Hint,
 ) -> Result<Group, Reason> {
-    if disturbs_scan(producer, consumer, on_gpu, hint) || disturbs_scan(consumer, producer, on_gpu, hint) {
-        return Err("a scan takes only work on its own elements along, and reductions of short rows");
+    if disturbs_order(producer, consumer, true, on_gpu, hint) || disturbs_order(consumer, producer, false, on_gpu, hint)
+    {
+        return Err("a scan or a sort takes only work on its own elements along, and reductions of short rows");
     }
     let (own, theirs) = (producer.accesses(hint), consumer.accesses(hint));
     let mut shared: Vec<(&Access, &Access)> =
@@ -206,15 +207,17 @@ fn join_where_they_meet(
     Err(reason)
 }
 
-/// Whether `scan` has a scan that `other` cannot run with. Over one axis, a join cannot change the order of elements.
-fn disturbs_scan(scan: &Group, other: &Group, on_gpu: bool, hint: Hint) -> bool {
-    let longest = MAX_SCANNED_ROWS[usize::from(on_gpu && !scan.is_columnwise(hint))];
-    let is_one_short_axis = |group: &Group| matches!(group.reduced_axes(), [length] if hint(length) <= longest);
+/// Whether `ordered` has a scan or a sort that `other` cannot run with. A join keeps the order of the elements of a producer,
+/// and of a row that has one axis.
+fn disturbs_order(ordered: &Group, other: &Group, is_producer: bool, on_gpu: bool, hint: Hint) -> bool {
+    let longest = MAX_SCANNED_ROWS[usize::from(on_gpu && !ordered.is_columnwise(hint))];
+    let is_one_axis = |group: &Group| group.reduced_axes().len() == 1;
+    let keeps_order = is_producer && ordered.has_sort() || is_one_axis(ordered) && is_one_axis(other);
     let fits = match other.is_reduction() {
-        true => is_one_short_axis(scan) && is_one_short_axis(other) && !other.has_dots(),
-        false => other.rows() != scan.rows() || scan.reductions().next().is_some(),
+        true => keeps_order && hint(&ordered.row_length()) <= longest && !other.has_dots(),
+        false => other.rows() != ordered.rows() || ordered.reductions().next().is_some(),
     };
-    scan.has_scan() && !fits
+    ordered.is_ordered() && !fits
 }
 
 /// A reduction with a short axis of its rows in each point, if some access runs along that and another along the rest.
@@ -230,7 +233,7 @@ pub(super) fn without_short_turns(group: Group, hint: Hint) -> Group {
         |axis: usize| group.has_short_rows(hint) || axis == last && group.has_only_plain_sums() && is_repeated();
     let fold = |axis: usize| {
         let fits = |&side: &i64| side <= MAX_FOLDED_PARTS && group.nodes.len() * side as usize <= MAX_NODES;
-        let side = group.axes[axis].as_const().filter(fits).filter(|_| may_fold(axis) && !group.has_scan())?;
+        let side = group.axes[axis].as_const().filter(fits).filter(|_| may_fold(axis) && !group.is_ordered())?;
         Some(group.folded(axis, side, true)?.normalized(hint))
     };
     let within_rows = || inner.range(group.parallel..).copied();
@@ -322,7 +325,7 @@ pub(super) fn check_worth(
         return Err("the kernel would be too large");
     }
     // A CPU has too few rows in flight to hide the latency of several scans.
-    if !on_gpu && merged.has_scan() && scans_again(&merged) {
+    if !on_gpu && merged.is_ordered() && scans_again(&merged) {
         return Err("the scan would run again in another pass");
     }
     let has_window = |group: &Group| {

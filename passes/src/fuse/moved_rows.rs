@@ -74,7 +74,7 @@ fn joined(graph: &Graph, rows_unit: UnitId, user_unit: UnitId) -> Option<Group> 
     let is_plain = |unit: UnitId, group: &Group| {
         let fills =
             |write: &Write| graph.resolve_all(&graph.buffers[write.buffer].writers).iter().all(|&own| own == unit);
-        group.writes.iter().all(fills) && !(group.is_nest() || group.has_scan() || group.has_dots())
+        group.writes.iter().all(fills) && !(group.is_nest() || group.is_ordered() || group.has_dots())
     };
     let length = hint(&source.row_length());
     let suits = device == user_device && (MIN_LENGTH..=MAX_HELD).contains(&length) && !source.is_columnwise(&hint);

@@ -17,6 +17,7 @@ pub(super) fn kernel_name(group: &Group, sites: Sites) -> String {
             Kind::Reduce { reducer: Reducer::Dot, .. } => (REDUCTION_WEIGHT, "dot"),
             Kind::Inner { .. } => (REDUCTION_WEIGHT, "nest"),
             Kind::Scan(_) => (REDUCTION_WEIGHT, "scan"),
+            Kind::Sort => (REDUCTION_WEIGHT, "sort"),
             Kind::Map { op: ScalarOp::Convert | ScalarOp::Bitcast, .. } => continue,
             Kind::Map { op, .. } => (op.cost().into(), op.name()),
             _ => continue,

@@ -350,7 +350,12 @@ fn own_work(function: &Function, op: &Op, spreads: bool, reused_ops: Option<f64>
     match &op.kind {
         OpKind::Scalar { op, approx } => Some(f64::from(op.cost()) * if *approx { APPROXIMATE_COST } else { 1.0 }),
         OpKind::Prim(
-            Prim::Scan { .. } | Prim::Contract { .. } | Prim::Scatter { .. } | Prim::Materialize | Prim::AsStrided,
+            Prim::Scan { .. }
+            | Prim::Sort { .. }
+            | Prim::Contract { .. }
+            | Prim::Scatter { .. }
+            | Prim::Materialize
+            | Prim::AsStrided,
         ) => None,
         OpKind::Prim(Prim::Reduce { dims, .. }) => {
             unrolled_length(function.ty(op.operands[0]).as_tensor()?, dims, spreads, reused_ops)

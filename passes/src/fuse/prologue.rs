@@ -26,7 +26,7 @@ fn inlined(graph: &mut Graph, targets: &Targets, producer: UnitId) -> Option<Vec
     let Target::Gpu(gpu) = targets.of(*device) else { return None };
     let readers = private_readers(graph, producer).filter(|_| gpu.has_ampere_instructions())?;
     let is_product = |&reader: &UnitId| graph.group(reader).is_some_and(Group::has_dots);
-    if !readers.iter().all(is_product) || group.has_dots() || group.has_scan() {
+    if !readers.iter().all(is_product) || group.has_dots() || group.is_ordered() {
         return None;
     }
 

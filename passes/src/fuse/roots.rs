@@ -281,7 +281,7 @@ impl<'f> Roots<'f> {
             OpKind::Prim(Prim::Reduce { dims, .. }) if self.values.placements[value.index()] == Placement::Required => {
                 dims
             }
-            OpKind::Prim(Prim::Scan { dim, .. }) => std::slice::from_ref(dim),
+            OpKind::Prim(Prim::Scan { dim, .. } | Prim::Sort { dim }) => std::slice::from_ref(dim),
             _ => &[],
         };
         let domain = if reduced_dims.is_empty() { &ty.shape } else { &source_ty.shape };
@@ -294,9 +294,14 @@ impl<'f> Roots<'f> {
 
         let mut lowering = Lowering::new(&self.graph, &self.values, group);
         let node = match op.kind {
-            OpKind::Prim(Prim::Scan { combine, dim }) => {
+            OpKind::Prim(Prim::Scan { dim, .. } | Prim::Sort { dim }) => {
                 let element = lowering.element(source, &point)?;
-                if domain[dim] == 1 { element } else { lowering.group.add(Kind::Scan(combine), &[element], ty.dtype) }
+                let kind = if let OpKind::Prim(Prim::Scan { combine, .. }) = op.kind {
+                    Kind::Scan(combine)
+                } else {
+                    Kind::Sort
+                };
+                if domain[dim] == 1 { element } else { lowering.group.add(kind, &[element], ty.dtype) }
             }
             OpKind::Prim(Prim::Reduce { kind, .. }) if !reduced_dims.is_empty() => {
                 let mut operands = vec![lowering.element(source, &point)?];
@@ -314,7 +319,7 @@ impl<'f> Roots<'f> {
 
         let per_row = ty.rank() < domain.len();
         let order = match op.kind {
-            OpKind::Prim(Prim::Scan { .. }) => (0..ty.rank()).collect(),
+            OpKind::Prim(Prim::Scan { .. } | Prim::Sort { .. }) => (0..ty.rank()).collect(),
             _ => group.memory_order(&|size| self.graph.sizes.hint(size))[..ty.rank()].to_vec(),
         };
         let home = self.home_in_order(value, &order)?;

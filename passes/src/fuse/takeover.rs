@@ -181,7 +181,7 @@ impl Staging {
         let is_early =
             |&writer: &UnitId| graph.resolve(writer) != first && !graph.waits_for(graph.resolve(writer), first);
         let is_at_hand = |node: &Node| match node.kind {
-            Kind::Bits(_) | Kind::Reduce { .. } | Kind::Scan(_) => false,
+            Kind::Bits(_) | Kind::Reduce { .. } | Kind::Scan(_) | Kind::Sort => false,
             Kind::Read { buffer, .. } => {
                 node == &group.nodes[copies[0]] || graph.buffers[buffer].writers.iter().all(is_early)
             }

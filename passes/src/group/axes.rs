@@ -137,7 +137,7 @@ impl Group {
             }
             let floor = if axis < self.parallel {
                 0
-            } else if self.has_scan() {
+            } else if self.is_ordered() {
                 axis
             } else {
                 self.parallel

@@ -14,7 +14,7 @@ impl Group {
         // A row that is too long may still be folded with its neighbours.
         let axes =
             if self.has_short_rows(hint) || self.has_only_plain_sums() { self.axes.len() } else { self.parallel };
-        let axes = if self.has_scan() { 0 } else { axes };
+        let axes = if self.is_ordered() { 0 } else { axes };
         let ways = (0..axes).rev().flat_map(|axis| [(axis, true), (axis, false)]);
         let along_one = ways.filter_map(move |(axis, are_neighbours)| self.folded(axis, parts, are_neighbours));
         let along_two = std::iter::once_with(move || {
@@ -72,7 +72,7 @@ impl Group {
             let op = match node.kind {
                 Kind::Reduce { reducer: Reducer::Plain(kind), .. } if !kind.is_positional() => kind.combine().op(),
                 Kind::Scan(combine) if !target.is_reduction() => combine.op(),
-                Kind::Reduce { .. } | Kind::Scan(_) => return None,
+                Kind::Reduce { .. } | Kind::Scan(_) | Kind::Sort => return None,
                 _ => continue,
             };
             let term = |copier: &mut Copier| copier.copy(&mut target, &node.operands, &mut fold_constants)[0];

@@ -76,6 +76,7 @@ impl Group {
                 &Kind::Reduce { reducer, part } => GroupOp::State { reducer, part }.into(),
                 &Kind::Inner { depth, approx } => GroupOp::Inner { depth: depth as usize, approx }.into(),
                 &Kind::Scan(combine) => GroupOp::Scan { combine }.into(),
+                Kind::Sort => GroupOp::Sort.into(),
                 &Kind::Check(fault) => GroupOp::Check { fault }.into(),
             };
             builder.set_location(sites.locate(node.site));
@@ -127,6 +128,7 @@ impl Group {
                     (Kind::Inner { depth: depth as i64, approx }, &inputs)
                 }
                 &OpKind::Group(GroupOp::Scan { combine }) => (Kind::Scan(combine), &inputs),
+                OpKind::Group(GroupOp::Sort) => (Kind::Sort, &inputs),
                 &OpKind::Group(GroupOp::Check { fault }) => (Kind::Check(fault), &inputs),
                 &OpKind::Group(GroupOp::Write { ref index, combine, per_row, bins }) => {
                     let (buffer, index, value) = (inputs[0], global(index, 2), inputs[1]);

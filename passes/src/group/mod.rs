@@ -76,6 +76,7 @@ pub(crate) enum Kind {
         approx: bool,
     },
     Scan(Combine),
+    Sort,
     Check(Fault),
 }
 
@@ -195,8 +196,13 @@ impl Group {
         self.parallel < self.axes.len()
     }
 
-    pub fn has_scan(&self) -> bool {
-        self.nodes.iter().any(|node| matches!(node.kind, Kind::Scan(_)))
+    /// Whether it has a scan or a sort, to which the order of a row's elements matters.
+    pub fn is_ordered(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.kind, Kind::Scan(_) | Kind::Sort))
+    }
+
+    pub fn has_sort(&self) -> bool {
+        self.nodes.iter().any(|node| node.kind == Kind::Sort)
     }
 
     /// Whether `node` is a product that is written `fma(a, b, -0.0)`. It belongs to the same op as its sum, and need not
@@ -219,7 +225,7 @@ impl Group {
         let is_early = |write: &Write| write.bins.is_none() && (write.per_row || timings[write.value].level == 0);
         self.reductions().next().is_some()
             && !self.is_nest()
-            && !self.has_scan()
+            && !self.is_ordered()
             && self.reductions().all(is_plain)
             && self.writes.iter().all(is_early)
     }
@@ -323,7 +329,7 @@ impl Group {
             let level = inputs.iter().map(|&input| timings[input].level).max().unwrap_or(0);
             timings.push(match node.kind {
                 Kind::Reduce { .. } => Timing { varies: false, level: level + 1 },
-                Kind::Scan(_) | Kind::Inner { .. } => Timing { varies: true, level },
+                Kind::Scan(_) | Kind::Sort | Kind::Inner { .. } => Timing { varies: true, level },
                 _ => {
                     let own = node.exprs().any(|expr| expr.contains(is_reduced));
                     Timing { varies: own || inputs.iter().any(|&input| timings[input].varies), level }

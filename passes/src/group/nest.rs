@@ -91,7 +91,7 @@ impl Group {
 
     pub fn as_nest(&self) -> Result<Nest> {
         ensure!((self.parallel, self.axes.len()) == (2, 3), "a nest has a batch, rows, and one reduced axis");
-        ensure!(self.is_nest() && !self.has_scan(), "a nest has an inner product, and no scan");
+        ensure!(self.is_nest() && !self.is_ordered(), "a nest has an inner product, and no scan");
         let (moves, timings) = (self.axes_of_nodes(), self.timings());
         let mut nest = Nest { scores: Vec::new(), values: Vec::new(), widths: Vec::new(), allows_tf32: true };
         let mut has_score: Vec<bool> = Vec::with_capacity(self.nodes.len());

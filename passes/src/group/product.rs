@@ -36,7 +36,7 @@ impl Group {
         if !self.is_reduction()
             || !self.has_dots()
             || self.is_nest()
-            || self.has_scan()
+            || self.is_ordered()
             || self.writes.iter().any(|write| !write.per_row)
         {
             return None;

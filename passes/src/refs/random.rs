@@ -244,7 +244,7 @@ fn multinomial<'b>(
         let waits = -(fraction([a, b], bits - 1, dtype) + 0.5f64.powi(bits as i32)).log();
         match count.as_const() {
             Some(1) => rows.keep(rows.reduce(weights / waits, Reduction::ArgMax), true),
-            _ => top(weights / waits, count, -1, true)?[1],
+            _ => top(context, weights / waits, count, -1, true, true)?[1].expect("its positions were asked for"),
         }
     };
     Ok(samples.check(per_sample(is_valid), Fault::Domain))

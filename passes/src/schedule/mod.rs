@@ -6,7 +6,7 @@
 //!    `neighbours` the points of other groups. `short_rows` writes out the shortest reductions, and `phases`
 //!    the formulas that take turns along a row. On a CPU, short lines of a long formula go together too.
 //!    Work that runs across a group's direction in memory, or that many points share, may get a kernel of its own.
-//! 3. A scheduler (`gpu`, `cpu` or `nests`) chooses a [`Mapping`](mapping::Mapping). It also says where the first two pay.
+//! 3. A scheduler (`gpu`, `cpu`, `nests` or `sorts`) chooses a [`Mapping`](mapping::Mapping). It also says where the first two pay.
 //! 4. `emit` writes the code, for every mapping of either machine.
 //!
 //! Then `overlap` lets short kernels start before the launch before them has ended.
@@ -31,6 +31,7 @@ mod program;
 mod relay;
 mod short_rows;
 mod sliding;
+mod sorts;
 mod split;
 mod stages;
 mod tables;

@@ -162,7 +162,7 @@ fn interleaved_side(job: &Job, facts: &Facts) -> Option<i64> {
 /// The sides of a tile that has all the columns of a reduction, if those are too few for a vector. It runs along memory.
 fn narrow_columns(job: &Job, facts: &Facts) -> Option<Vec<i64>> {
     let group = &job.group;
-    let last = group.parallel.checked_sub(1).filter(|_| group.is_reduction() && !group.has_scan())?;
+    let last = group.parallel.checked_sub(1).filter(|_| group.is_reduction() && !group.is_ordered())?;
     let side = whole_side(group, last).filter(|_| group.nodes.len() * MAX_WHOLE_AXIS as usize <= MAX_NODES)?;
     let is_narrow =
         job.is_columnwise(facts) && job.inner_axes(facts) == 1 && job.state_size() * side <= MAX_SUMS as i64;

@@ -17,7 +17,7 @@ use super::short_rows::with_rows_written_out;
 use super::sliding::with_terms_together;
 use super::split::Scratch;
 use super::tables::tables;
-use super::{Scheduling, cpu, emit, gpu, nests};
+use super::{Scheduling, cpu, emit, gpu, nests, sorts};
 use crate::group::{BufferId, Group, Sites};
 
 /// The functions that one group has become, in the order in which they run.
@@ -48,6 +48,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
     }
     let jobs = match runs(Stage::Split) {
         false => vec![job],
+        true if job.group.has_sort() => vec![job],
         true if is_nest => split_nest(job, facts, &mut scratch),
         true => {
             let parts = parts_apart(&job, facts).filter(|_| with_parts_together(&job, facts).is_none());
@@ -69,6 +70,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
             _ if *reached == Stage::Mapped => Some(Mapping::from_function(function, &ids)),
             _ if !runs(Stage::Mapped) => None,
             _ if is_nest => Some(nests::map(&job, facts)?),
+            _ if job.group.has_sort() => Some(sorts::map(&job, facts)?),
             Target::Gpu(gpu) => Some(gpu::map(&job, facts, gpu)),
             Target::Cpu(cpu) => Some(cpu::map(&job, facts, cpu)),
         };
@@ -89,6 +91,10 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
                     facts.target
                 );
                 ensure!(is_nest == mapping.nest.is_some(), "a mapping has a `map.nest` if its group is a nest");
+                ensure!(
+                    !job.group.has_sort() || sorts::holds_rows(&mapping),
+                    "a sort needs its row in one sweep with no loop, in equal vectors, and within a warp"
+                );
                 if let Some(detour) = &mapping.detour {
                     let is_once = mapping.row_trips.is_none() && mapping.sweeps.iter().all(|sweep| sweep.partners.is_empty() || sweep.trips.is_none());
                     ensure!(

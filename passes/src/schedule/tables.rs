@@ -100,7 +100,7 @@ fn costs(
             }
             Kind::Map { op, .. } => Some(if counts_arithmetic { op.cost() } else { 0 }),
             Kind::Constant(_) | Kind::Bits(_) | Kind::Index(_) | Kind::Holds(_) | Kind::Check(_) => Some(0),
-            Kind::Reduce { .. } | Kind::Inner { .. } | Kind::Scan(_) => None,
+            Kind::Reduce { .. } | Kind::Inner { .. } | Kind::Scan(_) | Kind::Sort => None,
         };
         let before = node.inputs().iter().try_fold(0, |most, &input| Some(costs[input]?.max(most)));
         costs.push(own.zip(before).filter(|_| fits(id)).map(|(own, before)| own + before));

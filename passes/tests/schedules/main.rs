@@ -6,6 +6,7 @@ mod harness;
 mod odd_sizes;
 mod records;
 mod scans;
+mod sorts;
 mod strips;
 mod windows;
 

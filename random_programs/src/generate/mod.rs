@@ -20,7 +20,8 @@ const USUAL_MAX_ELEMENTS: i64 = 4000;
 const TABLE_PERIOD: u64 = 7;
 
 /// The ops that may return either zero when they are given both.
-const CHOOSE_A_ZERO: &[&str] = &["amax", "amin", "clamp", "max_pool2d", "maximum", "minimum", "relu", "scatter_reduce"];
+const CHOOSE_A_ZERO: &[&str] =
+    &["msort", "amax", "amin", "clamp", "max_pool2d", "maximum", "minimum", "relu", "scatter_reduce"];
 
 /// What eager refuses, though primfuse would give it a meaning.
 const NEED_FLOATS: &[&str] = &["avg_pool2d", "layer_norm", "log_softmax", "mean", "silu", "softmax", "softplus", "var"];

@@ -151,6 +151,7 @@ impl Generator {
                 let sums = self.rounded(&[&format!("cumsum($, {dim})")], &[&centred])?;
                 self.rounded(&[&format!("sum($, [{dim}])")], &[&sums])
             }
+            5 if self.one_in(2) => self.sort(x, dim),
             5 | 6 => self.one_of(&[&over_dims("amax"), &over_dims("amin")], &[x]),
             _ => {
                 self.require_exact(&[x])?;
@@ -158,6 +159,12 @@ impl Generator {
                 self.exact(&call, &[x])
             }
         }
+    }
+
+    fn sort(&mut self, x: &Var, dim: usize) -> Option<Var> {
+        self.require_exact(&[x])?;
+        let positions = format!("argsort.stable($, stable = true, dim = {dim}, descending = {})", self.one_in(2));
+        self.one_of(&[&positions, "msort($)"], &[x])
     }
 
     /// A value that needs its whole row, for the work that may join such rows.

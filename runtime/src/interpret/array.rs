@@ -167,6 +167,17 @@ impl Array {
         })
     }
 
+    pub(super) fn sort(&self, dim: usize) -> Result<Self> {
+        let (length, inner, mut bits) = (self.shape[dim] as usize, numel(&self.shape[dim + 1..]), self.bits.clone());
+        for first in (0..bits.len()).filter(|flat| flat / inner % length == 0) {
+            let places = || (first..).step_by(inner).take(length);
+            let mut row = Vec::from_iter(places());
+            row.sort_by_key(|&flat| self.scalar(flat).as_i64());
+            places().zip(row).for_each(|(to, from)| bits[to] = self.bits[from]);
+        }
+        Self::build(self.dtype, &self.shape, |flat, _| Ok(bits[flat]))
+    }
+
     fn scalar(&self, flat: usize) -> Scalar {
         Scalar::from_bits(self.bits[flat], self.dtype)
     }

@@ -151,6 +151,7 @@ impl<'a> Interpreter<'a> {
                 left.contract(right, addend.first().copied(), [alpha, beta], dtype, shape)
             }
             (Prim::Scan { combine, dim }, [x]) => x.scan(*combine, *dim),
+            (Prim::Sort { dim }, [x]) => x.sort(*dim),
             (Prim::Check { fault: kind }, [_, ok]) if ok.bits.contains(&0) => Err(fault(*kind)),
             (Prim::Check { .. }, [x, _]) => x.reshape(shape),
             _ => Err(not_a_prim(&op.kind)),

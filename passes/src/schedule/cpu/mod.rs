@@ -18,6 +18,7 @@ pub(super) use self::chains::with_lines_together;
 use self::lanes::{has_rows_in_lanes, lane_axes, vector_lanes};
 use self::panels::Panels;
 use self::pointwise::{lines, tiles};
+pub(super) use self::reductions::held_rows;
 use self::reductions::{columns, rows};
 use super::facts::Facts;
 use super::job::Job;
@@ -36,7 +37,7 @@ const COLUMN_CHUNK: i64 = 256;
 /// Whether a reduction's rows are too long or too scattered to stay in the cache, or too few to keep the threads busy.
 pub(super) fn is_long(job: &Job, facts: &Facts) -> bool {
     let group = &job.group;
-    if !group.is_reduction() || group.has_scan() || job.bins().is_some() || Panels::find(job, facts).is_some() {
+    if !group.is_reduction() || group.is_ordered() || job.bins().is_some() || Panels::find(job, facts).is_some() {
         return false;
     }
     if Pieces::find(job, facts).is_some() {

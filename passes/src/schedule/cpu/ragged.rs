@@ -12,7 +12,7 @@ use crate::schedule::mapping::{Counter, Lanes, Point, Sweep, below};
 pub(super) fn has_ragged_lines(job: &Job, facts: &Facts, lanes: i64) -> bool {
     let [_, .., line] = job.group.reduced_axes() else { return false };
     job.remaining.is_none()
-        && !job.group.has_scan()
+        && !job.group.is_ordered()
         && line.alignment(lanes) < lanes
         && facts.hint(line) >= shortest_line(lanes)
 }

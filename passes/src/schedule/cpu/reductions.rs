@@ -1,8 +1,8 @@
 //! Mappings for reductions and scans.
 
-use primfuse_dialects::Expr;
+use primfuse_dialects::{CpuTarget, Expr};
 
-use super::lanes::{UNROLL, lane_axes, short_rows, vectors_together};
+use super::lanes::{UNROLL, lane_axes, short_rows, vector_lanes, vectors_together};
 use super::loops::{BLOCK_ELEMENTS, deal_rows, line_sweeps, may_move_back, may_repeat_points};
 use super::{MAX_CACHED_LENGTH, borders, prefetch, ragged};
 use crate::schedule::facts::Facts;
@@ -58,6 +58,27 @@ pub(super) fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     }
 }
 
+/// Rows of up to `longest` elements in one sweep with no loop, as a sort needs them. Short ones lie side by side.
+pub(in crate::schedule) fn held_rows(job: &Job, facts: &Facts, cpu: &CpuTarget, longest: i64) -> Mapping {
+    const MAX_SIDE_BY_SIDE: i64 = 32;
+    let (group, lanes, length) = (&job.group, vector_lanes(job, cpu), job.group.row_length());
+    let is_side_by_side = longest <= MAX_SIDE_BY_SIDE && job.is_columnwise(facts);
+    let (across, along) = if is_side_by_side { (lanes, 1) } else { (1, lanes) };
+    let (outer, inner) = group.parallel_axes().split_at(group.parallel - usize::from(is_side_by_side));
+    let (line, vectors) = (Expr::product(inner), Expr::product(inner).ceil_div(across));
+    let each = (BLOCK_ELEMENTS / (across * longest)).max(1);
+    let (blocks, row_trips, number) = deal_rows(&(Expr::product(outer) * &vectors), Some(each));
+    let column = number.modulo(&vectors) * across + Counter::Lane.up_to(across);
+    let axes = [number.floor_div(&vectors).unflatten(outer), column.unflatten(inner)].concat();
+    let row = Point::new(axes, Lanes::line(across), [below(&column, &line)]);
+    let point = |first: i64| {
+        let position = Counter::Lane.up_to(along) + first;
+        Point::in_row(group, &row, &position, Lanes::line(lanes), [below(&position, &length)])
+    };
+    let sweeps = vec![Sweep::once((0..longest).step_by(along as usize).map(point).collect())];
+    Mapping { row_trips: Some(row_trips), row, ..Mapping::new(blocks, 1, sweeps) }
+}
+
 fn unroll(job: &Job) -> i64 {
     if !job.group.has_dots() {
         vectors_together(job, UNROLL)
@@ -89,7 +110,7 @@ pub(super) fn columns(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let strip = if short.is_some() { 1 } else { strip.min(room.max(2)) };
     // A scan is never split down its columns, so only its strips can keep the threads busy.
     let is_too_wide = |strip: i64| {
-        group.has_scan()
+        group.is_ordered()
             && strip * lanes > MIN_SCANNED_COLUMNS
             && facts.hint(&group.rows()) < MIN_STRIPS * strip * lanes
     };

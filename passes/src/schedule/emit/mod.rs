@@ -25,6 +25,7 @@ mod reads;
 mod reducers;
 mod scans;
 mod skips;
+mod sorts;
 mod staging;
 mod team;
 mod tiles;
@@ -334,9 +335,14 @@ impl<'a, 'b> Emitter<'a, 'b> {
     fn evaluate(&self, frames: &mut [Frame<'_, 'b>], roots: &[NodeId]) {
         let (reads, rest) = self.missing(frames, roots);
         self.read(&reads, frames);
-        for frame in frames {
-            for &id in &rest {
-                self.evaluate_node(id, frame);
+        let is_sort = |&id: &NodeId| self.group.nodes[id].kind == Kind::Sort;
+        for nodes in rest.split_inclusive(is_sort) {
+            for frame in frames.iter_mut() {
+                nodes.iter().filter(|id| !is_sort(id)).for_each(|&id| self.evaluate_node(id, frame));
+            }
+            if let Some(&sort) = nodes.last().filter(|id| is_sort(id)) {
+                self.attribute_to(sort);
+                self.sort(sort, frames);
             }
         }
     }
@@ -386,8 +392,8 @@ impl<'a, 'b> Emitter<'a, 'b> {
                     .effect(KernelOp::Assert { fault }, &[exists.map_or(operands[1], |exists| operands[1] | !exists)]);
                 operands[0]
             }
-            Kind::Reduce { .. } | Kind::Inner { .. } | Kind::Scan(_) => {
-                unreachable!("passes give sums and scans their values")
+            Kind::Reduce { .. } | Kind::Inner { .. } | Kind::Scan(_) | Kind::Sort => {
+                unreachable!("sums, scans and sorts get their values from whole rows")
             }
         });
     }

@@ -66,8 +66,9 @@ pub(super) fn or_identity<'b>(reducer: Reducer, state: State<'b>, exists: Option
 
 impl<'b> Emitter<'_, 'b> {
     /// Whether the lanes of a point lie along its row and are joined at once, which keeps a GPU thread's state small.
+    /// A sort's row may end within a vector.
     fn joins_lanes_early(&self) -> bool {
-        self.is_gpu && self.mapping.row.lanes.count() == 1
+        self.is_gpu && self.mapping.row.lanes.count() == 1 && !self.group.has_sort()
     }
 
     pub(super) fn initial_state(&self, accumulator: &Accumulator) -> State<'b> {

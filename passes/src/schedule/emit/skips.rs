@@ -48,7 +48,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
 
     /// Whether `pass` does nothing but sum products, on a CPU.
     fn only_multiplies(&self, pass: &Pass) -> bool {
-        let has_effects = |id: NodeId| matches!(self.group.nodes[id].kind, Kind::Check(_) | Kind::Scan(_));
+        let has_effects = |id: NodeId| matches!(self.group.nodes[id].kind, Kind::Check(_) | Kind::Scan(_) | Kind::Sort);
         let checks = || {
             let needed = self.group.needed_by(pass.roots(), |_| false);
             (0..needed.len()).any(|id| needed[id] && has_effects(id))

@@ -23,7 +23,7 @@ const MAX_LIGHT_INSTRUCTIONS: i64 = 16;
 pub(super) fn by_teams(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<Mapping> {
     let group = &job.group;
     // The threads of a block meet in every trip, so their columns must be equally long.
-    (group.has_scan() && job.remaining.is_none() && job.bins().is_none()).then_some(())?;
+    (group.is_ordered() && job.remaining.is_none() && job.bins().is_none()).then_some(())?;
     let (lanes, length) = (columns::shape(job, facts).0.min(MAX_LANES), group.row_length());
     let vectors = group.rows().floor_div(lanes);
     let (count, multiprocessors) = (facts.total(&vectors).max(1), gpu.multiprocessors as i64);

@@ -66,7 +66,7 @@ fn held_values(job: &Job, facts: &Facts) -> i64 {
 fn is_tall(job: &Job, facts: &Facts) -> bool {
     let (group, rereads) = (&job.group, held_values(job, facts));
     rereads > 0
-        && !group.has_scan()
+        && !group.is_ordered()
         && group.parallel_axes().last().is_some_and(|inner| facts.hint(inner) >= WARP)
         && !facts.at_most(&group.row_length(), MAX_HELD_LENGTH)
         && facts.at_most(&group.row_length(), MAX_REREAD_LENGTH / rereads)
@@ -159,7 +159,7 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     let mut held_steps = LOADS_IN_FLIGHT;
     let is_one_pass = held_values(job, facts) == 0;
     let mut block = BLOCK;
-    if group.has_scan() {
+    if group.is_ordered() {
         // Each row is one thread's work, so few rows get few lanes, and small blocks that spread over the GPU.
         let most = facts.total(&group.rows()) / (SCANNING_THREADS * gpu.multiprocessors as i64);
         (size, lanes, block) = (1, lanes.min(1 << most.max(2).ilog2()), 2 * WARP);
@@ -207,7 +207,7 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     let unroll = (LOADS_IN_FLIGHT * MAX_LANES / lanes).min(next_power_of_two(length / size) / 2).max(LOADS_IN_FLIGHT);
     let (unroll, in_rest) = (points_together(job, unroll), points_together(job, LOADS_IN_FLIGHT));
     let stride = size * unroll;
-    let sweeps = if !group.has_scan() && facts.at_most(&group.row_length(), size * held_steps) {
+    let sweeps = if !group.is_ordered() && facts.at_most(&group.row_length(), size * held_steps) {
         let steps = group.row_length().as_const().map_or(held_steps, |length| ceil_div(length, size));
         vec![Sweep::once((0..steps).map(|step| at(&member + step * size, true)).collect())]
     } else {

@@ -29,7 +29,7 @@ pub(crate) fn serves_two_directions(group: &Group, hint: Hint) -> bool {
 pub(in crate::schedule) fn in_crossed_chunks(job: &Job, facts: &Facts, scratch: &mut Scratch) -> Option<Vec<Job>> {
     let (group, passes) = (&job.group, job.passes());
     let is_one_pass = passes.iter().skip(1).all(|pass| pass.roots().is_empty());
-    let is_plain = is_one_pass && !group.has_scan() && !group.has_dots() && job.bins().is_none();
+    let is_plain = is_one_pass && !group.is_ordered() && !group.has_dots() && job.bins().is_none();
     (facts.is_gpu() && is_plain && is_relayed(job, facts) && !job.is_columnwise(facts)).then_some(())?;
     // Windows would read each tile several times, and a chunk across lines would divide at every element.
     let is_repeated = |access: &Access| access.inner_axis() < Some(group.parallel) && access.strides.contains(&0);

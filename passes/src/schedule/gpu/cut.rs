@@ -100,7 +100,7 @@ impl Cut {
         };
         if self.peeled.is_none() {
             sweeps.push(sweep(&(tail + member), None));
-        } else if job.group.has_scan() {
+        } else if job.group.is_ordered() {
             sweeps.insert(0, sweep(member, Some(below(member, &head))));
             sweeps.push(sweep(&(tail + member), None));
         } else {

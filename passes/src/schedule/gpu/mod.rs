@@ -27,9 +27,11 @@ use super::split::{Chunks, Pieces, Scratch, split, split_scan};
 use crate::group::Access;
 pub(super) use crate::group::SECTOR_BYTES;
 
-const WARP: i64 = 32;
+pub(super) const WARP: i64 = 32;
 /// The usual threads of a block. Several such blocks share a multiprocessor at any register count that kernels reach.
 const BLOCK: i64 = 256;
+/// Four warps, one for each scheduler of a multiprocessor.
+pub(super) const SMALL_BLOCK: i64 = 128;
 /// One full access of a 16-bit dtype. More lanes cost registers once they are widened to 32 bits.
 const MAX_LANES: i64 = 8;
 /// Lanes pay once this share of the bytes moves in full vectors. The rest then goes element by element, as before.
@@ -37,7 +39,7 @@ const MIN_VECTORIZED_SHARE: f64 = 0.3;
 /// The vectors that a thread loads before it uses the first.
 const LOADS_IN_FLIGHT: i64 = 4;
 /// Spans, and the shared memory that joins and the driver take, stay within the 48 KiB that a kernel gets without asking.
-const MAX_SPAN_BYTES: i64 = 40 << 10;
+pub(super) const MAX_SPAN_BYTES: i64 = 40 << 10;
 /// With this many blocks for each multiprocessor, the last wave no longer matters.
 const BLOCKS_TO_FILL: i64 = 16;
 
@@ -52,7 +54,7 @@ pub(super) fn aligned(job: Job, facts: &Facts) -> Job {
 pub(super) fn outgrows_a_block(job: &Job, facts: &Facts) -> bool {
     if !job.group.is_reduction()
         || job.bins().is_some()
-        || job.group.has_scan()
+        || job.group.is_ordered()
         || outer::Axes::find(job, facts).is_some()
         || tiles::product_of(job, facts).is_some()
     {
@@ -72,7 +74,7 @@ pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut 
     if let Some(jobs) = strips::in_strips(job, facts, scratch) {
         return Some(jobs);
     }
-    if job.group.is_reduction() && job.group.has_scan() && job.bins().is_none() {
+    if job.group.is_reduction() && job.group.is_ordered() && job.bins().is_none() {
         let columnwise = job.is_columnwise(facts);
         let length = scan_chunk(job, facts, gpu, columnwise)?;
         return split_scan(job, if columnwise { Chunks::down(length) } else { Chunks::along(length) }, scratch);
@@ -211,11 +213,11 @@ fn weight(job: &Job) -> i64 {
     }
 }
 
-fn ceil_div(dividend: i64, divisor: i64) -> i64 {
+pub(super) fn ceil_div(dividend: i64, divisor: i64) -> i64 {
     (dividend + divisor - 1) / divisor
 }
 
-fn next_power_of_two(value: i64) -> i64 {
+pub(super) fn next_power_of_two(value: i64) -> i64 {
     (value.max(1) as u64).next_power_of_two() as i64
 }
 

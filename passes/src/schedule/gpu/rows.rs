@@ -17,8 +17,8 @@ use super::crossing::Crossing;
 use super::cut::{Cut, MIN_PEELED_LENGTH, lanes_for_records};
 use super::estimate::fastest;
 use super::{
-    BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_SPAN_BYTES, WARP, ceil_div, next_power_of_two, points_together, weight,
-    widest_lanes,
+    BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_SPAN_BYTES, SMALL_BLOCK, WARP, ceil_div, next_power_of_two,
+    points_together, weight, widest_lanes,
 };
 use crate::group::{Access, BufferId, NodeId};
 use crate::schedule::facts::Facts;
@@ -37,8 +37,6 @@ const CLUSTER_SHARE_BYTES: i64 = 32 << 10;
 const OTHER_SHARED_BYTES: i64 = 8 << 10;
 /// The most elements that a buffer may have for each point of a span.
 const MAX_FIELDS: i64 = 4;
-/// Four warps, one for each scheduler of a multiprocessor.
-const SMALL_BLOCK: i64 = 128;
 /// What the scans of long rows should give each multiprocessor.
 const SCANNING_THREADS: i64 = 1024;
 
@@ -147,7 +145,7 @@ fn map_with(
     let group = &job.group;
     let is_one_pass = job.nodes_by_pass().iter().filter(|nodes| !nodes.is_empty()).count() == 1;
     // Large teams wait for each other, which a scan with nothing to hold need not.
-    let streams = group.has_scan()
+    let streams = group.is_ordered()
         && is_one_pass
         && job.bins().is_none()
         && !facts.at_most(&group.row_length(), HELD_ELEMENTS * SMALL_BLOCK);
@@ -155,13 +153,13 @@ fn map_with(
     let (team, held) = match in_registers {
         true => (register_team(job, facts, gpu, &cut, !staged.is_empty()), Vec::new()),
         false => shared_memory_team(job, facts, gpu)
-            .filter(|_| crossing.is_none() && !group.has_scan())
+            .filter(|_| crossing.is_none() && !group.is_ordered())
             .unwrap_or_else(|| (streaming_team(job, facts, gpu), Vec::new())),
     };
     // Heavy points take so many registers that a large block would have a multiprocessor to itself.
     let team = if weight(job) > 2 { Team { size: team.size.min(SMALL_BLOCK), ..team } } else { team };
     // The warps of a scan meet in every trip, and chunks may differ in their trips.
-    let smallest_block = if group.has_scan() && team.size > WARP { team.size } else { SMALL_BLOCK };
+    let smallest_block = if group.is_ordered() && team.size > WARP { team.size } else { SMALL_BLOCK };
     let (team, threads) = crossing.map_or((team, team.size.max(smallest_block)), |crossing| crossing.block(team));
     let (teams, cluster) = (threads / team.size, team.cluster as i64);
     let bins = job.bins();
@@ -319,7 +317,7 @@ fn register_team(job: &Job, facts: &Facts, gpu: &GpuTarget, cut: &Cut, staged: b
 }
 
 fn streaming_team(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Team {
-    let size = if job.group.has_scan() {
+    let size = if job.group.is_ordered() {
         // Each trip waits for the one before, so only more threads put more loads in flight.
         let filling =
             next_power_of_two(SCANNING_THREADS * gpu.multiprocessors as i64 / facts.total(&job.group.rows()).max(1));
@@ -339,7 +337,7 @@ fn spannable(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Vec<(BufferId, i64)> 
     let Some(length) = group.row_length().as_const().filter(|&length| length < MIN_PEELED_LENGTH) else {
         return Vec::new();
     };
-    if job.remaining.is_some() || job.bins().is_some() || group.has_scan() && length > 2 * WARP {
+    if job.remaining.is_some() || job.bins().is_some() || group.is_ordered() && length > 2 * WARP {
         return Vec::new();
     }
     let rows_a_block = (SMALL_BLOCK / next_power_of_two(ceil_div(length, held_points(job)))).max(1);

@@ -155,7 +155,7 @@ impl<'a> Splitter<'a> {
         let remaining = is_ragged.then(|| whole.floor_div(turns) - chunk.floor_div(turns) * length);
         let group = match group.pruned() {
             group if turns > 1 => group.coalesced_from(1),
-            group if is_ragged || self.cut.columnwise || group.has_scan() || group.has_dots() => group,
+            group if is_ragged || self.cut.columnwise || group.is_ordered() || group.has_dots() => group,
             // A chunk of whole lines has them as axes again.
             group => group.without_divisions(),
         };

@@ -46,7 +46,7 @@ impl Pieces {
         let are_between = largest.any(is_in_pieces) && !job.is_columnwise(facts);
         let is_large = facts.hint(&count) >= MIN_COUNT
             && facts.total(&Expr::product(&group.axes)) >= MIN_ELEMENTS * facts.multiprocessors();
-        let may_split = !group.has_scan() && !group.has_dots() && job.bins().is_none();
+        let may_split = !group.is_ordered() && !group.has_dots() && job.bins().is_none();
         (are_between && is_large && may_split).then_some(Self { length, count })
     }
 
