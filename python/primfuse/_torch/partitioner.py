@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -25,7 +26,7 @@ _UNTAGGED = """
 # A CPU reads the results of these sooner than it takes their logarithms again.
 _UNTAGGED_ON_GPU = "binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss"
 # The split knows only the ops that Inductor's decompositions leave. These cost as little in a generated kernel.
-_VIEWS = "diagonal split_with_sizes transpose unbind unfold"
+_VIEWS = "_conj diagonal split_with_sizes transpose unbind unfold view_as_complex view_as_real"
 _MOVES = """
     cat constant_pad_nd eye flip linspace pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d
     reflection_pad3d repeat replication_pad1d replication_pad2d replication_pad3d roll stack upsample_nearest1d
@@ -44,6 +45,7 @@ _FUSED = """
 _CONSTANTS = "full full_like new_full new_ones new_zeros ones ones_like zeros zeros_like"
 # As in passes/src/refs/one_hot_scatters.rs, which makes comparisons of such a scatter into a constant.
 _MOST_UPDATES_A_LINE = 4
+_MOST_REPEATED_TAPS = 4
 # So many ops on the way to backward weigh as much as PyTorch lets one.
 _OPS_A_STEP = 8
 # From this distance on, backward does not depend on a node.
@@ -68,12 +70,24 @@ def _packet(node: fx.Node) -> object:
     return getattr(node.target, "overloadpacket", None)
 
 
+def _is_short_filter(node: fx.Node) -> bool:
+    """Whether a node is a depthwise convolution of so few taps that it takes less time than reading its result."""
+    call: Any = node
+    if call.target is not torch.ops.aten.convolution.default:
+        return False
+    _, weight, _, stride, _, _, is_transposed, _, groups = call.args
+    results, inputs, *taps = weight.meta["val"].shape
+    is_fixed = all(isinstance(size, int) for size in (results, inputs, groups, *taps))
+    is_depthwise = is_fixed and (results, inputs) == (groups, 1) and not is_transposed
+    return is_depthwise and math.prod(taps) <= _MOST_REPEATED_TAPS and all(step == 1 for step in stride)
+
+
 class _OpTypes(partitioners.OpTypes):
     def is_recomputable(self, node: fx.Node) -> bool:
-        return super().is_recomputable(node) or _is_one_hot(node)
+        return super().is_recomputable(node) or _is_one_hot(node) or _is_short_filter(node)
 
     def is_fusible(self, node: fx.Node) -> bool:
-        return super().is_fusible(node) or _is_one_hot(node)
+        return super().is_fusible(node) or _is_one_hot(node) or _is_short_filter(node)
 
 
 @functools.cache
