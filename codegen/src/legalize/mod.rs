@@ -17,9 +17,6 @@ use primfuse_dialects::{
 
 use self::float8::Clamp;
 
-/// The pointer, the index and the mask.
-const MASKED_LOAD_OPERANDS: usize = 3;
-
 /// A rewritten value, with what is known about its lanes.
 #[derive(Clone, Copy)]
 struct Operand<'b> {
@@ -30,15 +27,13 @@ struct Operand<'b> {
     splat_of: Option<Val<'b>>,
     /// Present if it is another value, held between constants.
     clamp: Option<Clamp<'b>>,
-    /// Whether a mask, a select or a bound makes some of them zero. This is a guess, for speed alone.
-    is_often_zero: bool,
     /// Whether on a CPU a NaN among them has no bits beyond those of a `bf16`, so that rounding leaves it a NaN.
     has_short_nans: bool,
 }
 
 impl<'b> From<Val<'b>> for Operand<'b> {
     fn from(val: Val<'b>) -> Self {
-        Self { val, constant: None, splat_of: None, clamp: None, is_often_zero: false, has_short_nans: false }
+        Self { val, constant: None, splat_of: None, clamp: None, has_short_nans: false }
     }
 }
 
@@ -111,15 +106,14 @@ impl<'b> Legalizer<'b> {
                 let val = expansion.unwrap_or_else(|| builder.op(op, &vals, ty.clone()));
                 vec![Operand {
                     clamp: Clamp::of(op, &operands),
-                    is_often_zero: keeps_zeros(op, &operands),
                     has_short_nans: dtype == DType::F32 && keeps_nans_short(op, &operands),
                     ..val.into()
                 }]
             }
             (&OpKind::Prim(Prim::Constant { value }), [], [ty]) => {
-                let (is_often_zero, has_short_nans) = (value.as_f64() == 0.0, !value.as_f64().is_nan());
+                let has_short_nans = !value.as_f64().is_nan();
                 let val = builder.constant(value, ty.clone());
-                vec![Operand { constant: Some(value), is_often_zero, has_short_nans, ..val.into() }]
+                vec![Operand { constant: Some(value), has_short_nans, ..val.into() }]
             }
             (OpKind::Kernel(KernelOp::Pick { .. }), &[source], [ty]) => {
                 let splat_of = operands[0].splat_of.or((source.lanes() == 1).then_some(source));
@@ -134,15 +128,7 @@ impl<'b> Legalizer<'b> {
                 builder.effect(KernelOp::Store { align }, &[&place, &[joined][..], mask].concat());
                 Vec::new()
             }
-            (kind, ..) => {
-                let is_often_zero = match kind {
-                    OpKind::Kernel(KernelOp::Load { .. }) => operands.len() == MASKED_LOAD_OPERANDS,
-                    OpKind::Kernel(KernelOp::Pick { .. }) => operands.iter().any(|source| source.is_often_zero),
-                    _ => false,
-                };
-                let results = builder.op_with(kind.clone(), &vals, types, regions);
-                results.into_iter().map(|val| Operand { is_often_zero, ..val.into() }).collect()
-            }
+            (kind, ..) => builder.op_with(kind.clone(), &vals, types, regions).into_iter().map(Operand::from).collect(),
         };
         builder.take_error().map(|()| results)
     }
@@ -231,19 +217,6 @@ impl<'b> Legalizer<'b> {
             return (reciprocal as f32).is_normal().then(|| divisor.val.constant(reciprocal));
         }
         divisor.splat_of.or(self.on_gpu.then_some(divisor.val)).map(self.shortcuts().reciprocal)
-    }
-}
-
-/// Whether `op` hands on an operand's zeros.
-fn keeps_zeros(op: ScalarOp, operands: &[Operand]) -> bool {
-    use ScalarOp::*;
-    let mut zeros = operands.iter().map(|operand| operand.is_often_zero);
-    match op {
-        Convert | Neg | Abs | Mul | Min | Max => zeros.any(|is_zero| is_zero),
-        Select => zeros.skip(1).any(|is_zero| is_zero),
-        Add | Sub => zeros.all(|is_zero| is_zero),
-        Div => operands[0].is_often_zero,
-        _ => false,
     }
 }
 

@@ -8,7 +8,7 @@
 //! Floating-Point Division when the Divisor Is Known in Advance"), unless something on the way overflows or underflows.
 //!
 //! The machine's branch is to a routine several times as long, which it also takes for an operand of zero. So one lane of
-//! padding or under a mask would hold up its whole warp.
+//! padding, or one that a `relu` has cut off, would hold up its whole warp.
 
 use primfuse_dialects::{DType, KernelOp, ScalarOp, Val};
 
@@ -26,7 +26,7 @@ const RADICAND_EXPONENT: i32 = -100;
 pub(super) fn divide<'b>(x: Operand<'b>, divisor: Operand<'b>) -> Option<Val<'b>> {
     match divisor.splat_of {
         _ if x.val.dtype() != DType::F32 => None,
-        _ if x.val.lanes() < MIN_LANES => x.is_often_zero.then(|| sparing_zeros(x.val, divisor.val)),
+        _ if x.val.lanes() < MIN_LANES => x.constant.is_none().then(|| sparing_zeros(x.val, divisor.val)),
         Some(shared) => by_shared_divisor(x.val, shared),
         None if x.constant.is_some_and(|own| own.as_f64() == 1.0) => {
             let (reciprocal, is_safe) = refined_reciprocal(divisor.val);
