@@ -78,7 +78,8 @@ fn is_costly(job: &Job, facts: &Facts) -> bool {
 /// A job for each of the unequal parts of a `cat`, if working out all their formulas at every element would take longer than
 /// memory does. A CPU's pointwise loops have code for each part already.
 pub(super) fn parts_apart(job: &Job, facts: &Facts) -> Option<Vec<Job>> {
-    let parts = costly_parts(job, facts).filter(|parts| !parts.take_turns(job, facts))?.jobs;
+    let parts =
+        costly_parts(job, facts).filter(|parts| job.group.is_reduction() || !parts.share_sectors(job, facts))?.jobs;
     (job.group.is_reduction() || is_clearly_faster(&parts, job, facts)).then_some(parts)
 }
 
@@ -91,21 +92,28 @@ pub(super) struct Parts {
 }
 
 impl Parts {
-    /// Whether the parts should be loops of one kernel: they meet within the sectors of short lines, which separate kernels
-    /// would each fetch to fill in a little, and they save more than such loops cost.
+    /// Whether they meet within the sectors of short lines, which separate kernels would each fetch to fill in a little.
+    fn share_sectors(&self, job: &Job, facts: &Facts) -> bool {
+        let is_cut = |write: &Access| {
+            let step = write.strides[self.axis].saturating_mul(write.dtype.size() as i64);
+            write.is_write
+                && self.ends.iter().all(|end| end.saturating_mul(step) <= MAX_SHORT_LINE_BYTES)
+                && self.ends.iter().any(|end| end * step % SECTOR_BYTES != 0)
+        };
+        job.main_accesses(facts).iter().any(is_cut)
+    }
+
+    /// Whether they should be loops of one kernel: they share sectors, and save more than such loops cost.
     pub fn take_turns(&self, job: &Job, facts: &Facts) -> bool {
         let (group, accesses) = (&job.group, job.main_accesses(facts));
-        let Some(step) = Expr::product(&group.axes[self.axis + 1..]).as_const() else { return false };
-        let is_cut = |write: &Access| {
-            let bytes = |end: &i64| end.saturating_mul(step).saturating_mul(write.dtype.size() as i64);
-            write.is_write
-                && write.strides[self.axis] == step
-                && self.ends.iter().all(|end| bytes(end) <= MAX_SHORT_LINE_BYTES)
-                && self.ends.iter().any(|end| bytes(end) % SECTOR_BYTES != 0)
-        };
+        let step = Expr::product(&group.axes[self.axis + 1..]).as_const();
+        let is_dense = accesses.iter().any(|access| access.is_write && Some(access.strides[self.axis]) == step);
         let saved = instructions(job, facts) - self.jobs.iter().map(|part| instructions(part, facts)).sum::<f64>();
         let pays = saved >= LOOP_INSTRUCTIONS * facts.hint(&group.rows()) as f64;
-        pays && !group.is_reduction() && job.transposed_axis(facts).is_none() && accesses.iter().any(is_cut)
+        pays && is_dense
+            && !group.is_reduction()
+            && job.transposed_axis(facts).is_none()
+            && self.share_sectors(job, facts)
     }
 }
 
