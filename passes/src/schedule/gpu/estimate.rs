@@ -53,13 +53,33 @@ pub(super) fn fastest(
     others: impl IntoIterator<Item = Mapping>,
 ) -> Mapping {
     let estimator = Estimator::new(job, facts, gpu);
-    let to_beat = CLEARLY * estimator.cycles(&usual);
-    if to_beat <= estimator.memory_cycles {
-        return usual;
-    }
-    let timed = others.into_iter().map(|mapping| (estimator.cycles(&mapping), mapping));
-    let best = timed.filter(|(cycles, _)| *cycles < to_beat).min_by(|left, right| left.0.total_cmp(&right.0));
-    best.map_or(usual, |(_, mapping)| mapping)
+    estimator.fastest(usual, others, |mapping| estimator.cycles(mapping))
+}
+
+/// The same for a transposition, whose short runs slow memory down even where no other resource is busy. These weights are
+/// fitted to an H100's times.
+pub(super) fn fastest_transposition(
+    job: &Job,
+    facts: &Facts,
+    gpu: &GpuTarget,
+    usual: Mapping,
+    others: impl IntoIterator<Item = Mapping>,
+) -> Mapping {
+    /// What each sector adds if a warp writes a part of it, or writes it again.
+    const PARTIAL_CYCLES: f64 = 4.0;
+    const REPEATED_CYCLES: f64 = 1.0;
+    /// A box has longer runs than one of its warps shows. Below this many cycles of memory, its barrier outweighs that.
+    const BOX_SHARE: f64 = 0.89;
+    const FEWEST_CYCLES: f64 = 8e3;
+    let estimator = Estimator::new(job, facts, gpu);
+    estimator.fastest(usual, others, |mapping| {
+        let Estimate { cycles, warps, load } = estimator.estimate(mapping);
+        match mapping.detour {
+            _ if estimator.memory_cycles < FEWEST_CYCLES => cycles,
+            Some(_) => BOX_SHARE * cycles,
+            None => cycles + warps * (PARTIAL_CYCLES * load.partial_sectors + REPEATED_CYCLES * load.repeated_sectors),
+        }
+    })
 }
 
 /// The cycles that `mapping` would take.
@@ -123,6 +143,13 @@ impl Load {
     }
 }
 
+struct Estimate {
+    cycles: f64,
+    /// Those of each multiprocessor, and what each of them asks.
+    warps: f64,
+    load: Load,
+}
+
 struct Estimator<'a> {
     job: &'a Job,
     facts: &'a Facts<'a>,
@@ -138,7 +165,26 @@ impl<'a> Estimator<'a> {
         Self { job, facts, gpu, moves, reads_memory, memory_cycles: memory_cycles(job, facts, gpu) }
     }
 
+    fn fastest(
+        &self,
+        usual: Mapping,
+        others: impl IntoIterator<Item = Mapping>,
+        cycles: impl Fn(&Mapping) -> f64,
+    ) -> Mapping {
+        let to_beat = CLEARLY * cycles(&usual);
+        if to_beat <= self.memory_cycles {
+            return usual;
+        }
+        let timed = others.into_iter().map(|mapping| (cycles(&mapping), mapping));
+        let best = timed.filter(|(cycles, _)| *cycles < to_beat).min_by(|left, right| left.0.total_cmp(&right.0));
+        best.map_or(usual, |(_, mapping)| mapping)
+    }
+
     fn cycles(&self, mapping: &Mapping) -> f64 {
+        self.estimate(mapping).cycles
+    }
+
+    fn estimate(&self, mapping: &Mapping) -> Estimate {
         let (mut load, span_bytes) = self.load_of_spans(mapping);
         load.addressing += BASE_INSTRUCTIONS;
         for sweep in &mapping.sweeps {
@@ -165,7 +211,8 @@ impl<'a> Estimator<'a> {
             (warps / resident).max(1.0) * life,
         ];
         // Resources that are nearly as busy as the busiest get in its way. The last warps end at different times.
-        limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt() + life / 2.0
+        let cycles = limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt() + life / 2.0;
+        Estimate { cycles, warps, load }
     }
 
     /// What copying the spans asks of a warp, and the shared memory that they take in a block.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use primfuse_dialects::{Combine, DType, Expr, GpuTarget, ScalarOp};
 
-use super::estimate::fastest;
+use super::estimate::{fastest, fastest_transposition};
 use super::{BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, MAX_SPAN_BYTES};
 use super::{boxes, ceil_div, is_too_heavy, transposes, useful_lanes, widest_lanes};
 use crate::group::{Access, BufferId, Node, NodeId, Write};
@@ -32,11 +32,11 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     let spanned = || std::iter::once_with(|| through_spans(job, facts, &accesses)).flatten();
     if let Some(across) = job.transposed_axis(facts).filter(|_| !job.accumulates_in_memory()) {
         let in_registers = transposes::map(job, facts, across);
-        return if may_compare {
-            fastest(job, facts, gpu, in_registers, boxes::mappings(job, facts, across).chain(spanned()))
-        } else {
-            in_registers
-        };
+        if !may_compare {
+            return in_registers;
+        }
+        let others = transposes::with_longer_sides(job, facts, across).chain(boxes::mappings(job, facts, across));
+        return fastest_transposition(job, facts, gpu, in_registers, others.chain(spanned()));
     }
     let usual = Walk::usual(job, facts, gpu);
     if !may_compare || usual.is_plain(job, facts, &accesses) {

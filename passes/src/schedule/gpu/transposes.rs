@@ -4,6 +4,8 @@
 //! odd or short, its side of a cell makes poor accesses. A block then takes whole rows, which are one span of memory, and
 //! moves that through shared memory.
 
+use std::collections::BTreeSet;
+
 use primfuse_dialects::Expr;
 
 use super::{
@@ -17,18 +19,47 @@ use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Span, Sweep, belo
 
 /// An axis this short goes whole into the lanes of a cell.
 const MAX_NARROW_SIDE: i64 = 4;
+/// A side of fewer elements may leave much of its sectors to other blocks.
+const MAX_SHORT_SIDE: i64 = 128;
 /// A side of so few cells is walked whole, since a block's rectangle would reach far past it.
 const MAX_WHOLE_CELLS: i64 = 16;
 
 pub(super) fn map(job: &Job, facts: &Facts, across: usize) -> Mapping {
-    let cells = Cells::choose(job, facts, across);
-    cells.through_spans(job, facts).or_else(|| cells.in_order()).unwrap_or_else(|| cells.in_rectangles())
+    let cells = Cells::choose(job, facts, [vec![job.group.axes.len() - 1], vec![across]]);
+    cells.through_spans(job, facts).unwrap_or_else(|| cells.walked())
+}
+
+/// The mappings in which a short side goes on along the axes that follow it in memory. Cells then straddle its lines.
+pub(super) fn with_longer_sides(job: &Job, facts: &Facts, across: usize) -> impl Iterator<Item = Mapping> {
+    let (axes, accesses) = (&job.group.axes, job.main_accesses(facts));
+    let lengthened = |own: usize, other: &[usize]| {
+        let mut side = vec![own];
+        while let Some(length) = job.group.count(&side).as_const().filter(|&length| length < MAX_SHORT_SIDE) {
+            let running = || accesses.iter().filter(|access| access.inner_axis() == Some(own));
+            let follows = |axis: &usize| running().all(|access| access.strides[*axis] == length * access.strides[own]);
+            let Some(next) =
+                (0..axes.len()).find(|axis| follows(axis) && !other.contains(axis) && !side.contains(axis))
+            else {
+                break;
+            };
+            side.insert(0, next);
+        }
+        side
+    };
+    let (along, mut all) = (axes.len() - 1, BTreeSet::new());
+    for along_side in [vec![along], lengthened(along, &[across])] {
+        all.extend([vec![across], lengthened(across, &along_side)].map(|side| [along_side.clone(), side]));
+    }
+    let longer = all.into_iter().filter(|sides| sides.iter().any(|side| side.len() > 1));
+    longer.map(|sides| Cells::choose(job, facts, sides).walked())
 }
 
 /// The domain, cut into cells.
 struct Cells {
     along: usize,
     across: usize,
+    /// The axes that each of those two stands for, and their extents. It is the last of them.
+    sides: [(Vec<usize>, Vec<Expr>); 2],
     lanes: Lanes,
     /// The cells, or points, along each axis.
     grid: Vec<Expr>,
@@ -37,9 +68,14 @@ struct Cells {
 }
 
 impl Cells {
-    fn choose(job: &Job, facts: &Facts, across: usize) -> Self {
-        let (axes, accesses) = (&job.group.axes, job.main_accesses(facts));
-        let along = axes.len() - 1;
+    fn choose(job: &Job, facts: &Facts, sides: [Vec<usize>; 2]) -> Self {
+        let (mut axes, accesses) = (job.group.axes.clone(), job.main_accesses(facts));
+        let [along, across] = sides.each_ref().map(|side| side[side.len() - 1]);
+        for side in &sides {
+            side.iter().for_each(|&axis| axes[axis] = Expr::ONE);
+            axes[side[side.len() - 1]] = job.group.count(side);
+        }
+        let sides = sides.map(|side| (side.clone(), job.group.extents(&side)));
         let running =
             |axis: usize| Vec::from_iter(accesses.iter().filter(|access| access.inner_axis() == Some(axis)).cloned());
         let whole = |axis: usize| axes[axis].as_const().filter(|&extent| extent <= MAX_NARROW_SIDE);
@@ -48,7 +84,7 @@ impl Cells {
         let with = |lanes: Lanes| {
             let mut grid = axes.clone();
             (grid[along], grid[across]) = (axes[along].floor_div(lanes.inner), axes[across].floor_div(lanes.outer));
-            Self { along, across, lanes, grid, side_bytes: size * lanes.inner }
+            Self { along, across, sides: sides.clone(), lanes, grid, side_bytes: size * lanes.inner }
         };
 
         let mut cells = with(Lanes { outer: side(across), inner: side(along) });
@@ -76,6 +112,9 @@ impl Cells {
     fn cell(&self, mut position: Vec<Expr>, mask: impl IntoIterator<Item = Expr>) -> Point {
         position[self.along] = &position[self.along] * self.lanes.inner + Counter::Lane.up_to(self.lanes.inner);
         position[self.across] = &position[self.across] * self.lanes.outer + Counter::OuterLane.up_to(self.lanes.outer);
+        for ((axes, extents), own) in self.sides.iter().zip([self.along, self.across]) {
+            axes.iter().zip(position[own].unflatten(extents)).for_each(|(&axis, at)| position[axis] = at);
+        }
         Point::new(position, self.lanes, mask)
     }
 
@@ -110,6 +149,10 @@ impl Cells {
             |buffer| Span { buffer, start: &first * row, capacity: height * row, remaining: (&rows - &first) * row };
         let sweeps = vec![Sweep::once((0..steps).map(step).collect())];
         Some(Mapping { spans: buffers.into_iter().map(span).collect(), ..Mapping::new(blocks, BLOCK, sweeps) })
+    }
+
+    fn walked(&self) -> Mapping {
+        self.in_order().unwrap_or_else(|| self.in_rectangles())
     }
 
     /// One thread after another takes the cells, those of a short side first.
