@@ -99,14 +99,12 @@ impl Expr {
 
     /// Joins `x / d * d + x % d` back into `x`, and `x / d % k * d + x % d` into `x % (d * k)`, wherever that is simpler.
     pub fn recombined(mut self) -> Self {
-        let count = |expr: &Self, wanted: &[Binary]| {
-            let atoms = expr.terms().iter().flat_map(|term| &term.factors);
-            atoms.filter(|atom| matches!(atom, Atom::Binary(op, ..) if wanted.contains(op))).count()
-        };
+        let count = |expr: &Self, wanted: &[Binary]| expr.distinct_factors(wanted).len();
         let divisions = |expr: &Self| count(expr, &[Binary::Div, Binary::Mod]);
         let cost = |expr: &Self| (divisions(expr), count(expr, &[Binary::Mod]));
         while divisions(&self) > 1 {
-            let remainders = Vec::from_iter(self.terms().iter().filter_map(Remainder::of));
+            let atoms = self.distinct_factors(&[Binary::Mod]);
+            let remainders = Vec::from_iter(atoms.into_iter().filter_map(|atom| Remainder::of(atom, &self)));
             let whole = remainders.iter().map(|own| own.as_difference(&self));
             let pairs = remainders.iter().flat_map(|low| remainders.iter().filter_map(|high| low.joined(high, &self)));
             let simpler = { whole }.find(|candidate| divisions(candidate) < divisions(&self));
@@ -114,6 +112,17 @@ impl Expr {
             self = simpler;
         }
         self
+    }
+
+    /// The factors of its terms that are results of these `ops`, each once.
+    fn distinct_factors(&self, ops: &[Binary]) -> SmallVec<[&Atom; 8]> {
+        let mut atoms = SmallVec::new();
+        for atom in self.terms().iter().flat_map(|term| &term.factors) {
+            if matches!(atom, Atom::Binary(op, ..) if ops.contains(op)) && !atoms.contains(&atom) {
+                atoms.push(atom);
+            }
+        }
+        atoms
     }
 
     /// `(quotient, rest)` with `self == quotient * divisor + rest`, moving whole terms only.
@@ -190,8 +199,7 @@ impl Expr {
     /// `(factor, coarse, fine)` with `self == factor * coarse + fine`, where `factor` divides `divisor` and `fine`
     /// stays below it, so that `fine` cannot change the quotient.
     fn split_fine_part(&self, divisor: &Self) -> Option<(Self, Self, Self)> {
-        let mut summands = divisor.summands();
-        let (whole, None) = (summands.next()?, summands.next()) else { return None };
+        let whole = divisor.summands().reduce(|common, term| common_factor(&common, &term))?;
         let mut factors: Vec<Term> = self.terms().iter().map(|term| common_factor(term, &whole)).collect();
         factors.sort_by_key(|factor| std::cmp::Reverse((factor.factors.len(), factor.coefficient)));
         factors.into_iter().map(Self::from).filter(|factor| *factor != 1 && factor != divisor).find_map(|factor| {
@@ -229,35 +237,34 @@ fn split_factors(term: &Term, other: &Term) -> (SmallVec<[Atom; 1]>, SmallVec<[A
     })
 }
 
-/// A term that is `scale * (dividend % divisor)`.
+/// The terms of a sum that are `scale * (dividend % divisor)`.
 struct Remainder<'a> {
-    term: &'a Term,
-    scale: Term,
-    dividend: Expr,
-    divisor: Expr,
+    terms: Expr,
+    scale: Expr,
+    dividend: &'a Expr,
+    divisor: &'a Expr,
 }
 
 impl<'a> Remainder<'a> {
-    fn of(term: &'a Term) -> Option<Self> {
-        let position = term.factors.iter().position(|atom| matches!(atom, Atom::Binary(Binary::Mod, ..)))?;
-        let mut scale = term.clone();
-        let Atom::Binary(_, dividend, divisor) = scale.factors.remove(position) else { return None };
-        Some(Self { term, scale, dividend, divisor })
+    fn of(atom: &'a Atom, sum: &Expr) -> Option<Self> {
+        let Atom::Binary(Binary::Mod, dividend, divisor) = atom else { return None };
+        let (scale, rest) = sum.split_by_term(&Term { coefficient: 1, factors: [atom.clone()].into() });
+        Some(Self { terms: sum - rest, scale, dividend, divisor })
     }
 
-    /// `sum`, with this term of it written by means of the quotient.
+    /// `sum`, with these terms of it written by means of the quotient.
     fn as_difference(&self, sum: &Expr) -> Expr {
-        let quotient = self.dividend.floor_div(&self.divisor);
-        sum - self.term.clone() + (&self.dividend - quotient * &self.divisor) * self.scale.clone()
+        let quotient = self.dividend.floor_div(self.divisor);
+        sum - &self.terms + (self.dividend - quotient * self.divisor) * &self.scale
     }
 
-    /// `sum` with one remainder for this term and `high`, if that is the next digit of the same number.
+    /// `sum` with one remainder for this and `high`, if that is the next digit of the same number.
     fn joined(&self, high: &Self, sum: &Expr) -> Option<Expr> {
-        (&self.divisor * self.scale.clone() == Expr::from(high.scale.clone())).then_some(())?;
-        let digit = self.dividend.floor_div(&self.divisor).modulo(&high.divisor);
-        (digit * high.scale.clone() == Expr::from(high.term.clone())).then(|| {
-            let both = self.dividend.modulo(&self.divisor * &high.divisor);
-            sum - self.term.clone() - high.term.clone() + both * self.scale.clone()
+        (self.divisor * &self.scale == high.scale).then_some(())?;
+        let digit = self.dividend.floor_div(self.divisor).modulo(high.divisor);
+        (digit * &high.scale == high.terms).then(|| {
+            let both = self.dividend.modulo(self.divisor * high.divisor);
+            sum - &self.terms - &high.terms + both * &self.scale
         })
     }
 }

@@ -84,3 +84,14 @@ fn the_inner_digits_of_a_number_join_without_the_outer() {
     let index = (&digits[0] * 1000 + &digits[1] * 9 + &digits[2]).recombined();
     assert_eq!(index, number + Expr::axis(0, 900).floor_div(9) * (1000 - 72));
 }
+
+#[test]
+fn sums_of_sizes_divide_as_single_sizes_do() {
+    let [height, width] = ["h", "w"].map(size);
+    let shape = [Expr::from(7), &height + 2, &width * 8 + &height * 8];
+    let vector = Expr::axis(0, Expr::product(&shape).floor_div(8));
+    let flat = &vector * 8 + Expr::axis(1, 8);
+    let position = flat.unflatten(&shape);
+    assert_eq!(position[2], vector.modulo(&width + &height) * 8 + Expr::axis(1, 8));
+    assert_eq!(Expr::dot(&position, &[&shape[1] * &shape[2], shape[2].clone(), Expr::ONE]), flat);
+}
