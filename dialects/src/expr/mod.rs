@@ -10,6 +10,8 @@ mod product;
 mod scratch;
 mod solve;
 
+use std::cmp::Ordering;
+use std::hash::{Hash, Hasher};
 use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::Arc;
 
@@ -57,7 +59,7 @@ impl VarKind {
 }
 
 /// An index that lies in `0..extent`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Var {
     /// What gives it its value.
     pub kind: VarKind,
@@ -65,6 +67,13 @@ pub struct Var {
     pub id: usize,
     /// One more than its largest value. Holds no variables.
     pub extent: Expr,
+}
+
+/// The extent may be a long formula, and seldom tells two variables apart.
+impl Hash for Var {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.kind, self.id).hash(state);
+    }
 }
 
 /// The operations that a polynomial cannot express. Divisors are positive.
@@ -101,18 +110,30 @@ pub struct Term {
 }
 
 /// An integer expression over sizes and indices. Arithmetic wraps, as `i64` tensors do.
-#[derive(Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Default, Eq)]
 pub struct Expr {
     terms: Option<Arc<[Term]>>,
     constant: i64,
 }
 
 impl Atom {
+    fn changed_by(&self, replace: &mut impl FnMut(&Atom) -> Option<Expr>) -> Option<Expr> {
+        replace(self).or_else(|| match self {
+            Self::Symbol(_) => None,
+            Self::Var(var) => Some(Expr::var(var.kind, var.id, var.extent.changed_by(replace)?)),
+            Self::Binary(op, left, right) => match [left, right].map(|operand| operand.changed_by(replace)) {
+                [None, None] => None,
+                [a, b] => Some(Expr::binary(*op, a.as_ref().unwrap_or(left), b.as_ref().unwrap_or(right))),
+            },
+        })
+    }
+
     fn depth(&self) -> usize {
         if let Self::Binary(_, left, right) = self { 1 + left.depth().max(right.depth()) } else { 0 }
     }
 
-    fn has_vars(&self) -> bool {
+    /// Whether any index occurs in it.
+    pub fn has_vars(&self) -> bool {
         match self {
             Self::Symbol(_) => false,
             Self::Var(_) => true,
@@ -246,27 +267,23 @@ impl Expr {
 
     /// Replaces each atom for which `replace` answers, and simplifies what results.
     pub fn substitute(&self, replace: &mut impl FnMut(&Atom) -> Option<Self>) -> Self {
-        if self.terms.is_none() {
-            return self.clone();
-        }
-        with_scratch(|arena| self.substitute_in(ScratchVec::with_capacity_in(self.width(), arena), replace))
+        self.changed_by(replace).unwrap_or_else(|| self.clone())
     }
 
-    fn substitute_in(&self, mut summands: ScratchVec<Term>, replace: &mut impl FnMut(&Atom) -> Option<Self>) -> Self {
-        for term in self.terms() {
+    /// As [`substitute`](Self::substitute), but `None` if nothing is replaced. Only what changes is simplified again.
+    fn changed_by(&self, replace: &mut impl FnMut(&Atom) -> Option<Self>) -> Option<Self> {
+        let atoms = self.terms().iter().flat_map(|term| &term.factors);
+        let changes: SmallVec<[Option<Self>; 8]> = atoms.map(|atom| atom.changed_by(replace)).collect();
+        changes.iter().any(Option::is_some).then_some(())?;
+        let mut changes = changes.into_iter();
+        let summands = self.terms().iter().flat_map(|term| {
             let mut product = Product::of(term.coefficient);
-            for atom in &term.factors {
-                product.multiply(&replace(atom).unwrap_or_else(|| match atom {
-                    Atom::Symbol(_) => atom.clone().into(),
-                    Atom::Var(var) => Self::var(var.kind, var.id, var.extent.substitute(replace)),
-                    Atom::Binary(op, left, right) => {
-                        Self::binary(*op, &left.substitute(replace), &right.substitute(replace))
-                    }
-                }));
+            for (atom, change) in term.factors.iter().zip(&mut changes) {
+                product.multiply(&change.unwrap_or_else(|| atom.clone().into()));
             }
-            summands.extend(product.finish().summands());
-        }
-        Self::normalize(summands) + self.constant
+            product.finish().summands().collect::<SmallVec<[Term; 2]>>()
+        });
+        Some(Self::from_terms(summands) + self.constant)
     }
 
     /// The value, given that of each symbol and variable. `None` if one is unknown or a divisor is not positive.
@@ -336,6 +353,33 @@ impl Expr {
                 })
             })),
         }
+    }
+}
+
+impl PartialEq for Expr {
+    fn eq(&self, other: &Self) -> bool {
+        self.constant == other.constant && (std::ptr::eq(self.terms(), other.terms()) || self.terms() == other.terms())
+    }
+}
+
+impl Hash for Expr {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.terms(), self.constant).hash(state);
+    }
+}
+
+/// Copies share their terms, and are then compared at once.
+impl Ord for Expr {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let (own, theirs) = (self.terms(), other.terms());
+        if std::ptr::eq(own, theirs) { Ordering::Equal } else { own.cmp(theirs) }
+            .then(self.constant.cmp(&other.constant))
+    }
+}
+
+impl PartialOrd for Expr {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 

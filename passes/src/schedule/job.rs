@@ -275,20 +275,21 @@ impl Job {
             .any(|node| node.dtype == dtype && matches!(node.kind, Kind::Map { .. } | Kind::Read { .. }))
     }
 
-    /// With each symbol that decides the alignment of `accesses` written as a multiple of `lanes`, where it is one.
+    /// With each symbol that decides the alignment of `accesses` written as a multiple of `lanes` or of half as many, where it is one.
     pub fn with_aligned_symbols(self, facts: &Facts, accesses: &[Access], lanes: i64) -> Self {
         let decides = |symbol: &Expr| {
             let terms = accesses.iter().flat_map(|access| access.index.terms());
             let mut unaligned = terms.filter(|term| term.coefficient % lanes != 0).flat_map(|term| &term.factors);
             unaligned.any(|atom| matches!(atom, Atom::Symbol(_)) && Some(atom) == symbol.as_atom())
         };
-        let is_multiple =
-            |symbol: &Expr| facts.always_divides(lanes, symbol) || decides(symbol) && facts.divides(lanes, symbol);
-        let multiples: Vec<(Expr, Expr)> = facts
-            .symbols()
-            .filter(is_multiple)
-            .map(|symbol| (symbol.clone(), symbol.floor_div(lanes) * lanes))
-            .collect();
+        let alignment = |symbol: &Expr| {
+            let is_multiple = |&own: &i64| {
+                own > 1 && (facts.always_divides(own, symbol) || decides(symbol) && facts.divides(own, symbol))
+            };
+            [lanes, lanes / 2].into_iter().find(is_multiple)
+        };
+        let as_multiple = |symbol: Expr| alignment(&symbol).map(|own| (symbol.clone(), symbol.floor_div(own) * own));
+        let multiples = Vec::from_iter(facts.symbols().filter_map(as_multiple));
         if multiples.is_empty() {
             return self;
         }

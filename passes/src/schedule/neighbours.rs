@@ -192,6 +192,20 @@ fn has_costly_taps(group: &Group) -> bool {
     costly.count() >= MIN_TAPS && reads.clone().any(is_tap) && reads.clone().all(is_near)
 }
 
+/// Whether taps lie side by side in lines of any length. Vectors would straddle those, so their lanes could not share the taps.
+fn has_taps_on_odd_lines(job: &Job, facts: &Facts) -> bool {
+    let reads = Vec::from_iter(job.main_accesses(facts).into_iter().filter(|access| !access.is_write));
+    let is_wide = |first: &Access| {
+        let is_near = |other: &&Access| {
+            let apart = (&other.index - &first.index).as_const();
+            other.buffer == first.buffer && apart.is_some_and(|apart| apart.abs() < MIN_TAPS as i64)
+        };
+        matches!(first.strides.last(), Some(1 | 2)) && reads.iter().filter(is_near).count() >= MIN_TAPS
+    };
+    job.group.axes.last().is_some_and(|line| line.as_const().is_none() && line.alignment(2) == 1)
+        && widest_window(&reads).is_some_and(is_wide)
+}
+
 fn whole_side(group: &Group, axis: usize) -> Option<i64> {
     group.axes[axis].as_const().filter(|&extent| extent <= MAX_WHOLE_AXIS)
 }
@@ -264,7 +278,7 @@ impl Tile {
         let has_lanes_across = if group.is_reduction() {
             self.job.is_columnwise(facts)
         } else {
-            !(facts.is_gpu() && has_costly_taps(group))
+            !(facts.is_gpu() && (has_costly_taps(group) || has_taps_on_odd_lines(original, facts)))
         };
         let is_last = (axis + 1..group.parallel).all(|later| whole_side(group, later).is_some());
         let is_transposed = !group.is_reduction() && self.job.transposed_axis(facts).is_some();

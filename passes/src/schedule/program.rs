@@ -9,6 +9,7 @@ use primfuse_dialects::{
 use primfuse_dialects::{Prim, Result, Target, Targets, TensorType, Val, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::emit::Callee;
 use super::facts::{self, Facts};
 use super::{STORAGE_ALIGNMENT, Scheduling, overlap, stages};
 
@@ -47,6 +48,7 @@ struct Schedule {
 struct Part {
     function: Arc<str>,
     buffers: Vec<usize>,
+    sizes: Vec<Expr>,
     /// A kernel's threads and cluster. Parts of equal shape may share a launch.
     shape: (usize, usize),
 }
@@ -144,7 +146,9 @@ impl<'m, 'b> Scheduler<'m, 'b> {
                     // A packed launch cannot hold clusters.
                     let alone = if part.shape.1 > 1 { launches.len() + 1 } else { 0 };
                     let (members, operands) = launches.entry((position, part.shape, alone)).or_default();
-                    members.push(Member { function: part.function.clone(), sizes: sizes.clone() });
+                    let further = part.sizes.iter().map(|size| facts::bind(size, function, sizes));
+                    let sizes = sizes.iter().cloned().chain(further).collect();
+                    members.push(Member { function: part.function.clone(), sizes });
                     operands.extend(part.buffers.iter().map(|&buffer| buffers[buffer]));
                 }
             }
@@ -195,11 +199,11 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         let mut facts = Facts::new(function, &family.sizes, self.builder, target, alignments);
         facts.launch_factor = launch_factor;
         let advanced = stages::advance(function, &facts, self.wanted)?;
-        let mut part = |(function, buffers): (Function, Vec<usize>)| match function.kind {
+        let mut part = |Callee { function, buffers, sizes }| match function.kind {
             FunctionKind::Kernel { threads, cluster, .. } => {
-                Part { function: self.intern_kernel(function), buffers, shape: (threads, cluster) }
+                Part { function: self.intern_kernel(function), buffers, sizes, shape: (threads, cluster) }
             }
-            _ => Part { function: self.intern_group(function), buffers, shape: (1, 1) },
+            _ => Part { function: self.intern_group(function), buffers, sizes, shape: (1, 1) },
         };
         let parts = advanced.functions.into_iter().map(&mut part).collect();
         let schedule = Arc::new(Schedule { parts, scratch: advanced.scratch });

@@ -3,6 +3,7 @@
 use primfuse_dialects::{Builder, DType, Expr, Function, FunctionKind, Result, Stage, Target, ensure};
 
 use super::apart::windows_apart;
+use super::emit::Callee;
 use super::facts::Facts;
 use super::hoist::hoist;
 use super::jam::with_register_tiles;
@@ -18,12 +19,12 @@ use super::sliding::with_terms_together;
 use super::split::Scratch;
 use super::tables::tables;
 use super::{Scheduling, cpu, emit, gpu, nests, sorts};
-use crate::group::{BufferId, Group, Sites};
+use crate::group::{Group, Sites};
 
 /// The functions that one group has become, in the order in which they run.
 pub(super) struct Advanced {
-    /// Each with the buffers that it takes. Those past the group's own are scratch.
-    pub functions: Vec<(Function, Vec<BufferId>)>,
+    /// Buffers past the group's own are scratch.
+    pub functions: Vec<Callee>,
     pub scratch: Vec<(DType, Expr)>,
 }
 
@@ -80,7 +81,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
                     Builder::new(&header(job.group.function_kind(job.remaining.clone(), stage.max(*reached))));
                 let written = job.group.write_into(&builder, sites);
                 mapping.inspect(|mapping| mapping.write_into(&builder, &written));
-                (builder.finish(&[])?, written.buffers)
+                Callee { function: builder.finish(&[])?, buffers: written.buffers, sizes: Vec::new() }
             }
             (Scheduling::ToKernels, mapping) => {
                 let mapping = mapping.expect("every stage has run");

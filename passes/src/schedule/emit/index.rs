@@ -1,6 +1,8 @@
 //! Index expressions and conditions as instructions.
 
-use primfuse_dialects::{Atom, Binary, DType, Expr, Prim, Scalar, Type, Val, VarKind};
+use indexmap::IndexMap;
+use primfuse_dialects::{Atom, Binary, DType, Expr, Prim, Scalar, Term, Type, Val, VarKind};
+use rustc_hash::FxBuildHasher;
 
 use super::{Emitter, Frame};
 use crate::schedule::facts::magnitudes;
@@ -12,6 +14,17 @@ const MAX_NARROW_LANE: i64 = 1 << 29;
 
 fn is_modest(expr: &Expr) -> bool {
     magnitudes(expr).into_iter().all(|bound| bound.as_const().is_some_and(|bound| bound < MAX_NARROW_LANE))
+}
+
+/// Each product of variables in `expr`, with the sum over sizes that it is multiplied by.
+fn strides(expr: &Expr) -> IndexMap<Term, Expr, FxBuildHasher> {
+    let mut strides: IndexMap<Term, Expr, _> = IndexMap::default();
+    for term in expr.terms() {
+        let (variables, sizes) = term.factors.iter().cloned().partition(Atom::has_vars);
+        let stride = strides.entry(Term { coefficient: 1, factors: variables }).or_default();
+        *stride = &*stride + Term { coefficient: term.coefficient, factors: sizes };
+    }
+    strides
 }
 
 impl<'b> Emitter<'_, 'b> {
@@ -55,13 +68,23 @@ impl<'b> Emitter<'_, 'b> {
     }
 
     fn index_as(&self, dtype: DType, expr: &Expr, frame: &Frame<'_, 'b>) -> Val<'b> {
-        let term = |term: &primfuse_dialects::Term| {
+        let product = |term: &Term| {
             let product =
                 term.factors.iter().map(|atom| self.atom(dtype, atom, frame)).reduce(|left, right| left * right);
             product.map(|product| if term.coefficient == 1 { product } else { product * term.coefficient })
         };
+        let with_stride = |(variables, stride): (Term, Expr)| match stride.as_const() {
+            Some(coefficient) => product(&Term { coefficient, ..variables }),
+            None => {
+                let stride = self.launch_sizes.get(self.builder, &stride, dtype);
+                Some(product(&variables).map_or(stride, |product| product * stride))
+            }
+        };
+        let mut terms: Vec<Val> = match self.is_gpu {
+            true => strides(expr).into_iter().filter_map(with_stride).collect(),
+            false => expr.terms().iter().filter_map(product).collect(),
+        };
         // Scalars are summed before vectors join them, and the constant last, where it can become an address offset.
-        let mut terms: Vec<Val> = expr.terms().iter().filter_map(term).collect();
         terms.sort_by_key(|term| term.lanes());
         match terms.into_iter().reduce(|left, right| left + right) {
             Some(sum) if expr.constant() == 0 => sum,
@@ -116,11 +139,20 @@ impl<'b> Emitter<'_, 'b> {
                 // Told that it has no sign, LLVM divides in fewer instructions, and knows the range of what follows.
                 let unsigned = || a & Scalar::highest(dtype).as_i64();
                 let is_unsigned = || right.as_const().is_some() && left.is_non_negative();
+                let has_reciprocal =
+                    self.is_gpu && dtype == DType::I32 && right.as_const().is_none() && !right.has_vars();
+                let by_reciprocal = || {
+                    // The complement of a negative number is divided in its place, which rounds it down.
+                    let sign = if left.is_non_negative() { a.constant(0) } else { a >> 31 };
+                    self.launch_sizes.divide(a ^ sign, right) ^ sign
+                };
                 match (op, power_of_two) {
                     (Binary::Min, _) => a.min(b),
                     (Binary::Max, _) => a.max(b),
                     (Binary::Div, Some(divisor)) => a >> i64::from(divisor.ilog2()),
                     (Binary::Mod, Some(divisor)) => a & (divisor - 1),
+                    (Binary::Div, _) if has_reciprocal => by_reciprocal(),
+                    (Binary::Mod, _) if has_reciprocal => a - by_reciprocal() * b,
                     (Binary::Div, _) if is_unsigned() => unsigned() / b,
                     (Binary::Mod, _) if is_unsigned() => unsigned() % b,
                     (Binary::Div, _) if left.is_non_negative() => a / b,

@@ -17,6 +17,7 @@ mod bins;
 mod chains;
 mod detours;
 mod index;
+mod launch_sizes;
 mod loops;
 mod memory;
 mod near;
@@ -32,6 +33,7 @@ mod tiles;
 mod writes;
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use indexmap::IndexMap;
 use primfuse_dialects::{
@@ -45,17 +47,20 @@ use super::job::{Job, Pass};
 use super::mapping::{Counter, Mapping, Point, Sweep};
 use super::visibility::Visibility;
 use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Sites, Timing, Write};
+use launch_sizes::LaunchSizes;
 use memory::Pointer;
 use reducers::State;
 
-/// The kernel, and the buffer that each of its parameters takes.
-pub(super) fn emit(
-    header: &Function,
-    job: &Job,
-    mapping: &Mapping,
-    facts: &Facts,
-    sites: Sites,
-) -> Result<(Function, Vec<BufferId>)> {
+/// A kernel, or a group that has come part of the way to one.
+pub(super) struct Callee {
+    pub function: Function,
+    /// The buffer that each of its parameters takes.
+    pub buffers: Vec<BufferId>,
+    /// The values of the symbols that it has after those of its group.
+    pub sizes: Vec<Expr>,
+}
+
+pub(super) fn emit(header: &Function, job: &Job, mapping: &Mapping, facts: &Facts, sites: Sites) -> Result<Callee> {
     let nest = mapping.nest.as_ref().map(|tiles| {
         let mut group = job.group.clone();
         (
@@ -85,11 +90,12 @@ pub(super) fn emit(
         (None, Some(tiles)) => emitter.multiply(tiles, facts)?,
         (None, None) => emitter.through_spans(|emitter| emitter.through_detours(Emitter::all_rows)),
     }
+    let sizes = emitter.launch_sizes.values();
     let mut kernel = builder.finish(&[])?;
     let mut shared = Vec::new();
     take_shared_ops(&mut kernel.body, &mut shared);
     kernel.body.ops.splice(..0, shared);
-    Ok((kernel, buffers))
+    Ok(Callee { function: kernel, buffers, sizes })
 }
 
 fn take_shared_ops(block: &mut Block, shared: &mut Vec<Op>) {
@@ -114,6 +120,7 @@ struct Emitter<'a, 'b> {
     index_dtype: DType,
     pointers: IndexMap<BufferId, Pointer<'b>>,
     counters: RefCell<Counters<'b>>,
+    launch_sizes: Rc<LaunchSizes>,
     team_buffers: RefCell<Vec<Pointer<'b>>>,
     held_sums: RefCell<Vec<bins::HeldSum<'a, 'b>>>,
     /// For each value that looped passes share: the pass that computes it, and where it is kept.
@@ -186,6 +193,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
             index_dtype: counters[Counter::Block as usize].map_or(DType::I64, Val::dtype),
             pointers,
             counters: RefCell::new(counters),
+            launch_sizes: Rc::default(),
             team_buffers: RefCell::default(),
             held_sums: RefCell::default(),
             row_caches: IndexMap::new(),

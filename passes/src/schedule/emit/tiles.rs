@@ -128,7 +128,8 @@ impl<'a, 'b> Multiplier<'_, 'a, 'b> {
             self.staged.push((factor, pointer));
         }
         let counters = *outer.counters.borrow();
-        Emitter::new(outer.builder, &staging.job, mapping, outer.sites, facts, pointers, counters).all_rows();
+        let inner = Emitter::new(outer.builder, &staging.job, mapping, outer.sites, facts, pointers, counters);
+        Emitter { launch_sizes: outer.launch_sizes.clone(), ..inner }.all_rows();
         outer.builder.effect(KernelOp::Barrier { cluster: false }, &[]);
     }
 

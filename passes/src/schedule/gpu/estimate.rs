@@ -3,6 +3,8 @@
 //! One warp stands for all. Its accesses are covered with runs as the emitter will cover them, and their addresses are
 //! worked out for its 32 threads. That gives the load on each resource of a multiprocessor, and the busiest one decides.
 
+use std::array::from_fn;
+
 use indexmap::IndexMap;
 use primfuse_dialects::{Atom, Binary, DType, Expr, GpuTarget, ScalarOp, VarKind};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -41,50 +43,10 @@ const MAX_WARPS: f64 = 64.0;
 const BASE_REGISTERS: f64 = 28.0;
 const HELD_SHARE: f64 = 0.55;
 const BASE_INSTRUCTIONS: f64 = 12.0;
-/// A guess replaces the usual choice only if it is clearly better.
-const CLEARLY: f64 = 0.96;
-
-/// The `usual` mapping, or one of the `others` that is clearly faster.
-pub(super) fn fastest(
-    job: &Job,
-    facts: &Facts,
-    gpu: &GpuTarget,
-    usual: Mapping,
-    others: impl IntoIterator<Item = Mapping>,
-) -> Mapping {
-    let estimator = Estimator::new(job, facts, gpu);
-    estimator.fastest(usual, others, |mapping| estimator.cycles(mapping))
-}
-
-/// The same for a transposition, whose short runs slow memory down even where no other resource is busy. These weights are
-/// fitted to an H100's times.
-pub(super) fn fastest_transposition(
-    job: &Job,
-    facts: &Facts,
-    gpu: &GpuTarget,
-    usual: Mapping,
-    others: impl IntoIterator<Item = Mapping>,
-) -> Mapping {
-    /// What each sector adds if a warp writes a part of it, or writes it again.
-    const PARTIAL_CYCLES: f64 = 4.0;
-    const REPEATED_CYCLES: f64 = 1.0;
-    /// A box has longer runs than one of its warps shows. Below this many cycles of memory, its barrier outweighs that.
-    const BOX_SHARE: f64 = 0.89;
-    const FEWEST_CYCLES: f64 = 8e3;
-    let estimator = Estimator::new(job, facts, gpu);
-    estimator.fastest(usual, others, |mapping| {
-        let Estimate { cycles, warps, load } = estimator.estimate(mapping);
-        match mapping.detour {
-            _ if estimator.memory_cycles < FEWEST_CYCLES => cycles,
-            Some(_) => BOX_SHARE * cycles,
-            None => cycles + warps * (PARTIAL_CYCLES * load.partial_sectors + REPEATED_CYCLES * load.repeated_sectors),
-        }
-    })
-}
 
 /// The cycles that `mapping` would take.
 pub(super) fn cycles(job: &Job, facts: &Facts, gpu: &GpuTarget, mapping: &Mapping) -> f64 {
-    Estimator::new(job, facts, gpu).cycles(mapping)
+    Estimator::new(job, facts, gpu).estimate(mapping).cycles
 }
 
 /// The cycles that no mapping of `job` can beat.
@@ -111,6 +73,9 @@ enum Traffic {
     Shared(usize),
     Spanned(BufferId),
 }
+
+/// A number for each thread of a warp.
+type InWarp = [i64; WARP as usize];
 
 /// What one warp asks of its multiprocessor.
 #[derive(Default)]
@@ -143,53 +108,36 @@ impl Load {
     }
 }
 
-struct Estimate {
-    cycles: f64,
-    /// Those of each multiprocessor, and what each of them asks.
-    warps: f64,
-    load: Load,
+/// What a mapping comes to on each multiprocessor.
+pub(super) struct Estimate {
+    pub cycles: f64,
+    pub partial_sectors: f64,
+    pub repeated_sectors: f64,
 }
 
-struct Estimator<'a> {
+pub(super) struct Estimator<'a> {
     job: &'a Job,
     facts: &'a Facts<'a>,
     gpu: &'a GpuTarget,
     moves: Vec<u128>,
     reads_memory: Vec<bool>,
-    memory_cycles: f64,
+    pub memory_cycles: f64,
 }
 
 impl<'a> Estimator<'a> {
-    fn new(job: &'a Job, facts: &'a Facts, gpu: &'a GpuTarget) -> Self {
+    pub fn new(job: &'a Job, facts: &'a Facts, gpu: &'a GpuTarget) -> Self {
         let (moves, reads_memory) = (job.group.axes_of_nodes(), job.group.nodes_that_read());
         Self { job, facts, gpu, moves, reads_memory, memory_cycles: memory_cycles(job, facts, gpu) }
     }
 
-    fn fastest(
-        &self,
-        usual: Mapping,
-        others: impl IntoIterator<Item = Mapping>,
-        cycles: impl Fn(&Mapping) -> f64,
-    ) -> Mapping {
-        let to_beat = CLEARLY * cycles(&usual);
-        if to_beat <= self.memory_cycles {
-            return usual;
-        }
-        let timed = others.into_iter().map(|mapping| (cycles(&mapping), mapping));
-        let best = timed.filter(|(cycles, _)| *cycles < to_beat).min_by(|left, right| left.0.total_cmp(&right.0));
-        best.map_or(usual, |(_, mapping)| mapping)
-    }
-
-    fn cycles(&self, mapping: &Mapping) -> f64 {
-        self.estimate(mapping).cycles
-    }
-
-    fn estimate(&self, mapping: &Mapping) -> Estimate {
+    pub fn estimate(&self, mapping: &Mapping) -> Estimate {
         let (mut load, span_bytes) = self.load_of_spans(mapping);
         load.addressing += BASE_INSTRUCTIONS;
+        // One that is at no edge.
+        let block = self.facts.hint(&mapping.blocks) / 7 * 3;
         for sweep in &mapping.sweeps {
-            let trips = sweep.trips.as_ref().map_or(1, |trips| self.evaluate(trips, mapping, 0)).max(0);
-            load.add(&self.load_of(sweep, mapping), trips as f64);
+            let trips = sweep.trips.as_ref().map_or(1, |trips| self.evaluate(trips, block)[0]).max(0);
+            load.add(&self.load_of(sweep, mapping, block), trips as f64);
         }
         let blocks = ceil_div(self.facts.total(&mapping.blocks), self.gpu.multiprocessors as i64) as f64;
         let block_warps = mapping.threads as f64 / WARP as f64;
@@ -212,7 +160,11 @@ impl<'a> Estimator<'a> {
         ];
         // Resources that are nearly as busy as the busiest get in its way. The last warps end at different times.
         let cycles = limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt() + life / 2.0;
-        Estimate { cycles, warps, load }
+        Estimate {
+            cycles,
+            partial_sectors: warps * load.partial_sectors,
+            repeated_sectors: warps * load.repeated_sectors,
+        }
     }
 
     /// What copying the spans asks of a warp, and the shared memory that they take in a block.
@@ -235,7 +187,7 @@ impl<'a> Estimator<'a> {
         (load, shared_bytes)
     }
 
-    fn load_of(&self, sweep: &Sweep, mapping: &Mapping) -> Load {
+    fn load_of(&self, sweep: &Sweep, mapping: &Mapping, block: i64) -> Load {
         let group = &self.job.group;
         let mut footprints: IndexMap<(Traffic, DType), Footprint> = IndexMap::new();
         let (mut arrays, mut located) = (0, FxHashMap::default());
@@ -276,7 +228,7 @@ impl<'a> Estimator<'a> {
         let mut load = Load { arithmetic: self.arithmetic(&sweep.points) + SCAN_STEP * scan_steps, ..Load::default() };
         let mut shared_work = FxHashSet::default();
         for (&(traffic, dtype), footprint) in &footprints {
-            self.add_accesses(&mut load, traffic, dtype, footprint, mapping);
+            self.add_accesses(&mut load, traffic, dtype, footprint, block);
             for anchor in footprint.anchors() {
                 for expr in anchor.guard.iter().chain([&anchor.base]) {
                     if shared_work.insert(expr.clone()) {
@@ -295,7 +247,7 @@ impl<'a> Estimator<'a> {
         load
     }
 
-    fn add_accesses(&self, load: &mut Load, traffic: Traffic, dtype: DType, footprint: &Footprint, mapping: &Mapping) {
+    fn add_accesses(&self, load: &mut Load, traffic: Traffic, dtype: DType, footprint: &Footprint, block: i64) {
         let (size, mut bases, mut read) = (dtype.size() as i64, FxHashMap::default(), FxHashSet::default());
         let mut written: FxHashMap<i64, i64> = FxHashMap::default();
         let alignment = match traffic {
@@ -303,9 +255,8 @@ impl<'a> Estimator<'a> {
             Traffic::Shared(_) | Traffic::Spanned(_) => Some(MAX_ACCESS_BYTES),
         };
         for run in footprint.runs(dtype, alignment) {
-            let of_threads =
-                || Vec::from_iter((0..WARP).map(|at| self.evaluate(&footprint.anchor(&run).base, mapping, at)));
-            let bases: &Vec<i64> = bases.entry(run.first.0).or_insert_with(of_threads);
+            let bases: &InWarp =
+                bases.entry(run.first.0).or_insert_with(|| self.evaluate(&footprint.anchor(&run).base, block));
             let units = |bytes: i64| {
                 let mut units =
                     Vec::from_iter(bases.iter().map(|base| (base + run.first.1).wrapping_mul(size) / bytes));
@@ -376,15 +327,27 @@ impl<'a> Estimator<'a> {
         }))
     }
 
-    /// The value in one `thread` of a block that is at no edge.
-    fn evaluate(&self, expr: &Expr, mapping: &Mapping, thread: i64) -> i64 {
-        let leaf = |atom: &Atom| match Counter::of(atom) {
-            Some(Counter::Thread) => Some(thread),
-            Some(Counter::Block) => Some(self.facts.hint(&mapping.blocks) / 7 * 3),
-            Some(_) => Some(0),
-            None => Some(self.facts.hint(&atom.clone().into())),
+    /// The values in the first warp of a `block`, in its first trip.
+    fn evaluate(&self, expr: &Expr, block: i64) -> InWarp {
+        let each = |left: InWarp, right: InWarp, op: fn(i64, i64) -> i64| from_fn(|at| op(left[at], right[at]));
+        let of_atom = |atom: &Atom| match (Counter::of(atom), atom) {
+            (Some(Counter::Thread), _) => from_fn(|at| at as i64),
+            (Some(Counter::Block), _) => [block; _],
+            (_, Atom::Binary(op, left, right)) => {
+                let apply: fn(i64, i64) -> i64 = match op {
+                    Binary::Div => |a, b| a.div_euclid(b.max(1)),
+                    Binary::Mod => |a, b| a.rem_euclid(b.max(1)),
+                    Binary::Min => i64::min,
+                    Binary::Max => i64::max,
+                };
+                each(self.evaluate(left, block), self.evaluate(right, block), apply)
+            }
+            _ => [self.facts.hint(&atom.clone().into()); _],
         };
-        expr.evaluate(&leaf).unwrap_or(0)
+        expr.terms().iter().fold([expr.constant(); _], |sum, term| {
+            let product = |own, atom| each(own, of_atom(atom), i64::wrapping_mul);
+            each(sum, term.factors.iter().fold([term.coefficient; _], product), i64::wrapping_add)
+        })
     }
 }
 
@@ -401,7 +364,7 @@ fn instructions(node: &Node) -> f64 {
 
 fn index_instructions(op: Binary, right: &Expr) -> f64 {
     match (op, right.as_const()) {
-        (Binary::Div | Binary::Mod, None) => 12.0,
+        (Binary::Div | Binary::Mod, None) => 4.0,
         (Binary::Div | Binary::Mod, Some(divisor)) if divisor.count_ones() > 1 => 2.5,
         _ => 1.0,
     }

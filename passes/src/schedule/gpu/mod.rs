@@ -1,6 +1,7 @@
 //! The GPU's schedulers. All aim at one thing: enough 16-byte accesses in flight to saturate memory.
 
 mod boxes;
+mod choice;
 mod column_scans;
 pub(super) mod columns;
 pub(super) mod crossing;
@@ -90,15 +91,18 @@ pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut 
         return None;
     }
     let line = if columnwise { None } else { rows::line_as_chunk(job, facts, gpu) };
-    let chunks = match line {
+    let chunks = match &line {
         _ if columnwise => columns::chunks(job, facts, gpu)?,
         Some(line) => Chunks::along(line),
-        None => Chunks::along(rows::chunk(job, facts, gpu)?),
+        None => {
+            Chunks { interleaved: rows::interleaved_axes(job, facts), ..Chunks::along(rows::chunk(job, facts, gpu)?) }
+        }
     };
+    let turns = chunks.turns;
     let jobs = split(job, chunks, facts, scratch);
     // A line may be too long for one block, and lines or chunks that take turns too many for one to join.
     let again = |own: Job| {
-        let joins_turns = chunks.turns > 1 && own.group.parallel_axes() == job.group.parallel_axes();
+        let joins_turns = turns > 1 && own.group.parallel_axes() == job.group.parallel_axes();
         (line.is_some() || joins_turns)
             .then(|| split_up(&own, facts, gpu, scratch))
             .flatten()
@@ -198,7 +202,7 @@ fn points_together(job: &Job, wanted: i64) -> i64 {
     const MAX_INSTRUCTIONS: i64 = 256;
     let (reads, instructions) = job.element_cost();
     let scale = (wanted / LOADS_IN_FLIGHT).max(1);
-    let fitting = (scale * MAX_LOADS / reads.max(1)).min(scale * MAX_INSTRUCTIONS / instructions.max(1));
+    let fitting = (scale * MAX_LOADS / reads.max(1)).min((scale / 2).max(1) * MAX_INSTRUCTIONS / instructions.max(1));
     wanted.min(1 << fitting.max(1).ilog2())
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use primfuse_dialects::{Combine, DType, Expr, GpuTarget, ScalarOp};
 
-use super::estimate::{fastest, fastest_transposition};
+use super::choice::{fastest, fastest_transposition};
 use super::{BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, MAX_SPAN_BYTES};
 use super::{boxes, ceil_div, is_too_heavy, transposes, useful_lanes, widest_lanes};
 use crate::group::{Access, BufferId, Node, NodeId, Write};
@@ -69,7 +69,7 @@ fn through_spans(job: &Job, facts: &Facts, accesses: &[Access]) -> Vec<Mapping> 
             let records = records_within(MAX_SPAN_BYTES / points);
             let written = Vec::from_iter(records.iter().copied().filter(|&(buffer, _)| is_written(buffer)));
             for records in BTreeSet::from([written, records]).into_iter().filter(|records| !records.is_empty()) {
-                let mapping = Walk { lanes, steps, period: threads }.in_blocks_of(threads, job);
+                let mapping = Walk { lanes, steps, period: threads.into() }.in_blocks_of(threads, job);
                 let first = Counter::Block.up_to(&mapping.blocks) * points;
                 let span = |(buffer, length): (BufferId, i64)| Span {
                     buffer,
@@ -88,11 +88,11 @@ fn through_spans(job: &Job, facts: &Facts, accesses: &[Access]) -> Vec<Mapping> 
 ///
 /// If the period is a whole number of planes of the domain, a thread is at the same place of each. Its steps then share
 /// the divisions that find that place, the guards, and the reads of what is broadcast along the outer axes.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 struct Walk {
     lanes: i64,
     steps: i64,
-    period: i64,
+    period: Expr,
 }
 
 impl Walk {
@@ -121,11 +121,11 @@ impl Walk {
         let fills_the_gpu = total
             .as_const()
             .is_none_or(|total| total >= BLOCK * lanes * wanted * BLOCKS_TO_FILL * gpu.multiprocessors as i64);
-        Self { lanes, steps: if fills_the_gpu { wanted.min(most_steps(job)) } else { 1 }, period: BLOCK }
+        Self { lanes, steps: if fills_the_gpu { wanted.min(most_steps(job)) } else { 1 }, period: BLOCK.into() }
     }
 
     /// Whether its vectors are few and full, and lie within lines that every access follows. Nothing does better then.
-    fn is_plain(self, job: &Job, facts: &Facts, accesses: &[Access]) -> bool {
+    fn is_plain(&self, job: &Job, facts: &Facts, accesses: &[Access]) -> bool {
         let (axes, all) = (&job.group.axes, job.group.accesses(&|size| facts.hint(size)));
         let follows = |access: &Access| {
             let is_aligned = || sample(job, self.lanes).locate(&access.index).constant() % self.lanes == 0;
@@ -140,34 +140,39 @@ impl Walk {
 
     fn all(job: &Job, facts: &Facts, accesses: &[Access]) -> Vec<Self> {
         let (axes, mut walks) = (&job.group.axes, Vec::new());
-        let planes = (1..axes.len()).filter_map(|first| Expr::product(&axes[first..]).as_const());
+        let planes = (1..axes.len()).map(|first| Expr::product(&axes[first..]));
         for lanes in (0..=widest_lanes(accesses).ilog2()).map(|bits| 1 << bits) {
             if lanes > 1 && is_too_heavy(job, facts, &sample(job, lanes)) && !lanes_share_loads(job, facts, lanes) {
                 break;
             }
-            walks.push(Self { lanes, steps: 1, period: BLOCK });
+            walks.push(Self { lanes, steps: 1, period: BLOCK.into() });
             let most = most_steps(job).min(MAX_UNROLLED_ELEMENTS / lanes).min(2 * LOADS_IN_FLIGHT);
-            let periods =
-                planes.clone().filter(|&plane| (1..=MAX_OVERRUN / MAX_UNROLLED_ELEMENTS).contains(&(plane / lanes)));
-            let periods = periods.map(|plane| plane / Expr::from(plane).alignment(lanes));
-            let periods = periods.filter(|period| period * lanes * most <= MAX_OVERRUN).take(2);
-            for period in periods.map(|period| period * ceil_div(BLOCK, period)).chain([BLOCK]) {
+            let largest = MAX_OVERRUN / MAX_UNROLLED_ELEMENTS;
+            let periods = planes.clone().filter(|plane| facts.hint(plane) >= lanes).map(|plane| {
+                let period = plane.floor_div(plane.alignment(lanes));
+                &period * ceil_div(BLOCK, facts.hint(&period))
+            });
+            // Only a yes needs a guard.
+            let periods = periods.filter(|period| facts.hint(period) <= largest && facts.at_most(period, largest));
+            for period in periods.take(2).chain([BLOCK.into()]) {
                 let steps = [most / 2, most].into_iter().filter(|&steps| steps > 1);
-                walks.extend(steps.map(|steps| Self { lanes, steps, period }));
+                walks.extend(steps.map(|steps| Self { lanes, steps, period: period.clone() }));
             }
         }
         walks
     }
 
-    fn mapping(self, job: &Job) -> Mapping {
+    fn mapping(&self, job: &Job) -> Mapping {
         self.in_blocks_of(BLOCK, job)
     }
 
-    fn in_blocks_of(self, threads: i64, job: &Job) -> Mapping {
-        let (Self { lanes, steps, period }, total) = (self, job.group.rows());
+    fn in_blocks_of(&self, threads: i64, job: &Job) -> Mapping {
+        let (&Self { lanes, steps, ref period }, total) = (self, job.group.rows());
         let (vectors, blocks) =
             (total.floor_div(lanes), (total.ceil_div(period * steps * lanes) * period).ceil_div(threads));
-        let (block, thread) = (Counter::Block.up_to(&blocks), Counter::Thread.up_to(threads));
+        // Each use of the counter carries its extent, which with such a period is long and proves nothing.
+        let most_blocks = if period.as_const().is_some() { blocks.clone() } else { i64::from(i32::MAX).into() };
+        let (block, thread) = (Counter::Block.up_to(most_blocks), Counter::Thread.up_to(threads));
         let number = &block * threads + &thread;
         let step = |step: i64| {
             let vector = (number.floor_div(period) * steps + step) * period + number.modulo(period);

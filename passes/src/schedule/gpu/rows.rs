@@ -13,9 +13,9 @@
 
 use primfuse_dialects::{Expr, GpuTarget};
 
+use super::choice::fastest;
 use super::crossing::Crossing;
 use super::cut::{Cut, MIN_PEELED_LENGTH, lanes_for_records};
-use super::estimate::fastest;
 use super::{
     BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_SPAN_BYTES, SMALL_BLOCK, WARP, ceil_div, next_power_of_two,
     points_together, weight, widest_lanes,
@@ -96,16 +96,26 @@ pub(super) fn chunk(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<i64> {
     (few_rows && !facts.at_most(&job.group.row_length(), if weight(job) > 1 { short } else { long })).then_some(chunk)
 }
 
+/// How many of the last parallel axes take smaller steps through memory than a row does, as a batch norm's channels do.
+pub(super) fn interleaved_axes(job: &Job, facts: &Facts) -> usize {
+    let Some(access) = job.main_accesses(facts).into_iter().next() else {
+        return 0;
+    };
+    let (across, along) = access.strides.split_at(job.group.parallel);
+    across.iter().rev().take_while(|&stride| along.iter().any(|step| step > stride)).count()
+}
+
 /// The length of the lines that rows are made of, if vectors would straddle them and each is work enough for a team.
 ///
 /// As a row of its own, a line peels its ends, and works out once what stays the same along it.
-pub(super) fn line_as_chunk(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<i64> {
+pub(super) fn line_as_chunk(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<Expr> {
     const SHORTEST: i64 = 128;
     let [_, .., line] = job.group.reduced_axes() else { return None };
-    let (length, lanes) = (line.as_const()?, widest_lanes(&job.main_accesses(facts)));
+    let (length, lanes) = (facts.hint(line), widest_lanes(&job.main_accesses(facts)));
     let lines = facts.total(&Expr::product(&job.group.axes)) / length.max(1);
-    let suits = length >= SHORTEST && length % lanes != 0 && weight(job) == 1 && !job.group.has_dots();
-    (suits && lines >= BLOCKS_TO_FILL / 4 * gpu.multiprocessors as i64).then_some(length)
+    let suits = length >= SHORTEST && line.alignment(lanes) < lanes && weight(job) == 1 && !job.group.has_dots();
+    (suits && lines >= BLOCKS_TO_FILL / 4 * gpu.multiprocessors as i64 && facts.at_least(line, SHORTEST))
+        .then(|| line.clone())
 }
 
 pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {

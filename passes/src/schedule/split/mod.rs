@@ -32,22 +32,24 @@ impl Scratch {
 }
 
 /// How rows are cut.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Chunks {
-    pub length: i64,
+    pub length: Expr,
     pub columnwise: bool,
     /// So many chunks of a column take its elements in turns, and lie side by side before the last `inner` parallel axes.
     /// A matrix of an odd width is then walked as one that is this many times as wide. The count divides the rows' length.
     pub turns: i64,
     pub inner: usize,
+    /// So many of the last parallel axes lie within a chunk's memory. Their chunks run side by side.
+    pub interleaved: usize,
     /// How often a value of the whole row is saved: once, or once for each position along its last axis.
     pub copies: i64,
 }
 
 impl Chunks {
     /// For rows that run along memory.
-    pub fn along(length: i64) -> Self {
-        Self { length, columnwise: false, turns: 1, inner: 0, copies: 1 }
+    pub fn along(length: impl Into<Expr>) -> Self {
+        Self { length: length.into(), columnwise: false, turns: 1, inner: 0, interleaved: 0, copies: 1 }
     }
 
     /// For rows that run across it.
@@ -128,20 +130,21 @@ struct Splitter<'a> {
 
 impl<'a> Splitter<'a> {
     fn new(group: &'a Group, cut: Chunks, scratch: &'a mut Scratch) -> Self {
-        let chunks = group.row_length().ceil_div(cut.length * cut.turns) * cut.turns;
+        let chunks = group.row_length().ceil_div(&cut.length * cut.turns) * cut.turns;
         Self { group, cut, chunks, scratch, saved: FxHashMap::default() }
     }
 
     /// An empty group with a row for each chunk, the old axes over its own, and the chunk's number.
     fn chunked_domain(&self) -> (Group, Vec<Expr>, Expr) {
-        let Chunks { length, columnwise, turns, inner, .. } = self.cut;
-        let (chunk_axis, turn_axis) = (if columnwise { 0 } else { self.group.parallel }, self.group.parallel - inner);
+        let Chunks { ref length, columnwise, turns, inner, interleaved, .. } = self.cut;
+        let chunk_axis = if columnwise { 0 } else { self.group.parallel - interleaved };
+        let turn_axis = self.group.parallel - inner;
         let mut parallel = self.group.parallel_axes().to_vec();
         if turns > 1 {
             parallel.insert(turn_axis, turns.into());
         }
         parallel.insert(chunk_axis, self.chunks.floor_div(turns));
-        let domain = Group::new(&parallel, &[length.into()]);
+        let domain = Group::new(&parallel, std::slice::from_ref(length));
         let mut positions = domain.positions();
         let (chunk, within) = (positions.remove(chunk_axis), positions.pop().unwrap_or_default());
         let turn = if turns > 1 { positions.remove(turn_axis) } else { Expr::ZERO };
@@ -150,8 +153,8 @@ impl<'a> Splitter<'a> {
     }
 
     fn chunked_job(&self, group: Group, chunk: &Expr) -> Job {
-        let (Chunks { length, turns, .. }, whole) = (self.cut, self.group.row_length());
-        let is_ragged = !whole.is_multiple_of(&(length * turns).into());
+        let (&Chunks { ref length, turns, .. }, whole) = (&self.cut, self.group.row_length());
+        let is_ragged = !whole.is_multiple_of(&(length * turns));
         let remaining = is_ragged.then(|| whole.floor_div(turns) - chunk.floor_div(turns) * length);
         let group = match group.pruned() {
             group if turns > 1 => group.coalesced_from(1),
