@@ -78,6 +78,14 @@ def test_a_benchmark_keeps_to_its_limits(work):
             assert launch[count] <= getattr(limits, count), (count, launch)
 
 
+def test_the_lines_of_a_strided_gradient_leave_one_kernel():
+    def fn(gradient, weight):
+        return torch.nn.grad.conv2d_input((2560, 24, 58, 58), weight, gradient * 2, 2, 1, groups=24)
+
+    args = graphs.stand_ins(lambda: (torch.empty(2560, 24, 29, 29).half(), torch.empty(24, 1, 3, 3).half()), False)
+    assert len(counts.launches(fn, args)) == 1
+
+
 def test_generated_programs_repeat_and_run():
     families = set()
     for seed in range(60):

@@ -134,3 +134,15 @@ def test_jagged_rows(compile, device, training):
         results += [result.values().detach(), result.offsets()]
         results += torch.autograd.grad(result.values().square().sum(), values) if training else []
     return results
+
+
+@pytest.mark.cuda
+def test_the_last_of_two_billion_positions_finds_its_row():
+    def fn(rows, columns):
+        return rows[:, None] + columns
+
+    compiled = torch.compile(fn, backend="primfuse", dynamic=True)
+    for counts in [(46341, 45961), (3, 709_999_999), (709_999_999, 3)]:
+        rows, columns = (torch.randint(100, (count,), dtype=torch.uint8, device="cuda") for count in counts)
+        assert torch.equal(compiled(rows, columns), fn(rows, columns))
+    assert primfuse.stats().kernels_launched and not primfuse.stats().fallback_ops

@@ -98,7 +98,7 @@ def test_an_opaque_op_in_the_middle(device, executor, launches):
 
 def test_strict_refuses_an_opaque_op():
     with pytest.raises(primfuse.UnsupportedError, match=r"aten\.sort"):
-        primfuse.make_traced(lambda x: (x + 1).sort())(torch.randn(200), executor="strict")
+        primfuse.make_traced(lambda x: (x + 1).sort())(torch.randn(2000), executor="strict")
 
 
 def test_strict_takes_random_ops(device):
@@ -115,7 +115,7 @@ def test_results_whose_shapes_depend_on_data(device):
 
 
 def test_one_warning_when_nothing_is_compiled():
-    traced, x = primfuse.make_traced(lambda x: x.sort().values), torch.randn(200)
+    traced, x = primfuse.make_traced(lambda x: x.sort().values), torch.randn(2000)
     with pytest.warns(primfuse.FallbackWarning, match=r"aten\.sort") as caught:
         results = [traced(x), traced(x)]
     assert len(caught) == 1

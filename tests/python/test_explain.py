@@ -22,15 +22,15 @@ def line_of(text):
 
 @pytest.fixture
 def report():
-    return primfuse.explain(program, torch.randn(40, 8), torch.randn(8, 160))
+    return primfuse.explain(program, torch.randn(40, 8), torch.randn(8, 300))
 
 
 def test_the_text_lists_kernels_fallbacks_and_refusals(report):
     text = str(report)
-    reason = "it orders more than 128 elements"
+    reason = "it orders more than 256 elements"
     assert f"PyTorch runs aten.sort\n        reason   {reason}\n        source   {line_of('sort')}" in text
     assert "reduce max" in text
-    assert "25600 read, 25600 written" in text
+    assert "48000 read, 48000 written" in text
     assert f"not fused at {line_of('sum')}" in text
     assert "kernel fused_softmax" in text
 
@@ -41,7 +41,7 @@ def test_a_refusal_names_both_sides_and_what_stands_between():
         z = y.sort().values
         return y, y.sin() * z
 
-    text = str(primfuse.explain(fn, torch.randn(4, 200)))
+    text = str(primfuse.explain(fn, torch.randn(4, 300)))
     assert re.search(r"not fused at \S+ \(mul\) with \S+ \(exp\): another step .*, at \S+ \(sort\)", text)
 
 
@@ -59,14 +59,14 @@ class Model(torch.nn.Module):
 
 
 def test_a_profile_opens_with_the_times_and_what_to_change(device, tmp_path):
-    model, ids = Model().to(device), torch.arange(200, device=device)
+    model, ids = Model().to(device), torch.arange(1100, device=device)
     report = primfuse.explain(model, ids, profile=True)
     opening, advice, forward, *others = str(report).split("\n\n")[1:]
     assert re.match(r"A call takes [\d.]+ [mµ]?s: \d+% ", str(report))
     assert re.search(r"\d+% +[\d.]+ [mµ]s +\d+%  a library runs aten.addmm .6 +layers\.\*\.0\n", opening)
     assert re.search(rf"breaks the graph at {__file__}:\d+: .*builtin", advice)
     assert re.search(r"PyTorch runs aten.sort at .*, for \d+% of the time: it orders more", advice)
-    assert f"{200 * (8 + 64 * 4)} read, {200 * 64 * 4} written" in forward
+    assert f"{1100 * (8 + 64 * 4)} read, {1100 * 64 * 4} written" in forward
     assert forward.count("a library runs") == 1
     assert "each, at" in next(text for text in others if "(backward)" in text)
     assert model.table.weight.grad is None

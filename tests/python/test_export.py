@@ -315,7 +315,7 @@ def test_a_fault_names_its_line(saved):
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (Function(lambda x: x.repeat(1, 50).sort().values), r"exporting.py:\d+ .*cannot export `aten.sort"),
+        (Function(lambda x: x.repeat(1, 500).sort().values), r"exporting.py:\d+ .*cannot export `aten.sort"),
         (Function(lambda x: x.nonzero()), r"exporting.py:\d+ .*cannot export `aten.nonzero"),
         (Function(lambda x: x.add_(1)), "cannot export a module that updates `args_0`"),
     ],

@@ -102,6 +102,25 @@ def test_moved_elements_are_not_saved(place, move):
     check(place, lambda x: F.silu(move(x)), x)
 
 
+def test_a_short_filter_is_run_again_rather_than_saved(place):
+    def fn(x, weight):
+        return F.silu(F.conv1d(x, weight, padding=3, groups=6)[..., :40])
+
+    x, weight = leaf(3, 6, 40), leaf(6, 1, 4)
+    assert large_saved(fn, x, weight) == {x.data_ptr()}
+    check(place, fn, x, weight)
+
+
+def test_complex_views_are_not_saved(place):
+    def fn(x, turns):
+        pairs, turns = (torch.view_as_complex(own.float().unflatten(-1, (-1, 2))) for own in (x, turns))
+        return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+
+    x, turns = leaf(8, 5, 16, dtype=torch.bfloat16), leaf(5, 16, dtype=torch.bfloat16)
+    assert large_saved(fn, x, turns) == {x.data_ptr()}
+    check(place, fn, x, turns)
+
+
 LOSSES = {
     "one_hot": lambda x, labels: x.sin() * F.one_hot(labels, 40),
     "smoothed": lambda x, labels: x.sin() * torch.full_like(x, 0.01).scatter(1, labels[:, None], 0.6),

@@ -27,6 +27,14 @@ fn odd_sides_are_transposed_in_shared_memory() {
 }
 
 #[test]
+fn a_short_side_goes_on_along_the_axis_that_follows_it() {
+    for order in [[2, 1, 3, 0], [0, 3, 2, 1], [3, 1, 0, 2]] {
+        check(|i| vec![i.of(DType::BF16, &[64, 8, 14, 14]).permute(&order)]);
+        check(|i| vec![i.floats(&[24, 6, 10, 36]).permute(&order).exp()]);
+    }
+}
+
+#[test]
 fn short_rows_take_a_transposed_access_along() {
     for (rows, width) in [(200, 96), (333, 27), (64, 300)] {
         let written = check(|i| vec![softmax(i.halves(&[2, rows, width]), 2).permute(&[0, 2, 1]).to(DType::BF16)]);

@@ -78,6 +78,12 @@ pub fn check_on_cpus(program: impl for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>>) -> M
     on(false, 64)
 }
 
+/// Checks the small GPU with dynamic sizes, and returns the module.
+#[track_caller]
+pub fn check_dynamic(program: impl for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>>) -> Module {
+    run(&program, true, gpu(90))
+}
+
 pub fn launches(module: &Module) -> usize {
     module.main().unwrap().body.ops.iter().filter(|op| matches!(op.kind, OpKind::Host(HostOp::Launch { .. }))).count()
 }

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod directions;
+mod dynamic_sizes;
 mod harness;
 mod odd_sizes;
 mod records;
@@ -11,7 +12,9 @@ mod strips;
 mod windows;
 
 use harness::{allocations, check, launches};
-use primfuse_dialects::{Combine, DType, Expr, GpuTarget, Module, Prim, Reduction, Target, Targets, TensorType, Val};
+use primfuse_dialects::{
+    Combine, DType, Expr, GpuTarget, KernelOp, Module, OpKind, Prim, Reduction, Target, Targets, TensorType, Val,
+};
 
 /// The reduction over `dims`, broadcast back to the shape of `x`.
 fn spread<'b>(x: Val<'b>, kind: Reduction, dims: &[usize]) -> Val<'b> {
@@ -31,10 +34,18 @@ fn normalize<'b>(x: Val<'b>, dims: &[usize]) -> Val<'b> {
 }
 
 #[track_caller]
+/// Of global memory.
 fn assert_only_wide_loads(module: &Module) {
-    let text = module.to_string();
-    let loads: Vec<&str> = text.lines().filter(|line| line.contains("kernel.load(")).collect();
-    assert!(!loads.is_empty() && loads.iter().all(|load| load.contains("align = 16")), "{text}");
+    let mut alignments = Vec::new();
+    for kernel in &module.functions[1..] {
+        kernel.body.walk(&mut |op| match op.kind {
+            OpKind::Kernel(KernelOp::Load { align }) if kernel.body.params.contains(&op.operands[0]) => {
+                alignments.push(align)
+            }
+            _ => {}
+        });
+    }
+    assert!(!alignments.is_empty() && alignments.iter().all(|&align| align == 16), "{module}");
 }
 
 #[test]
