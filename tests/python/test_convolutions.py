@@ -102,7 +102,7 @@ def test_what_others_see_keeps_eagers_strides(place):
         total += first
         return first, first[:, 2:].transpose(1, 2), second.flatten().sort().values
 
-    check(place, shown, half(2, 8, 6, 6), half(8, 8, 3, 3), half(2, 8, 6, 6), left=[FORWARD, "aten.sort"])
+    check(place, shown, half(12, 8, 6, 6), half(8, 8, 3, 3), half(12, 8, 6, 6), left=[FORWARD, "aten.sort"])
 
 
 @on_gpus

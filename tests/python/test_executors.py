@@ -89,7 +89,7 @@ def test_an_opaque_op_in_the_middle(device, executor, launches):
     def fn(x):
         return (x + 1).sort().values * 2
 
-    x = torch.randn(3, 200, device=device)
+    x = torch.randn(3, 2000, device=device)
     with warnings.catch_warnings():
         warnings.simplefilter("error", primfuse.FallbackWarning)
         assert_same(primfuse.make_traced(fn)(x, executor=executor), fn(x))

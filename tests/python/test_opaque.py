@@ -46,7 +46,7 @@ def test_an_op_with_several_results(place):
         values, positions = (x * 2).sort(dim=0, descending=True)
         return values + positions
 
-    check(place, fn, torch.randn(200, 5), launches=2, left=["aten.sort"])
+    check(place, fn, torch.randn(2000, 5), launches=2, left=["aten.sort"])
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -209,7 +209,7 @@ STEPS = [
     "r = w.amin(0) + r",
     "kept.append(w[{a} : {a} + 5] - r)",
     "kept.append(w @ w[:COLUMNS].sign())",
-    "kept.append(w.view(-1, 4 * COLUMNS).sort(1).values[:3])",
+    "kept.append(w.view(-1).sort().values[:99])",
     "w = w + 0 if {a} == 0 else w",
 ]
 

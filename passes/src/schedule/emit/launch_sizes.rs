@@ -12,7 +12,8 @@ pub(super) struct LaunchSizes(RefCell<IndexMap<Expr, Symbol>>);
 impl LaunchSizes {
     /// `size`, which is over the group's symbols, as an argument.
     pub fn get<'b>(&self, builder: &'b Builder, size: &Expr, dtype: DType) -> Val<'b> {
-        let symbol = self.0.borrow_mut().entry(size.clone()).or_insert_with(|| declare(builder)).clone();
+        let further = || self.0.borrow_mut().entry(size.clone()).or_insert_with(|| declare(builder)).clone();
+        let symbol = size.as_symbol().cloned().unwrap_or_else(further);
         builder.op(Prim::Size { value: symbol.into() }, &[], Type::scalar(dtype))
     }
 
