@@ -2,7 +2,7 @@
 
 use primfuse_dialects::{DType, Reduction};
 
-use crate::harness::check_dynamic;
+use crate::harness::{check_dynamic, check_on_cpus};
 use crate::{count, neighbourhood};
 
 #[test]
@@ -37,5 +37,15 @@ fn long_rows_of_odd_lines_move_in_vectors() {
 fn windows_on_odd_lines() {
     for width in [3, 9, 57, 301] {
         check_dynamic(|i| vec![neighbourhood(i.halves(&[9, 61, width]), [1, 2], 3).to(DType::BF16)]);
+    }
+}
+
+#[test]
+fn a_cpu_cuts_a_long_row_between_its_lines() {
+    for [planes, height, width] in [[3, 61, 301], [23, 45, 57]] {
+        check_on_cpus(|i| {
+            let weighted = i.floats(&[planes, height, width]) * i.floats(&[planes, 1, 1]) * i.floats(&[width]);
+            vec![weighted.reduce(Reduction::Sum, &[0, 1, 2])]
+        });
     }
 }

@@ -59,7 +59,7 @@ pub(super) fn split_up(job: &Job, facts: &Facts, scratch: &mut Scratch) -> Optio
         if let Some(pieces) = Pieces::find(job, facts) {
             return pieces.split(job, COLUMN_CHUNK, facts, scratch);
         }
-        let along = || Chunks::along(ragged::whole_lines(job).unwrap_or(ROW_CHUNK));
+        let along = || Chunks::along(ragged::whole_lines(job, facts).unwrap_or(ROW_CHUNK.into()));
         split(job, if job.is_columnwise(facts) { Chunks::down(COLUMN_CHUNK) } else { along() }, facts, scratch)
     })
 }

@@ -8,6 +8,8 @@ use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Point, Sweep, below};
 
+const SHORTEST_CHUNK: i64 = 256;
+
 /// Whether a row is made of lines whose ends a vector would straddle, which would take a gather.
 pub(super) fn has_ragged_lines(job: &Job, facts: &Facts, lanes: i64) -> bool {
     let [_, .., line] = job.group.reduced_axes() else { return false };
@@ -18,12 +20,12 @@ pub(super) fn has_ragged_lines(job: &Job, facts: &Facts, lanes: i64) -> bool {
 }
 
 /// The length of chunks that hold whole lines of such a row, and divide it.
-pub(super) fn whole_lines(job: &Job) -> Option<i64> {
+pub(super) fn whole_lines(job: &Job, facts: &Facts) -> Option<Expr> {
     const WIDEST_LANES: i64 = 16;
-    const SHORTEST: i64 = 256;
-    let [outer @ .., line] = job.group.reduced_axes() else { return None };
-    let mut length =
-        line.as_const().filter(|line| !outer.is_empty() && line % WIDEST_LANES != 0 && *line <= MAX_CACHED_LENGTH)?;
+    let axes @ [outer @ .., line] = job.group.reduced_axes() else { return None };
+    (!outer.is_empty() && line.alignment(WIDEST_LANES) < WIDEST_LANES).then_some(())?;
+    let Some(mut length) = line.as_const() else { return whole_axes(axes, facts) };
+    (length <= MAX_CACHED_LENGTH).then_some(())?;
     for extent in outer.iter().rev().map_while(Expr::as_const) {
         let factor = (1..=ROW_CHUNK / length.max(1)).rev().find(|factor| extent % factor == 0).unwrap_or(1);
         length *= factor;
@@ -31,7 +33,14 @@ pub(super) fn whole_lines(job: &Job) -> Option<i64> {
             break;
         }
     }
-    (length >= SHORTEST).then_some(length)
+    (length >= SHORTEST_CHUNK).then(|| length.into())
+}
+
+/// Where sizes are known only at launch, nothing but the last of a row's axes is known to divide it.
+fn whole_axes(axes: &[Expr], facts: &Facts) -> Option<Expr> {
+    let mut lengths = (1..axes.len()).rev().map(|first| Expr::product(&axes[first..]));
+    let length = lengths.find(|length| facts.hint(length) >= SHORTEST_CHUNK)?;
+    (facts.at_most(&length, 8 * MAX_CACHED_LENGTH) && facts.at_least(&length, SHORTEST_CHUNK)).then_some(length)
 }
 
 /// Sweeps over such a row: the whole vectors of every line, and then what is left of each.
