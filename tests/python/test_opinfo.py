@@ -191,7 +191,8 @@ def check_sample(case, sample):
         return False
     if case.excused("zero divisors") and not inputs[0 if case.op.name == "__rmod__" else -1].all():
         return False
-    if case.excused("ties") and inputs[0].nan_to_num().unique().numel() < inputs[0].numel():
+    needs_distinct = case.excused("ties") and not sample[1].get("stable")
+    if needs_distinct and inputs[0].nan_to_num().unique().numel() < inputs[0].numel():
         return False
     try:
         expected = observe(function, inputs, case)
