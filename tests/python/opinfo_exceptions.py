@@ -88,7 +88,7 @@ EXCEPTIONS = [
         cases=r"int\d+-\w+-cuda",
     ),
     Excuse("ties", "eager promises no order among equal elements", ops=r"topk|kthvalue|(nan)?median|mode"),
-    Excuse("ties", "eager promises no order among equal elements", ops=r"(arg|m)?sort", cases="-cuda"),
+    Excuse("ties in short rows", "eager promises no order among equal elements", ops=r"(arg|m)?sort", cases="-cuda"),
     Excuse(
         "fallback",
         "it sorts a long row, or an empty one",

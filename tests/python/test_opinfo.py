@@ -39,6 +39,7 @@ GENERAL_DTYPES = [dtype for name, dtype in DTYPES.items() if not re.match(r"f8|u
 COMPLEX_DTYPES = [torch.complex64, torch.complex128]
 UPDATED_SAMPLES = 12
 LARGEST_SIMULATED = 5000
+LONGEST_UNSTABLE_SORT = 32
 TRACES = ("forward", "gradient", "torchscript", "update")
 # Distances from eager, where there is no wider answer to measure both against, or an exception says not to.
 FLOAT64, LOOSE = 1e-11, 1e-5
@@ -182,6 +183,13 @@ def assert_near(got, want, tolerance):
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
+def sorts_unstably(case, sample):
+    """Whether eager's sort on a GPU may exchange equal elements."""
+    (x, *rest), kwargs = sample
+    dim = 0 if case.op.name == "msort" else kwargs.get("dim", rest[0] if rest else -1)
+    return not kwargs.get("stable") and x.dim() > 0 and x.shape[dim] <= LONGEST_UNSTABLE_SORT
+
+
 def check_sample(case, sample):
     """Returns whether the sample tested anything: not if PyTorch fails on it, with no part of primfuse involved."""
     function, inputs = on_tensors(case, sample)
@@ -191,7 +199,7 @@ def check_sample(case, sample):
         return False
     if case.excused("zero divisors") and not inputs[0 if case.op.name == "__rmod__" else -1].all():
         return False
-    needs_distinct = case.excused("ties") and not sample[1].get("stable")
+    needs_distinct = case.excused("ties") or (case.excused("ties in short rows") and sorts_unstably(case, sample))
     if needs_distinct and inputs[0].nan_to_num().unique().numel() < inputs[0].numel():
         return False
     try:

@@ -36,7 +36,7 @@ pub(super) fn whole_lines(job: &Job, facts: &Facts) -> Option<Expr> {
     (length >= SHORTEST_CHUNK).then(|| length.into())
 }
 
-/// Where sizes are known only at launch, nothing but the last of a row's axes is known to divide it.
+/// The fewest last axes that make a chunk. Where sizes are known only at launch, no part of an axis is known to divide it.
 fn whole_axes(axes: &[Expr], facts: &Facts) -> Option<Expr> {
     let mut lengths = (1..axes.len()).rev().map(|first| Expr::product(&axes[first..]));
     let length = lengths.find(|length| facts.hint(length) >= SHORTEST_CHUNK)?;
