@@ -1,5 +1,6 @@
 """`Kernel`: TorchScript graphs and custom lowerings."""
 
+import re
 import textwrap
 
 import pytest
@@ -86,6 +87,25 @@ def test_a_trace_with_composites(device):
 def test_constants_of_a_graph_keep_every_digit(device):
     table, x = torch.randn(50, dtype=torch.float64, device=device), torch.randn(50, dtype=torch.float64, device=device)
     assert_same(traced(lambda x: x * 0.123456789123 + table, x).run([x]), x * 0.123456789123 + table)
+
+
+@pytest.mark.parametrize("number", [2.5 - 1.123456789123j, complex(-1e-7, -3e20), 1j])
+def test_complex_constants_keep_both_parts(device, number):
+    def fn(x):
+        return (x * number).add(x, alpha=number).masked_fill(x.real > 0, number) + torch.tensor(number)
+
+    x = torch.randn(50, dtype=torch.complex128, device=device)
+    torch.testing.assert_close(traced(fn, x).run([x]), fn(x), rtol=1e-14, atol=0)
+    assert traced(lambda x: x / number, x.real.float()).run([x.real.float()]).dtype == torch.complex64
+
+
+def test_a_text_without_imaginary_parts_is_refused():
+    table, x = torch.tensor([1j, 2 + 1j]), torch.ones(2)
+    text = str(trace(lambda x: x * table, x).graph)
+    with pytest.raises(primfuse.UnsupportedError, match="exact values"):
+        primfuse.Kernel(text, [x])
+    spelt_out = re.sub(r"value=.*\]\]\(", "value={(0,1), (2,1)}](", text)
+    assert torch.equal(primfuse.Kernel(spelt_out, [x]).run([x]), table)
 
 
 def test_a_module_that_does_not_use_self():

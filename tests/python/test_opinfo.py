@@ -193,6 +193,8 @@ def sorts_unstably(case, sample):
 def check_sample(case, sample):
     """Returns whether the sample tested anything: not if PyTorch fails on it, with no part of primfuse involved."""
     function, inputs = on_tensors(case, sample)
+    if case.mode == "update" and not isinstance(sample[0][0], torch.Tensor):
+        return False
     if not inputs and case.excused("numbers alone"):
         return False
     if case.excused("non-finite inputs") and not all(x.isfinite().all() for x in inputs):

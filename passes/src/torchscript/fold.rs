@@ -26,9 +26,9 @@ pub(super) fn fold<'b>(name: &str, args: &[Item<'b>]) -> Result<Option<Item<'b>>
             Item::list(items.get(range).unwrap_or_default().iter().cloned())?
         }
         ("NumToTensor", [x]) => match known(x)? {
-            value @ Scalar::Bool(_) => Item::Number(value, DType::Bool),
-            value @ Scalar::Int(_) => Item::Number(value, DType::I64),
-            value => Item::Number(value, DType::F64),
+            value @ Scalar::Bool(_) => Item::Number(value.into(), DType::Bool),
+            value @ Scalar::Int(_) => Item::Number(value.into(), DType::I64),
+            value => Item::Number(value.into(), DType::F64),
         },
         ("Int" | "IntImplicit", [x]) => Item::constant(known(x)?.as_i64()),
         ("Float" | "FloatImplicit", [x]) => Item::constant(known(x)?.as_f64()),
@@ -64,7 +64,7 @@ fn on_traced_sizes<'b>(name: &str, args: &[Item]) -> Option<Item<'b>> {
     };
     let value = python(name, &args.iter().map(integer).collect::<Option<Vec<_>>>()?)?;
     let dtype = if let Scalar::Float(_) = value { DType::F32 } else { DType::I64 };
-    Some(Item::Number(value.cast(dtype), dtype))
+    Some(Item::Number(value.cast(dtype).into(), dtype))
 }
 
 /// Arithmetic on Python's numbers.

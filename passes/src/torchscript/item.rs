@@ -13,7 +13,7 @@ pub(super) enum Item<'b> {
     /// A tensor, and its type with a layout if that is known.
     Tensor(Val<'b>, Option<Rc<TensorType>>),
     /// A 0-d CPU tensor whose value is known. Traces hold Python's numbers and all arithmetic on sizes in these.
-    Number(Scalar, DType),
+    Number(Attr, DType),
     /// None, a number, a string or a device.
     Constant(Attr),
     /// A list or tuple, or the values of a dictionary.
@@ -40,8 +40,7 @@ impl<'b> Item<'b> {
     /// The value, if this is a number or a tensor that holds a known one.
     pub fn as_scalar(&self) -> Option<Scalar> {
         match self {
-            Self::Number(value, _) => Some(*value),
-            Self::Constant(attr) => attr.as_scalar(),
+            Self::Number(attr, _) | Self::Constant(attr) => attr.as_scalar(),
             _ => None,
         }
     }

@@ -162,13 +162,14 @@ impl<'b, 't> Importer<'b, 't> {
     fn constant_tensor(&self, ty: &TensorType, text: &str) -> Result<Item<'b>> {
         let elements = constant::elements(ty, text)?;
         let shape = Attr::List(ty.shape.iter().cloned().map(Attr::Int).collect());
-        let val = match elements[..] {
-            [value] if ty.rank() == 0 && ty.device == Device::Cpu => return Ok(Item::Number(value, ty.dtype)),
-            [] | [_] => self.full(shape, elements.first().copied().unwrap_or(Scalar::Int(0)), ty.dtype, ty.device),
+        let val = match &elements[..] {
+            [value] if ty.rank() == 0 && ty.device == Device::Cpu => return Ok(Item::Number(value.clone(), ty.dtype)),
+            [] => self.full(shape, &Scalar::Int(0).into(), ty.dtype, ty.device),
+            [value] => self.full(shape, value, ty.dtype, ty.device),
             _ => {
                 let parts: Vec<Val> = elements
                     .iter()
-                    .map(|&value| self.full(Attr::List(Vec::new()), value, ty.dtype, ty.device))
+                    .map(|value| self.full(Attr::List(Vec::new()), value, ty.dtype, ty.device))
                     .collect();
                 let stacked =
                     self.emit("aten.stack", vec![Attr::List((0..parts.len()).map(Attr::Operand).collect())], &parts);
@@ -222,10 +223,10 @@ impl<'b, 't> Importer<'b, 't> {
         let takes_numbers = node.namespace == "aten" && TAKE_NUMBERS.contains(&node.name.trim_end_matches('_'));
         let mut operands = Vec::new();
         let attrs = args.iter().enumerate().map(|(position, arg)| match (arg, args) {
-            (Item::Number(value, DType::Bool | DType::I64 | DType::F64), [first, second, ..])
+            (Item::Number(value, DType::Bool | DType::I64 | DType::F64 | DType::C128), [first, second, ..])
                 if takes_numbers && matches!((position, first, second), (1, Item::Tensor(..), _)) =>
             {
-                Ok((*value).into())
+                Ok(value.clone())
             }
             _ => self.argument(arg, &mut operands),
         });
@@ -244,7 +245,7 @@ impl<'b, 't> Importer<'b, 't> {
     fn argument(&self, item: &Item<'b>, operands: &mut Vec<Operand<'b>>) -> Result<Attr> {
         operands.push(match *item {
             Item::Tensor(val, ref ty) => (val, ty.clone()),
-            Item::Number(value, dtype) => {
+            Item::Number(ref value, dtype) => {
                 let ty = TensorType::new(dtype, [], Device::Cpu).contiguous();
                 (self.full(Attr::List(Vec::new()), value, dtype, Device::Cpu), Some(ty.into()))
             }
@@ -276,9 +277,9 @@ impl<'b, 't> Importer<'b, 't> {
         Ok(())
     }
 
-    fn full(&self, shape: Attr, value: Scalar, dtype: DType, device: Device) -> Val<'b> {
+    fn full(&self, shape: Attr, value: &Attr, dtype: DType, device: Device) -> Val<'b> {
         let keywords = vec![("dtype".into(), dtype.into()), ("device".into(), Attr::Device(device))];
-        self.builder.op(Call::new("aten.full", vec![shape, value.into()], keywords), &[], Type::Unknown)
+        self.builder.op(Call::new("aten.full", vec![shape, value.clone()], keywords), &[], Type::Unknown)
     }
 
     fn emit(&self, name: &str, args: Vec<Attr>, operands: &[Val]) -> Val<'b> {

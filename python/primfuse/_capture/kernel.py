@@ -122,7 +122,9 @@ def _spell_out(graph: torch.Graph) -> tuple[str, list[torch.Tensor]]:
             if constant.dim() == 0 and constant.is_cpu:
                 # It stays in the text, as it may be a Python number, which promotes unlike a tensor.
                 if constant.is_floating_point():
-                    numbers[node.output().debugName()] = constant.item()
+                    numbers[node.output().debugName()] = repr(constant.item())
+                elif constant.is_complex():
+                    numbers[node.output().debugName()] = f"({constant.item().real!r},{constant.item().imag!r})"
                 continue
             stand_in = inlined.addInput()
             stand_in.inferTypeFrom(constant)
@@ -131,6 +133,6 @@ def _spell_out(graph: torch.Graph) -> tuple[str, list[torch.Tensor]]:
             lifted.append(constant)
 
     def exact(match: re.Match[str]) -> str:
-        return f"{match[1]}{{{numbers[match[2]]!r}}}" if match[2] in numbers else match[0]
+        return f"{match[1]}{{{numbers[match[2]]}}}" if match[2] in numbers else match[0]
 
     return re.sub(r"(%(\S+) : .*= prim::Constant\[value=)\{[^}]*\}", exact, str(inlined)), lifted
