@@ -111,6 +111,14 @@ def test_windows_and_their_gradients(place, seed):
     check(place, random_window(seed), image(2, 8, 43, 48, last=seed % 4 == 1))
 
 
+@pytest.mark.parametrize(("stride", "dilation"), list(itertools.product([2, 3, 4, 6], [2, 3, 4])))
+def test_max_pooling_with_a_stride_and_a_dilation(place, stride, dilation):
+    def pool(x):
+        return F.max_pool2d(x, (2, 5), (stride, dilation), (1, 2), (dilation, stride), ceil_mode=stride == 3)
+
+    check(place, pool, image(2, 3, 31, 38))
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_windows_at_dynamic_sizes(seed):
     window = random_window(seed)

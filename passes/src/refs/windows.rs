@@ -117,6 +117,9 @@ impl Windows {
             let holds_input = output.lt(&self.outputs) & start.le(input) & input.lt(end);
             return holds_input.select(windows.take(y, output), outside);
         };
+        if let Some(stride) = stride.as_const().filter(|&stride| stride > 1 && *dilation > 1) {
+            return self.spanning_with_gaps(y, dim, outside, [stride, *padding, *dilation]);
+        }
         let reach = self.reach(sliding);
         let (count, step) = if *stride == 1 { (self.taps.clone(), *dilation) } else { (reach.ceil_div(stride), 1) };
         let windows = Choices::new(y, dim, &self.inputs, &count);
@@ -130,4 +133,30 @@ impl Windows {
             (input % stride + back * stride).lt(&reach).select(taken, outside)
         }
     }
+
+    /// The same with both a stride and a dilation. Most windows that span an input then have it in a gap, and are left out.
+    fn spanning_with_gaps<'b>(&self, y: Val<'b>, dim: usize, outside: Scalar, settings: [i64; 3]) -> Val<'b> {
+        let [stride, padding, dilation] = settings;
+        // The taps that meet one input are a `period` apart, and the first follows from the input's place in the stride.
+        let (common, _, factor) = bezout(stride, dilation);
+        let period = stride / common;
+        let count = self.taps.ceil_div(period);
+        let windows = Choices::new(y, dim, &self.inputs, &count);
+        let input = windows.position() + padding;
+        let tap = input % stride / common * factor.rem_euclid(period) % period + windows.choice * period;
+        let before = ((&count * period - 1) * dilation).floor_div(stride);
+        let length = (&self.inputs + padding - 1).floor_div(stride) + 1 + &before;
+        let padded = framed(y, dim, [&before, &length, &length], outside);
+        let taken = windows.take(padded, input / stride + &before - tap * dilation / stride);
+        ((input % common).eq(0) & tap.lt(&self.taps)).select(taken, outside)
+    }
+}
+
+/// The greatest common divisor of `left` and `right`, and the factors by which they add up to it.
+fn bezout(left: i64, right: i64) -> (i64, i64, i64) {
+    if right == 0 {
+        return (left, 1, 0);
+    }
+    let (common, first, second) = bezout(right, left % right);
+    (common, second, first - left / right * second)
 }
