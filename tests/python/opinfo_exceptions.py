@@ -142,7 +142,7 @@ EXCEPTIONS = [
         "strides",
         "TorchScript states no strides, and eager's follow from its choice of kernel",
         ops=r"__getitem__|ldexp|stack|max_pool2d_with_indices_backward"
-        r"|nn\.functional\.(interpolate\.area|\w+_(un)?pool1d.*|\w+_pool3d|conv.*|logsigmoid|pixel_unshuffle|rms_norm)",
+        r"|nn\.functional\.(interpolate\.area|\w+_(un)?pool1d.*|\w+_pool3d|conv.*|logsigmoid|rms_norm)",
         cases=r"-torchscript-",
     ),
     Excuse(
@@ -179,6 +179,7 @@ EXCEPTIONS = [
     Excuse("accuracy", "the sample is a short sum that cancels", r"linalg\.householder_product", "complex64-gradient"),
     Excuse("accuracy", "our fitted series errs by up to 2e-6", ops=r"special\.bessel_y1", cases="float32"),
     Excuse("accuracy", "a trace calls another routine of the library than eager does", ops=r"linalg\.cond"),
+    Excuse("accuracy", "eager's sixth has 32 bits", ops=r".*hard(sigmoid|swish)", cases=r"float64-\w+-cuda"),
     Excuse("accuracy", "eager's series has few terms", ops=r"special\.bessel_.*|polygamma.*_n_1", cases="float64"),
 ]
 

@@ -263,7 +263,8 @@ fn lay_out<'b>(
                 Strides::ChannelsOnCpu if val.device() != Device::Cpu && shape.len() == operands[0].shape.len() => {
                     layout::elementwise_order(&context.builder, &shape, &operands[..1])
                 }
-                Strides::Channels | Strides::ChannelsOnCpu => {
+                Strides::ContiguousOnGpu if val.device() != Device::Cpu => (0..shape.len()).collect(),
+                Strides::Channels | Strides::ChannelsOnCpu | Strides::ContiguousOnGpu => {
                     layout::channel_order(&context.builder, shape.len(), operands)
                 }
                 Strides::Images(spatial) => {

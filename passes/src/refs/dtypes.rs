@@ -51,6 +51,7 @@ const RULES: &[(Rule, &str)] = &[
         |dtypes, _| !dtypes.contains(&DType::Bool),
         "sub subtract rsub dist isin index_reduce soft_margin_loss bucketize searchsorted",
     ),
+    (|dtypes, on_gpu| !on_gpu || dtypes[0] != DType::Bool, "scatter_reduce"),
     (|dtypes, on_gpu| on_gpu || dtypes.last() != Some(&DType::Bool), "ldexp trace"),
     (
         |dtypes, _| !is_half(dtypes),

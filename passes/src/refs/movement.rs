@@ -13,6 +13,8 @@ pub(super) fn register(table: &mut Table) {
         cat | concat | concatenate(tensors, dim = 0) => cat;
         constant_pad_nd(self, pad, value = 0) => constant_pad;
         pad(self, pad, mode = "constant", value = None) => pad;
+    }
+    rows! { table, aten, ContiguousOnGpu:
         reflection_pad1d | reflection_pad2d | reflection_pad3d(self, padding) => reflected;
         replication_pad1d | replication_pad2d | replication_pad3d(self, padding) => |x, widths| {
             remapped(x, widths, replicate)
@@ -120,11 +122,15 @@ fn constant_pad(x: Tensor, widths: Vec<Expr>, value: Scalar) -> Result<Output> {
     Ok(Output::New(x.context.fresh(padded, layout::preserved(x.builder(), &slice))))
 }
 
-fn pad(x: Tensor, widths: Vec<Expr>, mode: String, value: Option<Scalar>) -> Result<Output> {
+fn pad<'b>(x: Tensor<'b>, widths: Vec<Expr>, mode: String, value: Option<Scalar>) -> Result<Output<'b>> {
+    let finished = |padded: Val<'b>| match x.ty().device {
+        Device::Cpu => Output::Fresh(padded),
+        _ => Output::New(x.context.fresh(padded, Layout::contiguous(&padded.shape()))),
+    };
     match mode.as_str() {
         "constant" => constant_pad(x, widths, value.unwrap_or(Scalar::Int(0))),
-        "reflect" => reflected(x.read(), widths).map(Output::Fresh),
-        "replicate" => remapped(x.read(), widths, replicate).map(Output::Fresh),
+        "reflect" => reflected(x.read(), widths).map(finished),
+        "replicate" => remapped(x.read(), widths, replicate).map(finished),
         "circular" => {
             let padded = wrapped_around(x.read(), widths)?;
             Ok(Output::New(x.context.fresh(padded, Layout::contiguous(&padded.shape()))))

@@ -67,7 +67,7 @@ pub(super) fn register(table: &mut Table) {
         2: max_pool2d_with_indices_backward avg_pool2d_backward _adaptive_avg_pool2d_backward adaptive_max_pool2d_backward;
         3: max_pool3d_with_indices_backward avg_pool3d_backward _adaptive_avg_pool3d_backward adaptive_max_pool3d_backward;
     }
-    rows! { table, aten, Images(2):
+    rows! { table, aten, ContiguousOnGpu:
         max_unpool2d(context, self, indices, output_size) => unpool;
     }
     rows! { table, aten, Contiguous:

@@ -44,6 +44,8 @@ pub(crate) enum Strides {
     Channels,
     /// The same on a CPU. On a GPU, nested as the first operand is.
     ChannelsOnCpu,
+    /// The same on a CPU. On a GPU, row-major.
+    ContiguousOnGpu,
     /// Channels-last if the first operand is a batch of images with so many dimensions each, and is so itself.
     Images(usize),
     /// Nested as the first operand is.

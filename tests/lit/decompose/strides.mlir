@@ -63,3 +63,17 @@ func @padded_pixel(%x: tensor<2x1x1x2xf32, contiguous>) {
   %1 = aten.constant_pad_nd(%0, [2, 0], 1)
   return %1
 }
+
+// -----
+
+// A GPU's mirrored padding and shuffles of pixels are row-major, whatever the image is.
+// CHECK-LABEL: func @row_major_on_a_gpu
+// CHECK-DAG: tensor<2x4x5x5xf32, cuda:0, contiguous>
+// CHECK-DAG: tensor<2x4x3x5xf32, cuda:0, contiguous>
+// CHECK-DAG: tensor<2x1x6x6xf32, cuda:0, contiguous>
+func @row_major_on_a_gpu(%x: tensor<2x4x3x3xf32, cuda:0, strides [36, 1, 12, 4]>) {
+  %0 = aten.reflection_pad2d(%x, [1, 1, 1, 1])
+  %1 = aten.pad(%x, [1, 1, 0, 0], "replicate")
+  %2 = aten.pixel_shuffle(%x, 2)
+  return %0, %1, %2
+}
