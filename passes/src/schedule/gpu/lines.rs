@@ -40,7 +40,10 @@ pub(super) fn part_by_part(job: &Job, facts: &Facts) -> Option<Mapping> {
         capacity: lines * length,
         remaining: (&all_lines - &first_line) * length,
     };
-    let is_written = |buffer: &_| job.group.writes.iter().any(|write| write.buffer == *buffer);
-    let spans = job.dense_buffers(facts, MAX_SPAN_BYTES / (lines * length)).into_iter().filter(is_written).map(span);
+    let mut written = job.dense_buffers(facts, MAX_SPAN_BYTES / (lines * length));
+    written.retain(|buffer| job.group.writes.iter().any(|write| write.buffer == *buffer));
+    // Each loop would fill in a little of the same sectors, long after the one before.
+    job.main_accesses(facts).iter().all(|access| !access.is_write || written.contains(&access.buffer)).then_some(())?;
+    let spans = written.into_iter().map(span);
     Some(Mapping { spans: spans.collect(), ..Mapping::new(blocks, BLOCK, parts.ends.windows(2).map(sweep).collect()) })
 }
