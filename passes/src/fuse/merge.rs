@@ -169,7 +169,8 @@ pub(super) fn join_groups(
         let has_room =
             |merged: &Group| directions(merged, &hint) == 1 || merged.is_reduction() && !merged.is_columnwise(&hint);
         let join = |parts: [&Group; 2]| attempt(parts).ok().filter(has_room);
-        is_needed.then(|| join_folded([producer, consumer], &hint, &join)).flatten().ok_or(reason)
+        let pays = is_needed || share_much_of_their_traffic([producer, consumer], &hint);
+        pays.then(|| join_folded([producer, consumer], &hint, &join)).flatten().ok_or(reason)
     })?;
     let has_tiles = |group: &Group| on_gpu && has_tiles_of_sums(group, &hint);
     if (has_tiles(producer) || has_tiles(consumer)) && !has_tiles(&merged) {
@@ -301,6 +302,18 @@ fn taps(group: &Group, hint: Hint) -> usize {
         if own().all(|other| other.strides == first.strides && is_field(other)) { 1 } else { own().count() }
     };
     reads.iter().map(taps_like).max().unwrap_or(0)
+}
+
+/// Whether one of two groups spends a good part of its time on large tensors that the other reads too.
+fn share_much_of_their_traffic(groups: [&Group; 2], hint: Hint) -> bool {
+    const MIN_BYTES: f64 = (1 << 16) as f64;
+    const MIN_SHARE: f64 = 0.2;
+    let [own, theirs] = groups.map(|group| {
+        let accesses = group.main_accesses(hint).into_iter();
+        BTreeMap::from_iter(accesses.map(|access| (access.buffer, access.bytes as f64)))
+    });
+    let shared: f64 = own.iter().filter_map(|(buffer, bytes)| Some(bytes.min(*theirs.get(buffer)?))).sum();
+    shared >= MIN_BYTES.max(MIN_SHARE * own.values().chain(theirs.values()).sum::<f64>())
 }
 
 /// Whether some large access of the `parts` is one that they share, or no longer need.
