@@ -19,7 +19,7 @@ use super::demand::{demand, is_transparent};
 const MIN_CPU_ELEMENTS: i64 = 1 << 16;
 const MIN_GPU_ELEMENTS: i64 = 1 << 13;
 /// A first step over fewer elements would leave too much to write.
-const MIN_COMMON_LENGTH: i64 = 32;
+const MIN_COMMON_LENGTH: i64 = 16;
 
 type Dims = BTreeSet<usize>;
 
