@@ -45,6 +45,8 @@ CASES = {
     "positions": (lambda x: (x.argmax(1), x.argmin(0)), (70, 40001)),
     "columns": (lambda x: x.softmax(0), (100, 4096)),
     "split_columns": (lambda x: normalize(x.float(), [0]), (9001, 256)),
+    "held_columns": (lambda x: x.softmax(1), (9, 3001, 136)),
+    "held_columns_in_narrow_strips": (lambda x: normalize(x.float(), [1]), (2, 7001, 520)),
     "column_sums_in_rows": (lambda x: norm_backward(x.float()), (3301, 2048)),
     "scans": (lambda x: (x.float().cumsum(1), x.float().cumsum(0)), (700, 301)),
     "scans_by_teams": (lambda x: x.float().cumsum(1).tanh().cumsum(1), (9, 1001, 88)),

@@ -58,7 +58,11 @@ impl<'b> Emitter<'_, 'b> {
         if team.stride * team.size > WARP {
             state = self.join_warps(reducers, &state, team.stride * team.size / WARP);
         }
-        if team.cluster > 1 { self.join_blocks(reducers, &state) } else { state }
+        match (team.cluster, team.stride * self.mapping.row.lanes.count() as i64) {
+            (1, _) => state,
+            (_, 1) => self.join_blocks(reducers, &state),
+            (_, rows) => self.join_blocks_by_row(reducers, &state, rows),
+        }
     }
 
     /// Joins threads whose numbers differ in the bits from `low` up to, but not including, `high`.
@@ -163,5 +167,35 @@ impl<'b> Emitter<'_, 'b> {
             .flat_map(|(reducer, state)| or_identity(reducer, state.to_vec(), exists))
             .collect();
         self.join_in_warp(reducers, share, 1, readers)
+    }
+
+    /// The same for blocks that have several `rows` side by side. One thread asks the peers about each.
+    fn join_blocks_by_row(&self, reducers: &[Reducer], state: &[Val<'b>], rows: i64) -> State<'b> {
+        let (row, thread, team) = (self.frame(&self.mapping.row), self.thread(), self.mapping.team);
+        let lanes = row.point.lanes.count() as i64;
+        let arrays = || Vec::from_iter(state.iter().map(|part| self.shared(part.dtype(), rows)));
+        let (shares, totals) = (arrays(), arrays());
+        let cells = |guard| Address { index: thread.modulo(team.stride) * lanes + Counter::Lane.up_to(lanes), guard };
+        let own = cells(vec![below(&thread, &team.stride.into())]);
+        shares.iter().zip(state).for_each(|(share, &part)| self.store(share, &own, part, &row));
+        self.barrier(true);
+
+        let point = Point::new(Vec::new(), Lanes::line(1), []);
+        let scalar = Frame { point: &point, values: Vec::new() };
+        for first in (0..rows).step_by(self.mapping.threads) {
+            let at = Address { index: &thread + first, guard: vec![below(&(&thread + first), &rows.into())] };
+            let index = self.scalar_index(&at.index.minimum(rows - 1));
+            let read = |peer: usize| -> State<'b> {
+                let rank = self.scalar_index(&(peer as i64).into()).to(DType::I32);
+                let load = |share: &Pointer<'b>| {
+                    self.builder.op(KernelOp::LoadPeer, &[share.val, index, rank], Type::scalar(share.val.dtype()))
+                };
+                shares.iter().map(load).collect()
+            };
+            let joined = (1..team.cluster).fold(read(0), |joined, peer| self.join_each(reducers, &joined, &read(peer)));
+            totals.iter().zip(joined).for_each(|(total, part)| self.store(total, &at, part, &scalar));
+        }
+        self.barrier(false);
+        totals.iter().map(|total| self.load(total, &[(&cells(Vec::new()), &row)])[0]).collect()
     }
 }

@@ -31,6 +31,9 @@ const THREADS_TO_FILL: i64 = 8 << 10;
 const SCANNING_THREADS: i64 = 512;
 /// For each multiprocessor. Joining a block's threads costs several trips of its loop, so few do best.
 const SPLIT_BLOCKS: i64 = 4;
+/// The same from so many bytes for each multiprocessor on. These fill whole waves, however many of them its registers admit.
+const LONG_SPLIT_BLOCKS: i64 = 12;
+const LONG_SPLIT_BYTES: f64 = 1.4e6;
 
 pub(super) fn fits_a_block(job: &Job, facts: &Facts) -> bool {
     facts.at_most(&job.group.row_length(), MAX_HELD_LENGTH) || is_tall(job, facts)
@@ -88,14 +91,14 @@ pub(super) fn chunks(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Option<Chunks
     if is_small || !facts.at_most(&rows, enough / 2 * lanes * width) || facts.at_most(&length, 2 * shortest * turns) {
         return None;
     }
-    let (count, length) = cut(&(rows * turns), &length.floor_div(turns), lanes, width, facts, gpu);
+    let (count, length) = cut(job, &(rows * turns), &length.floor_div(turns), lanes, width, facts);
     (count > 1 || turns > 1).then_some(Chunks { turns, inner, ..Chunks::down(length) })
 }
 
 /// The pieces of a chunk.
-pub(super) fn chunk_of_pieces(job: &Job, pieces: &Pieces, facts: &Facts, gpu: &GpuTarget) -> i64 {
+pub(super) fn chunk_of_pieces(job: &Job, pieces: &Pieces, facts: &Facts) -> i64 {
     let (columns, lanes) = (job.group.rows() * pieces.length, widest_lanes(&job.main_accesses(facts)));
-    cut(&columns, &pieces.count, lanes, WARP, facts, gpu).1
+    cut(job, &columns, &pieces.count, lanes, WARP, facts).1
 }
 
 fn shortest_chunk(width: i64) -> i64 {
@@ -103,8 +106,10 @@ fn shortest_chunk(width: i64) -> i64 {
 }
 
 /// How many chunks of each column would fill the GPU, and their length, if `width` threads sit side by side.
-fn cut(columns: &Expr, length: &Expr, lanes: i64, width: i64, facts: &Facts, gpu: &GpuTarget) -> (i64, i64) {
-    let (blocks, shortest) = (SPLIT_BLOCKS * gpu.multiprocessors as i64, shortest_chunk(width));
+fn cut(job: &Job, columns: &Expr, length: &Expr, lanes: i64, width: i64, facts: &Facts) -> (i64, i64) {
+    let is_long = job.bytes_moved(facts) >= LONG_SPLIT_BYTES * facts.multiprocessors() as f64;
+    let blocks = if is_long { LONG_SPLIT_BLOCKS } else { SPLIT_BLOCKS } * facts.multiprocessors();
+    let shortest = shortest_chunk(width);
     let count = (blocks * lanes * width / facts.total(columns).max(1)).max(1);
     let wanted = ceil_div(facts.hint(length), count).max(shortest);
     // Equal chunks end together. Sizes that vary get powers of two, and so few kernels.

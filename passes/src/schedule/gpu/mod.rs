@@ -7,6 +7,7 @@ pub(super) mod columns;
 pub(super) mod crossing;
 mod cut;
 mod estimate;
+mod held_columns;
 mod lines;
 pub(super) mod outer;
 mod pointwise;
@@ -18,6 +19,7 @@ mod windows;
 
 use primfuse_dialects::{GpuTarget, Target};
 
+use self::held_columns::Strip;
 pub(super) use self::outer::with_tiles_of_sums;
 pub(super) use self::windows::faster_tile;
 use super::facts::Facts;
@@ -84,10 +86,14 @@ pub(super) fn split_up(job: &Job, facts: &Facts, gpu: &GpuTarget, scratch: &mut 
         return None;
     }
     if let Some(pieces) = Pieces::find(job, facts) {
-        return Some(pieces.split(job, columns::chunk_of_pieces(job, &pieces, facts, gpu), facts, scratch));
+        return Some(pieces.split(job, columns::chunk_of_pieces(job, &pieces, facts), facts, scratch));
     }
     let columnwise = job.is_columnwise(facts);
-    if !columnwise && rows::shared_memory_team(job, facts, gpu).is_some() {
+    let is_held = match columnwise {
+        true => Strip::find(job, facts, gpu).is_some(),
+        false => rows::shared_memory_team(job, facts, gpu).is_some(),
+    };
+    if is_held {
         return None;
     }
     let line = if columnwise { None } else { rows::line_as_chunk(job, facts, gpu) };
@@ -130,7 +136,8 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     } else if let Some(axes) = outer::Axes::find(job, facts) {
         outer::map(job, &axes, facts)
     } else if job.is_columnwise(facts) {
-        column_scans::by_teams(job, facts, gpu).unwrap_or_else(|| columns::map(job, facts, gpu))
+        let held = || Some(Strip::find(job, facts, gpu)?.map(job, facts));
+        column_scans::by_teams(job, facts, gpu).or_else(held).unwrap_or_else(|| columns::map(job, facts, gpu))
     } else {
         rows::map(job, facts, gpu)
     }

@@ -30,9 +30,9 @@ const HELD_ELEMENTS: i64 = 32;
 /// A larger block of such threads would have a multiprocessor to itself, which then idles at each barrier.
 const MAX_HOLDING_THREADS: i64 = 512;
 /// The portable limit.
-const MAX_CLUSTER: i64 = 8;
+pub(super) const MAX_CLUSTER: i64 = 8;
 /// A block's part of a row that a cluster holds: small enough for several blocks on a multiprocessor.
-const CLUSTER_SHARE_BYTES: i64 = 32 << 10;
+pub(super) const CLUSTER_SHARE_BYTES: i64 = 32 << 10;
 /// Shared memory that a block needs beside its held reads: for joins, and what the driver reserves.
 const OTHER_SHARED_BYTES: i64 = 8 << 10;
 /// The most elements that a buffer may have for each point of a span.
