@@ -1,5 +1,7 @@
 """Kinds of program that fusion compilers tend to get wrong."""
 
+import math
+
 import pytest
 import torch
 
@@ -54,6 +56,20 @@ def test_integer_powers_wrap_as_in_eager(place, dtype):
     limits = torch.iinfo(dtype)
     base, exponent = torch.randint(limits.min, limits.max, (2, 4001)) >> torch.randint(limits.bits, (2, 4001))
     check(place, lambda a, b: a**b, base.to(dtype), exponent.to(dtype), exact=True, launches=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_small_powers_stay_within_four_ulps(place, dtype):
+    exponents = [-7, -6, -5, -4, -3, 4, 5, 6, 7, 8, *(quarters / 4 for quarters in range(-11, 12) if quarters % 4)]
+    limits = torch.finfo(dtype)
+    sizes = torch.logspace(math.log10(limits.tiny) - 6, math.log10(limits.max) - 0.1, 1501, dtype=torch.float64)
+    x = torch.cat([sizes, -sizes[::7], torch.tensor([0.0, -0.0, INF, -INF, NAN])]).to(place.device, dtype)
+    powers = place.compile(lambda x: [x**exponent for exponent in exponents])(x)
+    assert not primfuse.stats().fallback_ops
+    for exponent, power in zip(exponents, powers, strict=True):
+        exact = (x.double() ** exponent).to(dtype)
+        torch.testing.assert_close(power, exact, rtol=4 * limits.eps, atol=4 * limits.eps * limits.tiny, equal_nan=True)
+        assert torch.equal(power[exact == 0].signbit(), exact[exact == 0].signbit())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

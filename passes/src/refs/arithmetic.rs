@@ -245,13 +245,33 @@ pub(super) fn float_power(x: Val, exponent: f64) -> Val {
         -0.5 => x.rsqrt(),
         -1.0 => 1.0 / x,
         -2.0 => 1.0 / (x * x),
-        // Eager has no shortcut for these, but two roundings err no more than its `pow`. Only -inf has a sign to lose.
-        1.5 | -1.5 => {
-            let x = x.replace_where(x.eq(f64::NEG_INFINITY), f64::INFINITY);
-            if exponent > 0.0 { x * x.sqrt() } else { x.rsqrt() / x }
-        }
-        _ => x.pow(exponent),
+        _ => power_by_products(x, exponent).unwrap_or_else(|| x.pow(exponent)),
     }
+}
+
+/// The small powers for which eager has no shortcut, but a few products and roots stay within four ulps. Each step moves
+/// towards the result, so none leaves the range before the result does.
+fn power_by_products(x: Val, exponent: f64) -> Option<Val> {
+    let (whole, fraction) = (exponent.abs() as u64, exponent.abs().fract());
+    if fraction == 0.0 && (-7.0..=8.0).contains(&exponent) {
+        if exponent > 0.0 {
+            return Some(whole_power(x, whole));
+        }
+        let even = whole_power(1.0 / whole_power(x, whole / 2), 2);
+        return Some(if whole % 2 == 0 { even } else { even / x });
+    }
+    (whole <= 2 && [0.25, 0.5, 0.75].contains(&fraction)).then_some(())?;
+    // Of the negative numbers, only these two have such a power, and it has no sign.
+    let x = x.replace_where(x.eq(f64::NEG_INFINITY), f64::INFINITY) + 0.0;
+    let root = || match fraction {
+        0.25 => x.sqrt().sqrt(),
+        0.5 => x.sqrt(),
+        _ => x.sqrt() * x.sqrt().sqrt(),
+    };
+    Some(match exponent > 0.0 {
+        true => (0..whole).fold(root(), |power, _| power * x),
+        false => (0..whole).fold(if fraction == 0.5 { x.rsqrt() } else { 1.0 / root() }, |power, _| power / x),
+    })
 }
 
 fn addcmul<'b>(x: Operand<'b>, a: Operand<'b>, b: Operand<'b>, scale: Operand<'b>) -> Val<'b> {
