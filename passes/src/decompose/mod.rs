@@ -4,6 +4,7 @@ mod complex;
 mod dispatch;
 mod lowerings;
 mod opaque;
+mod spelling;
 
 pub use dispatch::has_ref;
 pub use lowerings::{Argument, Lowerings};
@@ -11,9 +12,11 @@ pub use opaque::KeptCall;
 use primfuse_dialects::{
     Attr, Builder, Call, Error, Function, FunctionKind, Layout, Op, OpKind, Prim, Result, TensorType, Type, Val, Value,
 };
+use rustc_hash::FxHashMap;
 
 use self::dispatch::Invocation;
 use self::opaque::Loans;
+use self::spelling::Spelling;
 use crate::eager::{Context, SizeQueries, Tensor, with_modest_type};
 use crate::refs::Output;
 
@@ -32,6 +35,19 @@ pub(crate) fn decompose_noting(
     lowerings: &Lowerings,
     kept: &mut Vec<KeptCall>,
 ) -> Result<Function> {
+    let earlier = kept.len();
+    let decomposed = decompose_once(function, lowerings, &Spelling::default(), kept)?;
+    let Some(spelling) = Spelling::find(function, &decomposed.sizes) else { return complex::split(decomposed) };
+    kept.truncate(earlier);
+    complex::split(decompose_once(&spelling.respelt(function), lowerings, &spelling, kept)?)
+}
+
+fn decompose_once(
+    function: &Function,
+    lowerings: &Lowerings,
+    spelling: &Spelling,
+    kept: &mut Vec<KeptCall>,
+) -> Result<Function> {
     let mut context = Context::new(function);
     (context.standalone, context.deterministic) = (lowerings.standalone, lowerings.deterministic);
     (context.convolutions, context.eager_random) = (lowerings.convolutions, lowerings.eager_random);
@@ -40,7 +56,7 @@ pub(crate) fn decompose_noting(
     let uses = function.body.ops.iter().flat_map(|op| &op.operands).chain(&function.body.results);
     uses.for_each(|value| used[value.index()] = true);
     let (counterparts, loans) = (vec![None; function.types.len()], Loans::new(function));
-    complex::split(Decomposer { context: &context, lowerings, function, used, counterparts, loans }.run(kept)?)
+    Decomposer { context: &context, lowerings, function, used, counterparts, loans }.run(spelling, kept)
 }
 
 /// The types, with eager's layouts, of the results of `call` on tensors of constant shapes.
@@ -79,12 +95,14 @@ struct Decomposer<'b> {
 }
 
 impl<'b> Decomposer<'b> {
-    fn run(mut self, kept: &mut Vec<KeptCall>) -> Result<Function> {
+    fn run(mut self, spelling: &Spelling, kept: &mut Vec<KeptCall>) -> Result<Function> {
         let (function, builder) = (self.function, &self.context.builder);
+        let mut params_of_views = FxHashMap::default();
         for (param, val) in builder.copy_params(function) {
             let is_tensor = val.ty().as_tensor().is_some();
             self.counterparts[param.index()] = Some(if is_tensor {
-                let val = with_modest_type(val);
+                let (whole, val) = (val, with_modest_type(spelling.view(val)));
+                params_of_views.insert(val.value, whole);
                 if self.loans.written.contains(&param) {
                     self.context.note_updated_input(val);
                 }
@@ -101,7 +119,9 @@ impl<'b> Decomposer<'b> {
             };
             done.and_then(|()| builder.take_error()).map_err(|error| error.at(&op.location))?;
         }
-        let results = self.results()?;
+        // An input that is returned stays the same object, however its sizes are spelt.
+        let as_given = |result: Val<'b>| params_of_views.get(&result.value).copied().unwrap_or(result);
+        let results = Vec::from_iter(self.results()?.into_iter().map(as_given));
         self.context.write_back_inputs();
         builder.finish(&results)
     }

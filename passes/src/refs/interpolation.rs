@@ -83,6 +83,8 @@ struct Stretch {
     outputs: Expr,
     /// The factor that the user gave, which the sizes only approximate.
     factor: Option<f64>,
+    /// The outputs over the inputs, if that is a whole number.
+    repeats: Option<i64>,
 }
 
 /// For each output along a dimension, an input that it draws on, and its weight unless that is 1.
@@ -91,9 +93,7 @@ type Tap<'b> = (Val<'b>, Option<Val<'b>>);
 impl Stretch {
     /// How many outputs there are for each input, if that is a constant.
     fn repeats(&self) -> Option<i64> {
-        let factor = self.outputs.floor_div(&self.inputs).as_const()?;
-        let is_exact = &self.inputs * factor == self.outputs && self.factor.is_none_or(|given| given == factor as f64);
-        (is_exact && factor > 0).then_some(factor)
+        self.repeats.filter(|&repeats| self.factor.is_none_or(|given| given == repeats as f64))
     }
 
     /// The same, if floats hold its inverse exactly.
@@ -107,7 +107,7 @@ impl Stretch {
         let divisor = self.factor.map_or(inputs / outputs.max(1), |factor| (1.0 / factor) as i64);
         let is_exact = || match self.factor {
             Some(factor) => factor * divisor as f64 == 1.0 && builder.at_most(&(&self.outputs * divisor), &self.inputs),
-            None => &self.outputs * divisor == self.inputs,
+            None => whole_ratio(builder, &self.inputs, &self.outputs).is_some(),
         };
         let is_whole =
             (2..=MAX_EXTENT).contains(&divisor) && (divisor as u64).is_power_of_two() && !method.aligns_corners();
@@ -264,8 +264,16 @@ pub(super) fn cubic_weights(beyond: Val) -> [Val; 4] {
     [far(beyond + 1.0), near(beyond), near(1.0 - beyond), far(2.0 - beyond)]
 }
 
+/// `larger / smaller`, if that is a whole number. A doubling or more by a power of two is worth a guard, for its affine addresses.
+fn whole_ratio(builder: &Builder, larger: &Expr, smaller: &Expr) -> Option<i64> {
+    let ratio = builder.hint(larger) / builder.hint(smaller).max(1);
+    let rest = larger - smaller * ratio;
+    let is_worth_a_guard = ratio > 1 && (ratio as u64).is_power_of_two() && builder.hint(&rest) == 0;
+    (ratio > 0 && (rest == 0 || is_worth_a_guard && builder.equal(&rest, &Expr::ZERO))).then_some(ratio)
+}
+
 /// The stretches of the dimensions after the batch and the channels, last first.
-fn stretches(inputs: &[Expr], outputs: &[Expr], factors: &[f64]) -> Result<Vec<Stretch>> {
+fn stretches(builder: &Builder, inputs: &[Expr], outputs: &[Expr], factors: &[f64]) -> Result<Vec<Stretch>> {
     ensure!(inputs.len() == outputs.len() + 2, "each dimension after the channels needs an output size");
     if !factors.is_empty() && factors.len() != outputs.len() {
         return Err(Error::unsupported("only some dimensions have a scale"));
@@ -275,6 +283,7 @@ fn stretches(inputs: &[Expr], outputs: &[Expr], factors: &[f64]) -> Result<Vec<S
         inputs: inputs[dim].clone(),
         outputs: outputs[dim - 2].clone(),
         factor: factors.get(dim - 2).copied().filter(|factor| *factor > 0.0),
+        repeats: whole_ratio(builder, &outputs[dim - 2], &inputs[dim]),
     };
     Ok((2..inputs.len()).rev().map(stretch).collect())
 }
@@ -317,7 +326,7 @@ fn resize<'b>(
         return Ok(x);
     }
     let mut image = if copies { x } else { x.to(x.dtype().computed_as()) };
-    for mut stretch in stretches(&x.shape(), &outputs, &factors)? {
+    for mut stretch in stretches(x.builder, &x.shape(), &outputs, &factors)? {
         settle_factor(context, &mut stretch, method)?;
         let dim = stretch.dim;
         let taps = stretch.taps(positions(x, stretch.outputs.clone()), position_dtype(x), method);
@@ -341,7 +350,7 @@ fn resize_backward<'b>(
     method: Method,
 ) -> Result<Val<'b>> {
     let mut image = grad.to(grad.dtype().computed_as());
-    for mut stretch in stretches(&inputs, grad.shape().get(2..).unwrap_or_default(), &factors.concat())? {
+    for mut stretch in stretches(grad.builder, &inputs, grad.shape().get(2..).unwrap_or_default(), &factors.concat())? {
         settle_factor(context, &mut stretch, method)?;
         let (dim, mut shape) = (stretch.dim, image.shape());
         shape[dim] = stretch.inputs.clone();
