@@ -117,6 +117,23 @@ impl Cpu<'_, '_> {
         });
     }
 
+    /// A masked load, by the instruction's own intrinsic for each register. Given `llvm.masked.load`, LLVM 22 loads the
+    /// whole of any register whose mask it finds, only while it selects instructions, to be all false.
+    fn load_with_avx2(&self, address: Reg, mask: Reg, ty: Ty) -> Reg {
+        let (mlir, bits) = (self.mlir, ty.bits());
+        let register = Ty::int(bits, 256 / bits);
+        let name = if bits == 32 { "llvm.x86.avx2.maskload.d.256" } else { "llvm.x86.avx2.maskload.q.256" };
+        let load = |first: usize| {
+            let lanes = (first..first + register.lanes).map(|lane| lane.min(ty.lanes));
+            let own = mlir.pick(&[mask, mlir.constant(Ty::int(1, 1), 0)], lanes);
+            // Only the sign is set, since LLVM takes an extended mask for a reason to go back to the generic load.
+            let signs = mlir.select(own, mlir.constant(register, 1 << (bits - 1)), mlir.constant(register, 0));
+            mlir.intrinsic(name, &[mlir.offset(address, first * bits / 8), signs]).result(register)
+        };
+        let registers = Vec::from_iter((0..ty.lanes).step_by(register.lanes).map(load));
+        mlir.bitcast(mlir.pick(&registers, 0..ty.lanes), ty)
+    }
+
     /// The address and the mask of an access with an index or a mask for each lane, and the alignment it can claim.
     fn lanewise(&self, access: Access) -> Option<(Reg, Reg, usize)> {
         let (mlir, Access { base, index, mask, ty, align }) = (self.mlir, access);
@@ -153,6 +170,9 @@ impl Backend for Cpu<'_, '_> {
             return loaded[0];
         }
         if let Some((address, mask, align)) = self.lanewise(access) {
+            if self.vector_bytes == 32 && address.ty.lanes == 1 {
+                return self.load_with_avx2(address, mask, ty);
+            }
             let name = if address.ty.lanes == 1 { "llvm.intr.masked.load" } else { "llvm.intr.masked.gather" };
             let operands = [address, mask, mlir.constant(ty, 0)];
             return mlir.op(name, &operands).with("alignment", mlir.integer(Ty::I32, align)).result(ty);

@@ -189,3 +189,44 @@ fn the_loader_refuses_what_is_not_the_kernel() {
     );
     assert!(NativeCode::load(&object[..object.len() / 2], "k").is_err());
 }
+
+#[test]
+fn a_load_gives_zeros_in_whole_registers_that_its_mask_is_known_to_hide() {
+    for (dtype, lanes) in [DType::F32, DType::I64].into_iter().flat_map(|dtype| [3, 8, 16, 32].map(|own| (dtype, own)))
+    {
+        let ends = [0, 1, lanes / 4, lanes / 2, lanes / 2 + 1, lanes - 1, lanes];
+        let ranges =
+            Vec::from_iter(ends.iter().flat_map(|&start| ends.map(|end| start..end)).filter(|own| !own.is_empty()));
+        let copy = |(number, range): (usize, &std::ops::Range<usize>)| {
+            let choices = Vec::from_iter((0..lanes).map(|lane| usize::from(range.contains(&lane))));
+            format!(
+                "%range{number} = kernel.pick(%no, %yes, lanes = {choices:?}) : vector<{lanes}xbool>
+                 %mask{number} = prims.and(%range{number}, %all) : vector<{lanes}xbool>
+                 %at{number} = prims.constant(value = {}) : i64
+                 %v{number} = kernel.load(%x, %at{number}, %mask{number}, align = 1) : vector<{lanes}x{dtype}>
+                 kernel.store(%y, %at{number}, %v{number}, align = 1)\n",
+                number * lanes
+            )
+        };
+        let entry = parse(&format!(
+            "kernel @parts[n = 1](%x: ptr<{dtype}>, %y: ptr<{dtype}>) grid(blocks = 1, threads = 1, cluster = 1) {{
+              %n = prims.size(value = n) : i32
+              %zero = prims.constant(value = 0) : i32
+              %no = prims.constant(value = false) : bool
+              %yes = prims.constant(value = true) : bool
+              %is_inside = prims.lt(%zero, %n) : bool
+              %all = kernel.pick(%is_inside, lanes = {splat:?}) : vector<{lanes}xbool>
+              {copies}
+            }}",
+            splat = vec![0; lanes],
+            copies = String::from_iter(ranges.iter().enumerate().map(copy))
+        ));
+        let length = ranges.len() * lanes;
+        for (target, n) in cpus().into_iter().flat_map(|target| [(target.clone(), 0), (target, 1)]) {
+            let mut buffers = [Buffer::new(dtype, 1..=length as i64), Buffer::zeros(dtype, length)];
+            run(&entry, &target, &mut buffers, &[n], 1);
+            let shown = |at: usize| if n > 0 && ranges[at / lanes].contains(&(at % lanes)) { at as i64 + 1 } else { 0 };
+            assert_eq!(buffers[1].integers(), Vec::from_iter((0..length).map(shown)), "{lanes} of {dtype} on {target}");
+        }
+    }
+}
