@@ -48,17 +48,23 @@ def random_step(rng):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_borders(place, seed):
-    rng = random.Random(seed)
+    rng, is_dynamic = random.Random(seed), seed % 5 == 4
     steps = [random_step(rng) for _ in range(rng.randint(1, 3))]
     finish = rng.choice([lambda x: x + 1, lambda x: x + 1, lambda x: x.sum(-1), lambda x: x.sum(-2)])
 
     def fn(x):
         for step in steps:
             x = step(x)
-        return finish(x)
+        # At dynamic sizes a gradient is taken as row-major or channels-last, however its result is laid out.
+        return finish(x.contiguous() if is_dynamic else x)
 
     shape = rng.choice([1, 2]), rng.choice([1, 3, 8]), rng.randint(12, 50), rng.randint(12, 150)
     dtype = rng.choice([torch.float32, torch.float32, torch.float32, torch.float64, torch.int64, torch.bfloat16])
     x = (rng.choice([torch.randn, torch.randn, channels_last])(*shape) * 3).round().add(0.0).to(dtype)
     x.requires_grad_(dtype == torch.float32 and rng.random() < 0.6)
-    check(place, fn, x, compiled=place.compile(fn, dynamic=seed % 5 == 4))
+    check(place, fn, x, compiled=place.compile(fn, dynamic=is_dynamic))
+
+
+@pytest.mark.parametrize("shift", [0, 1, 3, -6])
+def test_a_whole_turn_of_an_image_has_eagers_strides(place, shift):
+    check(place, lambda x: x.roll((shift, 1), (1, 3)) * 2, channels_last(2, 3, 5, 7), exact=True)

@@ -225,9 +225,15 @@ pub(super) fn flip(x: Val, dims: Vec<i64>) -> Result<Val> {
     })
 }
 
-/// On the CPU, eager joins two slices for each dimension, and so keeps an image channels-last.
+/// On the CPU, eager joins two slices for each dimension, and so keeps an image channels-last unless one is empty.
 fn rolled(x: Tensor, shifts: Vec<Expr>, dims: Vec<i64>) -> Result<Output> {
-    let keeps_format = x.ty().device == Device::Cpu && !dims.is_empty();
+    let moves = |(shift, &dim): (&Expr, &i64)| {
+        axis(dim, x.rank())
+            .ok()
+            .and_then(|dim| x.shape().get(dim).cloned())
+            .is_some_and(|extent| x.builder().hint(shift) % x.builder().hint(&extent).max(1) != 0)
+    };
+    let keeps_format = x.ty().device == Device::Cpu && !dims.is_empty() && shifts.iter().zip(&dims).all(moves);
     let order = layout::channel_order(x.builder(), x.rank(), &Vec::from_iter(keeps_format.then(|| x.ty())));
     Ok(Output::New(x.context.fresh(roll(x.read(), shifts, dims)?, Layout::in_order(&x.shape(), &order))))
 }

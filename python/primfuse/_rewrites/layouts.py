@@ -41,8 +41,11 @@ def _format_of(position: int) -> _Rule:
 
 
 def _as_rolled(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
-    """Without dimensions, the tensor is rolled flat."""
-    return _format_of(0)(op, args, kwargs) if any(args[2:]) or kwargs.get("dims") else []
+    """Without dimensions, the tensor is rolled flat. A whole turn joins it to an empty part, which is row-major."""
+    dims = args[2] if len(args) > 2 else kwargs.get("dims", [])
+    turns = ((hint_of(shift), hint_of(args[0].shape[dim])) for shift, dim in zip(args[1], dims, strict=False))
+    moves = all(shift is None or not extent or shift % extent for shift, extent in turns)
+    return _format_of(0)(op, args, kwargs) if dims and moves else []
 
 
 _RESIZING = "upsample_nearest3d _upsample_nearest_exact3d upsample_bicubic2d"
