@@ -6,6 +6,8 @@ use super::{Atom, Binary, Expr, Product, Term};
 use crate::limits;
 
 const MAX_PRODUCT_DEPTH: usize = 8;
+/// Products of two such numbers, and sums of those, stay far from overflowing.
+const MAX_SCALED: u64 = 1 << 28;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Side {
@@ -71,8 +73,32 @@ impl Expr {
         self.terms().iter().try_fold(Self::from(self.constant), |sum, term| Some(sum + term_bound(term, side)?))
     }
 
-    /// The least value of an expression over sizes, if it grows with each of its atoms.
+    /// A value that an expression over sizes is never below.
     fn least_value(&self) -> Option<i64> {
+        self.least_if_growing().or_else(|| self.least_without_a_quotient())
+    }
+
+    /// The same where a quotient cancels against its dividend, since `k*div(x, k)` lies in `x - k + 1..=x`.
+    fn least_without_a_quotient(&self) -> Option<i64> {
+        let is_small = |expr: &Self| {
+            let mut numbers = expr.terms().iter().map(|term| term.coefficient).chain([expr.constant]);
+            numbers.all(|number| number.unsigned_abs() <= MAX_SCALED)
+        };
+        (self.terms().len() > 1 && is_small(self)).then_some(())?;
+        let quotients = self.terms().iter().filter_map(|term| match &term.factors[..] {
+            [Atom::Binary(Binary::Div, dividend, divisor)] if is_small(dividend) && is_small(divisor) => {
+                Some((term, dividend, divisor.as_const()?))
+            }
+            _ => None,
+        });
+        let (term, dividend, divisor) = quotients.max_by_key(|&(.., divisor)| divisor)?;
+        let multiple = if term.coefficient > 0 { dividend - (divisor - 1) } else { dividend.clone() };
+        let scaled = (self - Self::from(term.clone())) * divisor + multiple * term.coefficient;
+        Some(-scaled.least_value()?.checked_neg()?.checked_div_euclid(divisor)?)
+    }
+
+    /// Its least value, if it grows with each of its atoms.
+    fn least_if_growing(&self) -> Option<i64> {
         // With each atom rewritten as its minimum plus something non-negative, the signs of the terms decide.
         let mut shifted = Self::from(self.constant);
         let only_adds = self.terms().iter().all(|term| term.coefficient > 0);
@@ -103,11 +129,11 @@ fn least_of_atom(atom: &Atom) -> Option<i64> {
         Atom::Symbol(symbol) => symbol.min,
         Atom::Var(_) | Atom::Binary(Binary::Mod, ..) => Some(0),
         Atom::Binary(Binary::Div, dividend, divisor) => {
-            let least = dividend.least_value()?;
+            let least = dividend.least_if_growing()?;
             divisor.as_const().map_or(Some(least.min(0)), |divisor| least.checked_div_euclid(divisor))
         }
-        Atom::Binary(Binary::Min, left, right) => Some(left.least_value()?.min(right.least_value()?)),
-        Atom::Binary(Binary::Max, left, right) => left.least_value().max(right.least_value()),
+        Atom::Binary(Binary::Min, left, right) => Some(left.least_if_growing()?.min(right.least_if_growing()?)),
+        Atom::Binary(Binary::Max, left, right) => left.least_if_growing().max(right.least_if_growing()),
     }
 }
 

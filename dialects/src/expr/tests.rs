@@ -39,6 +39,28 @@ fn a_clamp_is_provably_in_range() {
 
 /// Builds random expressions beside their values at every point, and checks simplification and bounds by them.
 #[test]
+fn the_last_window_provably_ends_inside() {
+    let n = size("n");
+    let (window, tap) = (Expr::axis(0, (&n - 400).floor_div(160) + 1), Expr::axis(1, 400));
+    assert!((&window * 160 + &tap).is_within(&n));
+    assert!(!(window * 160 + tap + 1).is_within(&n));
+}
+
+#[test]
+fn bounds_on_quotients_agree_with_arithmetic() {
+    let n = size("n");
+    for (divisor, shift, factor) in
+        [2, 3, 8].into_iter().flat_map(|k| (-9..9).flat_map(move |s| (-9..9).map(move |f| (k, s, f))))
+    {
+        let quotients = (&n + shift).floor_div(divisor) * factor;
+        for expr in (-12..12).flat_map(|c| [&n + c, n.floor_div(2) + c, &n * -1 + c]).map(|rest| rest + &quotients) {
+            let is_ever_negative = || (2..50).any(|value| expr.evaluate(&|_| Some(value)).unwrap() < 0);
+            assert!(!(expr.is_non_negative() && is_ever_negative()), "{expr}");
+        }
+    }
+}
+
+#[test]
 fn simplification_and_bounds_agree_with_arithmetic() {
     let mut state = 0x2545_f491_4f6c_dd1d_u64;
     let mut below = |limit: usize| {

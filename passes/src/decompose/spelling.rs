@@ -33,7 +33,7 @@ impl Spelling {
 
         let mut spelling = Self::default();
         for difference in &differences {
-            if let Some((symbol, value)) = solved(&spelling.expr(difference)) {
+            if let Some((symbol, value)) = solved(&without_common_factors(spelling.expr(difference), sizes)) {
                 spelling.add(symbol, value);
             }
         }
@@ -102,8 +102,18 @@ impl Spelling {
 /// What a `guard` requires to be zero, if it is of that kind.
 fn as_equality(guard: &Expr) -> Option<Expr> {
     let distance = guard * -1;
+    // One that is known to be no more than zero has no need of a maximum.
+    if !matches!(distance.as_atom(), Some(Atom::Binary(Binary::Max, ..))) {
+        return distance.is_non_negative().then_some(distance);
+    }
     let Atom::Binary(Binary::Max, left, right) = distance.as_atom()? else { return None };
     (left + right == 0).then(|| left.clone())
+}
+
+/// Equal numbers of elements have the extents that both shapes share as factors, which say nothing.
+fn without_common_factors(difference: Expr, sizes: &Sizes) -> Expr {
+    let factors = symbols_of(&difference).into_iter().map(Expr::from).filter(|symbol| sizes.hint(symbol) != 0);
+    factors.fold(difference.clone(), |rest, factor| rest.exact_div(&factor).unwrap_or(rest))
 }
 
 /// A symbol, and what it must be in terms of others for `difference` to be zero.

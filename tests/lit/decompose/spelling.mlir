@@ -1,7 +1,7 @@
 // RUN: primfuse-opt %s --decompose --simplify --split-input-file | FileCheck %s
 
 // CHECK-LABEL: func @halved_and_doubled
-// CHECK-SAME: guards[{{.*}}n - 2*div(n, 2)
+// CHECK-SAME: guards[-n + 2*div(n, 2)]
 // CHECK-NOT: prims.reshape
 // CHECK: prims.add{{.*}} tensor<(2*div(n, 2))xf32>
 func @halved_and_doubled[n = 16 from 2](%x: tensor<(n)xf32, contiguous>) {
