@@ -222,7 +222,7 @@ fn a_load_gives_zeros_in_whole_registers_that_its_mask_is_known_to_hide() {
             copies = String::from_iter(ranges.iter().enumerate().map(copy))
         ));
         let length = ranges.len() * lanes;
-        for (target, n) in cpus().into_iter().flat_map(|target| [(target.clone(), 0), (target, 1)]) {
+        for (target, n) in cpus().flat_map(|target| [(target.clone(), 0), (target, 1)]) {
             let mut buffers = [Buffer::new(dtype, 1..=length as i64), Buffer::zeros(dtype, length)];
             run(&entry, &target, &mut buffers, &[n], 1);
             let shown = |at: usize| if n > 0 && ranges[at / lanes].contains(&(at % lanes)) { at as i64 + 1 } else { 0 };

@@ -71,10 +71,7 @@ impl Spelling {
 
     /// A parameter in the new spelling.
     pub fn view<'b>(&self, param: Val<'b>) -> Val<'b> {
-        match self.tensor_type(&param.tensor()) {
-            TensorType { shape, layout: Some(layout), .. } => param.as_strided(&shape, layout),
-            TensorType { shape, .. } => param.reshape(&shape),
-        }
+        if param.tensor().layout.is_some() { param.viewed_as(self.tensor_type(&param.tensor())) } else { param }
     }
 
     fn expr(&self, expr: &Expr) -> Expr {

@@ -304,7 +304,7 @@ fn taps(group: &Group, hint: Hint) -> usize {
     reads.iter().map(taps_like).max().unwrap_or(0)
 }
 
-/// Whether one of two groups spends a good part of its time on large tensors that the other reads too.
+/// Whether the large tensors that both groups access make a good part of their traffic.
 fn share_much_of_their_traffic(groups: [&Group; 2], hint: Hint) -> bool {
     const MIN_BYTES: f64 = (1 << 16) as f64;
     const MIN_SHARE: f64 = 0.2;
