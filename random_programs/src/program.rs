@@ -126,7 +126,12 @@ impl Program {
             let sizes = trial.sizes();
             trial.params.iter().flat_map(|param| &param.shape).all(|extent| sizes.hint(extent) >= 0)
         };
-        steps.iter().map(resized).filter(has_inputs).collect()
+        // A longer row may be one that only PyTorch sorts.
+        let sorts_too_much = |trial: &Self| {
+            trial.lines.iter().any(|line| line.call.contains("sort"))
+                && trial.decomposed().is_err_and(|error| error.message().contains("it orders more than"))
+        };
+        steps.iter().map(resized).filter(|trial| has_inputs(trial) && !sorts_too_much(trial)).collect()
     }
 
     /// The symbols that the parameters mention, with their values.
