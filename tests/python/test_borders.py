@@ -15,7 +15,8 @@ SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "0..40").split("..")))
 def random_step(rng):
     dim = rng.choice([-1, -1, -2, -2, -3])
     before, after, above, below = (rng.choice([0, 1, 3, 7, 8, 9, 15, 16, 21, 40]) for _ in range(4))
-    mode, value, step = rng.choice(["reflect", "replicate", "circular"]), rng.choice([0, 0, 2]), rng.choice([1, 1, 2, 3])
+    mode = rng.choice(["reflect", "replicate", "circular"])
+    value, step = rng.choice([0, 0, 2]), rng.choice([1, 1, 2, 3])
 
     def cropped(x):
         return x[..., min(above, x.shape[-2] // 3) :, min(before, x.shape[-1] // 3) : x.shape[-1] * 5 // 6 + 1 : step]

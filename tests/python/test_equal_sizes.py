@@ -1,4 +1,4 @@
-"""Dynamic sizes that must be equal though they are spelt differently, as those of an image that is halved and doubled are."""
+"""Dynamic sizes that must be equal though they are spelt differently, as after halving and doubling an image."""
 
 import pytest
 import torch
@@ -45,7 +45,8 @@ def test_a_resize_that_doubled_or_halved_once_serves_other_ratios(place, mode):
 
     compiled = place.compile(fn, dynamic=True)
     for small, large in [((7, 9), (14, 18)), ((5, 11), (10, 22)), ((7, 9), (13, 18)), ((6, 5), (24, 21))]:
-        check(place, fn, *(torch.randn(2, 3, *sides, requires_grad=True) for sides in (small, large)), compiled=compiled)
+        images = [torch.randn(2, 3, *sides, requires_grad=True) for sides in (small, large)]
+        check(place, fn, *images, compiled=compiled)
 
 
 def test_an_input_is_updated_in_place(place):

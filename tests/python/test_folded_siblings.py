@@ -1,4 +1,4 @@
-"""Groups that read one tensor, with more points in one than in the other. They share the pass once that one is folded."""
+"""Groups that read one tensor, one with more points than the other. They share the pass once it is folded."""
 
 import os
 import random
