@@ -1,6 +1,7 @@
 //! Joining groups whose points differ in number, by letting each point do the work of several.
 //!
 //! A consumer over `[3]` that reads `t[2*r]` and `t[2*r + 1]` has half the points of its producer, which is then folded first.
+//! So is the larger of two groups that only read the same tensor.
 //! Over a batch of small matrices, where a point needs the results of others, both are folded until a point has a whole one.
 
 use primfuse_dialects::Expr;
