@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import primfuse
-from harness import Place, check, relocate
+from harness import Place, channels_last, check, relocate
 from primfuse._rewrites.decompositions import decomposition_table
 
 
@@ -189,6 +189,30 @@ def test_a_relu_between_layers_is_not_read_by_the_norm(place):
     forward, backward = primfuse.explain(fn, *args).ir("aten").split("// -----")
     assert "primfuse.normalized" not in forward
     assert re.search(r"(%\d+) = primfuse.normalized.*threshold_backward.default\(%\d+, \1,", backward, re.DOTALL)
+
+
+POOLS = {
+    "average": lambda x: F.avg_pool2d(x, 4),
+    "adaptive": lambda x: F.adaptive_avg_pool2d(x, (5, 3)),
+    "maximum": lambda x: F.max_pool2d(x, 4),
+    "volumes": lambda x: F.avg_pool3d(x, (1, 4, 4)),
+    "mirrored": lambda x: F.pad(x, (1, 2, 2, 1), "reflect"),
+}
+
+
+@pytest.mark.parametrize("last", [False, True], ids=["row-major", "channels-last"])
+@pytest.mark.parametrize("pool", POOLS.values(), ids=POOLS)
+def test_an_image_is_not_saved_for_its_shape(place, pool, last):
+    def fn(x):
+        return pool(x.cumsum(1))
+
+    x = (channels_last(2, 3, 12, 16) if last else torch.randn(2, 3, 12, 16)).requires_grad_()
+    assert not large_saved(fn, x)
+    check(place, fn, x)
+    dynamic = place.compile(fn, dynamic=True)
+    for shape in (2, 3, 12, 16), (5, 4, 20, 9):
+        x = (channels_last(*shape) if last else torch.randn(shape)).requires_grad_()
+        check(place, fn, x, compiled=dynamic)
 
 
 @pytest.mark.parametrize(("side", "dtype"), [(12, torch.int16), (200, torch.int32)])

@@ -27,6 +27,7 @@ from .pool_indices import narrow_pool_indices
 from .repairs import MENTION
 from .saved_layouts import save_channels_last
 from .saved_together import save_together
+from .unread_images import replace_unread_images
 from .variances import keep_means_of_variances
 from .weight_copies import copy_weights_together
 
@@ -49,6 +50,7 @@ def partition(
     open_norms(joint.graph)
     keep_means_of_variances(joint)
     narrow_pool_indices(joint)
+    replace_unread_images(joint)
     for node in filter(_joins_many, joint.graph.nodes):
         mark_saved(node)
     # Kernels can conjugate or negate what is saved, but cannot take a view that has been.
