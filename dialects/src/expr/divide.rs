@@ -59,8 +59,13 @@ impl Expr {
         if let Some(carried) = rest.quotient_by_nearest_multiples(&divisor) {
             return rest - divisor * carried;
         }
-        match rest.as_atom() {
-            Some(Atom::Binary(Binary::Mod, inner, period)) if period.is_multiple_of(&divisor) => inner.modulo(divisor),
+        match (&rest - rest.constant).as_atom() {
+            // Two rolls make one. A plain remainder stays under a roll, since other indices share it.
+            Some(Atom::Binary(Binary::Mod, inner, period))
+                if period.is_multiple_of(&divisor) && (rest.constant == 0 || inner.constant != 0) =>
+            {
+                (inner + rest.constant).modulo(divisor)
+            }
             _ => Atom::Binary(Binary::Mod, rest, divisor).into(),
         }
     }

@@ -37,7 +37,13 @@ fn a_clamp_is_provably_in_range() {
     assert!(clamped.is_within(&size("n")));
 }
 
-/// Builds random expressions beside their values at every point, and checks simplification and bounds by them.
+#[test]
+fn a_roll_and_its_inverse_cancel() {
+    let position = Expr::axis(0, 56);
+    assert_eq!(((&position + 3).modulo(56) + 53).modulo(56), position);
+    assert_eq!(((&position + 3).modulo(56) + 4).modulo(56), (position + 7).modulo(56));
+}
+
 #[test]
 fn the_last_window_provably_ends_inside() {
     let n = size("n");
@@ -60,6 +66,7 @@ fn bounds_on_quotients_agree_with_arithmetic() {
     }
 }
 
+/// Builds random expressions beside their values at every point, and checks simplification and bounds by them.
 #[test]
 fn simplification_and_bounds_agree_with_arithmetic() {
     let mut state = 0x2545_f491_4f6c_dd1d_u64;
