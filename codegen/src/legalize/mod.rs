@@ -27,13 +27,15 @@ struct Operand<'b> {
     splat_of: Option<Val<'b>>,
     /// Present if it is another value, held between constants.
     clamp: Option<Clamp<'b>>,
+    /// Present if it is the approximate `erf` of another value.
+    erf_of: Option<Val<'b>>,
     /// Whether on a CPU a NaN among them has no bits beyond those of a `bf16`, so that rounding leaves it a NaN.
     has_short_nans: bool,
 }
 
 impl<'b> From<Val<'b>> for Operand<'b> {
     fn from(val: Val<'b>) -> Self {
-        Self { val, constant: None, splat_of: None, clamp: None, has_short_nans: false }
+        Self { val, constant: None, splat_of: None, clamp: None, erf_of: None, has_short_nans: false }
     }
 }
 
@@ -106,6 +108,7 @@ impl<'b> Legalizer<'b> {
                 let val = expansion.unwrap_or_else(|| builder.op(op, &vals, ty.clone()));
                 vec![Operand {
                     clamp: Clamp::of(op, &operands),
+                    erf_of: (op == ScalarOp::Erf && approx && dtype == DType::F32).then(|| vals[0]),
                     has_short_nans: dtype == DType::F32 && keeps_nans_short(op, &operands),
                     ..val.into()
                 }]
@@ -118,7 +121,7 @@ impl<'b> Legalizer<'b> {
             (OpKind::Kernel(KernelOp::Pick { .. }), &[source], [ty]) => {
                 let splat_of = operands[0].splat_of.or((source.lanes() == 1).then_some(source));
                 let val = builder.op(op.kind.clone(), &vals, ty.clone());
-                vec![Operand { val, splat_of, clamp: None, ..operands[0] }]
+                vec![Operand { val, splat_of, clamp: None, erf_of: None, ..operands[0] }]
             }
             (OpKind::Kernel(KernelOp::Atomic { combine }), [pointer, index, x, mask @ ..], []) if !self.on_gpu => {
                 let (place, align) = ([*pointer, *index], x.dtype().size());
@@ -152,6 +155,9 @@ impl<'b> Legalizer<'b> {
             Exp if approx => exp2(x * LOG2_E),
             Tanh if approx => math::tanh(x, &math::APPROXIMATE, exp2, reciprocal),
             Erf if approx => math::erf(x, &math::APPROXIMATE, exp2),
+            Fma if last.constant.is_some() && last.constant == operands[1].constant => {
+                math::shifted_erf(operands[0].erf_of?, last.val, exp2)
+            }
             _ if self.on_gpu => return None,
             Min | Max if dtype.is_float() => arithmetic::extreme(op, x, last),
             Rsqrt => 1.0 / x.sqrt(),

@@ -144,6 +144,24 @@ fn approximations_stay_within_a_relative_error() {
 }
 
 #[test]
+fn the_approximate_normal_distribution_stays_within_an_absolute_error() {
+    let (target, inputs) = (cpus().next().unwrap(), sweep());
+    let entry = elementwise(&target, &[DType::F32], LANES, |x| {
+        vec![x[0].builder.op(OpKind::Scalar { op: ScalarOp::Erf, approx: true }, x, x[0].ty()).fma(0.5, 0.5)]
+    });
+    let length = inputs.len() / LANES * LANES;
+    let mut buffers =
+        [Buffer::new(DType::F32, inputs.iter().map(|&x| f64::from(x))), Buffer::zeros(DType::F32, length)];
+    run(&entry, &target, &mut buffers, &[], length / LANES);
+    for at in 0..length {
+        let (x, actual) = (buffers[0].get(at), buffers[1].get(at).as_f64());
+        let exact = 0.5 + 0.5 * ScalarOp::Erf.evaluate(&[x], DType::F64, DType::F64).as_f64();
+        let is_near = (actual - exact).abs() <= 1.0 / f64::from(1 << 21) && (exact % 1.0 != 0.0 || actual == exact);
+        assert!(is_near || exact.is_nan() && actual.is_nan(), "at {x} it is {exact}, not {actual}");
+    }
+}
+
+#[test]
 fn logarithms_of_exact_powers_are_exact() {
     let target = cpus().next().unwrap();
     for (op, base, powers) in [(ScalarOp::Log2, 2f64, -149..128), (ScalarOp::Log10, 10.0, -37..39)] {

@@ -21,7 +21,7 @@ pub(super) use gamma::lgamma;
 pub(super) use hyperbolic::{acosh, asinh, atanh, cosh, sinh};
 pub(super) use logarithm::{BINARY, DECIMAL, NATURAL, approximate_log1p, log, log1p};
 use primfuse_dialects::{DType, KernelOp, ScalarOp, Val};
-pub(super) use sigmoids::{APPROXIMATE, PRECISE, erf, erf_in_f64, erfc, tanh, tanh_in_f64};
+pub(super) use sigmoids::{APPROXIMATE, PRECISE, erf, erf_in_f64, erfc, shifted_erf, tanh, tanh_in_f64};
 pub(super) use trigonometric::{sin_or_cos, tan};
 
 /// How a float dtype lays out its bits.

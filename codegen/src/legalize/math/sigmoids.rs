@@ -64,6 +64,9 @@ const ERFC_WIDE: &[f64] = &[
     -1.8213630109447813e-09,
 ];
 
+/// `log2(erfc(x)) / x` from 0 to 4, for an error of 2^-20 in `erfc`. It keeps falling after that.
+const ERF_ABSOLUTE: &[f64] = &[-1.627889, -0.91850936, -0.14866562, 0.029590039, -0.0029441568];
+
 /// The polynomials for one level of accuracy.
 pub struct Fit {
     /// Where the polynomial ends, and `(tanh(x) - x) / x^3` as a function of `x^2`.
@@ -101,6 +104,11 @@ pub fn erf<'b>(x: Val<'b>, fit: &Fit, exp2: fn(Val) -> Val) -> Val<'b> {
     let ((end, near), a) = (fit.erf_near, x.abs());
     let far = 1.0 - exp2(polynomial(a, fit.erf_far) * a);
     a.lt(end).select(polynomial(x * x, near).fma(a, a), far).copysign(x)
+}
+
+/// `half * (1 + erf(x))`, approximately. The sum hides the relative error near zero, so one formula will do.
+pub fn shifted_erf<'b>(x: Val<'b>, half: Val<'b>, exp2: fn(Val) -> Val) -> Val<'b> {
+    (1.0 - exp2(polynomial(x.abs(), ERF_ABSOLUTE) * x.abs())).copysign(x).fma(half, half)
 }
 
 pub fn erf_in_f64(x: Val) -> Val {
