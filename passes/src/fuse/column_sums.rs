@@ -18,7 +18,7 @@ use super::graph::{Graph, Origin, UnitId, Work};
 use super::merge::{directions, join_groups};
 use super::private::row_major;
 use crate::group::nest::moves_along;
-use crate::group::{Access, Bins, Copier, Group, Hint, Write};
+use crate::group::{Access, Bins, Copier, Group, Hint, Node, Write};
 use crate::schedule::{holds_columns, may_relay, serves_two_directions};
 
 /// A GPU block holds a row and its sums in registers.
@@ -32,6 +32,9 @@ const MAX_SUMS: usize = 5;
 const RESIDENT_THREADS: [i64; 2] = [768, 512];
 /// A light kernel has one sum, and moves up to so many bytes for each element.
 const LIGHT_BYTES: i64 = 8;
+/// With so many instructions an element, half as many rows again fill the last wave, unless they are longer than this.
+const LONG_FORMULA: u32 = 64;
+const MAX_CROWDED_LENGTH: i64 = 2048;
 /// The elements of a row that each of those threads holds.
 const THREAD_ELEMENTS: i64 = 16;
 /// The same for each of several rows that lie side by side.
@@ -127,6 +130,9 @@ fn joined(graph: &Graph, target: &Target, row: UnitId, column: UnitId, columns: 
             let (sums, moved) = (unfolded.reductions().count(), bytes_of_a_point(&merged, &hint));
             let is_light = sums == 1 && moved <= LIGHT_BYTES * parts;
             let at_once = rows_at_once(target, length * parts, is_light, rows.is_columnwise(&hint));
+            let is_long =
+                merged.nodes.iter().map(Node::cost).sum::<u32>() >= LONG_FORMULA && length <= MAX_CROWDED_LENGTH;
+            let at_once = if is_long && matches!(target, Target::Gpu(_)) { at_once * 3 / 2 } else { at_once };
             let bins = new_bins(&merged, &column_number, at_once, &hint);
             let (positions, axes) = (merged.positions(), axes_of_bin(&merged, &bins));
             let place =

@@ -51,7 +51,12 @@ impl Access {
 
     /// The axis along which it moves least.
     pub fn inner_axis(&self) -> Option<usize> {
-        (0..self.strides.len()).rev().filter(|&axis| self.strides[axis] != 0).min_by_key(|&axis| self.strides[axis])
+        self.inner_axis_before(self.strides.len())
+    }
+
+    /// The same, of the axes before `end`.
+    pub fn inner_axis_before(&self, end: usize) -> Option<usize> {
+        (0..end).rev().filter(|&axis| self.strides[axis] != 0).min_by_key(|&axis| self.strides[axis])
     }
 }
 

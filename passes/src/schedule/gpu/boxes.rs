@@ -17,14 +17,46 @@ const MAX_VOLUME: i64 = 24 * BLOCK;
 const MAX_NODES: i64 = 2048;
 /// Two sectors of a 16-bit dtype.
 const SHORTEST_RUN: i64 = 32;
+/// Runs of fewer bytes waste a part of the sectors at their ends, or of a store's line.
+const MAX_RECORD_BYTES: i64 = 64;
 
+/// The boxes for accesses that run along the last axis, and others that run `across` it.
 pub(super) fn mappings(job: &Job, facts: &Facts, across: usize) -> impl Iterator<Item = Mapping> {
-    [false, true].into_iter().filter_map(move |lies_as_detour| mapping(job, facts, across, lies_as_detour))
+    let axes = job.group.axes.len();
+    both_layouts(job, facts, [axes - 1, across], axes)
 }
 
-fn mapping(job: &Job, facts: &Facts, across: usize, lies_as_detour: bool) -> Option<Mapping> {
-    let (axes, accesses) = (&job.group.axes, job.main_accesses(facts));
-    let [along, across] = [axes.len() - 1, across].map(|axis| Direction::of(axis, &accesses));
+/// The boxes for accesses that all run along a short last axis, and part ways after it, as a transposition of pairs does.
+pub(super) fn of_records(job: &Job, facts: &Facts) -> impl Iterator<Item = Mapping> {
+    let sides = || {
+        let (last, accesses) = (job.group.axes.len().checked_sub(1)?, job.main_accesses(facts));
+        let (along, fields) = (last.checked_sub(1)?, job.group.axes[last].as_const()?);
+        // The estimate is too kind to gathers in a box.
+        (!accesses.iter().any(Access::needs_data)).then_some(())?;
+        let is_short = |access: &&Access| fields * access.dtype.size() as i64 <= MAX_RECORD_BYTES;
+        let across = |access: &Access| {
+            let goes_on = |&axis: &usize| access.strides[last] == 1 && access.strides[axis] == fields;
+            access.inner_axis_before(last).filter(|&axis| goes_on(&axis) && access.strides[along] > fields)
+        };
+        Some(([along, accesses.iter().filter(is_short).find_map(across)?], last))
+    };
+    sides().into_iter().flat_map(|(sides, last)| both_layouts(job, facts, sides, last))
+}
+
+/// The accesses of each of the two `sides` move least along it, of the axes before `end`.
+fn both_layouts(job: &Job, facts: &Facts, sides: [usize; 2], end: usize) -> impl Iterator<Item = Mapping> {
+    let accesses = job.main_accesses(facts);
+    let directions = sides.map(|axis| Direction::of(axis, end, &accesses));
+    [false, true].into_iter().filter_map(move |lies_as_detour| mapping(job, facts, &directions, lies_as_detour))
+}
+
+fn mapping(
+    job: &Job,
+    facts: &Facts,
+    [along, across]: &[Option<Direction>; 2],
+    lies_as_detour: bool,
+) -> Option<Mapping> {
+    let axes = &job.group.axes;
     let mut choices = [(along.as_ref()?, across.as_ref()?), (across.as_ref()?, along.as_ref()?)];
     choices.sort_by_key(|(_, other)| other.accesses.len());
     let (own, other, (buffers, bytes)) = choices.into_iter().find_map(|(own, other)| {
@@ -57,8 +89,8 @@ struct Direction {
 }
 
 impl Direction {
-    fn of(axis: usize, accesses: &[Access]) -> Option<Self> {
-        let accesses = Vec::from_iter(accesses.iter().filter(|access| access.inner_axis() == Some(axis)).cloned());
+    fn of(axis: usize, end: usize, accesses: &[Access]) -> Option<Self> {
+        let accesses = Vec::from_iter(accesses.iter().filter(|own| own.inner_axis_before(end) == Some(axis)).cloned());
         let largest = accesses.first()?;
         let mut order = Vec::from_iter((0..largest.strides.len()).rev());
         order.sort_by_key(|&axis| largest.outwardness(axis));

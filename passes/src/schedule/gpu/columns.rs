@@ -25,6 +25,8 @@ const MAX_HOLDING_THREADS: i64 = 512;
 const MAX_STATE: i64 = 48;
 /// The same with what stays the same down each column.
 const MAX_HELD_VALUES: i64 = 96;
+/// With so many instructions an element, more threads gain more than wider accesses do.
+const LONG_FORMULA: i64 = 70;
 /// With this many threads for each multiprocessor, each can do its rows alone.
 const THREADS_TO_FILL: i64 = 8 << 10;
 /// With fewer threads than this for each multiprocessor, a scan waits for its loads.
@@ -137,6 +139,7 @@ pub(super) fn shape(job: &Job, facts: &Facts) -> (i64, i64) {
     let across = Expr::product(&group.parallel_axes()[job.first_even_axis()..]);
     let room =
         (MAX_STATE / job.state_size().max(1)).min(MAX_HELD_VALUES / (job.state_size() + job.row_values()).max(1));
+    let room = if job.element_cost().1 >= LONG_FORMULA { room.min(2) } else { room };
     let lanes = useful_lanes(
         &job.main_accesses(facts),
         facts,

@@ -10,7 +10,7 @@ use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Point, Sweep, below};
 
 /// Rows that are not aligned peel their ends from this length on. Shorter ones go through shared memory.
-pub(super) const MIN_PEELED_LENGTH: i64 = 256;
+const MIN_PEELED_LENGTH: i64 = 256;
 
 /// How a row is cut into vectors.
 pub(super) struct Cut {
@@ -58,9 +58,11 @@ impl Cut {
         Self { lanes: 1, peeled: None, ragged: false }
     }
 
-    /// Whether all the accesses move in vectors, the small ones too.
+    /// Whether all the accesses along the rows move in vectors, the small ones too.
     pub fn suits_all(&self, job: &Job, facts: &Facts) -> bool {
-        vectorized_share(&job.group.accesses(&|size| facts.hint(size)), &self.sample(job), facts) >= 1.0
+        let mut accesses = job.group.accesses(&|size| facts.hint(size));
+        accesses.retain(|access| access.strides[job.group.parallel..].iter().any(|&stride| stride != 0));
+        vectorized_share(&accesses, &self.sample(job), facts) >= 1.0
     }
 
     fn sample(&self, job: &Job) -> Point {

@@ -39,11 +39,16 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
         return fastest_transposition(job, facts, gpu, in_registers, others.chain(spanned()));
     }
     let usual = Walk::usual(job, facts, gpu);
-    if !may_compare || usual.is_plain(job, facts, &accesses) {
+    if !may_compare {
         return usual.mapping(job);
     }
-    let others = Walk::all(job, facts, &accesses).into_iter().filter(|walk| *walk != usual);
-    fastest(job, facts, gpu, usual.mapping(job), others.map(|walk| walk.mapping(job)).chain(spanned()))
+    let boxes = Vec::from_iter(boxes::of_records(job, facts));
+    if boxes.is_empty() && usual.is_plain(job, facts, &accesses) {
+        return usual.mapping(job);
+    }
+    let walks = Walk::all(job, facts, &accesses).into_iter().filter(|walk| *walk != usual);
+    let choose = if boxes.is_empty() { fastest } else { fastest_transposition };
+    choose(job, facts, gpu, usual.mapping(job), walks.map(|walk| walk.mapping(job)).chain(spanned()).chain(boxes))
 }
 
 /// Flat walks whose blocks move records of several elements as spans. Otherwise each store of a warp would touch all the

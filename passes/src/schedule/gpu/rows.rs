@@ -15,7 +15,7 @@ use primfuse_dialects::{Expr, GpuTarget};
 
 use super::choice::fastest;
 use super::crossing::Crossing;
-use super::cut::{Cut, MIN_PEELED_LENGTH, lanes_for_records};
+use super::cut::{Cut, lanes_for_records};
 use super::{
     BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_SPAN_BYTES, SMALL_BLOCK, WARP, ceil_div, next_power_of_two,
     points_together, weight, widest_lanes,
@@ -29,6 +29,10 @@ use crate::schedule::mapping::{Counter, HeldReads, Lanes, Mapping, Point, Span, 
 const HELD_ELEMENTS: i64 = 32;
 /// A larger block of such threads would have a multiprocessor to itself, which then idles at each barrier.
 const MAX_HOLDING_THREADS: i64 = 512;
+/// In one pass with more, all that a thread loads at its start waits long in registers.
+const MAX_UNROLLED_INSTRUCTIONS: i64 = 640;
+/// A block's threads hold a few rows of this length, element by element.
+const MAX_SPANNED_LENGTH: i64 = 1024;
 /// The portable limit.
 pub(super) const MAX_CLUSTER: i64 = 8;
 /// A block's part of a row that a cluster holds: small enough for several blocks on a multiprocessor.
@@ -202,8 +206,13 @@ fn map_with(
     } else {
         (HELD_ELEMENTS / 2 / cut.lanes).min(LOADS_IN_FLIGHT)
     };
-    let unroll = points_together(job, unroll);
     // One pass has nothing to hold, so long formulas go in a loop.
+    let is_lengthy = in_registers
+        && is_one_pass
+        && !group.is_ordered()
+        && most_turns() >= 2 * LOADS_IN_FLIGHT
+        && most_turns() * cut.lanes * job.element_cost().1 > MAX_UNROLLED_INSTRUCTIONS;
+    let unroll = points_together(job, if is_lengthy { LOADS_IN_FLIGHT / 2 } else { unroll });
     let is_unrolled =
         in_registers && (!is_one_pass || unroll == LOADS_IN_FLIGHT || job.bins().is_some() || most_turns() <= unroll);
     let sweeps = if is_unrolled { vec![walk.unrolled(&Expr::ZERO, most_turns())] } else { walk.looped(unroll) };
@@ -312,7 +321,9 @@ fn register_team(job: &Job, facts: &Facts, gpu: &GpuTarget, cut: &Cut, staged: b
         // Latency then counts for more than the cost of joining more threads.
         1
     } else {
-        (held / cut.lanes).clamp(1, 2 * LOADS_IN_FLIGHT)
+        // With nothing to store, a smaller team saves more in its joins than its scattered accesses cost.
+        let only_reads = job.group.writes.iter().all(|write| write.per_row) && weight(job) == 1;
+        (held / cut.lanes).clamp(1, if only_reads { 4 } else { 2 } * LOADS_IN_FLIGHT)
     };
     let whole_sectors = if staged { 1 } else { next_power_of_two(vectors).min(LOADS_IN_FLIGHT) };
     // Atomics do best when a warp's are neighbours.
@@ -344,7 +355,7 @@ fn streaming_team(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Team {
 /// The buffers that hold whole short rows back to back, so that a block's rows are one span of each.
 fn spannable(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Vec<(BufferId, i64)> {
     let group = &job.group;
-    let Some(length) = group.row_length().as_const().filter(|&length| length < MIN_PEELED_LENGTH) else {
+    let Some(length) = group.row_length().as_const().filter(|&length| length <= MAX_SPANNED_LENGTH) else {
         return Vec::new();
     };
     if job.remaining.is_some() || job.bins().is_some() || group.is_ordered() && length > 2 * WARP {
