@@ -49,6 +49,24 @@ def test_rows_that_padding_repeats_or_drops_save_their_statistics_first(place):
     check(place, fn, torch.randn(3, 8, 40), launches=2)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("shifts", [(3, 1), (-2, 5), (0, 47)])
+def test_a_roll_along_the_rows_of_a_scan_moves_to_the_store(place, shifts, dynamic):
+    def fn(x, residual):
+        return x.cumsum(-1).roll(shifts, (1, 2)) + residual
+
+    args = torch.randn(2, 3, 7, 48)
+    check(place, fn, *args, launches=(1, 2) if dynamic else 1, compiled=place.compile(fn, dynamic=dynamic))
+
+
+def test_a_roll_that_is_read_beside_its_source_waits_for_it(place):
+    def fn(x):
+        sums = x.cumsum(-1)
+        return sums.roll(3, -1) + sums
+
+    check(place, fn, torch.randn(7, 48), launches=2)
+
+
 def test_a_bad_index_is_found_in_a_row_that_is_dropped():
     def fn(table, ids):
         return F.pad(table[ids].softmax(-1), (0, 0, 1, -1))

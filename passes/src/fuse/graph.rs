@@ -7,6 +7,7 @@ use primfuse_dialects::{Device, Expr, Function, Location, Op, Sizes, Symbol, Tar
 use rustc_hash::FxHashSet;
 
 use super::Refusal;
+use super::doubts::{Doubt, Doubts, OtherWay};
 use crate::group::{BufferId, Group};
 
 pub(super) type UnitId = usize;
@@ -86,6 +87,7 @@ pub(super) struct WriteBack {
 pub(super) struct Graph<'f> {
     pub function: &'f Function,
     pub targets: &'f Targets,
+    pub doubts: &'f Doubts,
     pub sizes: Sizes,
     pub buffers: Vec<Buffer>,
     pub homes: Vec<Option<Home>>,
@@ -97,10 +99,23 @@ pub(super) struct Graph<'f> {
 }
 
 impl<'f> Graph<'f> {
-    pub fn new(function: &'f Function, targets: &'f Targets) -> Self {
+    pub fn new(function: &'f Function, targets: &'f Targets, doubts: &'f Doubts) -> Self {
         let (buffers, units, write_backs, refusals) = Default::default();
         let (sizes, homes) = (function.sizes.clone(), vec![None; function.types.len()]);
-        Self { function, targets, sizes, buffers, homes, units, write_backs, refusals, last_opaque: None }
+        Self { function, targets, doubts, sizes, buffers, homes, units, write_backs, refusals, last_opaque: None }
+    }
+
+    /// Notes a doubt about the group of `unit`, and says whether to go the other `way`.
+    pub fn overrules(&self, way: OtherWay, unit: UnitId) -> bool {
+        let Work::Group(group, device) = &self.units[unit].work else { return false };
+        let doubt = Doubt { way, elements: self.sizes.hint(&Expr::product(&group.axes)) };
+        self.doubts.overrule(doubt, None, self.targets.of(*device))
+    }
+
+    pub fn settle_doubts(&self) {
+        let live = self.live_buffers();
+        self.doubts
+            .settle(|value| self.homes[value.index()].as_ref().is_some_and(|home| live[self.whole(home.buffer)]));
     }
 
     /// Adds a buffer of a type with a layout, and returns the home of a value that fills it.

@@ -5,9 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use primfuse_dialects::{Combine, Expr, Target};
 
 use super::Refusal;
+use super::doubts::OtherWay;
 use super::folding::{MAX_FOLDED_PARTS, join_folded, only_stores};
 use super::graph::{Graph, UnitId, Work};
 use super::join::{Domain, join};
+use super::rolls::rolled_back;
 use crate::group::{Access, BufferId, Group, Hint, Kind, MINOR_ACCESS, Node, Write};
 use crate::schedule::{has_tiles_of_sums, scans_again, serves_two_directions};
 
@@ -162,12 +164,21 @@ pub(super) fn join_groups(
         return Err(STEP_BETWEEN);
     }
 
-    let attempt = |parts: [&Group; 2]| join_where_they_meet(parts, &written, on_gpu, &hint);
-    let merged = attempt([producer, consumer]).or_else(|reason| {
+    let points = |group: &Group| hint(&Expr::product(&group.axes));
+    let larger = if points(producer) > points(consumer) { first } else { second };
+    let overrules = |way| graph.overrules(way, larger);
+    let attempt = |parts: [&Group; 2]| join_where_they_meet(parts, &written, on_gpu, &hint, &overrules);
+    let rolled_back = |reason| {
+        let merged = rolled_back(consumer, &written).and_then(|own| attempt([producer, &own]).ok());
+        merged.filter(|_| !overrules(OtherWay::RollApart)).ok_or(reason)
+    };
+    let merged = attempt([producer, consumer]).or_else(rolled_back).or_else(|reason| {
         let is_needed = consumer.read_buffers().any(|buffer| written.contains(&buffer));
-        // Tiles and columns that serve two directions are crowded enough with one part at a point.
-        let has_room =
-            |merged: &Group| directions(merged, &hint) == 1 || merged.is_reduction() && !merged.is_columnwise(&hint);
+        // Tiles, columns and long rows that serve two directions are crowded enough with one part at a point.
+        let has_room = |merged: &Group| {
+            directions(merged, &hint) == 1
+                || merged.is_reduction() && merged.has_short_rows(&hint) && !merged.is_columnwise(&hint)
+        };
         let join = |parts: [&Group; 2]| attempt(parts).ok().filter(has_room);
         let pays = is_needed || share_much_of_their_traffic([producer, consumer], &hint);
         pays.then(|| join_folded([producer, consumer], &hint, &join)).flatten().ok_or(reason)
@@ -185,6 +196,7 @@ fn join_where_they_meet(
     written: &BTreeSet<BufferId>,
     on_gpu: bool,
     hint: Hint,
+    overrules: &dyn Fn(OtherWay) -> bool,
 ) -> Result<Group, Reason> {
     if disturbs_order(producer, consumer, true, on_gpu, hint) || disturbs_order(consumer, producer, false, on_gpu, hint)
     {
@@ -199,7 +211,7 @@ fn join_where_they_meet(
         let Some(domain) = Domain::shared((producer, a), (consumer, b)) else { continue };
         match join(producer, consumer, &domain, written)
             .map(|merged| without_short_turns(merged, hint))
-            .and_then(|merged| check_worth(merged, [producer, consumer], on_gpu, hint))
+            .and_then(|merged| check_worth(merged, [producer, consumer], on_gpu, hint, overrules))
         {
             Ok(merged) => return Ok(merged),
             Err(refusal) => reason = refusal,
@@ -326,7 +338,8 @@ pub(super) fn check_worth(
     merged: Group,
     [producer, consumer]: [&Group; 2],
     on_gpu: bool,
-    hint: &dyn Fn(&Expr) -> i64,
+    hint: Hint,
+    overrules: &dyn Fn(OtherWay) -> bool,
 ) -> Result<Group, Reason> {
     let buffers: BTreeSet<BufferId> = merged.read_buffers().collect();
     let cost = |node: &Node| if let Kind::Map { op, .. } = node.kind { op.cost() } else { 0 };
@@ -344,7 +357,10 @@ pub(super) fn check_worth(
     let has_window = |group: &Group| {
         taps(group, hint) >= if group.nodes.len() >= MIN_LARGE_NODES { MIN_WINDOW / 2 } else { MIN_WINDOW }
     };
-    if merged.is_reduction() && [producer, consumer].into_iter().any(|part| !part.is_reduction() && has_window(part)) {
+    if merged.is_reduction()
+        && [producer, consumer].into_iter().any(|part| !part.is_reduction() && has_window(part))
+        && !overrules(OtherWay::WindowInReduction)
+    {
         return Err("in a reduction, the points of a window could not share their reads");
     }
     let needs_tiles = |part: &Group| only_stores(part) && (has_window(part) || transposes(&merged, hint));
@@ -375,7 +391,7 @@ pub(super) fn check_worth(
             || writes_across(&merged, hint) && !parts().any(|part| writes_across(part, hint))
             || parts().all(|part| write_directions(part, hint).max(1) < write_directions(&merged, hint))
     };
-    if needed > served && is_worse() {
+    if needed > served && is_worse() && !overrules(OtherWay::OrdersTogether) {
         return Err("they walk memory in different orders");
     }
     Ok(merged)

@@ -12,9 +12,12 @@
 //! 4. `versions` lets a scatter update its base, and `in_place` a write-back its input, if no one needs the old value.
 //!    `overwrite` does the same for a new result, with an operand that dies there.
 //! 5. `pack` orders the units and lets independent groups share a launch, and `emit` writes the program.
+//!
+//! Where a rule for a GPU's large tensors is unsure, `doubts` repeats steps 1 to 5 the other way, and keeps the faster form.
 
 mod column_sums;
 mod demand;
+mod doubts;
 mod emit;
 mod epilogue;
 mod folding;
@@ -41,6 +44,7 @@ mod prologue;
 mod rebase;
 mod recipe;
 mod reuse;
+mod rolls;
 mod roots;
 mod sharing;
 mod takeover;
@@ -49,6 +53,8 @@ mod turns;
 mod versions;
 
 use primfuse_dialects::{Function, Location, Module, OpKind, Prim, Result, Targets};
+
+use self::graph::Graph;
 
 /// A program whose prims have become launches.
 #[derive(Clone, Debug)]
@@ -93,7 +99,16 @@ pub(crate) fn fuse_with(
     let chosen = has_products.then(|| library::choose(function, targets, allows_tf32, &mut refusals)).transpose()?;
     let function = reuse::reuse_copies(chosen.as_ref().unwrap_or(function));
     let function = partial_sums::with_common_first_steps(padded_sums::with_padded_sums(function), targets);
-    let mut graph = roots::build_graph(&function, targets, allows_tf32)?;
+    let mut fused = doubts::fastest(function.body.ops.len(), targets, |doubts| {
+        into_launches(roots::build_graph(&function, targets, allows_tf32, doubts)?, has_products, donated_inputs)
+    })?;
+    fused.refusals.splice(..0, refusals);
+    Ok(fused)
+}
+
+/// The steps that follow merging.
+fn into_launches(mut graph: Graph, has_products: bool, donated_inputs: &[usize]) -> Result<Fused> {
+    let targets = graph.targets;
     if has_products {
         graph.remove_dead_writes();
         epilogue::move_products_to_users(&mut graph);
@@ -102,6 +117,7 @@ pub(crate) fn fuse_with(
     column_sums::fold_column_sums(&mut graph, targets);
     moved_rows::move_rows_to_users(&mut graph);
     graph.remove_dead_writes();
+    graph.settle_doubts();
     versions::share_buffers_of_versions(&mut graph);
     in_place::resolve_write_backs(&mut graph);
     overwrite::overwrite_dead_operands(&mut graph, donated_inputs);
@@ -109,6 +125,7 @@ pub(crate) fn fuse_with(
     let module = emit::emit(&graph, launches)?;
     // A producer may have joined its users in another way since, or have turned out to be needless.
     let remains = |producer| graph.group(graph.resolve(producer)).is_some_and(|group| !group.writes.is_empty());
-    refusals.extend(graph.refusals.iter().filter(|(producer, _)| remains(*producer)).map(|(_, own)| own.clone()));
+    let refusals =
+        graph.refusals.iter().filter(|(producer, _)| remains(*producer)).map(|(_, own)| own.clone()).collect();
     Ok(Fused { module, refusals })
 }

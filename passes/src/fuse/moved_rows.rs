@@ -110,7 +110,7 @@ fn joined(graph: &Graph, rows_unit: UnitId, user_unit: UnitId) -> Option<Group> 
     (cost(&joined) <= cost(source) * rows.len() as u32 + cost(user) + SPARE_INSTRUCTIONS).then_some(())?;
     let on_gpu = matches!(graph.targets.of(*device), Target::Gpu(_));
     let user = graph.group(user_unit)?;
-    check_worth(without_short_turns(joined, &hint), [source, user], on_gpu, &hint)
+    check_worth(without_short_turns(joined, &hint), [source, user], on_gpu, &hint, &|_| false)
         .ok()
         .filter(|joined| !joined.is_columnwise(&hint))
 }

@@ -20,12 +20,15 @@ use primfuse_dialects::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::demand::{Demand, demand, is_transparent};
+use super::doubts::{Doubt, Doubts, OtherWay};
 use super::recipe::{Recipe, Tally};
 
 /// Reductions up to this many elements, such as a 3 by 3 window, become plain expressions.
 pub(super) const MAX_UNROLLED_REDUCTION: i64 = 9;
 /// So do these, if their terms are few elements seen many times, as in overlapping windows or sums over pairs of points.
 pub(super) const MAX_UNROLLED_REUSE: i64 = 32;
+/// Up to this many terms, there is no doubt about it.
+const SURELY_UNROLLED: f64 = 4.0;
 /// The ops of all the terms of such a reduction.
 const MAX_UNROLLED_OPS: f64 = 1024.0;
 /// From this many terms for each element read, they are such terms.
@@ -55,6 +58,8 @@ const SIMPLE_OP: f64 = 1.5;
 const MAX_TILED_READS: f64 = 3.0;
 /// The instructions that each further read of such a value counts as, with its guard.
 const REPEATED_READ: f64 = 3.0;
+/// Within this factor of those limits, either way may be the faster.
+const DOUBTFUL: f64 = 2.0;
 /// Elements, from which moving a tensor takes longer than a launch.
 pub(super) const LARGE_TENSOR: f64 = (1 << 18) as f64;
 /// A stored value is written once and read once, so its recipe must read this many times its bytes to lose.
@@ -115,6 +120,7 @@ pub(super) enum Placement {
 pub(super) fn place_values(
     function: &Function,
     targets: &Targets,
+    doubts: &Doubts,
     decided: &FxHashMap<Value, Placement>,
     used_once: &FxHashSet<Value>,
 ) -> Vec<Placement> {
@@ -122,7 +128,9 @@ pub(super) fn place_values(
     let demand = demand(function, &|value| numel(function, value), &|op| is_transparent(function, &definitions, op));
     let mut placements = vec![Placement::Required; function.types.len()];
     let (recipes, is_cut) = (vec![None; placements.len()], vec![false; placements.len()]);
-    let mut placer = Placer { function, targets, definitions, demand, arena, recipes, is_cut };
+    let results = function.body.ops.iter().flat_map(|op| &op.results);
+    let largest = results.map(|&value| numel(function, value)).fold(0.0, f64::max);
+    let mut placer = Placer { function, targets, doubts, largest, definitions, demand, arena, recipes, is_cut };
     for op in &function.body.ops {
         interrupt::checkpoint();
         let &[result] = &op.results[..] else { continue };
@@ -131,7 +139,7 @@ pub(super) fn place_values(
         } else if let Some(recipe) = placer.recipe(op) {
             let placement = placer.placement(op, &recipe, used_once.contains(&result));
             placements[result.index()] = placement;
-            placer.is_cut[result.index()] = placer.is_too_large(result, &recipe);
+            placer.is_cut[result.index()] = placer.is_too_large(result, &recipe, 1.0);
             placer.recipes[result.index()] = (placement == Placement::Recomputed).then_some(recipe);
         }
     }
@@ -145,6 +153,9 @@ fn numel(function: &Function, value: Value) -> f64 {
 struct Placer<'a> {
     function: &'a Function,
     targets: &'a Targets,
+    doubts: &'a Doubts,
+    /// The elements of the largest value.
+    largest: f64,
     definitions: Vec<Option<&'a Op>>,
     demand: Demand,
     arena: &'a Bump,
@@ -183,6 +194,9 @@ impl<'a> Placer<'a> {
             (terms.is_windows || has_few_elements && !(terms.gathers_rows && is_along_rows)).then(|| terms.ops.total())
         });
         let work = own_work(self.function, op, self.demand.spreads[result.index()], reused_ops)?;
+        let is_long = matches!(op.kind, OpKind::Prim(Prim::Reduce { .. })) && work > SURELY_UNROLLED;
+        let terms = || self.numel(op.operands[0]);
+        (!(is_long && self.overrules(OtherWay::ShortReductionApart, result, terms()))).then_some(())?;
         (work <= 1.0 || !self.sums_outer_products(op)).then_some(())?;
         let mut recipe = self.recipe_of_operands(op);
         recipe.follows_cut = op.operands.iter().any(|operand| {
@@ -283,17 +297,45 @@ impl<'a> Placer<'a> {
         self.demand.feeds_windows[value.index()] && self.taps(value).is_some()
     }
 
-    fn is_too_large(&self, value: Value, recipe: &Recipe) -> bool {
+    fn is_too_large(&self, value: Value, recipe: &Recipe, room: f64) -> bool {
         let size = (recipe.ops.total() / MAX_INLINE_OPS as f64).max(recipe.reads.total() / MAX_INLINE_READS as f64);
-        let room = if self.demand.narrowed[value.index()] { NARROWED_FACTOR } else { 1.0 };
-        size > if recipe.is_windows || self.is_a_stage(value) || self.is_outer_products(value, recipe) {
-            WINDOWS_FACTOR
-        } else {
-            room
-        }
+        let plain = if self.demand.narrowed[value.index()] { NARROWED_FACTOR } else { 1.0 };
+        size / room
+            > if recipe.is_windows || self.is_a_stage(value) || self.is_outer_products(value, recipe) {
+                WINDOWS_FACTOR
+            } else {
+                plain
+            }
+    }
+
+    /// Notes a doubt about `value`, which bears on so many `elements`, and says whether to go the other `way`.
+    fn overrules(&self, way: OtherWay, value: Value, elements: f64) -> bool {
+        let doubt = Doubt { way, elements: elements as i64 };
+        let (ty, stored) = (self.function.ty(value).as_tensor(), (way == OtherWay::Recompute).then_some(value));
+        ty.is_some_and(|ty| self.doubts.overrule(doubt, stored, self.targets.of(ty.device)))
     }
 
     fn placement(&self, op: &Op, recipe: &Recipe, is_used_once: bool) -> Placement {
+        let (result, usual) = (op.results[0], self.placement_with(op, recipe, is_used_once, 1.0));
+        let (way, other, elements) = match usual {
+            Placement::Recomputed => {
+                (OtherWay::Store, self.placement_with(op, recipe, is_used_once, 1.0 / DOUBTFUL), self.numel(result))
+            }
+            // A tile may fold what comes from positions into constants, as it does the weights of a resize.
+            Placement::Hoisted if recipe.is_positional() && !self.is_too_large(result, recipe, 1.0) => {
+                (OtherWay::Recompute, Placement::Recomputed, self.largest)
+            }
+            _ => (OtherWay::Recompute, self.placement_with(op, recipe, true, DOUBTFUL), self.numel(result)),
+        };
+        let is_other = (other == Placement::Recomputed) != (usual == Placement::Recomputed);
+        if is_other && self.overrules(way, result, elements) { other } else { usual }
+    }
+
+    /// The placement if a recomputed value may cost `room` times as much as usual.
+    fn placement_with(&self, op: &Op, recipe: &Recipe, is_used_once: bool, room: f64) -> Placement {
+        let is_costly_to_repeat =
+            |times, on_gpu, is_a_stage| cost_of_repeating(recipe, times, on_gpu, is_a_stage) > room;
+        let is_costly = recipe.instructions.total() > WORTH_SHARING * room.max(1.0);
         let (result, demand) = (op.results[0], &self.demand);
         let (at, is_large) = (result.index(), self.numel(result) >= LARGE_TENSOR);
         let (instructions, read, own) = (recipe.instructions.total(), recipe.bytes.total(), self.bytes(result));
@@ -308,22 +350,21 @@ impl<'a> Placer<'a> {
         let launch = if on_gpu { GPU_LAUNCH_INSTRUCTIONS } else { CPU_LAUNCH_INSTRUCTIONS };
         let worth_hoisting = demand.repeated[at] && instructions >= WORTH_HOISTING
             || instructions >= CHEAP && instructions * demand.spread_over[at] >= launch;
-        let worth_storing = is_costly_to_repeat(recipe, demand.overlaps[at], on_gpu, self.is_a_stage(result))
+        let worth_storing = is_costly_to_repeat(demand.overlaps[at], on_gpu, self.is_a_stage(result))
             || demand.written[at] && read >= own
             || demand.multiplied[at]
             // A formula that was cut joins up again, and its end is the one value that need go through memory.
             || recipe.follows_cut && !demand.is_a_link[at] && is_large;
         let is_costly_strip = demand.is_a_strip[at] && instructions >= WORTH_HOISTING;
-        let worth_sharing =
-            demand.uses[at] > SEVERAL_USES && !self.is_a_stage(result) && (saves_bytes || instructions > WORTH_SHARING)
-                || is_large && is_costly_to_repeat(recipe, times, on_gpu, false);
+        let worth_sharing = demand.uses[at] > SEVERAL_USES && !self.is_a_stage(result) && (saves_bytes || is_costly)
+            || is_large && is_costly_to_repeat(times, on_gpu, false);
         let may_store =
             !recipe.is_windows && !is_transparent(self.function, &self.definitions, op) && !op.operands.is_empty();
         if may_store && worth_hoisting {
             Placement::Hoisted
-        } else if self.is_too_large(result, recipe)
+        } else if self.is_too_large(result, recipe, room.max(1.0))
             || is_costly_strip
-            || may_store && (worth_storing || worth_sharing && instructions > WORTH_SHARING)
+            || may_store && (worth_storing || worth_sharing && is_costly)
         {
             // Costly work does better in a group of its own in any case, which may get tiles.
             Placement::Stored
@@ -335,14 +376,14 @@ impl<'a> Placer<'a> {
     }
 }
 
-/// Whether following `recipe` so many `times` costs more than a trip through memory.
-fn is_costly_to_repeat(recipe: &Recipe, times: f64, on_gpu: bool, is_a_stage: bool) -> bool {
+/// What following `recipe` so many `times` costs, in trips through memory.
+fn cost_of_repeating(recipe: &Recipe, times: f64, on_gpu: bool, is_a_stage: bool) -> f64 {
     let instructions = recipe.instructions.total();
     let is_simple = instructions <= SIMPLE_OP * recipe.ops.total();
     let is_shared_by_tiles = is_a_stage && recipe.reads.total() <= MAX_TILED_READS;
     let most = MAX_REPEATED_INSTRUCTIONS * if on_gpu && (is_simple || is_shared_by_tiles) { 2.0 } else { 1.0 };
     let (again, further_reads) = ((times - 1.0).max(0.0), (recipe.reads.total() - 1.0).max(0.0));
-    again * (instructions + REPEATED_READ * further_reads) > most || again * further_reads > MAX_REPEATED_READS
+    (again * (instructions + REPEATED_READ * further_reads) / most).max(again * further_reads / MAX_REPEATED_READS)
 }
 
 /// The instructions an element that an op adds to its users; `None` if it cannot be recomputed inside them.

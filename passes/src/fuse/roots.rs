@@ -6,6 +6,7 @@ use primfuse_dialects::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::doubts::Doubts;
 use super::formulas::formulas;
 use super::graph::{Graph, Home, Origin, UnitId, Work, WriteBack};
 use super::hidden::skip_hidden_reads;
@@ -22,13 +23,18 @@ use crate::group::{BufferId, Group, Kind, Reducer, Site, Write, nest};
 /// Up to this many parts, a `cat`'s readers wait for each directly, and a refused fusion can name it.
 const MAX_UNJOINED_PARTS: usize = 32;
 
-pub(super) fn build_graph<'f>(function: &'f Function, targets: &'f Targets, allows_tf32: bool) -> Result<Graph<'f>> {
-    let (graph, placements) = build(function, targets, allows_tf32, &FxHashSet::default())?;
+pub(super) fn build_graph<'f>(
+    function: &'f Function,
+    targets: &'f Targets,
+    allows_tf32: bool,
+    doubts: &'f Doubts,
+) -> Result<Graph<'f>> {
+    let (graph, placements) = build(function, targets, allows_tf32, doubts, &FxHashSet::default())?;
     let used_once = shared_in_vain(&graph, &placements);
     if used_once.is_empty() {
         return Ok(graph);
     }
-    let (second, _) = build(function, targets, allows_tf32, &used_once)?;
+    let (second, _) = build(function, targets, allows_tf32, doubts, &used_once)?;
     Ok(if traffic(&second) < traffic(&graph) { second } else { graph })
 }
 
@@ -36,11 +42,12 @@ fn build<'f>(
     function: &'f Function,
     targets: &'f Targets,
     allows_tf32: bool,
+    doubts: &'f Doubts,
     used_once: &FxHashSet<Value>,
 ) -> Result<(Graph<'f>, Vec<Placement>)> {
-    let mut graph = Graph::new(function, targets);
+    let mut graph = Graph::new(function, targets, doubts);
     let nests = Nests::find(function, targets, allows_tf32, &mut graph.sizes);
-    let placements = place_values(function, targets, &nests.placements, used_once);
+    let placements = place_values(function, targets, doubts, &nests.placements, used_once);
     let values = Values {
         definitions: function.definitions(),
         formulas: formulas(function, &placements),

@@ -7,10 +7,12 @@ use primfuse_dialects::{Atom, DType, Expr, Layout, VarKind};
 use smallvec::SmallVec;
 
 use super::facts::Facts;
+use super::gpu::is_worth_a_trial;
 use super::mapping::Point;
 use crate::group::nest::moves_along;
-use crate::group::{Access, Bins, BufferId, Copier, Group, Kind, NodeId, Product, Reducer, Write};
+use crate::group::{Access, Bins, BufferId, Copier, Group, Kind, NodeId, Product, Reducer, SECTOR_BYTES, Write};
 
+#[derive(Clone)]
 pub(super) struct Job {
     pub group: Group,
     /// For a chunk of a split row: how much of the row is left from the chunk's start, over the parallel axes.
@@ -151,6 +153,10 @@ impl Job {
         self.passes().iter().map(of_pass).max().unwrap_or(0)
     }
 
+    pub fn is_worth_a_trial(&self, facts: &Facts) -> bool {
+        is_worth_a_trial(facts.hint(&Expr::product(&self.group.axes)), facts.target)
+    }
+
     pub fn main_accesses(&self, facts: &Facts) -> Vec<Access> {
         self.group.main_accesses(&|size| facts.hint(size))
     }
@@ -205,8 +211,11 @@ impl Job {
                 .iter()
                 .any(|other| other.buffer == write.buffer && other.is_write && &other.index - &write.index == 1)
         };
+        let is_alone = |read: &Access| accesses.iter().filter(|other| other.buffer == read.buffer).count() == 1;
         let across = |access: &Access| {
-            let step = if access.is_write && is_paired(access) { 2 } else { 1 };
+            // A read of every other element still uses half of each sector, where across it would use one element.
+            let skips = facts.is_gpu() && !access.is_write && access.strides[last] >= SECTOR_BYTES && is_alone(access);
+            let step = if skips || access.is_write && is_paired(access) { 2 } else { 1 };
             access
                 .inner_axis()
                 .filter(|&axis| access.strides[axis] <= step && access.strides[last] > access.strides[axis])

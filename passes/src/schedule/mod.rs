@@ -39,6 +39,7 @@ mod visibility;
 
 pub(crate) use gpu::columns::holds_columns;
 pub(crate) use gpu::crossing::serves_two_directions;
+pub(crate) use gpu::is_worth_a_trial;
 pub(crate) use gpu::outer::has_tiles_of_sums;
 pub(crate) use gpu::tiles::{MAX_STAGED_ELEMENTS, MAX_STAGED_ROWS, TILE_ROWS, blocks_a_matrix, staged_rows};
 pub(crate) use job::scans_again;
@@ -46,6 +47,7 @@ pub use overlap::overlap;
 use primfuse_dialects::Stage;
 pub use program::schedule;
 pub(crate) use relay::may_relay;
+pub(crate) use stages::estimated_cycles;
 
 /// The alignment in bytes of every allocation and opaque result, and of the inputs not listed as misaligned.
 pub(crate) const STORAGE_ALIGNMENT: i64 = 16;

@@ -14,7 +14,7 @@ use primfuse_dialects::{Expr, Target};
 
 use super::cpu;
 use super::facts::Facts;
-use super::gpu::{faster_tile, is_clearly_faster, waits_for_memory};
+use super::gpu::{faster_tile, is_clearly_faster, waits_for_memory, wins_a_trial};
 use super::job::Job;
 use crate::group::nest::moves_along;
 use crate::group::{Access, BufferId, Copier, Group, Kind, Node, fold_constants};
@@ -64,9 +64,23 @@ pub(super) fn with_shared_neighbours(job: &Job, facts: &Facts) -> Option<Job> {
     } else if group.is_reduction() && !is_one_pass() {
         return None;
     }
-    let enough = INSTRUCTIONS_A_BYTE * job.bytes_moved(facts);
+    let interleaved = interleaved_side(job, facts).filter(|&side| side <= most_points);
+    let usual = best_tile(job, interleaved, most_points, facts);
+    if interleaved.is_some() && job.is_worth_a_trial(facts) && !group.is_reduction() {
+        let plain = best_tile(job, None, most_points, facts);
+        let [own, other] = [&plain, &usual].map(|tile| std::slice::from_ref(tile.as_ref().unwrap_or(job)));
+        if wins_a_trial(own, other, facts) {
+            return plain;
+        }
+    }
+    usual
+}
+
+/// The tile that grows from a point, or from all of an `interleaved` last axis of that extent, unless none pays.
+fn best_tile(job: &Job, interleaved: Option<i64>, most_points: i64, facts: &Facts) -> Option<Job> {
+    let (group, enough) = (&job.group, INSTRUCTIONS_A_BYTE * job.bytes_moved(facts));
     let mut sides = vec![1; group.parallel];
-    let mut best = match interleaved_side(job, facts).filter(|&side| side <= most_points) {
+    let mut best = match interleaved {
         Some(side) => {
             sides[group.parallel - 1] = side;
             Tile::measure(Job::new(tiled(group, &sides, facts)), sides, facts)

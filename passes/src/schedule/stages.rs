@@ -13,7 +13,7 @@ use super::neighbours::with_shared_neighbours;
 use super::online::with_online_reductions;
 use super::parts::{parts_apart, with_parts_together};
 use super::phases::with_phases_together;
-use super::relay::{relay_writes, relays};
+use super::relay::{is_relayed, relay_writes, relays};
 use super::short_rows::with_rows_written_out;
 use super::sliding::with_terms_together;
 use super::split::Scratch;
@@ -32,30 +32,8 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
     let (group, ids) = Group::from_function(function)?;
     let FunctionKind::Group { remaining, stage: reached, .. } = &function.kind else { unreachable!("it is a group") };
     let runs = |stage: Stage| *reached < stage && wanted.includes(stage);
-    let mut job = Job { group, remaining: remaining.clone() };
     let mut scratch = Scratch::after(function.body.params.len());
-
-    let is_nest = job.group.needs_nest();
-    if is_nest {
-        job.group.as_nest()?;
-    }
-    if *reached == Stage::Fused && facts.is_gpu() {
-        job = gpu::aligned(job, facts);
-    }
-    if runs(Stage::Online)
-        && (is_nest || if facts.is_gpu() { gpu::outgrows_a_block(&job, facts) } else { cpu::is_long(&job, facts) })
-    {
-        job.group = with_online_reductions(&job.group);
-    }
-    let jobs = match runs(Stage::Split) {
-        false => vec![job],
-        true if job.group.has_sort() => vec![job],
-        true if is_nest => split_nest(job, facts, &mut scratch),
-        true => {
-            let parts = parts_apart(&job, facts).filter(|_| with_parts_together(&job, facts).is_none());
-            parts.unwrap_or_else(|| vec![job]).into_iter().flat_map(|job| split(job, facts, &mut scratch)).collect()
-        }
-    };
+    let jobs = jobs_of(Job { group, remaining: remaining.clone() }, *reached, wanted, facts, &mut scratch)?;
 
     let definitions = function.definitions();
     let sites = Sites { definitions: &definitions, otherwise: &function.location };
@@ -111,6 +89,42 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
     Ok(Advanced { functions, scratch: scratch.buffers })
 }
 
+/// The cycles that a fused `group` would take at these `sizes` of its `program`, if they can be estimated.
+pub(crate) fn estimated_cycles(group: &Function, sizes: &[Expr], program: &Function, target: &Target) -> Option<f64> {
+    // The guards of a trial go to a builder of its own.
+    let (members, trial) = ([sizes.to_vec()], Builder::new(program));
+    let facts = Facts::new(group, &members, &trial, target, Vec::new());
+    let job = Some(Job::new(Group::from_function(group).ok()?.0)).filter(|job| !job.group.needs_nest())?;
+    let jobs = jobs_of(job, Stage::Fused, Scheduling::ToKernels, &facts, &mut Scratch::after(group.body.params.len()));
+    gpu::launch_cycles(&jobs.ok()?, &facts)
+}
+
+/// What a `job` that has `reached` a stage becomes in those before its mapping.
+fn jobs_of(mut job: Job, reached: Stage, wanted: Scheduling, facts: &Facts, scratch: &mut Scratch) -> Result<Vec<Job>> {
+    let runs = |stage: Stage| reached < stage && wanted.includes(stage);
+    let is_nest = job.group.needs_nest();
+    if is_nest {
+        job.group.as_nest()?;
+    }
+    if reached == Stage::Fused && facts.is_gpu() {
+        job = gpu::aligned(job, facts);
+    }
+    if runs(Stage::Online)
+        && (is_nest || if facts.is_gpu() { gpu::outgrows_a_block(&job, facts) } else { cpu::is_long(&job, facts) })
+    {
+        job.group = with_online_reductions(&job.group);
+    }
+    Ok(match runs(Stage::Split) {
+        false => vec![job],
+        true if job.group.has_sort() => vec![job],
+        true if is_nest => split_nest(job, facts, scratch),
+        true => {
+            let parts = parts_apart(&job, facts).filter(|_| with_parts_together(&job, facts).is_none());
+            parts.unwrap_or_else(|| vec![job]).into_iter().flat_map(|job| split(job, facts, scratch)).collect()
+        }
+    })
+}
+
 /// The jobs that do the work of `job`, each as one kernel, in the order in which they run.
 fn split(job: Job, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {
     if let Some(tiles) = gpu::with_tiles_of_sums(&job, facts) {
@@ -121,13 +135,26 @@ fn split(job: Job, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {
     if let Some(jobs) = gpu::crossing::in_crossed_chunks(&job, facts, scratch) {
         return jobs;
     }
+    // The cache may serve an access that runs across a reduction better than a copy does.
+    let mut unrelayed = scratch.clone();
+    let direct = (job.is_worth_a_trial(facts) && is_relayed(&job, facts))
+        .then(|| in_kernels(job.clone(), facts, &mut unrelayed));
     let relays = relays(&job, facts);
-    let (mut jobs, mut job) = hoist(job, &relays, facts, scratch);
-    let copies = relay_writes(&mut job, facts, scratch);
-    if !(jobs.is_empty() && copies.is_empty()) {
+    let (before, mut job) = hoist(job, &relays, facts, scratch);
+    let after = relay_writes(&mut job, facts, scratch);
+    if !(before.is_empty() && after.is_empty()) {
         // The accesses that ran across no longer have a say in the order of the axes.
         job.group = job.group.normalized(&|size| facts.hint(size)).coalesced();
     }
+    let jobs = Vec::from_iter(before.into_iter().chain(in_kernels(job, facts, scratch)).chain(after));
+    let Some(direct) = direct.filter(|direct| gpu::wins_a_trial(direct, &jobs, facts)) else { return jobs };
+    *scratch = unrelayed;
+    direct
+}
+
+/// The same, once it is settled which accesses go through copies.
+fn in_kernels(mut job: Job, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {
+    let mut jobs = Vec::new();
     if let Some([windows, rest]) = windows_apart(&job, facts, scratch) {
         let (fillers, windows) = with_tables(in_tiles(windows, facts), facts, scratch);
         jobs.extend(fillers.into_iter().chain([windows]));
@@ -138,7 +165,7 @@ fn split(job: Job, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {
         Target::Gpu(gpu) => gpu::split_up(&job, facts, gpu, scratch),
         Target::Cpu(_) => cpu::split_up(&job, facts, scratch),
     };
-    jobs.into_iter().chain(fillers).chain(parts.unwrap_or_else(|| vec![job])).chain(copies).collect()
+    jobs.into_iter().chain(fillers).chain(parts.unwrap_or_else(|| vec![job])).collect()
 }
 
 fn split_nest(job: Job, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {

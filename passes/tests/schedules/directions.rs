@@ -27,6 +27,25 @@ fn odd_sides_are_transposed_in_shared_memory() {
 }
 
 #[test]
+fn short_records_are_transposed_whole() {
+    let pairs = check(|i| vec![i.of(DType::BF16, &[2, 75, 99, 2]).permute(&[0, 2, 1, 3])]);
+    assert!(has_detour(&pairs), "{pairs}");
+    for fields in [3, 4, 6] {
+        check(|i| vec![i.floats(&[2, 75, 99, fields]).permute(&[0, 2, 1, 3]) + i.halves(&[2, 99, 75, fields])]);
+    }
+}
+
+#[test]
+fn a_read_of_every_other_element_is_transposed_too() {
+    for (rows, width) in [(256, 192), (333, 150)] {
+        check(|i| {
+            let x = i.floats(&[rows, width]);
+            vec![x.slice(1, 1, x.extent(1).floor_div(2), 2).permute(&[1, 0])]
+        });
+    }
+}
+
+#[test]
 fn a_short_side_goes_on_along_the_axis_that_follows_it() {
     for order in [[2, 1, 3, 0], [0, 3, 2, 1], [3, 1, 0, 2]] {
         check(|i| vec![i.of(DType::BF16, &[64, 8, 14, 14]).permute(&order)]);
@@ -59,7 +78,7 @@ fn a_read_across_long_rows_is_copied_first() {
 #[test]
 fn sums_down_the_columns_share_the_copy_of_a_read_across() {
     let module = check(|i| {
-        let x = i.floats(&[70, 1100]) * i.floats(&[1100, 70]).permute(&[1, 0]);
+        let x = i.floats(&[70, 1100]) * i.halves(&[1100, 70]).permute(&[1, 0]);
         vec![normalize(x, &[1]), x.reduce(Reduction::Sum, &[0])]
     });
     // The copy, the rows, and the sum of their bins.

@@ -9,6 +9,7 @@ mod records;
 mod scans;
 mod sorts;
 mod strips;
+mod trials;
 mod windows;
 
 use harness::{allocations, check, launches};

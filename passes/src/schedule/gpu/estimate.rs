@@ -25,6 +25,8 @@ const SECTORS: f64 = 3.4;
 const ADDRESSING: f64 = 1.5;
 /// What each doubling of a team adds to each vector of a scan: a shuffle, which runs at a quarter of the rate, and its sums.
 const SCAN_STEP: f64 = 6.0;
+/// The same for each state of a reduction.
+const JOIN_STEP: f64 = 4.0;
 /// The further sectors that one counts as if a warp writes only part of it. The cache may have to fetch the rest.
 const PARTIAL_SECTOR: f64 = 1.6;
 /// Stores are not joined on their way to the second-level cache. Each sends a request for every line that it touches,
@@ -135,10 +137,12 @@ impl<'a> Estimator<'a> {
         load.addressing += BASE_INSTRUCTIONS;
         // One that is at no edge.
         let block = self.facts.hint(&mapping.blocks) / 7 * 3;
+        let count = |trips: &Option<Expr>| trips.as_ref().map_or(1, |own| self.evaluate(own, block)[0]).max(0) as f64;
+        let rows = count(&mapping.row_trips);
         for sweep in &mapping.sweeps {
-            let trips = sweep.trips.as_ref().map_or(1, |trips| self.evaluate(trips, block)[0]).max(0);
-            load.add(&self.load_of(sweep, mapping, block), trips as f64);
+            load.add(&self.load_of(sweep, mapping, block), rows * count(&sweep.trips));
         }
+        load.arithmetic += rows * self.joins(mapping);
         let blocks = ceil_div(self.facts.total(&mapping.blocks), self.gpu.multiprocessors as i64) as f64;
         let block_warps = mapping.threads as f64 / WARP as f64;
         let warps = blocks * block_warps;
@@ -165,6 +169,12 @@ impl<'a> Estimator<'a> {
             partial_sectors: warps * load.partial_sectors,
             repeated_sectors: warps * load.repeated_sectors,
         }
+    }
+
+    /// The instructions with which a thread's team joins the states of a row.
+    fn joins(&self, mapping: &Mapping) -> f64 {
+        let states = self.job.group.reductions().count() * mapping.row.lanes.count();
+        JOIN_STEP * states as f64 * f64::from(mapping.team.size.ilog2())
     }
 
     /// What copying the spans asks of a warp, and the shared memory that they take in a block.
@@ -219,7 +229,7 @@ impl<'a> Estimator<'a> {
                 add(Traffic::Read(*buffer), *buffer, node.dtype, index, guard);
             }
         }
-        for write in group.writes.iter().filter(|write| !write.per_row) {
+        for write in group.writes.iter().filter(|write| !write.per_row && write.bins.is_none()) {
             add(Traffic::Write(write.buffer), write.buffer, group.nodes[write.value].dtype, &write.index, &[]);
         }
 

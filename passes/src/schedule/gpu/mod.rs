@@ -45,6 +45,7 @@ const LOADS_IN_FLIGHT: i64 = 4;
 pub(super) const MAX_SPAN_BYTES: i64 = 40 << 10;
 /// With this many blocks for each multiprocessor, the last wave no longer matters.
 const BLOCKS_TO_FILL: i64 = 16;
+const LAUNCH_CYCLES: f64 = 5000.0;
 
 /// The job with its symbols known to be multiples of the vector width, where they are and that matters.
 pub(super) fn aligned(job: Job, facts: &Facts) -> Job {
@@ -143,11 +144,34 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     }
 }
 
+/// Whether work on so many `elements` takes long enough to repay building it in a second form, and estimating both.
+pub(crate) fn is_worth_a_trial(elements: i64, target: &Target) -> bool {
+    /// For each multiprocessor.
+    const MIN_ELEMENTS: i64 = 1 << 15;
+    matches!(target, Target::Gpu(gpu) if elements >= MIN_ELEMENTS * gpu.multiprocessors as i64)
+}
+
+/// The time of a launch for each of the `jobs`. The estimate knows nothing of products, sorts or atomics.
+pub(super) fn launch_cycles(jobs: &[Job], facts: &Facts) -> Option<f64> {
+    let Target::Gpu(gpu) = facts.target else { return None };
+    let of_job = |job: &Job| {
+        let is_special = job.group.has_dots() || job.group.has_sort() || job.group.is_nest();
+        let is_known = !is_special && (!job.accumulates_in_memory() || job.bins().is_some());
+        is_known.then(|| LAUNCH_CYCLES + estimate::cycles(job, facts, gpu, &map(job, facts, gpu)))
+    };
+    jobs.iter().map(of_job).sum()
+}
+
+/// Whether a trial of the `jobs` shows them to be faster than the `usual` ones.
+pub(super) fn wins_a_trial(jobs: &[Job], usual: &[Job], facts: &Facts) -> bool {
+    const CLEARLY: f64 = 0.92;
+    launch_cycles(jobs, facts).zip(launch_cycles(usual, facts)).is_some_and(|(own, usual)| own < CLEARLY * usual)
+}
+
 /// Whether the `jobs`, one after another, are known to be faster than an `other` form of the same work.
 pub(super) fn is_clearly_faster(jobs: &[Job], other: &Job, facts: &Facts) -> bool {
     /// Estimates of different jobs agree less than those of one job's mappings.
     const CLEARLY: f64 = 0.9;
-    const LAUNCH_CYCLES: f64 = 5000.0;
     let cycles = |job: &Job| Some(pointwise_cycles(job, facts, estimated_on(job, facts)?));
     let launches = LAUNCH_CYCLES * (jobs.len() as f64 - 1.0);
     let own = jobs.iter().map(cycles).sum::<Option<f64>>();
