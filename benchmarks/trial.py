@@ -61,6 +61,14 @@ def exact_results(work: Workload, args: tuple) -> list[torch.Tensor]:
     return [t.detach() for t in compare.tensors(compare.bind(work, work.fn, args, wide=True)())]
 
 
+def is_row_major_result(work: Workload, compiled: Callable, args: tuple) -> bool:
+    """Judges by eager's results for row-major copies, since on a GPU it gets some channels-last gradients wrong."""
+    copies = tuple(argument.contiguous() for argument in args)
+    exact = exact_results(work, copies)
+    calls = compare.bind(work, compiled, args), compare.bind(work, work.fn, copies)
+    return compare.is_accurate(*(compare.errors(call(), exact) for call in calls))
+
+
 class Trials:
     """One worker's means of turning a seed into a row."""
 
@@ -175,7 +183,9 @@ class Trials:
         row["errors"] = errors
         if layouts["primfuse"] != layouts["eager"]:
             row["wrong"] = f"layouts {layouts['primfuse']}, not {layouts['eager']}"
-        elif not compare.is_accurate(errors["primfuse"], errors["eager"]):
+        elif not (
+            compare.is_accurate(errors["primfuse"], errors["eager"]) or is_row_major_result(work, compiled, args)
+        ):
             row["wrong"] = "errors {:.1e} and {:.1e}, eager's {:.1e} and {:.1e}".format(
                 *errors["primfuse"], *errors["eager"]
             )
