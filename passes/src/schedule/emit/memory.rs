@@ -72,11 +72,6 @@ impl<'b> Emitter<'_, 'b> {
         by_data || !self.is_gpu && address.guard.iter().any(needs_mask)
     }
 
-    /// Whether a CPU's gather or scatter beats the many short accesses of a footprint. Only AVX-512's do.
-    pub(super) fn prefers_lane_addresses(&self, footprint: &Footprint, dtype: DType) -> bool {
-        self.vector_bytes == 64 && dtype.size() >= 4 && self.is_too_scattered(footprint, dtype)
-    }
-
     pub(super) fn is_too_scattered(&self, footprint: &Footprint, dtype: DType) -> bool {
         let runs = footprint.runs(dtype, None).len() as i64;
         !self.is_gpu && runs > 4 && footprint.elements() < 2 * runs

@@ -67,18 +67,13 @@ impl<'b> Emitter<'_, 'b> {
     /// Loads a vector for each address.
     pub(super) fn load(&self, pointer: &Pointer<'b>, requests: &[(&Address, &Frame<'_, 'b>)]) -> Vec<Val<'b>> {
         let dtype = pointer.val.dtype();
-        let footprint_of = |requests: &[&(&Address, &Frame)]| {
-            let mut footprint = Footprint::default();
-            let elements: Vec<_> = requests
-                .iter()
-                .map(|(address, frame)| footprint.add(&address.index, &address.guard, frame.point.lanes))
-                .collect();
-            (footprint, elements)
-        };
         let masks = self.vector_bytes == 64 || dtype.size() >= 4;
-        let mut by_runs: Vec<_> =
+        let by_runs: Vec<_> =
             requests.iter().filter(|(address, frame)| !self.needs_lane_addresses(address, frame, masks)).collect();
-        let (mut footprint, mut elements) = footprint_of(&by_runs);
+        let mut footprint = Footprint::default();
+        let add =
+            |(address, frame): &&(&Address, &Frame)| footprint.add(&address.index, &address.guard, frame.point.lanes);
+        let elements = Vec::from_iter(by_runs.iter().map(add));
         let runs = footprint.runs(dtype, pointer.alignment);
         let is_regular = || {
             runs.iter().all(|run| run.length.count_ones() == 1 && run.length >= 4)
@@ -89,12 +84,7 @@ impl<'b> Emitter<'_, 'b> {
         let covering = (!self.is_gpu && !is_regular() && is_fixed())
             .then(|| footprint.covering(self.vector_bytes / dtype.size().max(4) as i64))
             .flatten();
-        let is_gathered = covering.is_none() && self.prefers_lane_addresses(&footprint, dtype);
-        let runs = if is_gathered { Vec::new() } else { covering.unwrap_or(runs) };
-        if is_gathered {
-            by_runs.clear();
-            (footprint, elements) = footprint_of(&by_runs);
-        }
+        let runs = covering.unwrap_or(runs);
 
         let mut loaded: FxHashMap<Element, (Val, usize)> = FxHashMap::default();
         for run in runs {

@@ -135,7 +135,7 @@ impl<'b> Emitter<'_, 'b> {
             let elements = footprint.add(&address.index, &address.guard, lanes).into_iter().enumerate();
             sources.extend(elements.filter_map(|(lane, at)| Some((at?, (value, lane.min(value.lanes() - 1))))));
         }
-        if by_lane || self.prefers_lane_addresses(&footprint, dtype) {
+        if by_lane {
             for (address, value) in stores {
                 let mut operands = self.lane_operands(pointer, address, frame);
                 operands.insert(2, value.splat(lanes.count()));
