@@ -2,7 +2,8 @@
 //!
 //! Both targets take the same four steps.
 //!
-//! 1. `legalize` rewrites, within the kernel dialect, the ops that the machine lacks or leaves undefined.
+//! 1. `legalize` rewrites, within the kernel dialect, the ops that the machine lacks or leaves undefined. For a
+//!    CPU, `interleave` then orders them to hide their latency.
 //! 2. `lower` builds the result as MLIR, in the gpu, nvvm, vector, scf, arith, math and llvm dialects. Where a
 //!    kernel uses tensor cores, `select` first picks the instructions that widen its narrow numbers.
 //! 3. `mlir` converts that to the llvm dialect and translates it to LLVM IR.
@@ -10,6 +11,7 @@
 //!
 //! PTX also names the source line of each instruction, which `lines` writes in last.
 
+mod interleave;
 mod legalize;
 mod libdevice;
 mod lines;

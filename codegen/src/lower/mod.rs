@@ -32,6 +32,7 @@ use primfuse_dialects::{
 };
 use types::Ty;
 
+use crate::interleave::interleave;
 use crate::legalize::legalize;
 use crate::lines::Numbering;
 use crate::mlir::Context;
@@ -101,7 +102,10 @@ pub(crate) fn lower<'c>(
 
 fn build_module<'c>(context: &'c Context, locator: Locator, entry: &Entry, target: &Target) -> Result<Module<'c>> {
     check(entry)?;
-    let bodies = entry.bodies.iter().map(|body| legalize(body, target)).collect::<Result<_>>()?;
+    let mut bodies = entry.bodies.iter().map(|body| legalize(body, target)).collect::<Result<Vec<_>>>()?;
+    if let Target::Cpu(cpu) = target {
+        bodies.iter_mut().for_each(|body| interleave(body, cpu));
+    }
     let entry = Entry { name: entry.name.clone(), bodies, table: entry.table };
     let location = locator.to_mlir(context, &entry.bodies[0].location);
     context.load_dialects(&["arith", "llvm", "math", "scf", "vector"]);

@@ -81,15 +81,11 @@ pub(super) fn lane_axes(job: &Job, facts: &Facts, lanes: i64) -> Range<usize> {
     (0..end).rev().find(is_first).unwrap_or(0)..end
 }
 
-/// How many vectors a trip of a reduction's loop takes: `wanted`, unless its formula is long enough to hide its own latency,
-/// and would only spill.
-pub(super) fn vectors_together(job: &Job, wanted: i64) -> i64 {
-    const MAX_INSTRUCTIONS: i64 = 192;
-    if job.group.has_dots() {
-        wanted
-    } else {
-        wanted.min(1 << (MAX_INSTRUCTIONS / job.element_cost().1.max(1)).max(1).ilog2())
-    }
+/// How many vectors a trip of a reduction's loop takes: `wanted`, unless its formula is so long that they would only spill.
+pub(super) fn vectors_together(job: &Job, wanted: i64, lanes: i64) -> i64 {
+    // AVX-512 alone has 16 lanes, and it has twice the registers.
+    let most = if lanes < 16 { 192 } else { 512 };
+    if job.group.has_dots() { wanted } else { wanted.min(1 << (most / job.element_cost().1.max(1)).max(1).ilog2()) }
 }
 
 /// From this length on, a line gets vectors of its own. A vector across several lines would take gathers.

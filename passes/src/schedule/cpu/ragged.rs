@@ -55,7 +55,7 @@ pub(super) fn line_by_line(job: &Job, row: &Point, lanes: i64) -> Vec<Sweep> {
     };
     let (each, all) = (vectors.maximum(1), &lines * &vectors);
     let whole = |number: Expr| at(number.floor_div(&each), &number.modulo(&each), false);
-    let unroll = vectors_together(job, UNROLL);
+    let unroll = vectors_together(job, UNROLL, lanes);
     let (trips, first) = (all.floor_div(unroll), Counter::Trip.up_to(all.floor_div(unroll).maximum(1)) * unroll);
     vec![
         Sweep::repeated(trips.clone(), (0..unroll).map(|step| whole(&first + step)).collect()),

@@ -43,9 +43,8 @@ pub(super) fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
             let positions = (0..known).step_by(lanes as usize).map(|first| Counter::Lane.up_to(lanes) + first);
             vec![Sweep::once(positions.map(|position| at(&position, Some(below(&position, &length)))).collect())]
         }
-        None => {
-            in_parts(job, &length, lanes, at).unwrap_or_else(|| line_sweeps(&length, &limit, lanes, unroll(job), at))
-        }
+        None => in_parts(job, &length, lanes, at)
+            .unwrap_or_else(|| line_sweeps(&length, &limit, lanes, unroll(job, lanes), at)),
     };
     let row_cache = facts.at_most(&limit, MAX_CACHED_LENGTH).then(|| facts.bound(&limit));
     Mapping {
@@ -79,9 +78,9 @@ pub(in crate::schedule) fn held_rows(job: &Job, facts: &Facts, cpu: &CpuTarget, 
     Mapping { row_trips: Some(row_trips), row, ..Mapping::new(blocks, 1, sweeps) }
 }
 
-fn unroll(job: &Job) -> i64 {
+fn unroll(job: &Job, lanes: i64) -> i64 {
     if !job.group.has_dots() {
-        vectors_together(job, UNROLL)
+        vectors_together(job, UNROLL, lanes)
     } else if job.state_size() > UNROLL {
         // Many sums hide each other's latency, and leave no registers for more loads.
         1
@@ -105,7 +104,7 @@ pub(super) fn columns(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let across = &Expr::product(inner);
     // Wide strips stream better, as far as the registers can hold their state.
     let (strip, unroll) = if job.state_size() == 1 { (2 * UNROLL, UNROLL / 2) } else { (UNROLL, UNROLL) };
-    let room = vectors_together(job, strip * unroll);
+    let room = vectors_together(job, strip * unroll, lanes);
     let short = short_rows(job, facts, lanes);
     let strip = if short.is_some() { 1 } else { strip.min(room.max(2)) };
     // A scan is never split down its columns, so only its strips can keep the threads busy.
