@@ -185,7 +185,10 @@ impl Expr {
         }
         let least = self.lower_bound()?.as_const().zip(divisor.as_const());
         let whole = least.and_then(|(least, divisor)| least.checked_div_euclid(divisor)).unwrap_or(0);
-        (self - divisor * whole).is_within(divisor).then_some(whole)
+        let fits = |&whole: &i64| (self - divisor * whole).is_within(divisor);
+        // What is rolled round the start of a symbolic extent lies just below zero.
+        let below = divisor.as_const().is_none().then_some(-1);
+        [whole].into_iter().chain(below).find(fits)
     }
 
     /// The quotient, if it follows from rounding each coefficient to a multiple of `divisor`. Rows of `n` that are read as

@@ -62,6 +62,11 @@ impl<'a> Facts<'a> {
         self.largest.hint(size)
     }
 
+    /// The least of the members' expected values of `size`. Only speed may depend on it.
+    pub fn least_hint(&self, size: &Expr) -> i64 {
+        self.values(size).iter().map(|value| self.program.sizes().hint(value)).min().unwrap_or(0)
+    }
+
     /// The expected sum of `size` over the members. Only speed may depend on it.
     pub fn total(&self, size: &Expr) -> i64 {
         self.values(size).iter().map(|value| self.program.sizes().hint(value)).sum()

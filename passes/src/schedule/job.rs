@@ -299,17 +299,20 @@ impl Job {
         };
         let as_multiple = |symbol: Expr| alignment(&symbol).map(|own| (symbol.clone(), symbol.floor_div(own) * own));
         let multiples = Vec::from_iter(facts.symbols().filter_map(as_multiple));
-        if multiples.is_empty() {
-            return self;
-        }
-        let rewrite = Copier::new(&self.group, &[]).with_symbols(&multiples);
+        if multiples.is_empty() { self } else { self.with_symbols(&multiples) }
+    }
+
+    /// With the first of each pair, a symbol, replaced by the second, which must be equal to it.
+    pub fn with_symbols(&self, symbols: &[(Expr, Expr)]) -> Self {
+        let rewrite = Copier::new(&self.group, &[]).with_symbols(symbols);
         let mut group = Group {
             axes: self.group.axes.iter().map(|extent| rewrite.expr(extent)).collect(),
             parallel: self.group.parallel,
             ..Group::default()
         };
         let positions = group.positions();
-        Copier::new(&self.group, &positions).with_symbols(&multiples).copy_writes(&mut group, &mut |_, _, _| None);
-        Self::new(group)
+        let mut copier = Copier::new(&self.group, &positions).with_symbols(symbols);
+        copier.copy_writes(&mut group, &mut |_, _, _| None);
+        Self { remaining: self.remaining.as_ref().map(|remaining| copier.expr(remaining)), group }
     }
 }

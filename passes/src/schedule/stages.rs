@@ -165,7 +165,8 @@ fn in_kernels(mut job: Job, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {
         Target::Gpu(gpu) => gpu::split_up(&job, facts, gpu, scratch),
         Target::Cpu(_) => cpu::split_up(&job, facts, scratch),
     };
-    jobs.into_iter().chain(fillers).chain(parts.unwrap_or_else(|| vec![job])).collect()
+    let jobs = jobs.into_iter().chain(fillers).chain(parts.unwrap_or_else(|| vec![job]));
+    jobs.map(|job| cpu::with_long_parts(&job, facts).unwrap_or(job)).collect()
 }
 
 fn split_nest(job: Job, facts: &Facts, scratch: &mut Scratch) -> Vec<Job> {

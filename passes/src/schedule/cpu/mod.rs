@@ -9,6 +9,7 @@ mod pointwise;
 mod prefetch;
 mod ragged;
 mod reductions;
+mod stretches;
 
 use std::ops::Range;
 
@@ -17,9 +18,9 @@ use primfuse_dialects::{CpuTarget, Target};
 pub(super) use self::chains::with_lines_together;
 use self::lanes::{has_rows_in_lanes, lane_axes, vector_lanes};
 use self::panels::Panels;
-use self::pointwise::{lines, tiles};
+use self::pointwise::{line_of, lines, tiles};
 pub(super) use self::reductions::held_rows;
-use self::reductions::{columns, rows};
+use self::reductions::{columns, row_as_line, rows};
 use super::facts::Facts;
 use super::job::Job;
 use super::mapping::Mapping;
@@ -73,6 +74,18 @@ pub(super) fn axes_of_lanes(job: &Job, facts: &Facts, cpu: &CpuTarget) -> Range<
 pub(super) fn with_panel_tiles(job: &Job, facts: &Facts) -> Option<Job> {
     let Target::Cpu(cpu) = facts.target else { return None };
     Some(Panels::find(job, facts)?.tiled(job, facts, cpu))
+}
+
+/// The job in a spelling from which it follows that the parts of its lines are long, if their sizes are symbolic.
+pub(super) fn with_long_parts(job: &Job, facts: &Facts) -> Option<Job> {
+    let Target::Cpu(cpu) = facts.target else { return None };
+    facts.symbols().next()?;
+    let lanes = vector_lanes(job, cpu);
+    let line = match job.group.is_reduction() {
+        true => row_as_line(job, lanes).filter(|_| !has_rows_in_lanes(job, facts, lanes))?,
+        false => job.transposed_axis(facts).is_none().then(|| line_of(job, facts, lanes))?,
+    };
+    line.with_long_parts(job, facts)
 }
 
 pub(super) fn map(job: &Job, facts: &Facts, cpu: &CpuTarget) -> Mapping {

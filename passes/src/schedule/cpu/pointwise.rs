@@ -5,7 +5,8 @@ use primfuse_dialects::Expr;
 use super::chains::vectors_of_a_line;
 use super::lanes::lane_axes;
 use super::loops::{BLOCK_ELEMENTS, deal_rows, line_sweeps, may_move_back, may_repeat_points};
-use super::{borders, prefetch};
+use super::prefetch;
+use super::stretches::{Line, Share};
 use crate::group::Write;
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
@@ -14,12 +15,20 @@ use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
 /// A square of this side, read and written in `f32`, fits the second-level cache of any CPU.
 const TILE_SIDE: i64 = 128;
 
-/// Pointwise work, along the innermost axis.
-pub(super) fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
-    let (outer, inner) = job.group.axes.split_at(lane_axes(job, facts, lanes).start);
-    let length = Expr::product(inner);
+/// The line that pointwise work runs along, on a machine whose vectors have `lanes`.
+pub(super) fn line_of(job: &Job, facts: &Facts, lanes: i64) -> Line {
+    let first_axis = lane_axes(job, facts, lanes).start;
+    let length = Expr::product(&job.group.axes[first_axis..]);
     let lanes = lanes * vectors_of_a_line(job, facts, &length, lanes);
     let lanes = length.as_const().map_or(lanes, |length| lanes.min((length.max(1) as u64).next_power_of_two() as i64));
+    Line { first_axis, lanes, may_overlap: may_repeat_points(job) }
+}
+
+/// Pointwise work, along the innermost axis.
+pub(super) fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
+    let whole = line_of(job, facts, lanes);
+    let (outer, inner) = job.group.axes.split_at(whole.first_axis);
+    let (length, lanes) = (Expr::product(inner), whole.lanes);
     let is_cut = !job.accumulates_in_memory() && !facts.at_most(&length, BLOCK_ELEMENTS);
     let pieces = if is_cut { length.ceil_div(BLOCK_ELEMENTS) } else { Expr::ONE };
     let fitting = BLOCK_ELEMENTS / facts.bound(&length.minimum(BLOCK_ELEMENTS)).max(1);
@@ -35,25 +44,21 @@ pub(super) fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     } else {
         (length.clone(), length.clone())
     };
-    let at = |position: &Expr, mask: Option<Expr>| {
-        Point::new([line.clone(), (&start + position).unflatten(inner)].concat(), Lanes::line(lanes), mask)
+    let in_line = |position: &Expr, mask: Vec<Expr>| {
+        Point::new([line.clone(), position.unflatten(inner)].concat(), Lanes::line(lanes), mask)
     };
-    let parts = own.as_const().filter(|_| !inner.is_empty());
-    let sweeps = parts
-        .and_then(|length| borders::apart(&job.group, outer.len(), length, lanes, may_repeat_points(job), at))
-        .unwrap_or_else(|| {
-            let is_ragged = length.alignment(lanes) < lanes;
-            if is_ragged && may_move_back(job, facts, &length, lanes) {
-                let first = (Counter::Trip.up_to(limit.ceil_div(lanes)) * lanes).minimum(&length - &start - lanes);
-                return vec![Sweep::repeated(
-                    own.ceil_div(lanes),
-                    vec![at(&(first + Counter::Lane.up_to(lanes)), None)],
-                )];
-            }
-            let mut sweeps = line_sweeps(&own, &limit, lanes, 1, at);
-            sweeps.truncate(if is_ragged { 3 } else { 1 });
-            sweeps
-        });
+    let at = |position: &Expr, mask: Option<Expr>| in_line(&(&start + position), Vec::from_iter(mask));
+    let share = Share { piece: number.modulo(&pieces), pieces };
+    let sweeps = whole.in_parts(&job.group, facts, &share, in_line).unwrap_or_else(|| {
+        let is_ragged = length.alignment(lanes) < lanes;
+        if is_ragged && may_move_back(job, facts, &length, lanes) {
+            let first = (Counter::Trip.up_to(limit.ceil_div(lanes)) * lanes).minimum(&length - &start - lanes);
+            return vec![Sweep::repeated(own.ceil_div(lanes), vec![at(&(first + Counter::Lane.up_to(lanes)), None)])];
+        }
+        let mut sweeps = line_sweeps(&own, &limit, lanes, 1, at);
+        sweeps.truncate(if is_ragged { 3 } else { 1 });
+        sweeps
+    });
     Mapping { row_trips: Some(row_trips), prefetches: prefetch::streams(job, facts), ..Mapping::new(blocks, 1, sweeps) }
 }
 

@@ -4,7 +4,8 @@ use primfuse_dialects::{CpuTarget, Expr};
 
 use super::lanes::{UNROLL, lane_axes, short_rows, vector_lanes, vectors_together};
 use super::loops::{BLOCK_ELEMENTS, deal_rows, line_sweeps, may_move_back, may_repeat_points};
-use super::{MAX_CACHED_LENGTH, borders, prefetch, ragged};
+use super::stretches::{Line, Share};
+use super::{MAX_CACHED_LENGTH, prefetch, ragged};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
@@ -43,7 +44,7 @@ pub(super) fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
             let positions = (0..known).step_by(lanes as usize).map(|first| Counter::Lane.up_to(lanes) + first);
             vec![Sweep::once(positions.map(|position| at(&position, Some(below(&position, &length)))).collect())]
         }
-        None => in_parts(job, &length, lanes, at)
+        None => in_parts(job, facts, &row, lanes)
             .unwrap_or_else(|| line_sweeps(&length, &limit, lanes, unroll(job, lanes), at)),
     };
     let row_cache = facts.at_most(&limit, MAX_CACHED_LENGTH).then(|| facts.bound(&limit));
@@ -90,11 +91,17 @@ fn unroll(job: &Job, lanes: i64) -> i64 {
 }
 
 /// Sweeps over a row that has borders. All are loops, so that passes share values through the row's cache.
-fn in_parts(job: &Job, length: &Expr, lanes: i64, at: impl Fn(&Expr, Option<Expr>) -> Point) -> Option<Vec<Sweep>> {
-    let group = &job.group;
-    (group.reduced_axes().len() == 1 && !group.has_dots()).then_some(())?;
-    let sweeps = borders::apart(group, group.parallel, length.as_const()?, lanes, false, at)?.into_iter();
+fn in_parts(job: &Job, facts: &Facts, row: &Point, lanes: i64) -> Option<Vec<Sweep>> {
+    let at = |position: &Expr, mask| Point::in_row(&job.group, row, position, Lanes::line(lanes), mask);
+    let sweeps = row_as_line(job, lanes)?.in_parts(&job.group, facts, &Share::WHOLE, at)?.into_iter();
     Some(sweeps.map(|sweep| Sweep::repeated(sweep.trips.unwrap_or(Expr::ONE), sweep.points)).collect())
+}
+
+/// The row of a reduction, if it can be walked in parts.
+pub(super) fn row_as_line(job: &Job, lanes: i64) -> Option<Line> {
+    let group = &job.group;
+    let is_plain = group.reduced_axes().len() == 1 && !group.has_dots() && job.remaining.is_none();
+    is_plain.then_some(Line { first_axis: group.parallel, lanes, may_overlap: false })
 }
 
 /// Reductions across memory, and short ones along it: each lane has a row of its own.
