@@ -135,6 +135,11 @@ impl<'a> Facts<'a> {
 
     /// `i32` if every index of the job fits in it.
     pub fn index_dtype(&self, job: &Job) -> DType {
+        if self.has_indices_up_to(job, MAX_NARROW_INDEX) { DType::I32 } else { DType::I64 }
+    }
+
+    /// Whether no index of the job, and nothing that is computed on the way to one, exceeds `limit` in magnitude.
+    pub fn has_indices_up_to(&self, job: &Job, limit: i64) -> bool {
         // Nothing counts the points of a nest in one number.
         let group = &job.group;
         let mut bounds =
@@ -151,7 +156,7 @@ impl<'a> Facts<'a> {
         }
         bounds.sort();
         bounds.dedup();
-        if bounds.iter().all(|bound| self.at_most(bound, MAX_NARROW_INDEX)) { DType::I32 } else { DType::I64 }
+        bounds.iter().all(|bound| self.at_most(bound, limit))
     }
 
     fn values(&self, size: &Expr) -> Vec<Expr> {

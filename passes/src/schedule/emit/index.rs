@@ -12,10 +12,6 @@ use crate::schedule::mapping::{Counter, is_lane};
 /// Leaves room for the difference of two such indices.
 const MAX_NARROW_LANE: i64 = 1 << 29;
 
-fn is_modest(expr: &Expr) -> bool {
-    magnitudes(expr).into_iter().all(|bound| bound.as_const().is_some_and(|bound| bound < MAX_NARROW_LANE))
-}
-
 /// Each product of variables in `expr`, with the sum over sizes that it is multiplied by.
 fn strides(expr: &Expr) -> IndexMap<Term, Expr, FxBuildHasher> {
     let mut strides: IndexMap<Term, Expr, _> = IndexMap::default();
@@ -46,7 +42,7 @@ impl<'b> Emitter<'_, 'b> {
     pub(super) fn index_value(&self, expr: &Expr, frame: &Frame<'_, 'b>) -> Val<'b> {
         let value = self.index(&frame.point.locate(expr), frame);
         // LLVM then keeps it narrow. Before AVX-512, only such integers become floats a vector at a time.
-        let is_narrow = !self.is_gpu && value.lanes() > 1 && is_modest(expr);
+        let is_narrow = !self.is_gpu && value.lanes() > 1 && self.is_modest(expr);
         if is_narrow { value.to(DType::I32) } else { value }.to(DType::I64)
     }
 
@@ -63,8 +59,18 @@ impl<'b> Emitter<'_, 'b> {
 
     /// A CPU's vectors hold half as many indices of 64 bits, and divide them one lane at a time.
     fn lane_dtype(&self, expr: &Expr, frame: &Frame) -> DType {
-        let is_narrow = !self.is_gpu && self.varies(expr, frame) && is_modest(expr);
+        let is_narrow = !self.is_gpu && self.varies(expr, frame) && self.is_modest(expr);
         if is_narrow { DType::I32 } else { self.index_dtype }
+    }
+
+    fn is_modest(&self, expr: &Expr) -> bool {
+        let fits =
+            |bound: Expr| bound.as_const().map_or_else(|| self.has_narrow_indices(), |own| own < MAX_NARROW_LANE);
+        magnitudes(expr).into_iter().all(fits)
+    }
+
+    fn has_narrow_indices(&self) -> bool {
+        *self.has_narrow_indices.get_or_init(|| self.facts.has_indices_up_to(self.job, MAX_NARROW_LANE))
     }
 
     fn index_as(&self, dtype: DType, expr: &Expr, frame: &Frame<'_, 'b>) -> Val<'b> {
@@ -139,20 +145,24 @@ impl<'b> Emitter<'_, 'b> {
                 // Told that it has no sign, LLVM divides in fewer instructions, and knows the range of what follows.
                 let unsigned = || a & Scalar::highest(dtype).as_i64();
                 let is_unsigned = || right.as_const().is_some() && left.is_non_negative();
-                let has_reciprocal =
-                    self.is_gpu && dtype == DType::I32 && right.as_const().is_none() && !right.has_vars();
+                let has_reciprocal = || {
+                    let is_size = right.as_const().is_none() && !right.has_vars();
+                    is_size
+                        && if self.is_gpu { dtype == DType::I32 } else { left.has_vars() && self.has_narrow_indices() }
+                };
                 let by_reciprocal = || {
                     // The complement of a negative number is divided in its place, which rounds it down.
+                    let a = a.to(DType::I32);
                     let sign = if left.is_non_negative() { a.constant(0) } else { a >> 31 };
-                    self.launch_sizes.divide(a ^ sign, right) ^ sign
+                    (self.launch_sizes.divide(a ^ sign, right) ^ sign).to(dtype)
                 };
                 match (op, power_of_two) {
                     (Binary::Min, _) => a.min(b),
                     (Binary::Max, _) => a.max(b),
                     (Binary::Div, Some(divisor)) => a >> i64::from(divisor.ilog2()),
                     (Binary::Mod, Some(divisor)) => a & (divisor - 1),
-                    (Binary::Div, _) if has_reciprocal => by_reciprocal(),
-                    (Binary::Mod, _) if has_reciprocal => a - by_reciprocal() * b,
+                    (Binary::Div, _) if has_reciprocal() => by_reciprocal(),
+                    (Binary::Mod, _) if has_reciprocal() => a - by_reciprocal() * b,
                     (Binary::Div, _) if is_unsigned() => unsigned() / b,
                     (Binary::Mod, _) if is_unsigned() => unsigned() % b,
                     (Binary::Div, _) if left.is_non_negative() => a / b,

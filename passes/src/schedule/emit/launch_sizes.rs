@@ -1,4 +1,4 @@
-//! What the host works out from the sizes once for a launch, so that a GPU's threads need not each do it.
+//! What the host works out from the sizes once for a launch, so that its threads need not each do it.
 
 use std::cell::RefCell;
 

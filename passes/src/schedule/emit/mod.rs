@@ -32,7 +32,7 @@ mod team;
 mod tiles;
 mod writes;
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
 
 use indexmap::IndexMap;
@@ -118,6 +118,8 @@ struct Emitter<'a, 'b> {
     vector_bytes: i64,
     can_copy_asynchronously: bool,
     index_dtype: DType,
+    /// Whether a CPU may work in 32 bits at symbolic sizes. That takes a guard, so it is asked only where it helps.
+    has_narrow_indices: OnceCell<bool>,
     pointers: IndexMap<BufferId, Pointer<'b>>,
     counters: RefCell<Counters<'b>>,
     launch_sizes: Rc<LaunchSizes>,
@@ -191,6 +193,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
             vector_bytes: if let Target::Cpu(cpu) = facts.target { cpu.vector_bytes as i64 } else { MAX_ACCESS_BYTES },
             can_copy_asynchronously: facts.has_ampere_instructions(),
             index_dtype: counters[Counter::Block as usize].map_or(DType::I64, Val::dtype),
+            has_narrow_indices: OnceCell::new(),
             pointers,
             counters: RefCell::new(counters),
             launch_sizes: Rc::default(),
