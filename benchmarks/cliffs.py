@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Searches large random programs for those that primfuse runs slowly.
 
-    cliffs.py --seeds 0..300 --device cuda --jobs 14 [--rival inductor] [--json FILE] [--seconds N]
+    cliffs.py --seeds 0..300 --device cuda --jobs 14 [--rival inductor] [--dynamic] [--json FILE] [--seconds N]
     cliffs.py --seeds 7,12,40..50 --device cpu
     cliffs.py --seeds 0..300 --counts
     cliffs.py --show 7 --device cuda
@@ -39,11 +39,11 @@ def parse_seeds(text: str) -> list[int]:
     return seeds
 
 
-def prepare_trials(device: str, jobs: int, rival: str | None, turns: workers.Turns) -> workers.Task:
+def prepare_trials(device: str, jobs: int, rival: str | None, dynamic: bool, turns: workers.Turns) -> workers.Task:
     # Only the workers pay for importing PyTorch.
     from trial import Trials
 
-    return Trials(device, jobs, rival, turns)
+    return Trials(device, jobs, rival, dynamic, turns)
 
 
 def prepare_counts(_: workers.Turns) -> workers.Task:
@@ -127,6 +127,7 @@ def main() -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--counts", action="store_true", help="rank by the simulator's counts, with no GPU")
     parser.add_argument("--rival", help="another back end to time, such as inductor")
+    parser.add_argument("--dynamic", action="store_true", help="compile for symbolic sizes")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this long")
     parser.add_argument("--worst", type=int, default=20, help="the length of each ranking")
@@ -141,7 +142,7 @@ def main() -> int:
     start = time.monotonic()
     seeds = itertools.takewhile(lambda _: time.monotonic() - start < options.seconds, options.seeds)
     rows: dict[int, Row] = {}
-    trials = functools.partial(prepare_trials, options.device, options.jobs, options.rival)
+    trials = functools.partial(prepare_trials, options.device, options.jobs, options.rival, options.dynamic)
     for seed, row in workers.run(prepare_counts if options.counts else trials, seeds, options.jobs):
         rows[seed] = row
         for problem in row.keys() & PROBLEMS:

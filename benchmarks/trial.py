@@ -72,8 +72,8 @@ def is_row_major_result(work: Workload, compiled: Callable, args: tuple) -> bool
 class Trials:
     """One worker's means of turning a seed into a row."""
 
-    def __init__(self, device: str, jobs: int, rival: str | None, turns: Turns) -> None:
-        self.device, self.rival, self.turns = device, rival, turns
+    def __init__(self, device: str, jobs: int, rival: str | None, dynamic: bool, turns: Turns) -> None:
+        self.device, self.rival, self.dynamic, self.turns = device, rival, dynamic, turns
         if device == "cuda":
             torch.set_num_threads(1)
         elif jobs > 1:
@@ -120,7 +120,7 @@ class Trials:
         # Compiling needs one call, and so a moment of the device, out of turn.
         torch.compiler.reset()
         primfuse.reset_stats()
-        compiled = compare.compiled(work.fn, "primfuse", fullgraph=True, dynamic=False)
+        compiled = compare.compiled(work.fn, "primfuse", fullgraph=True, dynamic=self.dynamic)
         start = time.perf_counter()
         compare.bind(work, compiled, args)()
         stats = primfuse.stats()
@@ -147,7 +147,7 @@ class Trials:
         if self.rival is None:
             return None
         try:
-            compiled = compare.compiled(work.fn, self.rival, fullgraph=True, dynamic=False)
+            compiled = compare.compiled(work.fn, self.rival, fullgraph=True, dynamic=self.dynamic)
             compare.bind(work, compiled, args)()
         except RuntimeError:
             return None
