@@ -30,7 +30,7 @@ from .._torch.aot import (
 from .._torch.precompile import is_to_be_saved
 from .._torch.switches import guard_attention_switches, is_autocasting
 from .identities import keeping_identities, repeated_results
-from .preconditions import preconditions, same_attention_switches, unless_broken, updated_overlaps
+from .preconditions import is_about_tensors, preconditions, same_attention_switches, unless_broken, updated_overlaps
 from .rounding import rounded_convolutions
 from .saving import SavableGraph
 from .trace_cache import cache_tag
@@ -99,7 +99,7 @@ def compile_graph(
 
     if is_to_be_saved(module):
         return SavableGraph.of(module, compiled, assumed)
-    if unwrapped and not assumed:
+    if unwrapped and not any(map(is_about_tensors, assumed)):
         compiled = unwrapped
     elif training:
         compiled = starting_early(compiled, len(examples))

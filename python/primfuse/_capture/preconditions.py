@@ -47,6 +47,11 @@ def unless_broken(
     return run
 
 
+def is_about_tensors(precondition: Precondition) -> bool:
+    """Whether the graph may rely on AOTAutograd's wrapper to arrange its inputs."""
+    return not isinstance(precondition, MagnitudeCheck)
+
+
 def same_attention_switches() -> Precondition:
     """For a graph that is saved. Others have guards for these, which Dynamo cannot read back."""
     return functools.partial(_are_switched, attention_switches())

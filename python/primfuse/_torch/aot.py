@@ -177,30 +177,38 @@ def without_wrapper(
 
     `inner` is that graph, and `outer` Dynamo's. The wrapper costs more than a small kernel does.
     """
-    if not _wrapper_only_counts_updates(outer, input_types, inner):
+    if not _wrapper_only_takes_notes(outer, input_types, inner):
         return None
     updated = list(forward_metadata().mutated_graph_handled_indices_seen_by_autograd)
+    dynamic = [(at, info.dynamic_dims) for at, info in enumerate(forward_metadata().output_info) if info.dynamic_dims]
 
-    def count_and_run(*args: Any) -> Any:
-        torch._C._increment_version([args[position] for position in updated])
-        return run([*args])
+    def run_and_note(*args: Any) -> Any:
+        if updated:
+            torch._C._increment_version([args[position] for position in updated])
+        results = run([*args])
+        # A later graph that gets such a result is traced at dynamic sizes from the start.
+        for position, dims in dynamic:
+            runtime_wrappers.maybe_mark_dynamic_helper(results[position], dims)
+        return results
 
-    return count_and_run if updated else lambda *args: run([*args])
+    return run_and_note if updated or dynamic else lambda *args: run([*args])
 
 
-def _wrapper_only_counts_updates(outer: fx.GraphModule, input_types: Sequence[type], inner: fx.GraphModule) -> bool:
+def _wrapper_only_takes_notes(outer: fx.GraphModule, input_types: Sequence[type], inner: fx.GraphModule) -> bool:
     found, context = forward_metadata(), torch._guards.TracingContext.get()
     results = [
         getattr(node, "meta", {}).get("example_value") for node in tree_flatten(outer.graph.output_node().args)[0]
     ]
     plain = (torch.Tensor, torch.nn.Parameter, FakeTensor)
     return (
-        all(kind in plain for kind in (*input_types, *map(type, results)))
+        all(kind in plain or kind is torch.SymInt for kind in input_types)
+        and all(type(result) in plain for result in results)
         and len(inner.graph.find_nodes(op="placeholder")) == len(input_types)
         and len(tree_flatten(inner.graph.output_node().args)[0]) == len(results)
         and not found.mutated_inp_runtime_indices
         and not any(x.mutates_metadata or x.mutates_storage_metadata for x in found.input_info)
-        and not (found.num_outputs_aliased or found.num_unsafe_view_outputs or found.dynamic_outputs or found.tokens)
+        and not (found.num_outputs_aliased or found.num_unsafe_view_outputs or found.tokens)
+        and (not found.dynamic_outputs or hasattr(runtime_wrappers, "maybe_mark_dynamic_helper"))
         and found.grad_enabled_mutation is None
         and not context.fakify_first_call
     )
