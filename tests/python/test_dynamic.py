@@ -34,6 +34,28 @@ def test_every_size_class_of_a_reduction(place):
         check(place, fn, torch.randn(shape), compiled=compiled)
 
 
+def test_few_fields_get_code_of_their_own(device):
+    def fn(x):
+        return x * x.sum(-1, keepdim=True)
+
+    compiled = torch.compile(fn, backend="primfuse", dynamic=True)
+    for rows, fields, is_new in [(22000, 3, True), (22016, 3, False), (22000, 5, True), (22032, 3, False)]:
+        x = torch.randint(-4, 5, (rows, fields), device=device).float()
+        primfuse.reset_stats()
+        assert torch.equal(compiled(x), fn(x))
+        counts = primfuse.stats()
+        assert (counts.kernels_compiled + counts.cache_hits > 0, counts.kernels_launched) == (is_new, 1)
+
+
+def test_a_dynamic_result_is_dynamic_in_the_next_graph():
+    first = torch.compile(lambda x: x + 1, backend="primfuse", dynamic=True)
+    second = torch.compile(lambda x: x * 2, backend="primfuse")
+    second(first(torch.ones(20)))
+    longer = first(torch.ones(30))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(second(longer), torch.full((30,), 4.0))
+
+
 def test_sizes_as_values_and_results(place):
     def fn(x, count):
         halves = x.reshape(x.shape[0] * 2, -1)[:count]

@@ -29,3 +29,47 @@ def test_parts_of_a_line(seed):
         return x.add_(joined) if in_place else joined + x
 
     check(Place("cpu", "cpu"), fn, x)
+
+
+def random_border(draw):
+    before, after = (draw.choice([0, 1, 2, 3, 8, 9, 17]) for _ in range(2))
+    mode, shift = draw.choice(["constant", "reflect", "replicate", "circular"]), draw.choice([-17, -3, -1, 1, 5, 16])
+    return draw.choice(
+        [
+            lambda x, y: F.pad(x, (before, after), mode),
+            lambda x, y: F.pad(x, (before, after), mode),
+            lambda x, y: x.roll(shift, -1) + x,
+            lambda x, y: x.roll(x.shape[-1] // 2, -1),
+            lambda x, y: x - F.pad(x, (before, -before)),
+            lambda x, y: torch.cat([x, y * 2], -1),
+            lambda x, y: torch.cat([y[:, :before], x, -y], -1),
+            lambda x, y: F.pad(x, (y.shape[-1] // 8, y.shape[-1] - y.shape[-1] // 2)),
+            lambda x, y: x.flip(-1),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_borders_of_lines_of_any_length(seed):
+    draw, place = random.Random(seed), Place("cpu", "cpu")
+    steps = [random_border(draw) for _ in range(draw.randint(1, 2))]
+    finishes = [lambda x: x + 1] * 3 + [lambda x: x.sum(-1), lambda x: x.argmax(-1), lambda x: x.cumsum(-1)]
+    finish = draw.choice([*finishes, lambda x: x - x.amax(-1, keepdim=True), None, None])
+    dtype = draw.choice([torch.float32, torch.float32, torch.bfloat16, torch.int64])
+
+    def bordered(x, y):
+        for step in steps:
+            x = step(x, y)
+        return x
+
+    def fn(x, y, total):
+        return finish(bordered(x, y)) if finish else total.add_(bordered(x, y))
+
+    # The later lengths meet the code of the first, until they fail its guards.
+    first = draw.choice([41, 70, 300, 300, 20011])
+    lengths = [first, first + draw.randint(1, 33), first - draw.randint(1, 20), draw.randint(18, 40)]
+    is_dynamic = seed % 4 != 3
+    compiled = place.compile(fn, dynamic=is_dynamic)
+    for length in lengths if is_dynamic else [20011]:
+        x, y = (torch.randint(1, 4, (3, own)).to(dtype) for own in (length, draw.choice([19, 23, 77, 150])))
+        check(place, fn, x, y, torch.ones_like(bordered(x, y)), compiled=compiled, exact=dtype != torch.bfloat16)

@@ -37,7 +37,9 @@ pub(crate) fn decompose_noting(
 ) -> Result<Function> {
     let earlier = kept.len();
     let decomposed = decompose_once(function, lowerings, &Spelling::default(), kept)?;
-    let Some(spelling) = Spelling::find(function, &decomposed.sizes) else { return complex::split(decomposed) };
+    let Some(spelling) = Spelling::find(function, &decomposed.sizes, !lowerings.standalone) else {
+        return complex::split(decomposed);
+    };
     kept.truncate(earlier);
     complex::split(decompose_once(&spelling.respelt(function), lowerings, &spelling, kept)?)
 }

@@ -3,6 +3,8 @@
 //! Where a network adds a halved and doubled image to the original, `n` must equal `2*div(n, 2)`. If only a guard says
 //! so, the two shapes meet by a reshape, which divides at every element and keeps groups apart. With `2*div(n, 2)` in
 //! place of every `n`, they are the same. So they are with `2*m` in place of an `n` that must equal it.
+//!
+//! The 3 of many points' coordinates is spelt as a constant too. Only then can a vector or a warp hold several points.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,16 +13,25 @@ use primfuse_dialects::{
     Atom, Attr, Binary, Expr, Function, Layout, OpKind, Prim, Sizes, Symbol, TensorType, Type, Val, Value,
 };
 
+/// The innermost extents of up to this are *fields* of a record, while that has up to so many elements.
+const MAX_FIELDS: i64 = 8;
+const MAX_RECORD: i64 = 64;
+/// A smaller tensor does not repay a compilation for each number of fields.
+const MIN_ELEMENTS: i64 = 1 << 16;
+
 /// What to write in place of some symbols.
 #[derive(Default)]
 pub(super) struct Spelling(Vec<(Symbol, Expr)>);
 
 impl Spelling {
     /// The one that the equalities among the guards of `sizes` suggest for `function`. Only speed depends on whether it
-    /// follows from those, since it gets guards of its own.
-    pub fn find(function: &Function, sizes: &Sizes) -> Option<Self> {
+    /// follows from those, since it gets guards of its own. A program that `can_recompile` also fixes its fields.
+    pub fn find(function: &Function, sizes: &Sizes, can_recompile: bool) -> Option<Self> {
         let mut differences = Vec::from_iter(sizes.guards.iter().filter_map(as_equality));
         let can_respell = |kind: &OpKind| matches!(kind, OpKind::Aten(_) | OpKind::Prim(Prim::Size { .. }));
+        let tensors = function.body.params.iter().filter_map(|&param| function.ty(param).as_tensor());
+        let fields = tensors.filter(|_| can_recompile).flat_map(|ty| symbolic_fields(ty, sizes));
+        differences.extend(fields.map(|extent| extent - sizes.hint(extent)));
         (!differences.is_empty() && function.body.ops.iter().all(|op| can_respell(&op.kind))).then_some(())?;
         // A symbol that comes from data is not known when the call starts.
         let sizes_of = |param: &Value| match function.ty(*param) {
@@ -94,6 +105,20 @@ impl Spelling {
             _ => {}
         }
     }
+}
+
+/// The short innermost extents of a large tensor that are symbols.
+fn symbolic_fields<'t>(ty: &'t TensorType, sizes: &Sizes) -> Vec<&'t Expr> {
+    let elements = ty.shape.iter().fold(1i64, |count, extent| count.saturating_mul(sizes.hint(extent)));
+    let Some(layout) = ty.layout.as_ref().filter(|_| elements >= MIN_ELEMENTS) else { return Vec::new() };
+    let mut dims = Vec::from_iter(ty.shape.iter().zip(&layout.strides).filter(|(_, stride)| sizes.hint(stride) != 0));
+    dims.sort_by_key(|(_, stride)| sizes.hint(stride));
+    let mut record = 1i64;
+    let is_field = |extent: &&Expr| {
+        record = record.saturating_mul(sizes.hint(extent));
+        sizes.hint(extent) <= MAX_FIELDS && record <= MAX_RECORD
+    };
+    dims.into_iter().map(|(extent, _)| extent).take_while(is_field).filter(|own| own.as_symbol().is_some()).collect()
 }
 
 /// What a `guard` requires to be zero, if it is of that kind.
