@@ -6,7 +6,7 @@
 //!
 //! The 3 of many points' coordinates is spelt as a constant too. Only then can a vector or a warp hold several points.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use primfuse_dialects::{
@@ -29,9 +29,9 @@ impl Spelling {
     pub fn find(function: &Function, sizes: &Sizes, can_recompile: bool) -> Option<Self> {
         let mut differences = Vec::from_iter(sizes.guards.iter().filter_map(as_equality));
         let can_respell = |kind: &OpKind| matches!(kind, OpKind::Aten(_) | OpKind::Prim(Prim::Size { .. }));
-        let tensors = function.body.params.iter().filter_map(|&param| function.ty(param).as_tensor());
+        let tensors = function.types.iter().filter_map(Type::as_tensor);
         let fields = tensors.filter(|_| can_recompile).flat_map(|ty| symbolic_fields(ty, sizes));
-        differences.extend(fields.map(|extent| extent - sizes.hint(extent)));
+        differences.extend(BTreeSet::from_iter(fields).into_iter().map(|extent| extent - sizes.hint(extent)));
         (!differences.is_empty() && function.body.ops.iter().all(|op| can_respell(&op.kind))).then_some(())?;
         // A symbol that comes from data is not known when the call starts.
         let sizes_of = |param: &Value| match function.ty(*param) {
