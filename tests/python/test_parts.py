@@ -73,3 +73,30 @@ def test_borders_of_lines_of_any_length(seed):
     for length in lengths if is_dynamic else [20011]:
         x, y = (torch.randint(1, 4, (3, own)).to(dtype) for own in (length, draw.choice([19, 23, 77, 150])))
         check(place, fn, x, y, torch.ones_like(bordered(x, y)), compiled=compiled, exact=dtype != torch.bfloat16)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_costly_parts_of_an_outer_axis(seed):
+    draw, place = random.Random(seed), Place("cpu", "cpu")
+    lengths = [draw.choice([1, 3, 10, 25]) for _ in range(draw.randint(2, 4))]
+    formulas = draw.choices([torch.tanh, torch.sin, F.silu, F.gelu, torch.neg, torch.ones_like], k=len(lengths))
+    finishes = [torch.neg, lambda x: x.softmax(-1), lambda x: x.sum(1), lambda x: x.cumsum(-1), lambda x: x.mT * 2]
+    finish, shares, padding = draw.choice(finishes), draw.random() < 0.3, draw.choice([0, 0, 9])
+
+    def fn(x, chosen):
+        source = x.cos() if shares else x
+        joined = torch.cat([formula(part) for formula, part in zip(formulas, source.split(lengths, 1), strict=True)], 1)
+        joined = torch.where(chosen, joined, x.exp()) + (source if shares else 1)
+        return finish(F.pad(joined, (0, 0, padding, 0), value=1))
+
+    x, chosen = torch.randn(3, sum(lengths), draw.choice([5, 32, 75, 300])), torch.randn(3, sum(lengths), 1) > -0.5
+    check(place, fn, x, chosen, compiled=place.compile(fn, dynamic=seed % 4 == 3))
+
+
+def test_a_discarded_index_is_still_checked():
+    def fn(table, rows, chosen):
+        return torch.where(chosen, F.embedding(rows, table).tanh(), 0)
+
+    compiled, table = Place("cpu", "cpu").compile(fn), torch.randn(10, 64)
+    with pytest.raises((IndexError, RuntimeError), match="index"):
+        compiled(table, torch.tensor([1, 10, 2]), torch.tensor([[True], [False], [True]]))

@@ -14,6 +14,7 @@
 //! from shared memory where the mapping says so.
 
 mod bins;
+mod branches;
 mod chains;
 mod detours;
 mod index;
@@ -128,6 +129,7 @@ struct Emitter<'a, 'b> {
     /// For each value that looped passes share: the pass that computes it, and where it is kept.
     row_caches: IndexMap<NodeId, (usize, Pointer<'b>)>,
     detours: detours::Detours<'a, 'b>,
+    gated: branches::Gated,
 }
 
 /// The values of the nodes at one point. Each has one lane if it is the same in all.
@@ -201,9 +203,11 @@ impl<'a, 'b> Emitter<'a, 'b> {
             held_sums: RefCell::default(),
             row_caches: IndexMap::new(),
             detours: Default::default(),
+            gated: Default::default(),
         };
         emitter.row_caches = emitter.allocate_row_caches();
         emitter.detours = emitter.allocate_detours();
+        emitter.gated = emitter.find_gated();
         emitter
     }
 
@@ -344,6 +348,12 @@ impl<'a, 'b> Emitter<'a, 'b> {
     /// Gives `roots` their values in each frame, with a GPU's loads first so that they overlap. A CPU looks ahead by
     /// itself, and has no registers to hold them in.
     fn evaluate(&self, frames: &mut [Frame<'_, 'b>], roots: &[NodeId]) {
+        self.evaluate_from(0, frames, roots);
+    }
+
+    /// The same, with no [branch](branches) for the gates before `first_gate`.
+    fn evaluate_from(&self, first_gate: usize, frames: &mut [Frame<'_, 'b>], roots: &[NodeId]) {
+        self.evaluate_gated(frames, roots, first_gate);
         let (reads, rest) = self.missing(frames, roots);
         self.read(&reads, frames);
         let is_sort = |&id: &NodeId| self.group.nodes[id].kind == Kind::Sort;
