@@ -41,6 +41,8 @@ pub(super) struct Demand {
     pub spread_over: Vec<f64>,
     /// Whether users read it at shifted places. They cannot merge with it, and find each other's reads in the cache.
     pub shifted: Vec<bool>,
+    /// Whether users read slices of it, strided ones too.
+    pub sliced: Vec<bool>,
     /// How many times a gather takes each of its elements, as overlapping windows do.
     pub overlaps: Vec<f64>,
     /// Whether it reaches such a gather by way of elementwise ops and views.
@@ -71,6 +73,7 @@ pub(super) fn demand(
         repeated: vec![false; count],
         spread_over: vec![0.0; count],
         shifted: vec![false; count],
+        sliced: vec![false; count],
         overlaps: vec![0.0; count],
         feeds_windows: vec![false; count],
         spreads: vec![false; count],
@@ -122,6 +125,8 @@ pub(super) fn demand(
                 OpKind::Prim(Prim::Gather { clamp }) => clamp && position == 0,
                 _ => false,
             };
+            demand.sliced[operand.index()] |= matches!(op.kind, OpKind::Prim(Prim::Slice { .. }))
+                || transparent && demand.sliced[op.results[0].index()];
             demand.narrowed[operand.index()] |= match op.kind {
                 OpKind::Scalar { op: ScalarOp::Convert, .. } => change_of_width(function, op).is_lt(),
                 _ => transparent && demand.narrowed[op.results[0].index()],

@@ -52,6 +52,9 @@ const CPU_LAUNCH_INSTRUCTIONS: f64 = 2e6;
 /// The instructions and the reads of all the times that overlapping windows would compute a value again.
 const MAX_REPEATED_INSTRUCTIONS: f64 = 100.0;
 const MAX_REPEATED_READS: f64 = 24.0;
+/// The instructions of costly ops on a CPU, which has far fewer for each byte that it moves, and with AVX-512.
+const MAX_REPEATED_ON_A_CPU: f64 = 30.0;
+const MAX_REPEATED_WITH_AVX512: f64 = 45.0;
 /// A GPU allows twice the instructions if an op takes this many on average. Its units for the costlier ones are few.
 const SIMPLE_OP: f64 = 1.5;
 /// So it does for the first stage of a window with up to this many reads. A tile of neighbours shares most of that.
@@ -333,8 +336,6 @@ impl<'a> Placer<'a> {
 
     /// The placement if a recomputed value may cost `room` times as much as usual.
     fn placement_with(&self, op: &Op, recipe: &Recipe, is_used_once: bool, room: f64) -> Placement {
-        let is_costly_to_repeat =
-            |times, on_gpu, is_a_stage| cost_of_repeating(recipe, times, on_gpu, is_a_stage) > room;
         let is_costly = recipe.instructions.total() > WORTH_SHARING * room.max(1.0);
         let (result, demand) = (op.results[0], &self.demand);
         let (at, is_large) = (result.index(), self.numel(result) >= LARGE_TENSOR);
@@ -344,20 +345,24 @@ impl<'a> Placer<'a> {
         let round_trip = if demand.shifted[at] || is_mask { SHIFTED_ROUND_TRIP } else { ROUND_TRIP };
         let saves_bytes = read >= round_trip * own && (recipe.reads.total() > 1.0 || is_large);
         let device = self.function.ty(result).as_tensor().map(|ty| ty.device);
-        let on_gpu = device.is_some_and(|device| matches!(self.targets.of(device), Target::Gpu(_)));
+        let target = device.map(|device| self.targets.of(device));
+        let on_gpu = matches!(target, Some(Target::Gpu(_)));
+        let is_costly_to_repeat = |times, repeats| cost_of_repeating(recipe, times, target, repeats) > room;
+        let by_windows = if self.is_a_stage(result) { Repeats::OfAStage } else { Repeats::Shifted };
+        let by_users = if demand.sliced[at] || demand.shifted[at] { Repeats::Shifted } else { Repeats::InPlace };
         let times = demand.uses[at].max(if on_gpu && read >= own { demand.unmasked_uses[at] } else { 0.0 });
 
         let launch = if on_gpu { GPU_LAUNCH_INSTRUCTIONS } else { CPU_LAUNCH_INSTRUCTIONS };
         let worth_hoisting = demand.repeated[at] && instructions >= WORTH_HOISTING
             || instructions >= CHEAP && instructions * demand.spread_over[at] >= launch;
-        let worth_storing = is_costly_to_repeat(demand.overlaps[at], on_gpu, self.is_a_stage(result))
+        let worth_storing = is_costly_to_repeat(demand.overlaps[at], by_windows)
             || demand.written[at] && read >= own
             || demand.multiplied[at]
             // A formula that was cut joins up again, and its end is the one value that need go through memory.
             || recipe.follows_cut && !demand.is_a_link[at] && is_large;
         let is_costly_strip = demand.is_a_strip[at] && instructions >= WORTH_HOISTING;
         let worth_sharing = demand.uses[at] > SEVERAL_USES && !self.is_a_stage(result) && (saves_bytes || is_costly)
-            || is_large && is_costly_to_repeat(times, on_gpu, false);
+            || is_large && is_costly_to_repeat(times, by_users);
         let may_store =
             !recipe.is_windows && !is_transparent(self.function, &self.definitions, op) && !op.operands.is_empty();
         if may_store && worth_hoisting {
@@ -376,12 +381,32 @@ impl<'a> Placer<'a> {
     }
 }
 
+/// Where a value would be computed again.
+#[derive(Clone, Copy, PartialEq)]
+enum Repeats {
+    /// At the same index, by users that may yet merge.
+    InPlace,
+    Shifted,
+    /// The same, as the first stage of a window.
+    OfAStage,
+}
+
 /// What following `recipe` so many `times` costs, in trips through memory.
-fn cost_of_repeating(recipe: &Recipe, times: f64, on_gpu: bool, is_a_stage: bool) -> f64 {
+fn cost_of_repeating(recipe: &Recipe, times: f64, target: Option<&Target>, repeats: Repeats) -> f64 {
     let instructions = recipe.instructions.total();
     let is_simple = instructions <= SIMPLE_OP * recipe.ops.total();
-    let is_shared_by_tiles = is_a_stage && recipe.reads.total() <= MAX_TILED_READS;
-    let most = MAX_REPEATED_INSTRUCTIONS * if on_gpu && (is_simple || is_shared_by_tiles) { 2.0 } else { 1.0 };
+    let is_shared_by_tiles = repeats == Repeats::OfAStage && recipe.reads.total() <= MAX_TILED_READS;
+    let most = match target {
+        Some(Target::Gpu(_)) if is_simple || is_shared_by_tiles => 2.0 * MAX_REPEATED_INSTRUCTIONS,
+        Some(Target::Cpu(cpu)) if !is_simple && repeats != Repeats::InPlace => {
+            if cpu.vector_bytes > 32 {
+                MAX_REPEATED_WITH_AVX512
+            } else {
+                MAX_REPEATED_ON_A_CPU
+            }
+        }
+        _ => MAX_REPEATED_INSTRUCTIONS,
+    };
     let (again, further_reads) = ((times - 1.0).max(0.0), (recipe.reads.total() - 1.0).max(0.0));
     (again * (instructions + REPEATED_READ * further_reads) / most).max(again * further_reads / MAX_REPEATED_READS)
 }

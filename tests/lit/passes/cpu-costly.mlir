@@ -1,0 +1,28 @@
+// RUN: primfuse-opt %s --decompose --simplify --fuse --schedule --target=x86-64-v3 --split-input-file | FileCheck %s
+
+// Each part's formula runs under a branch of its own.
+// CHECK-LABEL: func @parts
+// CHECK: kernel.if
+// CHECK: prims.{{tanh|sin}}
+// CHECK: kernel.if
+// CHECK: prims.{{tanh|sin}}
+func @parts(%a: tensor<700x256xf32>, %b: tensor<500x256xf32>) {
+  %0 = aten.tanh(%a)
+  %1 = aten.sin(%b)
+  %2 = aten.cat([%0, %1], 0)
+  return %2
+}
+
+// -----
+
+// An activation is stored, and not computed again for each tap.
+// CHECK-LABEL: func @taps
+// CHECK-COUNT-2: kernel.launch
+// CHECK: prims.tanh
+// CHECK: kernel @
+// CHECK-NOT: prims.tanh
+func @taps(%x: tensor<8x64x56x56xf32>) {
+  %0 = aten.tanh(%x)
+  %1 = aten.avg_pool2d(%0, [3, 3], [1, 1], [1, 1])
+  return %1
+}
