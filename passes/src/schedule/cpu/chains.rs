@@ -5,7 +5,7 @@
 
 use primfuse_dialects::{Expr, Target};
 
-use super::lanes::{lane_axes, vector_lanes};
+use super::lanes::{lane_axes, packing, vector_lanes};
 use crate::group::Kind;
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
@@ -35,8 +35,12 @@ pub(super) fn vectors_of_a_line(job: &Job, facts: &Facts, length: &Expr, lanes: 
         None => is_long(vectors),
     };
     let is_doubled = lanes < MIN_LINE_LANES && is_long(2) && job.group.read_buffers().count() <= MAX_DOUBLED_READS;
-    let for_latency = (0..=vectors_wanted(job).ilog2()).rev().map(|bits| 1 << bits).find(wastes_little);
-    for_latency.unwrap_or(1).max(if is_doubled { 2 } else { 1 })
+    let packed = match packing(job, facts) {
+        1 => 1,
+        narrow => narrow * (MIN_LINE_LANES / lanes).max(1),
+    };
+    let wanted = (0..=vectors_wanted(job).max(packed).ilog2()).rev().map(|bits| 1 << bits).find(wastes_little);
+    wanted.unwrap_or(1).max(if is_doubled { 2 } else { 1 })
 }
 
 /// The job with several lines at each point, if one has too few vectors to hide its formula's latency.

@@ -18,6 +18,22 @@ pub(super) fn vector_lanes(job: &Job, cpu: &CpuTarget) -> i64 {
     (cpu.vector_bytes / if job.computes_in(DType::F64) && cost(true) > cost(false) { 8 } else { 4 }) as i64
 }
 
+/// How many times those lanes fit a register, if no value has 32 bits and each access goes straight along the last axis.
+pub(super) fn packing(job: &Job, facts: &Facts) -> i64 {
+    let widest = job.group.nodes.iter().map(|node| node.dtype.size()).max().unwrap_or(4);
+    let is_straight = |access: &Access| access.strides.last().is_some_and(|&stride| stride <= 1);
+    if widest < 4 && job.main_accesses(facts).iter().all(is_straight) { 4 / widest as i64 } else { 1 }
+}
+
+/// The lanes of a reduction along memory: more of narrow values, if its lines are long. A position has 32 bits or more.
+pub(super) fn row_lanes(job: &Job, facts: &Facts, lanes: i64) -> i64 {
+    let (group, packed) = (&job.group, lanes * packing(job, facts));
+    let has_position =
+        |node: &Node| matches!(node.kind, Kind::Reduce { reducer: Reducer::Plain(kind), .. } if kind.is_positional());
+    let is_long = group.axes.last().is_some_and(|line| facts.hint(line) >= 4 * UNROLL * packed);
+    if is_long && !group.is_ordered() && !group.nodes.iter().any(has_position) { packed } else { lanes }
+}
+
 /// Whether each lane of a reduction has a row of its own.
 pub(super) fn has_rows_in_lanes(job: &Job, facts: &Facts, lanes: i64) -> bool {
     job.is_columnwise(facts) || short_rows(job, facts, lanes).is_some()

@@ -16,7 +16,7 @@ use std::ops::Range;
 use primfuse_dialects::{CpuTarget, Target};
 
 pub(super) use self::chains::with_lines_together;
-use self::lanes::{has_rows_in_lanes, lane_axes, vector_lanes};
+use self::lanes::{has_rows_in_lanes, lane_axes, row_lanes, vector_lanes};
 use self::panels::Panels;
 use self::pointwise::{line_of, lines, tiles};
 pub(super) use self::reductions::held_rows;
@@ -82,7 +82,7 @@ pub(super) fn with_long_parts(job: &Job, facts: &Facts) -> Option<Job> {
     facts.symbols().next()?;
     let lanes = vector_lanes(job, cpu);
     let line = match job.group.is_reduction() {
-        true => row_as_line(job, lanes).filter(|_| !has_rows_in_lanes(job, facts, lanes))?,
+        true => row_as_line(job, row_lanes(job, facts, lanes)).filter(|_| !has_rows_in_lanes(job, facts, lanes))?,
         false => job.transposed_axis(facts).is_none().then(|| line_of(job, facts, lanes))?,
     };
     line.with_long_parts(job, facts)
@@ -94,7 +94,11 @@ pub(super) fn map(job: &Job, facts: &Facts, cpu: &CpuTarget) -> Mapping {
     }
     let lanes = vector_lanes(job, cpu);
     if job.group.is_reduction() {
-        if has_rows_in_lanes(job, facts, lanes) { columns(job, facts, lanes) } else { rows(job, facts, lanes) }
+        if has_rows_in_lanes(job, facts, lanes) {
+            columns(job, facts, lanes)
+        } else {
+            rows(job, facts, row_lanes(job, facts, lanes))
+        }
     } else {
         job.transposed_axis(facts)
             .and_then(|across| tiles(job, facts, lanes, across))

@@ -12,7 +12,7 @@ use crate::schedule::mapping::Prefetch;
 
 /// Smaller tensors are likely to be in the cache.
 const MIN_BYTES: i64 = 1 << 20;
-/// Enough to cover the latency of memory at one core's bandwidth.
+/// Enough to cover the latency of memory at one core's bandwidth. Narrower elements than `f32` go as many bytes ahead.
 const STREAM_DISTANCE: i64 = 512;
 /// Narrow weights go by as many bytes a second as wide ones, so their distance is in bytes.
 const WEIGHTS_DISTANCE_BYTES: i64 = 8192;
@@ -68,7 +68,7 @@ pub(super) fn streams(job: &Job, facts: &Facts) -> Vec<Prefetch> {
     let streams = large_accesses(job, facts).into_iter().filter(is_stream);
     let distance = |access: &Access| match job.group.has_dots() {
         true => WEIGHTS_DISTANCE_BYTES / access.dtype.size() as i64,
-        false => STREAM_DISTANCE,
+        false => STREAM_DISTANCE * 4 / access.dtype.size().min(4) as i64,
     };
     // Beyond a line that is walked backwards, as in a scan's gradient, lies the line before it.
     let turns_back =
