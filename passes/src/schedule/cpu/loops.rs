@@ -27,6 +27,26 @@ pub(super) fn deal_rows(rows: &Expr, each: Option<i64>) -> (Expr, Expr, Expr) {
     (blocks, (rows - &first).minimum(each), first + Counter::Row.up_to(each))
 }
 
+/// Lines of this `length` along the `outer` axes, dealt out likewise, with the line's place along each axis.
+///
+/// At symbolic sizes a block stays within the last axis, if that has work enough, so its loop over lines divides nothing.
+pub(super) fn deal_lines(outer: &[Expr], length: &Expr, each: i64, facts: &Facts) -> (Expr, Expr, Vec<Expr>) {
+    const MIN_ELEMENTS: i64 = BLOCK_ELEMENTS / 8;
+    let divides_by_sizes = outer.iter().skip(1).any(|extent| extent.as_const().is_none());
+    let is_enough = |last: &Expr| facts.hint(last).saturating_mul(facts.hint(length)) >= MIN_ELEMENTS;
+    let Some((last, others)) = outer.split_last().filter(|(last, _)| divides_by_sizes && is_enough(last)) else {
+        let (blocks, trips, number) = deal_rows(&Expr::product(outer), Some(each));
+        return (blocks, trips, number.unflatten(outer));
+    };
+    let each = last.as_const().map_or(each, |last| each.min(last));
+    let grid = [others, &[last.ceil_div(each)]].concat();
+    let blocks = Expr::product(&grid);
+    let mut place = Counter::Block.up_to(&blocks).unflatten(&grid);
+    let first = &place[others.len()] * each;
+    place[others.len()] = &first + Counter::Row.up_to(each);
+    (blocks, (last - first).minimum(each), place)
+}
+
 /// Sweeps over `0..length`, which is at most `limit`: whole trips of `unroll` vectors, whole vectors, then a masked one.
 pub(super) fn line_sweeps(
     length: &Expr,

@@ -4,7 +4,7 @@ use primfuse_dialects::Expr;
 
 use super::chains::vectors_of_a_line;
 use super::lanes::lane_axes;
-use super::loops::{BLOCK_ELEMENTS, deal_rows, line_sweeps, may_move_back, may_repeat_points};
+use super::loops::{BLOCK_ELEMENTS, deal_lines, deal_rows, line_sweeps, may_move_back, may_repeat_points};
 use super::prefetch;
 use super::stretches::{Line, Share};
 use crate::group::Write;
@@ -32,13 +32,17 @@ pub(super) fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let is_cut = !job.accumulates_in_memory() && !facts.at_most(&length, BLOCK_ELEMENTS);
     let pieces = if is_cut { length.ceil_div(BLOCK_ELEMENTS) } else { Expr::ONE };
     let fitting = BLOCK_ELEMENTS / facts.bound(&length.minimum(BLOCK_ELEMENTS)).max(1);
-    let each = match job.accumulates_in_memory() {
-        true => lines_that_may_meet(job, outer).map(|together| together * (fitting / together).max(1)),
-        false => Some(fitting),
+    let (blocks, row_trips, line, piece) = if is_cut || job.accumulates_in_memory() {
+        let together = || lines_that_may_meet(job, outer).map(|together| together * (fitting / together).max(1));
+        let (blocks, trips, number) =
+            deal_rows(&(Expr::product(outer) * &pieces), if is_cut { Some(fitting) } else { together() });
+        (blocks, trips, number.floor_div(&pieces).unflatten(outer), number.modulo(&pieces))
+    } else {
+        let (blocks, trips, line) = deal_lines(outer, &length, fitting, facts);
+        (blocks, trips, line, Expr::ZERO)
     };
-    let (blocks, row_trips, number) = deal_rows(&(Expr::product(outer) * &pieces), each);
 
-    let (line, start) = (number.floor_div(&pieces).unflatten(outer), number.modulo(&pieces) * BLOCK_ELEMENTS);
+    let start = &piece * BLOCK_ELEMENTS;
     let (own, limit) = if is_cut {
         ((&length - &start).minimum(BLOCK_ELEMENTS), BLOCK_ELEMENTS.into())
     } else {
@@ -48,7 +52,7 @@ pub(super) fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
         Point::new([line.clone(), position.unflatten(inner)].concat(), Lanes::line(lanes), mask)
     };
     let at = |position: &Expr, mask: Option<Expr>| in_line(&(&start + position), Vec::from_iter(mask));
-    let share = Share { piece: number.modulo(&pieces), pieces };
+    let share = Share { piece, pieces };
     let sweeps = whole.in_parts(&job.group, facts, &share, in_line).unwrap_or_else(|| {
         let is_ragged = length.alignment(lanes) < lanes;
         if is_ragged && may_move_back(job, facts, &length, lanes) {

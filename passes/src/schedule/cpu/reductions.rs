@@ -3,7 +3,7 @@
 use primfuse_dialects::{CpuTarget, Expr};
 
 use super::lanes::{UNROLL, lane_axes, short_rows, vector_lanes, vectors_together};
-use super::loops::{BLOCK_ELEMENTS, deal_rows, line_sweeps, may_move_back, may_repeat_points};
+use super::loops::{BLOCK_ELEMENTS, deal_lines, deal_rows, line_sweeps, may_move_back, may_repeat_points};
 use super::stretches::{Line, Share};
 use super::{MAX_CACHED_LENGTH, prefetch, ragged};
 use crate::schedule::facts::Facts;
@@ -31,8 +31,8 @@ pub(super) fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
         }
         None => {
             let each = BLOCK_ELEMENTS / facts.bound(&limit.minimum(BLOCK_ELEMENTS)).max(1);
-            let (blocks, trips, number) = deal_rows(&group.rows(), Some(each));
-            (blocks, trips, number.unflatten(group.parallel_axes()), Expr::ZERO)
+            let (blocks, trips, position) = deal_lines(group.parallel_axes(), &limit, each, facts);
+            (blocks, trips, position, Expr::ZERO)
         }
     };
     let row = Point::new(position, Lanes::line(1), []);
