@@ -7,7 +7,8 @@ use primfuse_dialects::{ensure, interrupt, verify};
 
 use crate::decompose::decompose_noting;
 use crate::fuse::fuse_with;
-use crate::{KeptCall, Lowerings, Refusal, Scheduling, choose_layouts, has_ref, overlap, schedule, simplify};
+use crate::schedule::schedule_with;
+use crate::{KeptCall, Lowerings, Refusal, Scheduling, choose_layouts, has_ref, overlap, simplify};
 
 /// Builds all that the passes otherwise build at its first use: the refs, the rewrite rules, and egg's clock.
 pub fn initialize() {
@@ -29,13 +30,13 @@ pub enum Pass {
     Simplify,
     /// See [`fuse`](crate::fuse()).
     Fuse,
-    /// The first stage of [`schedule`]: online reductions.
+    /// The first stage of [`schedule`](crate::schedule()): online reductions.
     Online,
     /// Its second: splitting rows into chunks.
     Split,
     /// Its third: choosing a mapping.
     Map,
-    /// All that remains of [`schedule`].
+    /// All that remains of [`schedule`](crate::schedule()).
     Schedule,
     /// Its last step alone, on kernels: see [`overlap`].
     Overlap,
@@ -128,7 +129,8 @@ impl PassManager {
         let applies = pass > Pass::Fuse || Pass::remaining(module).contains(&pass);
         let verb = if pass == Pass::Layouts { "choose the layouts of" } else { pass.name() };
         ensure!(applies, "cannot {verb} a program that is already fused");
-        let scheduled = |wanted| schedule(module, &self.targets, &self.misaligned_inputs, wanted);
+        let can_recompile = !self.lowerings.standalone;
+        let scheduled = |wanted| schedule_with(module, &self.targets, &self.misaligned_inputs, wanted, can_recompile);
         let result = match pass {
             Pass::Decompose => decompose_noting(module.main()?, &self.lowerings, &mut self.kept_calls)?.into(),
             Pass::Layouts => {

@@ -233,6 +233,15 @@ def test_dynamic_extents_that_must_be_equal(saved):
         program(torch.randn(4, 3), torch.randn(6, 3))
 
 
+def test_three_dimensions_with_no_maximum_and_borders(saved):
+    def fn(x):
+        return torch.nn.functional.pad(x.roll(3, -1), (2, 2, 1, 1)).softmax(-1)
+
+    program = saved(fn, (torch.randn(4, 50, 70),), ({0: Dim("b"), 1: Dim("h"), 2: Dim("w", min=4)},))
+    for shape in [(2, 3, 4), (3, 5, 21), (2, 9, 300)]:
+        check(program, fn, torch.randn(shape))
+
+
 def test_results_with_named_fields(saved):
     def extremes(x):
         return x.max(-1), {"best": x.topk(2)}

@@ -27,6 +27,8 @@ pub(super) struct Facts<'a> {
     alignments: Vec<i64>,
     /// How many times the work of these members the whole launch is expected to have.
     pub launch_factor: f64,
+    /// If not, as in an export, each guard multiplies the variants that must be made in advance.
+    pub can_recompile: bool,
 }
 
 impl<'a> Facts<'a> {
@@ -41,7 +43,7 @@ impl<'a> Facts<'a> {
         for (position, (_, hint)) in largest.symbols.iter_mut().enumerate() {
             *hint = members.iter().map(|sizes| program.sizes().hint(&sizes[position])).max().unwrap_or(0);
         }
-        Self { function, members, program, largest, target, alignments, launch_factor: 1.0 }
+        Self { function, members, program, largest, target, alignments, launch_factor: 1.0, can_recompile: true }
     }
 
     pub fn has_ampere_instructions(&self) -> bool {

@@ -46,6 +46,7 @@ pub(crate) use job::scans_again;
 pub use overlap::overlap;
 use primfuse_dialects::Stage;
 pub use program::schedule;
+pub(crate) use program::schedule_with;
 pub(crate) use relay::may_relay;
 pub(crate) use stages::estimated_cycles;
 

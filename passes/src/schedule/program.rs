@@ -17,12 +17,24 @@ use super::{STORAGE_ALIGNMENT, Scheduling, overlap, stages};
 ///
 /// `misaligned_inputs` are the parameters, by position, whose first element is not 16-byte aligned.
 pub fn schedule(module: &Module, targets: &Targets, misaligned_inputs: &[usize], wanted: Scheduling) -> Result<Module> {
+    schedule_with(module, targets, misaligned_inputs, wanted, true)
+}
+
+/// The same. Unless the program `can_recompile`, it goes without the guards that only serve a CPU's index arithmetic.
+pub(crate) fn schedule_with(
+    module: &Module,
+    targets: &Targets,
+    misaligned_inputs: &[usize],
+    wanted: Scheduling,
+    can_recompile: bool,
+) -> Result<Module> {
     let program = module.main()?;
     let builder = Builder::new(program);
     let mut scheduler = Scheduler {
         functions: module.functions.iter().map(|function| (&*function.name, function)).collect(),
         targets,
         wanted,
+        can_recompile,
         builder: &builder,
         values: builder.copy_params(program).into_iter().collect(),
         alignments: misaligned_inputs.iter().filter_map(|&at| Some((*program.body.params.get(at)?, 1))).collect(),
@@ -69,6 +81,7 @@ struct Scheduler<'m, 'b> {
     functions: FxHashMap<&'m str, &'m Function>,
     targets: &'m Targets,
     wanted: Scheduling,
+    can_recompile: bool,
     builder: &'b Builder,
     values: FxHashMap<Value, Val<'b>>,
     /// In bytes, for the tensors that have less than [`STORAGE_ALIGNMENT`].
@@ -197,7 +210,7 @@ impl<'m, 'b> Scheduler<'m, 'b> {
             return Ok(schedule.clone());
         }
         let mut facts = Facts::new(function, &family.sizes, self.builder, target, alignments);
-        facts.launch_factor = launch_factor;
+        (facts.launch_factor, facts.can_recompile) = (launch_factor, self.can_recompile);
         let advanced = stages::advance(function, &facts, self.wanted)?;
         let mut part = |Callee { function, buffers, sizes }| match function.kind {
             FunctionKind::Kernel { threads, cluster, .. } => {

@@ -79,7 +79,7 @@ pub(super) fn with_panel_tiles(job: &Job, facts: &Facts) -> Option<Job> {
 /// The job in a spelling from which it follows that the parts of its lines are long, if their sizes are symbolic.
 pub(super) fn with_long_parts(job: &Job, facts: &Facts) -> Option<Job> {
     let Target::Cpu(cpu) = facts.target else { return None };
-    facts.symbols().next()?;
+    facts.symbols().next().filter(|_| facts.can_recompile)?;
     let lanes = vector_lanes(job, cpu);
     let line = match job.group.is_reduction() {
         true => row_as_line(job, row_lanes(job, facts, lanes)).filter(|_| !has_rows_in_lanes(job, facts, lanes))?,

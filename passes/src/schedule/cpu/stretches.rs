@@ -68,7 +68,8 @@ impl Line {
         at: impl Fn(&Expr, Vec<Expr>) -> Point,
     ) -> Option<Vec<Sweep>> {
         let cover = self.cover(group, facts)?;
-        cover.conditions.iter().all(|condition| facts.at_least(condition, 0)).then_some(())?;
+        let holds = |own: &Expr| own.is_non_negative() || facts.can_recompile && facts.at_least(own, 0);
+        cover.conditions.iter().all(holds).then_some(())?;
         Some(cover.stretches.iter().map(|stretch| stretch.sweep(self.lanes, share, &at)).collect())
     }
 

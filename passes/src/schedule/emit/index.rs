@@ -70,7 +70,9 @@ impl<'b> Emitter<'_, 'b> {
     }
 
     fn has_narrow_indices(&self) -> bool {
-        *self.has_narrow_indices.get_or_init(|| self.facts.has_indices_up_to(self.job, MAX_NARROW_LANE))
+        *self
+            .has_narrow_indices
+            .get_or_init(|| self.facts.can_recompile && self.facts.has_indices_up_to(self.job, MAX_NARROW_LANE))
     }
 
     fn index_as(&self, dtype: DType, expr: &Expr, frame: &Frame<'_, 'b>) -> Val<'b> {
