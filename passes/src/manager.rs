@@ -7,8 +7,7 @@ use primfuse_dialects::{ensure, interrupt, verify};
 
 use crate::decompose::decompose_noting;
 use crate::fuse::fuse_with;
-use crate::schedule::schedule_with;
-use crate::{KeptCall, Lowerings, Refusal, Scheduling, choose_layouts, has_ref, overlap, simplify};
+use crate::{KeptCall, Lowerings, Refusal, Scheduling, choose_layouts, has_ref, overlap, schedule, simplify};
 
 /// Builds all that the passes otherwise build at its first use: the refs, the rewrite rules, and egg's clock.
 pub fn initialize() {
@@ -30,13 +29,13 @@ pub enum Pass {
     Simplify,
     /// See [`fuse`](crate::fuse()).
     Fuse,
-    /// The first stage of [`schedule`](crate::schedule()): online reductions.
+    /// The first stage of [`schedule`]: online reductions.
     Online,
     /// Its second: splitting rows into chunks.
     Split,
     /// Its third: choosing a mapping.
     Map,
-    /// All that remains of [`schedule`](crate::schedule()).
+    /// All that remains of [`schedule`].
     Schedule,
     /// Its last step alone, on kernels: see [`overlap`].
     Overlap,
@@ -130,7 +129,7 @@ impl PassManager {
         let verb = if pass == Pass::Layouts { "choose the layouts of" } else { pass.name() };
         ensure!(applies, "cannot {verb} a program that is already fused");
         let can_recompile = !self.lowerings.standalone;
-        let scheduled = |wanted| schedule_with(module, &self.targets, &self.misaligned_inputs, wanted, can_recompile);
+        let scheduled = |wanted| schedule(module, &self.targets, &self.misaligned_inputs, wanted, can_recompile);
         let result = match pass {
             Pass::Decompose => decompose_noting(module.main()?, &self.lowerings, &mut self.kept_calls)?.into(),
             Pass::Layouts => {

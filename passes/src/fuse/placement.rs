@@ -52,7 +52,7 @@ const CPU_LAUNCH_INSTRUCTIONS: f64 = 2e6;
 /// The instructions and the reads of all the times that overlapping windows would compute a value again.
 const MAX_REPEATED_INSTRUCTIONS: f64 = 100.0;
 const MAX_REPEATED_READS: f64 = 24.0;
-/// The instructions of costly ops on a CPU, which has far fewer for each byte that it moves, and with AVX-512.
+/// The same instructions, if they are of costly ops. A CPU can do far fewer for each byte that it moves.
 const MAX_REPEATED_ON_A_CPU: f64 = 30.0;
 const MAX_REPEATED_WITH_AVX512: f64 = 45.0;
 /// A GPU allows twice the instructions if an op takes this many on average. Its units for the costlier ones are few.

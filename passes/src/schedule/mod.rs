@@ -5,6 +5,7 @@
 //!    Before that, `jam` joins the rows of a product into register tiles, `sliding` the terms of windowed sums, and
 //!    `neighbours` the points of other groups. `short_rows` writes out the shortest reductions, and `phases`
 //!    the formulas that take turns along a row. On a CPU, short lines of a long formula go together too.
+//!    After it, a CPU's symbols are spelt so that the parts of a line are provably long.
 //!    Work that runs across a group's direction in memory, or that many points share, may get a kernel of its own.
 //! 3. A scheduler (`gpu`, `cpu`, `nests` or `sorts`) chooses a [`Mapping`](mapping::Mapping). It also says where the first two pay.
 //! 4. `emit` writes the code, for every mapping of either machine.
@@ -46,7 +47,6 @@ pub(crate) use job::scans_again;
 pub use overlap::overlap;
 use primfuse_dialects::Stage;
 pub use program::schedule;
-pub(crate) use program::schedule_with;
 pub(crate) use relay::may_relay;
 pub(crate) use stages::estimated_cycles;
 

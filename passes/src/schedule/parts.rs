@@ -76,7 +76,7 @@ fn is_costly(job: &Job, facts: &Facts) -> bool {
 }
 
 /// A job for each of the unequal parts of a `cat`, if working out all their formulas at every element would take longer than
-/// memory does. A CPU's pointwise loops have code for each part already.
+/// memory does. A CPU's pointwise loops have code or a branch for each part already.
 pub(super) fn parts_apart(job: &Job, facts: &Facts) -> Option<Vec<Job>> {
     let parts =
         costly_parts(job, facts).filter(|parts| job.group.is_reduction() || !parts.share_sectors(job, facts))?.jobs;

@@ -16,12 +16,8 @@ use super::{STORAGE_ALIGNMENT, Scheduling, overlap, stages};
 /// Takes the groups of a fused module towards kernels for `targets`, as far as is `wanted`.
 ///
 /// `misaligned_inputs` are the parameters, by position, whose first element is not 16-byte aligned.
-pub fn schedule(module: &Module, targets: &Targets, misaligned_inputs: &[usize], wanted: Scheduling) -> Result<Module> {
-    schedule_with(module, targets, misaligned_inputs, wanted, true)
-}
-
-/// The same. Unless the program `can_recompile`, it goes without the guards that only serve a CPU's index arithmetic.
-pub(crate) fn schedule_with(
+/// Unless the program `can_recompile`, it goes without the guards that only serve a CPU's index arithmetic.
+pub fn schedule(
     module: &Module,
     targets: &Targets,
     misaligned_inputs: &[usize],

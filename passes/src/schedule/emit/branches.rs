@@ -81,20 +81,32 @@ impl<'b> Emitter<'_, 'b> {
     fn branch(&self, (condition, side): Gate, frames: &mut [Frame<'_, 'b>], results: &[NodeId], next_gate: usize) {
         let is_open = frames.iter().map(|frame| if side { frame.value(condition) } else { !frame.value(condition) });
         let Some(is_open) = is_open.reduce(|any, own| any | own).filter(|_| !results.is_empty()) else { return };
-        let mut types = Vec::new();
-        let open = self.builder.region(Vec::new(), |_| {
+        let values = self.only_where(is_open, None, || {
             let mut own = frames.to_vec();
             self.evaluate_from(next_gate, &mut own, results);
-            let values: Vec<Val> = own.iter().flat_map(|frame| results.iter().map(|&id| frame.value(id))).collect();
-            types.extend(values.iter().map(|value| value.ty()));
-            values
+            own.iter().flat_map(|frame| results.iter().map(|&id| frame.value(id))).collect()
         });
-        let zeros = |_: &[Val<'b>]| types.iter().map(|ty| self.builder.constant(0, ty.clone())).collect();
-        let regions = vec![open, self.builder.region(Vec::new(), zeros)];
-        let values = self.builder.op_with(KernelOp::If, &[is_open], types, regions);
         for (frame, values) in frames.iter_mut().zip(values.chunks(results.len())) {
             results.iter().zip(values).for_each(|(&id, &value)| frame.values[id] = Some(value));
         }
+    }
+
+    /// The values of `then`, which runs only if `condition` holds. If not, those that are given `otherwise`, or zeros.
+    pub(super) fn only_where(
+        &self,
+        condition: Val<'b>,
+        otherwise: Option<Vec<Val<'b>>>,
+        then: impl FnOnce() -> Vec<Val<'b>>,
+    ) -> Vec<Val<'b>> {
+        let mut types = Vec::new();
+        let open = self.builder.region(Vec::new(), |_| {
+            let values = then();
+            types.extend(values.iter().map(|value| value.ty()));
+            values
+        });
+        let zeros = || types.iter().map(|ty| self.builder.constant(0, ty.clone())).collect();
+        let shut = self.builder.region(Vec::new(), |_| otherwise.unwrap_or_else(zeros));
+        self.builder.op_with(KernelOp::If, &[condition], types, vec![open, shut])
     }
 
     fn repays_a_branch(&self, (condition, side): Gate, nodes: &[NodeId], frames: &[Frame]) -> bool {

@@ -1,6 +1,6 @@
 //! The work of a CPU's products that a mask hides, as it does the empty part of a cache.
 
-use primfuse_dialects::{Atom, KernelOp, ScalarOp, Type, Val, VarKind};
+use primfuse_dialects::{Atom, ScalarOp, Type, Val, VarKind};
 
 use super::{Emitter, Frame, Progress};
 use crate::group::{Kind, NodeId, Reducer};
@@ -19,7 +19,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
         };
         let lanes = self.mapping.row.lanes.count();
         let zero = |&sum: &NodeId| self.builder.constant(0, Type::Vector(self.group.nodes[sum].dtype, lanes));
-        let totals = self.only_where(is_kept, sums.iter().map(zero).collect(), || {
+        let totals = self.only_where(is_kept, Some(sums.iter().map(zero).collect()), || {
             let mut own = row.clone();
             work(&mut own);
             sums.iter().map(|&sum| own.value(sum).splat(lanes)).collect()
@@ -39,7 +39,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
             return self.advance(pass, frames, progress);
         };
         let before = progress.carried();
-        let after = self.only_where(is_shown, before, || {
+        let after = self.only_where(is_shown, Some(before), || {
             self.advance(pass, frames, progress);
             progress.carried()
         });
@@ -95,16 +95,5 @@ impl<'a, 'b> Emitter<'a, 'b> {
         self.evaluate(frames, conditions);
         let values = frames.iter().flat_map(|frame| conditions.iter().map(|&condition| frame.value(condition)));
         values.clone().all(|value| value.lanes() == 1).then(|| values.reduce(|any, own| any | own)).flatten()
-    }
-
-    fn only_where(
-        &self,
-        condition: Val<'b>,
-        otherwise: Vec<Val<'b>>,
-        then: impl FnOnce() -> Vec<Val<'b>>,
-    ) -> Vec<Val<'b>> {
-        let types = otherwise.iter().map(|value| value.ty()).collect();
-        let regions = vec![self.builder.region(Vec::new(), |_| then()), self.builder.region(Vec::new(), |_| otherwise)];
-        self.builder.op_with(KernelOp::If, &[condition], types, regions)
     }
 }
