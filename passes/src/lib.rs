@@ -28,7 +28,7 @@ pub use plan::{
 };
 pub use refs::panels::panel_order;
 pub use refs::{eager_takes, has_few_queries, is_brief_attention, is_cached_attention, ref_names};
-pub use schedule::{Scheduling, overlap, schedule};
+pub use schedule::{Scheduling, TANDEM_JOINT, overlap, schedule};
 pub use simplify::simplify;
 pub use torchscript::{import_torchscript, is_torchscript, read};
 

@@ -6,6 +6,7 @@ use primfuse_dialects::{
     Function, FunctionKind, GroupOp, HostOp, KernelOp, Location, Member, Op, OpKind, Prim, Reducer, Space, TensorType,
     Type, Value, interrupt,
 };
+use primfuse_passes::TANDEM_JOINT;
 
 use super::traffic::{Traffic, bytes, member_sizes};
 use crate::pipeline::Stages;
@@ -210,7 +211,10 @@ impl<'m> Summary<'m> {
         ];
         // A group's second and later kernels have a suffix.
         let stem = function.name.rsplit_once("_k").map_or(&*function.name, |(stem, _)| stem);
-        let ops = groups.get(&*function.name).or(groups.get(stem)).map_or(String::new(), |group| ops_of(group));
+        let mut own = Vec::from_iter(stem.split(TANDEM_JOINT).filter_map(|name| groups.get(name)));
+        own.dedup_by_key(|group| &group.name);
+        let own = groups.get(&*function.name).map_or(own, |group| vec![group]);
+        let ops = Vec::from_iter(own.into_iter().map(|group| ops_of(group))).join("; then ");
         Self { function, loaded, stored, ops, block: facts.into_iter().flatten().collect::<Vec<_>>().join(", ") }
     }
 }

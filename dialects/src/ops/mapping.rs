@@ -37,6 +37,10 @@ keywords! {
         Stage "half",
         /// The trips of a nest's loop along its factors. No mapping names it either.
         Step "step",
+        /// The slab that a tandem's block works on, along an outer digit of the addresses. No mapping's text names it.
+        Slab "slab",
+        /// The same along an inner digit.
+        Slice "slice",
     }
 }
 

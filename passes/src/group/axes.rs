@@ -69,7 +69,7 @@ impl Group {
                 let leaf = |step: i64| {
                     move |atom: &Atom| match atom {
                         Atom::Var(var) if var.kind == VarKind::Axis => Some(if var.id == axis { step } else { 0 }),
-                        Atom::Var(var) if var.kind == VarKind::Inner || moves_with[var.id] >> axis & 1 == 0 => Some(0),
+                        Atom::Var(var) if var.kind != VarKind::Data || moves_with[var.id] >> axis & 1 == 0 => Some(0),
                         // An index from memory is assumed to jump far, and one worked out from positions to follow them.
                         Atom::Var(var) => Some(if reads_memory[var.id] {
                             step * (hint(&var.extent) / 2).clamp(2, 1 << 12)

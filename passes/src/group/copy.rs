@@ -66,6 +66,7 @@ impl<'g> Copier<'g> {
         let replace = &mut |atom: &Atom| match atom {
             Atom::Var(var) if var.kind == VarKind::Axis => Some(self.positions[var.id].clone()),
             Atom::Var(var) if var.kind == VarKind::Inner => self.positions.get(self.source.axes.len()).cloned(),
+            Atom::Var(var) if var.kind == VarKind::Counter => None,
             Atom::Var(var) => Some(Expr::var(var.kind, self.copies[var.id]?, self.expr(&var.extent))),
             Atom::Symbol(_) => {
                 self.symbols.iter().find(|(old, _)| old.as_atom() == Some(atom)).map(|(_, new)| new.clone())

@@ -29,6 +29,9 @@ pub(super) struct Facts<'a> {
     pub launch_factor: f64,
     /// If not, as in an export, each guard multiplies the variants that must be made in advance.
     pub can_recompile: bool,
+    /// In a tandem, how many slabs like the job there are, and the buffers that lie in shared memory.
+    pub slabs: i64,
+    pub on_chip: Vec<BufferId>,
 }
 
 impl<'a> Facts<'a> {
@@ -43,7 +46,8 @@ impl<'a> Facts<'a> {
         for (position, (_, hint)) in largest.symbols.iter_mut().enumerate() {
             *hint = members.iter().map(|sizes| program.sizes().hint(&sizes[position])).max().unwrap_or(0);
         }
-        Self { function, members, program, largest, target, alignments, launch_factor: 1.0, can_recompile: true }
+        let (launch_factor, can_recompile, slabs, on_chip) = (1.0, true, 1, Vec::new());
+        Self { function, members, program, largest, target, alignments, launch_factor, can_recompile, slabs, on_chip }
     }
 
     pub fn has_ampere_instructions(&self) -> bool {
@@ -71,7 +75,7 @@ impl<'a> Facts<'a> {
 
     /// The expected sum of `size` over the members. Only speed may depend on it.
     pub fn total(&self, size: &Expr) -> i64 {
-        self.values(size).iter().map(|value| self.program.sizes().hint(value)).sum()
+        self.values(size).iter().map(|value| self.program.sizes().hint(value)).sum::<i64>() * self.slabs
     }
 
     /// As [`total`](Self::total), if the launch's other members were like these.

@@ -191,7 +191,7 @@ impl Job {
     /// Whether a read at `point` is one that some point of the domain makes, even where the point's mask fails.
     pub fn may_read_unmasked(&self, buffer: BufferId, index: &Expr, guard: &[Expr], point: &Point) -> bool {
         let is_unsafe = |atom: &Atom| match atom {
-            Atom::Var(var) => {
+            Atom::Var(var) if var.kind != VarKind::Counter => {
                 var.kind != VarKind::Axis || !point.axes.get(var.id).is_some_and(|at| at.is_within(&var.extent))
             }
             _ => false,

@@ -10,7 +10,8 @@
 //! 3. A scheduler (`gpu`, `cpu`, `nests` or `sorts`) chooses a [`Mapping`](mapping::Mapping). It also says where the first two pay.
 //! 4. `emit` writes the code, for every mapping of either machine.
 //!
-//! Then `overlap` lets short kernels start before the launch before them has ended.
+//! After the second stage, large groups that follow each other may become one kernel of a GPU, a `tandem`. Those are mapped
+//! only as that is written. Last, `overlap` lets short kernels start before the launch before them has ended.
 
 mod apart;
 mod cpu;
@@ -36,6 +37,7 @@ mod sorts;
 mod split;
 mod stages;
 mod tables;
+mod tandem;
 mod visibility;
 
 pub(crate) use gpu::columns::holds_columns;
@@ -46,7 +48,7 @@ pub(crate) use gpu::tiles::{MAX_STAGED_ELEMENTS, MAX_STAGED_ROWS, TILE_ROWS, blo
 pub(crate) use job::scans_again;
 pub use overlap::overlap;
 use primfuse_dialects::Stage;
-pub use program::schedule;
+pub use program::{TANDEM_JOINT, schedule};
 pub(crate) use relay::may_relay;
 pub(crate) use stages::estimated_cycles;
 
@@ -54,7 +56,7 @@ pub(crate) use stages::estimated_cycles;
 pub(crate) const STORAGE_ALIGNMENT: i64 = 16;
 
 /// How much of scheduling to do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scheduling {
     /// The one stage that ends here. The groups then count as past the earlier ones.
     Only(Stage),

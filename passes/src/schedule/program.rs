@@ -6,12 +6,16 @@ use indexmap::IndexMap;
 use primfuse_dialects::{
     Builder, DType, Error, Expr, Function, FunctionKind, HostOp, Layout, Member, Module, Op, OpKind,
 };
-use primfuse_dialects::{Prim, Result, Target, Targets, TensorType, Val, Value};
+use primfuse_dialects::{Prim, Result, Stage, Target, Targets, TensorType, Val, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::emit::Callee;
+use super::emit::{Callee, emit_tandem};
 use super::facts::{self, Facts};
+use super::tandem::{self, Placed};
 use super::{STORAGE_ALIGNMENT, Scheduling, overlap, stages};
+
+/// What stands between the names of a tandem's groups in that of its kernel.
+pub const TANDEM_JOINT: &str = "_then_";
 
 /// Takes the groups of a fused module towards kernels for `targets`, as far as is `wanted`.
 ///
@@ -24,27 +28,87 @@ pub fn schedule(
     wanted: Scheduling,
     can_recompile: bool,
 ) -> Result<Module> {
+    let advance = |module: &Module, wanted| advance(module, targets, misaligned_inputs, wanted, can_recompile);
+    match wanted {
+        Scheduling::Only(_) => advance(module, wanted),
+        // A tandem is made of the jobs that several groups have been split into.
+        _ if tandem::may_pay(module, targets) => {
+            let online = advance(module, Scheduling::Only(Stage::Online))?;
+            overlap(advance(&advance(&online, Scheduling::Only(Stage::Split))?, wanted)?, targets)
+        }
+        _ => overlap(advance(module, wanted)?, targets),
+    }
+}
+
+fn advance(
+    module: &Module,
+    targets: &Targets,
+    misaligned_inputs: &[usize],
+    wanted: Scheduling,
+    can_recompile: bool,
+) -> Result<Module> {
     let program = module.main()?;
     let builder = Builder::new(program);
+    let functions = module.functions.iter().map(|function| (&*function.name, function)).collect();
+    let alignments = Alignments::new(program, misaligned_inputs);
+    let tandems = match wanted {
+        _ if wanted.includes(Stage::Mapped) => {
+            tandem::find(program, &functions, &builder, targets, &|value| alignments.of(value))
+        }
+        _ => Vec::new(),
+    };
+    let replaced = FxHashSet::from_iter(tandems.iter().flat_map(|placed| placed.places.iter().copied()));
+    let mut due: FxHashMap<usize, Vec<&Placed>> = FxHashMap::default();
+    for placed in tandems.iter().filter(|_| wanted == Scheduling::ToKernels) {
+        due.entry(placed.places.last().map_or(0, |place| place.0)).or_default().push(placed);
+    }
     let mut scheduler = Scheduler {
-        functions: module.functions.iter().map(|function| (&*function.name, function)).collect(),
+        functions: &functions,
         targets,
         wanted,
         can_recompile,
         builder: &builder,
         values: builder.copy_params(program).into_iter().collect(),
-        alignments: misaligned_inputs.iter().filter_map(|&at| Some((*program.body.params.get(at)?, 1))).collect(),
+        alignments,
         schedules: FxHashMap::default(),
         made: IndexMap::new(),
         names: FxHashSet::default(),
     };
-    for op in &program.body.ops {
+    for (position, op) in program.body.ops.iter().enumerate() {
         builder.set_location(&op.location);
-        scheduler.visit(program, op).map_err(|error| error.at(&op.location))?;
+        let mut tandems = due.remove(&position).into_iter().flatten();
+        let done = tandems.try_for_each(|placed| scheduler.launch_tandem(placed));
+        done.and_then(|()| scheduler.visit(program, op, &|member| replaced.contains(&(position, member))))
+            .map_err(|error| error.at(&op.location))?;
     }
     let results: Vec<Val> = program.body.results.iter().map(|result| scheduler.values[result]).collect();
-    let functions = [builder.finish(&results)?].into_iter().chain(scheduler.made.into_values()).collect();
-    if wanted == Scheduling::ToKernels { overlap(Module { functions }, targets) } else { Ok(Module { functions }) }
+    let mut scheduled = builder.finish(&results)?;
+    if !tandems.is_empty() {
+        scheduled.remove_dead_ops();
+    }
+    Ok(Module { functions: [scheduled].into_iter().chain(scheduler.made.into_values()).collect() })
+}
+
+/// In bytes, for the tensors that may have less than [`STORAGE_ALIGNMENT`].
+struct Alignments(FxHashMap<Value, i64>);
+
+impl Alignments {
+    fn new(program: &Function, misaligned_inputs: &[usize]) -> Self {
+        let mut known =
+            Self(misaligned_inputs.iter().filter_map(|&at| Some((*program.body.params.get(at)?, 1))).collect());
+        let offset = |value| {
+            program.ty(value).as_tensor().and_then(|ty| Some(&ty.layout.as_ref()?.offset * ty.dtype.size() as i64))
+        };
+        for view in program.body.ops.iter().filter(|op| op.kind == Prim::AsStrided.into()) {
+            let moved = offset(view.results[0]).unwrap_or_default() - offset(view.operands[0]).unwrap_or_default();
+            known.0.insert(view.results[0], moved.alignment(known.of(view.operands[0])));
+        }
+        known
+    }
+
+    fn of(&self, value: Value) -> i64 {
+        self.0.get(&value).copied().unwrap_or(STORAGE_ALIGNMENT)
+    }
 }
 
 /// The functions that one group runs as, in order. Buffers past the group's own are its scratch.
@@ -71,17 +135,16 @@ struct Family {
 /// The part's position, its shape, and a number that keeps a launch to itself.
 type LaunchKey = (usize, (usize, usize), usize);
 
-type ScheduleKey<'m> = (&'m str, &'m Target, Vec<Vec<Expr>>, Vec<i64>, u64);
+type ScheduleKey<'m> = (&'m str, &'m Target, Vec<Vec<Expr>>, Vec<i64>, u64, Scheduling);
 
 struct Scheduler<'m, 'b> {
-    functions: FxHashMap<&'m str, &'m Function>,
+    functions: &'m FxHashMap<&'m str, &'m Function>,
     targets: &'m Targets,
     wanted: Scheduling,
     can_recompile: bool,
     builder: &'b Builder,
     values: FxHashMap<Value, Val<'b>>,
-    /// In bytes, for the tensors that have less than [`STORAGE_ALIGNMENT`].
-    alignments: FxHashMap<Value, i64>,
+    alignments: Alignments,
     schedules: FxHashMap<ScheduleKey<'m>, Arc<Schedule>>,
     /// The new groups or kernels, by their text.
     made: IndexMap<String, Function>,
@@ -89,24 +152,10 @@ struct Scheduler<'m, 'b> {
 }
 
 impl<'m, 'b> Scheduler<'m, 'b> {
-    fn alignment(&self, value: Value) -> i64 {
-        self.alignments.get(&value).copied().unwrap_or(STORAGE_ALIGNMENT)
-    }
-
-    fn visit(&mut self, program: &'m Function, op: &'m Op) -> Result<()> {
+    fn visit(&mut self, program: &'m Function, op: &'m Op, is_in_tandem: &dyn Fn(usize) -> bool) -> Result<()> {
         match &op.kind {
-            OpKind::Host(HostOp::Launch { members }) => return self.launch(members, &op.operands),
-            OpKind::Prim(Prim::AsStrided) => {
-                let offset = |value| {
-                    program
-                        .ty(value)
-                        .as_tensor()
-                        .and_then(|ty| Some(&ty.layout.as_ref()?.offset * ty.dtype.size() as i64))
-                };
-                let moved = offset(op.results[0]).unwrap_or_default() - offset(op.operands[0]).unwrap_or_default();
-                self.alignments.insert(op.results[0], moved.alignment(self.alignment(op.operands[0])));
-            }
-            OpKind::Aten(_) | OpKind::Host(_) | OpKind::Prim(Prim::Size { .. }) => {}
+            OpKind::Host(HostOp::Launch { members }) => return self.launch(members, &op.operands, is_in_tandem),
+            OpKind::Aten(_) | OpKind::Host(_) | OpKind::Prim(Prim::AsStrided | Prim::Size { .. }) => {}
             other => return Err(Error::invalid(format!("`{}` must be fused before scheduling", other.name()))),
         }
         let operands: Vec<Val> = op.operands.iter().map(|operand| self.values[operand]).collect();
@@ -120,27 +169,37 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         Ok(())
     }
 
-    fn launch(&mut self, members: &'m [Member], mut operands: &[Value]) -> Result<()> {
+    fn launch(
+        &mut self,
+        members: &'m [Member],
+        mut operands: &[Value],
+        is_in_tandem: &dyn Fn(usize) -> bool,
+    ) -> Result<()> {
         let device = self.values[&operands[0]].device();
         let target = self.targets.of(device);
-        let mut families: IndexMap<&str, Family> = IndexMap::new();
-        for member in members {
+        let mut families: IndexMap<(&str, Scheduling), Family> = IndexMap::new();
+        for (number, member) in members.iter().enumerate() {
             let own;
             (own, operands) = operands.split_at(self.functions[&*member.function].body.params.len());
-            let family = families.entry(&member.function).or_default();
+            let wanted = match self.wanted {
+                _ if !is_in_tandem(number) => self.wanted,
+                Scheduling::ToKernels => continue,
+                Scheduling::Only(_) => Scheduling::Only(Stage::Split),
+            };
+            let family = families.entry((&member.function, wanted)).or_default();
             family.sizes.push(member.sizes.clone());
             family.operands.push(own.to_vec());
         }
 
         let mut launches: IndexMap<LaunchKey, (Vec<Member>, Vec<Val>)> = IndexMap::new();
         let work: Vec<(i64, f64)> =
-            families.iter().map(|(name, family)| self.reduced_work(self.functions[name], family)).collect();
-        for ((name, family), &(length, own)) in families.into_iter().zip(&work) {
+            families.iter().map(|((name, _), family)| self.reduced_work(self.functions[name], family)).collect();
+        for (((name, wanted), family), &(length, own)) in families.into_iter().zip(&work) {
             // Sums of another length get blocks of another shape, and so a launch of their own.
             let alike = work.iter().filter(|other| other.0 == length).map(|other| other.1);
             let launch_factor = if own > 0.0 { alike.sum::<f64>() / own } else { 1.0 };
             let function = self.functions[name];
-            let schedule = self.schedule_of(function, &family, target, launch_factor)?;
+            let schedule = self.schedule_of(function, &family, target, launch_factor, wanted)?;
             let mut buffers: Vec<Vec<Val>> =
                 family.operands.iter().map(|own| own.iter().map(|operand| self.values[operand]).collect()).collect();
             for (dtype, elements) in &schedule.scratch {
@@ -166,6 +225,18 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         launches
             .into_values()
             .for_each(|(members, operands)| self.builder.effect(HostOp::Launch { members }, &operands));
+        Ok(())
+    }
+
+    fn launch_tandem(&mut self, Placed { tandem, operands, .. }: &Placed) -> Result<()> {
+        let stems = Vec::from_iter(tandem.legs.iter().map(|leg| stem(&leg.function.name)));
+        let kind =
+            FunctionKind::Kernel { blocks: tandem.blocks().into(), threads: tandem.threads as usize, cluster: 1 };
+        let header = Function { location: self.builder.location(), ..Function::new(&stems.join(TANDEM_JOINT), kind) };
+        let Callee { function, buffers, sizes } = emit_tandem(&header, tandem)?;
+        let members = vec![Member { function: self.intern_kernel(function), sizes }];
+        let operands = Vec::from_iter(buffers.iter().map(|&buffer| self.values[&operands[buffer]]));
+        self.builder.effect(HostOp::Launch { members }, &operands);
         Ok(())
     }
 
@@ -197,17 +268,18 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         family: &Family,
         target: &'m Target,
         launch_factor: f64,
+        wanted: Scheduling,
     ) -> Result<Arc<Schedule>> {
         let alignment =
-            |buffer: usize| family.operands.iter().map(|own| self.alignment(own[buffer])).min().unwrap_or(1);
+            |buffer: usize| family.operands.iter().map(|own| self.alignments.of(own[buffer])).min().unwrap_or(1);
         let alignments: Vec<i64> = (0..function.body.params.len()).map(alignment).collect();
-        let key = (&*function.name, target, family.sizes.clone(), alignments.clone(), launch_factor.to_bits());
+        let key = (&*function.name, target, family.sizes.clone(), alignments.clone(), launch_factor.to_bits(), wanted);
         if let Some(schedule) = self.schedules.get(&key) {
             return Ok(schedule.clone());
         }
         let mut facts = Facts::new(function, &family.sizes, self.builder, target, alignments);
         (facts.launch_factor, facts.can_recompile) = (launch_factor, self.can_recompile);
-        let advanced = stages::advance(function, &facts, self.wanted)?;
+        let advanced = stages::advance(function, &facts, wanted)?;
         let mut part = |Callee { function, buffers, sizes }| match function.kind {
             FunctionKind::Kernel { threads, cluster, .. } => {
                 Part { function: self.intern_kernel(function), buffers, sizes, shape: (threads, cluster) }

@@ -78,6 +78,12 @@ pub fn check_on_cpus(program: impl for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>>) -> M
     on(false, 64)
 }
 
+/// Checks the small GPU with static sizes, and returns the module.
+#[track_caller]
+pub fn check_on_small_gpu(program: impl for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>>) -> Module {
+    run(&program, false, gpu(90))
+}
+
 /// Checks the small GPU with dynamic sizes, and returns the module.
 #[track_caller]
 pub fn check_dynamic(program: impl for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>>) -> Module {

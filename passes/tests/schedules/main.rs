@@ -9,6 +9,7 @@ mod records;
 mod scans;
 mod sorts;
 mod strips;
+mod tandems;
 mod trials;
 mod windows;
 

@@ -105,7 +105,8 @@ fn a_tile_is_refitted_to_an_odd_side() {
 #[test]
 fn a_window_that_is_written_across_has_its_table() {
     let module = check(|i| vec![depthwise(i, [256, 12, 12, 32], 5).permute(&[0, 3, 1, 2])]);
-    assert_eq!(launches(&module), 3, "{module}");
+    // The table, and then the window in tandem with its copy.
+    assert_eq!(launches(&module), 2, "{module}");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What reads and writes share: pointers, addresses, and the forms that an access can take.
 
 use indexmap::IndexMap;
-use primfuse_dialects::{Atom, DType, Expr, KernelOp, Space, Type, Val};
+use primfuse_dialects::{Atom, Builder, DType, Expr, KernelOp, Space, Type, Val};
 
 use super::{Emitter, Frame};
 use crate::schedule::footprint::{Footprint, MAX_ACCESS_BYTES, Run, uniform_condition};
@@ -30,10 +30,13 @@ impl Address {
     }
 }
 
+pub(super) fn shared_array(builder: &Builder, dtype: DType, elements: i64) -> Val<'_> {
+    builder.op(KernelOp::Shared { elements: elements as usize }, &[], Type::Pointer(dtype, Space::Shared))
+}
+
 impl<'b> Emitter<'_, 'b> {
     pub(super) fn shared(&self, dtype: DType, elements: i64) -> Pointer<'b> {
-        let val =
-            self.builder.op(KernelOp::Shared { elements: elements as usize }, &[], Type::Pointer(dtype, Space::Shared));
+        let val = shared_array(self.builder, dtype, elements);
         Pointer { val, alignment: self.is_gpu.then_some(MAX_ACCESS_BYTES), origin: Expr::ZERO }
     }
 

@@ -29,6 +29,7 @@ mod scans;
 mod skips;
 mod sorts;
 mod staging;
+mod tandem;
 mod team;
 mod tiles;
 mod writes;
@@ -51,6 +52,7 @@ use crate::group::{BufferId, Group, Kind, NodeId, Reducer, Sites, Timing, Write}
 use launch_sizes::LaunchSizes;
 use memory::Pointer;
 use reducers::State;
+pub(super) use tandem::emit_tandem;
 
 /// A kernel, or a group that has come part of the way to one.
 pub(super) struct Callee {
@@ -89,14 +91,28 @@ pub(super) fn emit(header: &Function, job: &Job, mapping: &Mapping, facts: &Fact
     match (&nest, &mapping.tiles) {
         (Some((tiles, visibility, _)), _) => emitter.nest(tiles, visibility, facts)?,
         (None, Some(tiles)) => emitter.multiply(tiles, facts)?,
-        (None, None) => emitter.through_spans(|emitter| emitter.through_detours(Emitter::all_rows)),
+        (None, None) => emitter.one_block(),
     }
-    let sizes = emitter.launch_sizes.values();
+    Ok(Callee { sizes: emitter.launch_sizes.values(), function: finish(&builder)?, buffers })
+}
+
+/// The kernel, with its shared memory first.
+fn finish(builder: &Builder) -> Result<Function> {
     let mut kernel = builder.finish(&[])?;
     let mut shared = Vec::new();
     take_shared_ops(&mut kernel.body, &mut shared);
     kernel.body.ops.splice(..0, shared);
-    Ok(Callee { function: kernel, buffers, sizes })
+    Ok(kernel)
+}
+
+/// Emits `body`, to run only where `condition` holds, if there is one.
+fn under(builder: &Builder, condition: Option<Val>, body: impl FnOnce()) {
+    let Some(condition) = condition else { return body() };
+    let then = builder.region(Vec::new(), |_| {
+        body();
+        Vec::new()
+    });
+    builder.op_with(KernelOp::If, &[condition], Vec::new(), vec![then, Block::default()]);
 }
 
 fn take_shared_ops(block: &mut Block, shared: &mut Vec<Op>) {
@@ -221,12 +237,11 @@ impl<'a, 'b> Emitter<'a, 'b> {
     }
 
     fn only_if(&self, conditions: &[Expr], body: impl FnOnce()) {
-        let Some(condition) = self.holds(conditions, &self.frame(&self.mapping.row)) else { return body() };
-        let then = self.builder.region(Vec::new(), |_| {
-            body();
-            Vec::new()
-        });
-        self.builder.op_with(KernelOp::If, &[condition], Vec::new(), vec![then, Block::default()]);
+        under(self.builder, self.holds(conditions, &self.frame(&self.mapping.row)), body);
+    }
+
+    fn one_block(&mut self) {
+        self.through_spans(|emitter| emitter.through_detours(Emitter::all_rows));
     }
 
     fn all_rows(&self) {

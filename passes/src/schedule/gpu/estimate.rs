@@ -53,18 +53,30 @@ pub(super) fn cycles(job: &Job, facts: &Facts, gpu: &GpuTarget, mapping: &Mappin
 
 /// The cycles that no mapping of `job` can beat.
 pub(super) fn memory_cycles(job: &Job, facts: &Facts, gpu: &GpuTarget) -> f64 {
-    distinct_bytes(job, facts) / MEMORY_BYTES / gpu.multiprocessors as f64
+    memory_cycles_of(touched_bytes(job, facts).values().sum(), gpu)
 }
 
-/// The bytes that the accesses touch. Those to one buffer may overlap, but cover no more than their indices span.
-fn distinct_bytes(job: &Job, facts: &Facts) -> f64 {
+pub(super) fn memory_cycles_of(bytes: f64, gpu: &GpuTarget) -> f64 {
+    bytes / MEMORY_BYTES / gpu.multiprocessors as f64
+}
+
+/// The bytes of each buffer in memory that are read, and that are written. Accesses may overlap, but cover no more than
+/// their indices span.
+pub(super) fn touched_bytes(job: &Job, facts: &Facts) -> IndexMap<(BufferId, bool), f64> {
     let mut buffers: IndexMap<(BufferId, bool), (f64, f64)> = IndexMap::new();
-    for access in job.group.accesses(&|size| facts.hint(size)) {
+    let accesses = job.group.accesses(&|size| facts.hint(size));
+    for access in accesses.iter().filter(|access| !facts.on_chip.contains(&access.buffer)) {
         let span = facts.hint(&magnitude(&(&access.index - access.index.constant()))).saturating_add(1);
         let (sum, widest) = buffers.entry((access.buffer, access.is_write)).or_default();
-        (*sum, *widest) = (*sum + access.bytes as f64, widest.max(span as f64 * access.dtype.size() as f64));
+        *sum += access.bytes as f64 * facts.slabs as f64;
+        *widest = widest.max(span as f64 * access.dtype.size() as f64);
     }
-    buffers.values().map(|(sum, widest)| sum.min(*widest)).sum()
+    buffers.into_iter().map(|(key, (sum, widest))| (key, sum.min(widest))).collect()
+}
+
+/// The cycles of work that keeps each resource busy for so long. Those that are nearly as busy as the busiest get in its way.
+pub(super) fn together(limits: [f64; 5]) -> f64 {
+    limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -110,6 +122,34 @@ impl Load {
     }
 }
 
+/// What each warp of a mapping takes.
+#[derive(Clone, Copy)]
+pub(super) struct Demand {
+    /// The cycles of the instruction units, of the first-level cache, and of the way to the second.
+    pub busy: [f64; 3],
+    pub instructions: f64,
+    pub waits: f64,
+    pub registers: f64,
+    /// Those of its block.
+    pub shared_bytes: f64,
+    pub partial_sectors: f64,
+    pub repeated_sectors: f64,
+}
+
+impl Demand {
+    /// Its cycles from start to end, if it waits for memory at least so often.
+    pub fn life(&self, waits: f64) -> f64 {
+        LATENCY * self.waits.max(waits) + INSTRUCTION_LATENCY * self.instructions
+    }
+
+    /// How many fit on a multiprocessor, in blocks of so many `threads`.
+    pub fn resident_warps(&self, threads: i64, gpu: &GpuTarget) -> f64 {
+        (REGISTERS / WARP as f64 / (BASE_REGISTERS + HELD_SHARE * self.registers))
+            .min((gpu.shared_bytes() as f64 / self.shared_bytes).floor().max(1.0) * (threads as f64 / WARP as f64))
+            .min(MAX_WARPS)
+    }
+}
+
 /// What a mapping comes to on each multiprocessor.
 pub(super) struct Estimate {
     pub cycles: f64,
@@ -133,7 +173,21 @@ impl<'a> Estimator<'a> {
     }
 
     pub fn estimate(&self, mapping: &Mapping) -> Estimate {
-        let (mut load, span_bytes) = self.load_of_spans(mapping);
+        let demand = self.demand(mapping);
+        let blocks = ceil_div(self.facts.total(&mapping.blocks), self.gpu.multiprocessors as i64) as f64;
+        let (warps, life) = (blocks * (mapping.threads as f64 / WARP as f64), demand.life(1.0));
+        let [instructions, wavefronts, sectors] = demand.busy.map(|cycles| warps * cycles);
+        let waves = (warps / demand.resident_warps(mapping.threads as i64, self.gpu)).max(1.0);
+        Estimate {
+            // The last warps end at different times.
+            cycles: together([self.memory_cycles, instructions, wavefronts, sectors, waves * life]) + life / 2.0,
+            partial_sectors: warps * demand.partial_sectors,
+            repeated_sectors: warps * demand.repeated_sectors,
+        }
+    }
+
+    pub fn demand(&self, mapping: &Mapping) -> Demand {
+        let (mut load, shared_bytes) = self.load_of_spans(mapping);
         load.addressing += BASE_INSTRUCTIONS;
         // One that is at no edge.
         let block = self.facts.hint(&mapping.blocks) / 7 * 3;
@@ -143,32 +197,14 @@ impl<'a> Estimator<'a> {
             load.add(&self.load_of(sweep, mapping, block), rows * count(&sweep.trips));
         }
         load.arithmetic += rows * self.joins(mapping);
-        let blocks = ceil_div(self.facts.total(&mapping.blocks), self.gpu.multiprocessors as i64) as f64;
-        let block_warps = mapping.threads as f64 / WARP as f64;
-        let warps = blocks * block_warps;
-        let resident = (REGISTERS / WARP as f64 / (BASE_REGISTERS + HELD_SHARE * load.registers))
-            .min((self.gpu.shared_bytes() as f64 / span_bytes).floor().max(1.0) * block_warps)
-            .min(MAX_WARPS);
         let instructions = load.arithmetic + ADDRESSING * load.addressing;
         let sectors = load.sectors
             + PARTIAL_SECTOR * load.partial_sectors
             + REPEATED_SECTOR * load.repeated_sectors
             + STORED_LINE * load.stored_lines;
-        let life = LATENCY * load.waits.max(1.0) + INSTRUCTION_LATENCY * instructions;
-        let limits = [
-            self.memory_cycles,
-            warps * instructions / INSTRUCTIONS,
-            warps * load.wavefronts / WAVEFRONTS,
-            warps * sectors / SECTORS,
-            (warps / resident).max(1.0) * life,
-        ];
-        // Resources that are nearly as busy as the busiest get in its way. The last warps end at different times.
-        let cycles = limits.iter().map(|limit| limit.powi(3)).sum::<f64>().cbrt() + life / 2.0;
-        Estimate {
-            cycles,
-            partial_sectors: warps * load.partial_sectors,
-            repeated_sectors: warps * load.repeated_sectors,
-        }
+        let Load { waits, registers, partial_sectors, repeated_sectors, .. } = load;
+        let busy = [instructions / INSTRUCTIONS, load.wavefronts / WAVEFRONTS, sectors / SECTORS];
+        Demand { busy, instructions, waits, registers, shared_bytes, partial_sectors, repeated_sectors }
     }
 
     /// The instructions with which a thread's team joins the states of a row.
@@ -208,7 +244,8 @@ impl<'a> Estimator<'a> {
         };
         let mut add = |traffic: Traffic, buffer: BufferId, dtype: DType, index: &Expr, guard: &[Expr]| {
             // The points meet a span in shared memory.
-            let is_spanned = mapping.spans.iter().any(|span| span.buffer == buffer);
+            let is_spanned =
+                self.facts.on_chip.contains(&buffer) || mapping.spans.iter().any(|span| span.buffer == buffer);
             let traffic = if is_spanned { Traffic::Spanned(buffer) } else { traffic };
             let is_detoured = mapping.detour.as_ref().is_some_and(|detour| detour.buffers.contains(&buffer));
             for point in if is_detoured { &sweep.partners } else { &sweep.points } {

@@ -13,6 +13,7 @@ pub(super) mod outer;
 mod pointwise;
 mod rows;
 mod strips;
+pub(super) mod tandem;
 pub(super) mod tiles;
 mod transposes;
 mod windows;

@@ -5,6 +5,8 @@ mod ops;
 pub(super) use primfuse_dialects::Counter;
 use primfuse_dialects::{Atom, Expr, Multiplier, VarKind};
 
+use super::gpu::WARP;
+use super::job::Job;
 use crate::group::{BufferId, Group, NodeId};
 
 pub(super) fn is_lane(atom: &Atom) -> bool {
@@ -205,5 +207,27 @@ impl Mapping {
             tiles: None,
             nest: None,
         }
+    }
+
+    /// Whether the warps of a GPU's block wait for each other.
+    pub fn has_barriers(&self) -> bool {
+        let is_staged = !self.spans.is_empty() || self.detour.is_some() || self.held_reads.is_some();
+        is_staged || self.team.size * self.team.stride > WARP
+    }
+
+    /// The shared memory of its spans, detours and held reads.
+    pub fn shared_bytes(&self, job: &Job) -> i64 {
+        let accesses = job.group.accesses(&|_| 1);
+        let sizes = |buffer: BufferId| {
+            accesses.iter().filter(move |own| own.buffer == buffer).map(|own| own.dtype.size() as i64)
+        };
+        let spans = self.spans.iter().map(|span| span.capacity * sizes(span.buffer).next().unwrap_or(0));
+        let detours = self
+            .detour
+            .iter()
+            .map(|own| own.capacity * own.buffers.iter().flat_map(|&buffer| sizes(buffer)).sum::<i64>());
+        let size = |&node: &NodeId| job.group.nodes[node].dtype.size() as i64;
+        let held = self.held_reads.iter().map(|own| own.capacity * own.nodes.iter().map(size).sum::<i64>());
+        spans.chain(detours).chain(held).sum()
     }
 }

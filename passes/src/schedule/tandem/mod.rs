@@ -1,0 +1,149 @@
+//! Kernels that run in *tandem*: a block does one slab of each in turn, such as a few planes of an image.
+//!
+//! Merging joins groups whose points need only their own values. Where a point needs its neighbours', as under a window or
+//! in the next pass of a resize, the value goes through memory. If it falls into slabs that need nothing of each other, it can
+//! stay in a block's shared memory instead. What others need too is read back from the cache.
+//!
+//! `runs` finds the candidates, `slabs` cuts them and proves that right, and `trial` chooses the size of a slab.
+
+mod runs;
+mod slabs;
+mod trial;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use indexmap::IndexSet;
+use primfuse_dialects::{Builder, DType, Expr, Function, FunctionKind, GroupOp, Module, OpKind, Stage};
+use primfuse_dialects::{Target, Targets, Value};
+use rustc_hash::FxHashMap;
+
+use self::runs::Uses;
+use self::trial::{Run, Trial};
+use super::facts::Facts;
+use super::gpu::is_worth_a_trial;
+use super::job::Job;
+use super::mapping::Mapping;
+
+/// Each further kernel adds to the code, and may raise the registers of all.
+const MAX_LEGS: usize = 4;
+
+/// One group's part in a tandem.
+pub(super) struct Leg<'m> {
+    pub function: &'m Function,
+    /// Its work on one slab, and the mapping of that as if it had blocks of its own.
+    pub job: Job,
+    pub mapping: Mapping,
+    /// The tandem's number for each of its buffers.
+    pub buffers: Vec<usize>,
+    pub facts: Facts<'m>,
+}
+
+impl Leg<'_> {
+    /// Those of all the blocks of its mapping.
+    pub fn threads(&self) -> i64 {
+        self.facts.hint(&self.mapping.blocks) * self.mapping.threads as i64
+    }
+}
+
+pub(super) struct Tandem<'m> {
+    pub legs: Vec<Leg<'m>>,
+    /// The extents of the counters `slab` and `slice`. Each pair has a block.
+    pub slabs: [i64; 2],
+    pub threads: i64,
+    /// The buffers that exist only in shared memory, with the elements of a slab.
+    pub on_chip: BTreeMap<usize, (DType, i64)>,
+}
+
+impl Tandem<'_> {
+    pub fn blocks(&self) -> i64 {
+        self.slabs.iter().product()
+    }
+
+    pub fn bytes_on_chip(&self) -> i64 {
+        self.on_chip.values().map(|(dtype, elements)| dtype.size() as i64 * elements).sum()
+    }
+}
+
+/// A tandem in its program.
+pub(super) struct Placed<'m> {
+    pub tandem: Rc<Tandem<'m>>,
+    /// The members that it replaces, by their launch's position and their own. It runs just before the last one's launch.
+    pub places: Vec<(usize, usize)>,
+    pub operands: Vec<Value>,
+}
+
+/// Whether some group of `module` is large enough for a tandem.
+pub(super) fn may_pay(module: &Module, targets: &Targets) -> bool {
+    [&targets.cpu, &targets.cuda].into_iter().any(|target| module.functions.iter().any(|group| is_large(group, target)))
+}
+
+/// Whether `group` has constant sizes, and takes long enough for a trial.
+fn is_large(group: &Function, target: &Target) -> bool {
+    let FunctionKind::Group { parallel, reduced, .. } = &group.kind else { return false };
+    let points =
+        (Expr::product(parallel) * Expr::product(reduced)).as_const().filter(|_| group.sizes.symbols.is_empty());
+    // A point of a tile does the work of many.
+    let writes = group.body.ops.iter().filter(|op| matches!(op.kind, OpKind::Group(GroupOp::Write { .. }))).count();
+    points.is_some_and(|points| is_worth_a_trial(points.saturating_mul(writes as i64), target))
+}
+
+/// The tandems of a `program` whose groups are split, where they are faster than those groups. They are in
+/// the order in which they must run.
+pub(super) fn find<'m>(
+    program: &'m Function,
+    functions: &FxHashMap<&str, &'m Function>,
+    builder: &'m Builder,
+    targets: &'m Targets,
+    alignment: &dyn Fn(Value) -> i64,
+) -> Vec<Placed<'m>> {
+    let uses = Uses::new(program, functions);
+    let device = |step: usize| Some(program.ty(*uses.steps[step].operands.first()?).as_tensor()?.device);
+    let (mut found, mut taken, mut known) = (Vec::new(), BTreeSet::new(), FxHashMap::default());
+    for first in 0..uses.steps.len() {
+        let Some(target) = device(first).map(|device| targets.of(device)) else { continue };
+        let suits = |&step: &usize| {
+            let group = uses.steps[step].group;
+            matches!(group.kind, FunctionKind::Group { remaining: None, stage: Stage::Split, .. })
+                && is_large(group, target)
+                && device(step) == device(first)
+                && !taken.contains(&step)
+        };
+        let (mut steps, mut best, mut most_saved) = (Vec::from_iter(Some(first).filter(suits)), None, 0.0);
+        while let Some(next) = uses.next_after(&steps).filter(suits).filter(|_| steps.len() < MAX_LEGS) {
+            steps.push(next);
+            let Some((run, operands)) = numbered(&uses, &steps, target, alignment) else { break };
+            let outcome = known.entry(run).or_insert_with_key(|run| Trial::new(run, functions, builder)?.fastest());
+            let Some((saved, tandem)) = outcome.clone() else { break };
+            if saved > most_saved {
+                (best, most_saved) = (Some((tandem, steps.clone(), operands)), saved);
+            }
+        }
+        if let Some((tandem, steps, operands)) = best {
+            found.push(Placed { tandem, places: steps.iter().map(|&step| uses.steps[step].place).collect(), operands });
+            taken.extend(steps);
+        }
+    }
+    found.sort_by_key(|placed| placed.places.last().copied());
+    found
+}
+
+/// The `steps` as a run, and the value of each of its buffers.
+fn numbered<'m>(
+    uses: &Uses<'m>,
+    steps: &[usize],
+    target: &'m Target,
+    alignment: &dyn Fn(Value) -> i64,
+) -> Option<(Run<'m>, Vec<Value>)> {
+    let own = || steps.iter().map(|&step| &uses.steps[step]);
+    let operands: IndexSet<Value> = own().flat_map(|step| step.operands).copied().collect();
+    // The proofs compare addresses, and could not tell where two views meet.
+    let storages: BTreeSet<Value> = operands.iter().map(|&operand| uses.storage(operand)).collect();
+    let numbers = |values: &[Value]| values.iter().filter_map(|value| operands.get_index_of(value)).collect();
+    let run = Run {
+        groups: own().map(|step| (&*step.group.name, numbers(step.operands))).collect(),
+        buffers: operands.iter().map(|&operand| (alignment(operand), uses.is_private(operand, steps))).collect(),
+        target,
+    };
+    (storages.len() == operands.len()).then(|| (run, Vec::from_iter(operands)))
+}
