@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use primfuse_dialects::{Expr, Function, HostOp, Module, OpKind, Result, Target, Targets, Value};
 
 use super::Fused;
-use crate::schedule::{estimated_cycles, is_worth_a_trial};
+use crate::schedule::{cycles_saved_by_tandems, estimated_cycles, is_worth_a_trial};
 
 /// The other way must take at most this share of the time. Estimates of different kernels agree no better.
 const CLEARLY: f64 = 0.95;
@@ -27,6 +27,8 @@ pub(super) enum OtherWay {
     WindowInReduction,
     /// Joining groups that walk memory in different orders.
     OrdersTogether,
+    /// Joining groups that read the same tensor a few elements apart.
+    NeighboursTogether,
     /// Leaving a roll in a group of its own.
     RollApart,
     /// Reducing a few elements in a group of their own, rather than writing them out.
@@ -81,11 +83,26 @@ pub(super) fn fastest(ops: usize, targets: &Targets, fuse: impl Fn(&Doubts) -> R
         tried.insert(doubt);
         let other = Doubts { overruled: &doubts.overruled | &BTreeSet::from([doubt]), ..Doubts::default() };
         let fused = fuse(&other)?;
-        if time_ratio([&fused.module, &best.module], targets, &mut estimates).is_some_and(|ratio| ratio < CLEARLY) {
+        let modules = [&fused.module, &best.module];
+        let Some(cycles @ [own, usual]) = differing_cycles(modules, targets, &mut estimates) else { continue };
+        if own < CLEARLY * usual || wins_by_tandems(modules, cycles, targets)? {
             (best, doubts) = (fused, other);
         }
     }
     Ok(best)
+}
+
+/// Whether the first module is faster after all, because values that it stores will stay on chip. Only scheduling the whole
+/// program shows that, so a long one does without.
+fn wins_by_tandems(modules: [&Module; 2], [own, usual]: [f64; 2], targets: &Targets) -> Result<bool> {
+    const MAX_GROUPS: usize = 24;
+    /// The share of the time that it may take without tandems, and with them.
+    const SHARES: [f64; 2] = [1.5, 0.88];
+    if modules[0].functions.len() > MAX_GROUPS || own > SHARES[0] * usual {
+        return Ok(false);
+    }
+    let lead = SHARES[1] * usual - own + cycles_saved_by_tandems(modules[0], targets)?;
+    Ok(lead > 0.0 && lead > cycles_saved_by_tandems(modules[1], targets)?)
 }
 
 /// A group's text and its sizes.
@@ -100,8 +117,8 @@ struct Surplus<'m> {
     launches: i64,
 }
 
-/// The time of the groups that only `own` has, over that of those that only `other` has.
-fn time_ratio([own, other]: [&Module; 2], targets: &Targets, estimates: &mut Estimates) -> Option<f64> {
+/// The time of the groups that only `own` has, and that of those that only `other` has.
+fn differing_cycles([own, other]: [&Module; 2], targets: &Targets, estimates: &mut Estimates) -> Option<[f64; 2]> {
     let mut surpluses: BTreeMap<Launched, Surplus> = BTreeMap::new();
     for (module, sign) in [(own, 1), (other, -1)] {
         let program = module.main().ok()?;
@@ -126,5 +143,5 @@ fn time_ratio([own, other]: [&Module; 2], targets: &Targets, estimates: &mut Est
             cycles[usize::from(launches < 0)] += each * launches.abs() as f64;
         }
     }
-    (cycles[1] > 0.0).then(|| cycles[0] / cycles[1])
+    (cycles[1] > 0.0).then_some(cycles)
 }

@@ -10,10 +10,10 @@
 
 use std::collections::BTreeSet;
 
-use primfuse_dialects::{Expr, Layout};
+use primfuse_dialects::{Atom, Expr, Layout, VarKind};
 
 use super::merge::Reason;
-use crate::group::{Access, BufferId, Copier, Group, Kind, Node};
+use crate::group::{Access, BufferId, Copier, Group, Hint, Kind, Node};
 
 /// The elements of a record whose fields share a line of memory, or two.
 const MAX_RECORD: i64 = 32;
@@ -84,6 +84,20 @@ impl Domain {
         let per_row = [0, 1].map(|side| over_rows && side != host);
         Some(Self { empty: Group::new(parallel, reduced), positions: [0, 1].map(positions), per_row })
     }
+
+    /// Whether a point away from the edges finds both of these reads nearly in one place, as it does beside a small roll.
+    pub fn has_neighbours(&self, reads: [&Access; 2], hint: Hint) -> bool {
+        let in_middle = |expr: &Expr, axes: &dyn Fn(usize) -> Option<i64>| {
+            expr.evaluate(&|atom| match atom {
+                Atom::Var(var) => (var.kind == VarKind::Axis).then(|| axes(var.id))?,
+                _ => Some(hint(&atom.clone().into())),
+            })
+        };
+        let middle = |axis: usize| Some(hint(&self.empty.axes[axis]) * 3 / 7);
+        let address =
+            |side: usize| in_middle(&reads[side].index, &|axis| in_middle(&self.positions[side][axis], &middle));
+        address(0).zip(address(1)).is_some_and(|(own, other)| own.abs_diff(other) <= MAX_RECORD as u64)
+    }
 }
 
 /// A factor of one axis of each group.
@@ -117,12 +131,14 @@ fn refine(host: (&Group, &[usize]), guest: (&Group, &[usize])) -> Option<Vec<Pie
     guests.is_empty().then_some(pieces)
 }
 
-/// Both groups over `domain`, with the consumer taking the producer's values instead of reading them back.
+/// Both groups over `domain`, with the consumer taking the producer's values instead of reading them back. If they have no
+/// element in common, `shares_lines` decides.
 pub(super) fn join(
     producer: &Group,
     consumer: &Group,
     domain: &Domain,
     written: &BTreeSet<BufferId>,
+    shares_lines: impl FnOnce() -> bool,
 ) -> Result<Group, Reason> {
     let mut merged = producer.remapped(domain.empty.clone(), &domain.positions[0]);
     let (produced, producer_nodes) = (merged.writes.len(), merged.nodes.len());
@@ -140,7 +156,11 @@ pub(super) fn join(
     for (position, write) in merged.writes.iter_mut().enumerate() {
         write.per_row |= domain.per_row[usize::from(position >= produced)];
     }
-    if mismatched || !shares { Err("it needs elements that other threads produce") } else { Ok(merged) }
+    if mismatched || !(shares || shares_lines()) {
+        Err("it needs elements that other threads produce")
+    } else {
+        Ok(merged)
+    }
 }
 
 /// Whether `node` reads another field of the short record that `index` is in, and so the same line of memory.

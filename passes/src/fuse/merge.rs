@@ -209,7 +209,9 @@ fn join_where_they_meet(
     let mut reason = "their shapes do not correspond";
     for (a, b) in shared.into_iter().take(MAX_DOMAINS) {
         let Some(domain) = Domain::shared((producer, a), (consumer, b)) else { continue };
-        match join(producer, consumer, &domain, written)
+        let shares_lines =
+            || !a.is_write && domain.has_neighbours([a, b], hint) && overrules(OtherWay::NeighboursTogether);
+        match join(producer, consumer, &domain, written, shares_lines)
             .map(|merged| without_short_turns(merged, hint))
             .and_then(|merged| check_worth(merged, [producer, consumer], on_gpu, hint, overrules))
         {

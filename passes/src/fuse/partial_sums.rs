@@ -14,6 +14,7 @@ use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, Reduction, Target, Tar
 
 use super::column_sums::ROW_LENGTHS;
 use super::demand::{demand, is_transparent};
+use super::folding::MAX_FOLDED_PARTS;
 
 /// With fewer elements, a pass costs less than the launch that finishes a sum. A GPU has so many for each multiprocessor.
 const MIN_CPU_ELEMENTS: i64 = 1 << 16;
@@ -31,9 +32,24 @@ struct Alike {
     is_fixed: bool,
 }
 
+/// Large reductions whose operands are connected by ops that leave most dimensions as they are.
+#[derive(Default)]
+struct Cluster<'f> {
+    /// That of one operand. The others differ only along the `moved` dimensions.
+    shape: &'f [Expr],
+    /// Those along which some op between them slices or joins.
+    moved: Dims,
+    sets: BTreeMap<Dims, Alike>,
+}
+
+/// Reductions of one shape have more in common, so they choose before those of its parts do.
 pub(super) fn with_common_first_steps(function: Function, targets: &Targets) -> Function {
+    [false, true].into_iter().fold(function, |function, across_cuts| one_round(function, targets, across_cuts))
+}
+
+fn one_round(function: Function, targets: &Targets, across_cuts: bool) -> Function {
     let mut first_steps: BTreeMap<Value, Dims> = BTreeMap::new();
-    for (shape, mut sets) in clusters(&function, targets) {
+    for Cluster { shape, moved, mut sets } in clusters(&function, targets, across_cuts) {
         let length = |dims: &Dims| function.sizes.hint(&Expr::product(dims.iter().map(|&dim| &shape[dim])));
         // Sums down the columns of rows that are summed too have a better way to share the pass.
         let is_row =
@@ -48,6 +64,7 @@ pub(super) fn with_common_first_steps(function: Function, targets: &Targets) -> 
             };
             let served = |common: &Dims| sets.iter().filter(|(dims, alike)| joins(common, dims, alike)).count();
             let commons = sets.keys().flat_map(|left| sets.keys().map(move |right| left & right));
+            let commons = commons.map(|common| &common - &moved);
             let commons = commons.filter(|common| length(common) >= MIN_COMMON_LENGTH && served(common) > 1);
             let Some(common) = commons.max_by_key(|common| (served(common), length(common))) else { break };
             let joined: BTreeMap<Dims, Alike>;
@@ -61,8 +78,7 @@ pub(super) fn with_common_first_steps(function: Function, targets: &Targets) -> 
     if first_steps.is_empty() { function } else { in_two_steps(function, &first_steps) }
 }
 
-/// The large reductions whose operands elementwise ops connect, with the shape of those operands.
-fn clusters<'f>(function: &'f Function, targets: &Targets) -> Vec<(&'f [Expr], BTreeMap<Dims, Alike>)> {
+fn clusters<'f>(function: &'f Function, targets: &Targets, across_cuts: bool) -> Vec<Cluster<'f>> {
     let numel = |value: Value| function.ty(value).as_tensor().map_or(1, |ty| function.sizes.hint(&ty.numel()));
     let is_large = |value: Value| match function.ty(value).as_tensor().map(|ty| targets.of(ty.device)) {
         Some(Target::Gpu(gpu)) => numel(value) >= MIN_GPU_ELEMENTS * gpu.multiprocessors as i64,
@@ -72,7 +88,8 @@ fn clusters<'f>(function: &'f Function, targets: &Targets) -> Vec<(&'f [Expr], B
         OpKind::Prim(Prim::Reduce { kind, dims }) if is_large(op.operands[0]) => Some((op, *kind, dims)),
         _ => None,
     });
-    if reductions.clone().nth(1).is_none() {
+    let cuts = function.body.ops.iter().filter(|_| across_cuts).filter_map(|op| Some((op, cut_dim(function, op)?)));
+    if reductions.clone().nth(1).is_none() || across_cuts && cuts.clone().next().is_none() {
         return Vec::new();
     }
     let definitions = function.definitions();
@@ -81,7 +98,8 @@ fn clusters<'f>(function: &'f Function, targets: &Targets) -> Vec<(&'f [Expr], B
             .is_some_and(|op| matches!(op.kind, OpKind::Prim(Prim::Broadcast { .. } | Prim::Constant { .. })))
     };
     let mut leaders = Vec::from_iter(0..function.types.len());
-    for op in function.body.ops.iter().filter(|op| matches!(op.kind, OpKind::Scalar { .. })) {
+    let elementwise = function.body.ops.iter().filter(|op| matches!(op.kind, OpKind::Scalar { .. }));
+    for op in elementwise.chain(cuts.clone().map(|(op, _)| op)) {
         for operand in op.operands.iter().filter(is_data) {
             let [own, other] = [op.results[0], *operand].map(|value| leader(&mut leaders, value.index()));
             leaders[own.max(other)] = own.min(other);
@@ -90,16 +108,33 @@ fn clusters<'f>(function: &'f Function, targets: &Targets) -> Vec<(&'f [Expr], B
 
     let spreads =
         demand(function, &|value| numel(value) as f64, &|op| is_transparent(function, &definitions, op)).spreads;
-    let mut clusters: BTreeMap<usize, (&[Expr], BTreeMap<Dims, Alike>)> = BTreeMap::new();
+    let mut clusters: BTreeMap<usize, Cluster> = BTreeMap::new();
     for (op, kind, dims) in reductions {
         let Some(ty) = function.ty(op.operands[0]).as_tensor() else { continue };
-        let (_, sets) =
-            clusters.entry(leader(&mut leaders, op.operands[0].index())).or_insert((&ty.shape, BTreeMap::new()));
+        let own = leader(&mut leaders, op.operands[0].index());
+        let Cluster { sets, .. } = clusters.entry(own).or_insert(Cluster { shape: &ty.shape, ..Cluster::default() });
         let alike = sets.entry(dims.iter().copied().filter(|&dim| ty.shape[dim] != 1).collect()).or_default();
         alike.results.push(op.results[0]);
         alike.is_fixed |= kind != Reduction::Sum || spreads[op.results[0].index()];
     }
-    clusters.into_values().collect()
+    for (op, dim) in cuts {
+        clusters.entry(leader(&mut leaders, op.results[0].index())).and_modify(|own| _ = own.moved.insert(dim));
+    }
+    clusters.into_values().filter(|cluster| cluster.moved.is_empty() != across_cuts).collect()
+}
+
+/// The dimension along which `op` takes one of a few equal parts, or joins them, as a gate or a rotary embedding does.
+fn cut_dim(function: &Function, op: &Op) -> Option<usize> {
+    let (whole, parts) = match op.kind {
+        OpKind::Prim(Prim::Slice { .. }) => (op.operands[0], &op.results[..]),
+        OpKind::Prim(Prim::Cat { .. }) => (op.results[0], &op.operands[..]),
+        _ => return None,
+    };
+    let [whole, part] = [whole, *parts.first()?].map(|value| function.ty(value).as_tensor().map(|ty| &ty.shape));
+    let (whole, part) = whole.zip(part)?;
+    let mut differing = (0..whole.len()).filter(|&dim| whole[dim] != part[dim]);
+    let (Some(dim), None) = (differing.next(), differing.next()) else { return None };
+    whole[dim].exact_div(&part[dim])?.as_const().is_some_and(|parts| parts <= MAX_FOLDED_PARTS).then_some(dim)
 }
 
 fn leader(leaders: &mut [usize], mut value: usize) -> usize {

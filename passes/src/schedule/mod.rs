@@ -13,6 +13,7 @@
 //! After the second stage, large groups that follow each other may become one kernel of a GPU, a `tandem`. Those are mapped
 //! only as that is written. Last, `overlap` lets short kernels start before the launch before them has ended.
 
+mod alignments;
 mod apart;
 mod cpu;
 mod emit;
@@ -48,6 +49,7 @@ pub(crate) use gpu::tiles::{MAX_STAGED_ELEMENTS, MAX_STAGED_ROWS, TILE_ROWS, blo
 pub(crate) use job::scans_again;
 pub use overlap::overlap;
 use primfuse_dialects::Stage;
+pub(crate) use program::cycles_saved_by_tandems;
 pub use program::{TANDEM_JOINT, schedule};
 pub(crate) use relay::may_relay;
 pub(crate) use stages::estimated_cycles;

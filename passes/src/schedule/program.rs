@@ -9,6 +9,7 @@ use primfuse_dialects::{
 use primfuse_dialects::{Prim, Result, Stage, Target, Targets, TensorType, Val, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::alignments::Alignments;
 use super::emit::{Callee, emit_tandem};
 use super::facts::{self, Facts};
 use super::tandem::{self, Placed};
@@ -32,12 +33,28 @@ pub fn schedule(
     match wanted {
         Scheduling::Only(_) => advance(module, wanted),
         // A tandem is made of the jobs that several groups have been split into.
-        _ if tandem::may_pay(module, targets) => {
-            let online = advance(module, Scheduling::Only(Stage::Online))?;
-            overlap(advance(&advance(&online, Scheduling::Only(Stage::Split))?, wanted)?, targets)
-        }
+        _ if tandem::may_pay(module, targets) => overlap(advance(&until_split(module, &advance)?, wanted)?, targets),
         _ => overlap(advance(module, wanted)?, targets),
     }
+}
+
+fn until_split(module: &Module, advance: &dyn Fn(&Module, Scheduling) -> Result<Module>) -> Result<Module> {
+    advance(&advance(module, Scheduling::Only(Stage::Online))?, Scheduling::Only(Stage::Split))
+}
+
+/// The estimated cycles by which tandems would speed a fused `module` up.
+pub(crate) fn cycles_saved_by_tandems(module: &Module, targets: &Targets) -> Result<f64> {
+    if !tandem::may_pay(module, targets) {
+        return Ok(0.0);
+    }
+    let split = until_split(module, &|module, wanted| advance(module, targets, &[], wanted, true))?;
+    let (program, builder) = (split.main()?, Builder::new(split.main()?));
+    let tandems = tandem::find(program, &by_name(&split), &builder, targets, &Alignments::new(program, &[]));
+    Ok(tandems.iter().map(|placed| placed.saved_cycles).sum())
+}
+
+fn by_name(module: &Module) -> FxHashMap<&str, &Function> {
+    module.functions.iter().map(|function| (&*function.name, function)).collect()
 }
 
 fn advance(
@@ -49,21 +66,16 @@ fn advance(
 ) -> Result<Module> {
     let program = module.main()?;
     let builder = Builder::new(program);
-    let functions = module.functions.iter().map(|function| (&*function.name, function)).collect();
-    let alignments = Alignments::new(program, misaligned_inputs);
-    let tandems = match wanted {
-        _ if wanted.includes(Stage::Mapped) => {
-            tandem::find(program, &functions, &builder, targets, &|value| alignments.of(value))
-        }
-        _ => Vec::new(),
-    };
+    let (functions, alignments) = (by_name(module), Alignments::new(program, misaligned_inputs));
+    let maps = wanted.includes(Stage::Mapped);
+    let tandems = if maps { tandem::find(program, &functions, &builder, targets, &alignments) } else { Vec::new() };
     let replaced = FxHashSet::from_iter(tandems.iter().flat_map(|placed| placed.places.iter().copied()));
     let mut due: FxHashMap<usize, Vec<&Placed>> = FxHashMap::default();
     for placed in tandems.iter().filter(|_| wanted == Scheduling::ToKernels) {
         due.entry(placed.places.last().map_or(0, |place| place.0)).or_default().push(placed);
     }
     let mut scheduler = Scheduler {
-        functions: &functions,
+        functions,
         targets,
         wanted,
         can_recompile,
@@ -87,28 +99,6 @@ fn advance(
         scheduled.remove_dead_ops();
     }
     Ok(Module { functions: [scheduled].into_iter().chain(scheduler.made.into_values()).collect() })
-}
-
-/// In bytes, for the tensors that may have less than [`STORAGE_ALIGNMENT`].
-struct Alignments(FxHashMap<Value, i64>);
-
-impl Alignments {
-    fn new(program: &Function, misaligned_inputs: &[usize]) -> Self {
-        let mut known =
-            Self(misaligned_inputs.iter().filter_map(|&at| Some((*program.body.params.get(at)?, 1))).collect());
-        let offset = |value| {
-            program.ty(value).as_tensor().and_then(|ty| Some(&ty.layout.as_ref()?.offset * ty.dtype.size() as i64))
-        };
-        for view in program.body.ops.iter().filter(|op| op.kind == Prim::AsStrided.into()) {
-            let moved = offset(view.results[0]).unwrap_or_default() - offset(view.operands[0]).unwrap_or_default();
-            known.0.insert(view.results[0], moved.alignment(known.of(view.operands[0])));
-        }
-        known
-    }
-
-    fn of(&self, value: Value) -> i64 {
-        self.0.get(&value).copied().unwrap_or(STORAGE_ALIGNMENT)
-    }
 }
 
 /// The functions that one group runs as, in order. Buffers past the group's own are its scratch.
@@ -138,7 +128,7 @@ type LaunchKey = (usize, (usize, usize), usize);
 type ScheduleKey<'m> = (&'m str, &'m Target, Vec<Vec<Expr>>, Vec<i64>, u64, Scheduling);
 
 struct Scheduler<'m, 'b> {
-    functions: &'m FxHashMap<&'m str, &'m Function>,
+    functions: FxHashMap<&'m str, &'m Function>,
     targets: &'m Targets,
     wanted: Scheduling,
     can_recompile: bool,

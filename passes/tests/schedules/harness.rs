@@ -94,6 +94,12 @@ pub fn launches(module: &Module) -> usize {
     module.main().unwrap().body.ops.iter().filter(|op| matches!(op.kind, OpKind::Host(HostOp::Launch { .. }))).count()
 }
 
+pub fn launches_that_read_an_input(module: &Module) -> usize {
+    let body = &module.main().unwrap().body;
+    let launches = body.ops.iter().filter(|op| matches!(op.kind, OpKind::Host(HostOp::Launch { .. })));
+    launches.filter(|op| op.operands.iter().any(|operand| body.params.contains(operand))).count()
+}
+
 pub fn allocations(module: &Module) -> usize {
     module.main().unwrap().body.ops.iter().filter(|op| op.kind == HostOp::Alloc.into()).count()
 }

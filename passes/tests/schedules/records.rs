@@ -2,7 +2,7 @@
 
 use primfuse_dialects::{Combine, DType, Device, HostOp, Op, OpKind, Reduction, TensorType, Val};
 
-use crate::harness::{Inputs, check, check_on_cpus, launches, program, split};
+use crate::harness::{Inputs, check, check_on_cpus, launches, launches_that_read_an_input, program, split};
 use crate::{count, normalize, softmax, spread};
 
 fn column(x: Val, at: i64) -> Val {
@@ -267,4 +267,25 @@ fn costly_parts_of_short_lines_take_turns_in_one_kernel() {
         );
         assert_eq!(count(&module, "kernel.for("), 3, "{module}");
     }
+}
+
+#[test]
+fn rows_of_triples_are_written_through_shared_memory() {
+    let module = check(|i| {
+        let parts = [(); 3].map(|()| i.halves(&[512, 28, 1]));
+        let rows = i.builder.cat(&parts, 2).reshape(&[parts[0].extent(0), parts[0].extent(1) * 3]);
+        vec![softmax(rows, 1).to(DType::BF16)]
+    });
+    assert_eq!((launches(&module), count(&module, "kernel.shared") > 0), (1, true), "{module}");
+}
+
+#[test]
+fn sums_over_a_tensor_and_over_its_halves_share_one_pass() {
+    let module = check(|i| {
+        let (x, g) = (i.floats(&[48, 21, 32]), i.floats(&[48, 21, 32]));
+        let half = x.extent(2).floor_div(2);
+        let crossed = x.slice(2, 0, &half, 1) * g.slice(2, &half, &half, 1);
+        vec![(x * g).reduce(Reduction::Sum, &[0, 1]), crossed.reduce(Reduction::Sum, &[0])]
+    });
+    assert_eq!(launches_that_read_an_input(&module), 1, "{module}");
 }

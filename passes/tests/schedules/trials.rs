@@ -1,8 +1,8 @@
 //! Decisions that a GPU makes by estimating both forms, once the tensors are large enough to repay that.
 
-use primfuse_dialects::{DType, Reduction};
+use primfuse_dialects::{DType, Reduction, Val};
 
-use crate::harness::{check, launches};
+use crate::harness::{check, launches, launches_that_read_an_input};
 use crate::{count, neighbourhood, normalize, softmax};
 
 #[test]
@@ -32,4 +32,18 @@ fn a_read_across_is_not_copied_if_the_cache_serves_it_better() {
         vec![normalize(x, &[1]), x.reduce(Reduction::Sum, &[0])]
     });
     assert_eq!(launches(&module), 2, "{module}");
+}
+
+#[test]
+fn readers_of_neighbouring_elements_share_one_pass() {
+    let module = check(|i| {
+        let (x, g) = (i.floats(&[512, 256]), i.floats(&[512, 256]));
+        vec![(g * rolled(x, 1)).reduce(Reduction::Sum, &[0]), rolled(g, -1) * x]
+    });
+    assert_eq!(launches_that_read_an_input(&module), 1, "{module}");
+}
+
+fn rolled(x: Val, by: i64) -> Val {
+    let at = |dim: usize| x.builder.iota(&x.shape(), dim, x.device());
+    x.gather(&[at(0), (at(1) + &(x.extent(1) + by)) % &x.extent(1)], true)
 }

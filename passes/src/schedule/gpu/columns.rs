@@ -4,7 +4,7 @@ use primfuse_dialects::{Expr, GpuTarget};
 
 use super::{
     BLOCK, BLOCKS_TO_FILL, LOADS_IN_FLIGHT, MAX_LANES, WARP, ceil_div, next_power_of_two, points_together,
-    useful_lanes, widest_lanes,
+    useful_lanes, weight, widest_lanes,
 };
 use crate::group::{Access, Group, Hint};
 use crate::schedule::facts::Facts;
@@ -103,6 +103,11 @@ pub(super) fn chunk_of_pieces(job: &Job, pieces: &Pieces, facts: &Facts) -> i64 
     cut(job, &columns, &pieces.count, lanes, WARP, facts).1
 }
 
+/// Points that do the work of several need as many times the registers, and make as long a chunk from fewer of them.
+fn heaviness(job: &Job) -> i64 {
+    weight(job).min(4)
+}
+
 fn shortest_chunk(width: i64) -> i64 {
     4 * LOADS_IN_FLIGHT * BLOCK / width
 }
@@ -111,7 +116,7 @@ fn shortest_chunk(width: i64) -> i64 {
 fn cut(job: &Job, columns: &Expr, length: &Expr, lanes: i64, width: i64, facts: &Facts) -> (i64, i64) {
     let is_long = job.bytes_moved(facts) >= LONG_SPLIT_BYTES * facts.multiprocessors() as f64;
     let blocks = if is_long { LONG_SPLIT_BLOCKS } else { SPLIT_BLOCKS } * facts.multiprocessors();
-    let shortest = shortest_chunk(width);
+    let shortest = shortest_chunk(width) / heaviness(job);
     let count = (blocks * lanes * width / facts.total(columns).max(1)).max(1);
     let wanted = ceil_div(facts.hint(length), count).max(shortest);
     // Equal chunks end together. Sizes that vary get powers of two, and so few kernels.
@@ -190,7 +195,7 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
         // Too few rows to occupy the GPU: narrow blocks, and as many threads down each row as a block allows.
         // States of one lane share the barriers of their join.
         (lanes, width) = (lanes.min(if job.state_size() > 2 { 1 } else { 2 }), width.min(WARP / 4));
-        size = next_power_of_two(ceil_div(length, LOADS_IN_FLIGHT)).min(4 * BLOCK / width);
+        size = next_power_of_two(ceil_div(length, LOADS_IN_FLIGHT)).min(4 * BLOCK / heaviness(job) / width);
     }
     let threads = (width * size).max(block);
     let team = Team { size, stride: width, cluster: 1 };

@@ -23,6 +23,8 @@ const MAX_OVERRUN: i64 = 1 << 23;
 const MAX_PLAIN_ACCESSES: usize = 12;
 /// The spans of longer records would leave room for few usual blocks on a multiprocessor.
 const MAX_FIELDS_OF_A_BLOCK: i64 = 16;
+/// A flat walk returns to each sector of a transposed access after a whole plane. The cache keeps so many meanwhile.
+const MAX_CACHED_SECTORS: i64 = 1 << 17;
 /// With fewer points, no mapping takes longer than its launch.
 const FEWEST_TO_COMPARE: i64 = 1 << 12;
 
@@ -36,7 +38,8 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
             return in_registers;
         }
         let others = transposes::with_longer_sides(job, facts, across).chain(boxes::mappings(job, facts, across));
-        return fastest_transposition(job, facts, gpu, in_registers, others.chain(spanned()));
+        let stays_cached = facts.hint(&Expr::product(&job.group.axes[across + 1..])) <= MAX_CACHED_SECTORS;
+        return fastest_transposition(job, facts, gpu, in_registers, others.chain(spanned().filter(|_| stays_cached)));
     }
     let usual = Walk::usual(job, facts, gpu);
     if !may_compare {

@@ -140,11 +140,16 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     }
     // Vectors may leave the smaller operands, or those that are shifted, to scattered loads.
     let may_scatter = cut.lanes > 1 && (cut.ragged || !cut.suits_all(job, facts));
+    let by_elements = may_scatter && fits_registers(job, facts) && !job.group.has_dots();
+    // Records of three or five fields take several stores, each of which fills a part of every sector.
+    let is_odd = |access: &Access| access.is_write && access.strides.last().is_some_and(|last| last.count_ones() > 1);
+    let staged =
+        if crossing.is_none() && accesses.iter().any(is_odd) { spannable(job, facts, gpu) } else { Vec::new() };
     let usual = map_with(job, facts, gpu, cut, Vec::new(), crossing.as_ref());
-    if !may_scatter || !fits_registers(job, facts) || job.group.has_dots() {
+    if staged.is_empty() && !by_elements {
         return usual;
     }
-    fastest(job, facts, gpu, usual, [map_with(job, facts, gpu, Cut::elements(), Vec::new(), crossing.as_ref())])
+    fastest(job, facts, gpu, usual, [map_with(job, facts, gpu, Cut::elements(), staged, crossing.as_ref())])
 }
 
 /// The buffers that are `staged`, each with the elements that it has for a point, move as spans.

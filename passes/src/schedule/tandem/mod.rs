@@ -20,6 +20,7 @@ use rustc_hash::FxHashMap;
 
 use self::runs::Uses;
 use self::trial::{Run, Trial};
+use super::alignments::Alignments;
 use super::facts::Facts;
 use super::gpu::is_worth_a_trial;
 use super::job::Job;
@@ -71,6 +72,7 @@ pub(super) struct Placed<'m> {
     /// The members that it replaces, by their launch's position and their own. It runs just before the last one's launch.
     pub places: Vec<(usize, usize)>,
     pub operands: Vec<Value>,
+    pub saved_cycles: f64,
 }
 
 /// Whether some group of `module` is large enough for a tandem.
@@ -95,7 +97,7 @@ pub(super) fn find<'m>(
     functions: &FxHashMap<&str, &'m Function>,
     builder: &'m Builder,
     targets: &'m Targets,
-    alignment: &dyn Fn(Value) -> i64,
+    alignments: &Alignments,
 ) -> Vec<Placed<'m>> {
     let uses = Uses::new(program, functions);
     let device = |step: usize| Some(program.ty(*uses.steps[step].operands.first()?).as_tensor()?.device);
@@ -112,7 +114,7 @@ pub(super) fn find<'m>(
         let (mut steps, mut best, mut most_saved) = (Vec::from_iter(Some(first).filter(suits)), None, 0.0);
         while let Some(next) = uses.next_after(&steps).filter(suits).filter(|_| steps.len() < MAX_LEGS) {
             steps.push(next);
-            let Some((run, operands)) = numbered(&uses, &steps, target, alignment) else { break };
+            let Some((run, operands)) = numbered(&uses, &steps, target, alignments) else { break };
             let outcome = known.entry(run).or_insert_with_key(|run| Trial::new(run, functions, builder)?.fastest());
             let Some((saved, tandem)) = outcome.clone() else { break };
             if saved > most_saved {
@@ -120,7 +122,12 @@ pub(super) fn find<'m>(
             }
         }
         if let Some((tandem, steps, operands)) = best {
-            found.push(Placed { tandem, places: steps.iter().map(|&step| uses.steps[step].place).collect(), operands });
+            found.push(Placed {
+                tandem,
+                places: steps.iter().map(|&step| uses.steps[step].place).collect(),
+                operands,
+                saved_cycles: most_saved,
+            });
             taken.extend(steps);
         }
     }
@@ -133,7 +140,7 @@ fn numbered<'m>(
     uses: &Uses<'m>,
     steps: &[usize],
     target: &'m Target,
-    alignment: &dyn Fn(Value) -> i64,
+    alignments: &Alignments,
 ) -> Option<(Run<'m>, Vec<Value>)> {
     let own = || steps.iter().map(|&step| &uses.steps[step]);
     let operands: IndexSet<Value> = own().flat_map(|step| step.operands).copied().collect();
@@ -142,7 +149,7 @@ fn numbered<'m>(
     let numbers = |values: &[Value]| values.iter().filter_map(|value| operands.get_index_of(value)).collect();
     let run = Run {
         groups: own().map(|step| (&*step.group.name, numbers(step.operands))).collect(),
-        buffers: operands.iter().map(|&operand| (alignment(operand), uses.is_private(operand, steps))).collect(),
+        buffers: operands.iter().map(|&operand| (alignments.of(operand), uses.is_private(operand, steps))).collect(),
         target,
     };
     (storages.len() == operands.len()).then(|| (run, Vec::from_iter(operands)))
