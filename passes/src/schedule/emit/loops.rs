@@ -5,6 +5,7 @@
 
 use primfuse_dialects::{DType, Expr, KernelOp, Reduction, Type, Val};
 
+use super::reducers::{State, identity};
 use super::{Emitter, Progress};
 use crate::group::Reducer;
 use crate::schedule::job::Pass;
@@ -12,6 +13,10 @@ use crate::schedule::mapping::Counter;
 
 /// A running sum of this many terms errs about as much as eager's.
 const LAP_TRIPS: i64 = 32;
+
+fn converted<'b>(state: &[Val<'b>], dtype: DType) -> State<'b> {
+    state.iter().map(|part| part.to(dtype)).collect()
+}
 
 impl<'b> Emitter<'_, 'b> {
     /// Emits a loop counted by `counter`, and returns what its last trip yields.
@@ -41,11 +46,12 @@ impl<'b> Emitter<'_, 'b> {
     ) {
         let is_long = !self.is_gpu && !(Expr::from(LAP_TRIPS) - trips).is_non_negative();
         let is_rounded_sum = |&at: &usize| {
-            pass.accumulators[at].reducer == Reducer::Plain(Reduction::Sum)
+            matches!(pass.accumulators[at].reducer, Reducer::Plain(Reduction::Sum) | Reducer::Moments)
                 && progress.accumulators[at][0].dtype().is_float()
         };
-        let sums = (0..pass.accumulators.len()).filter(is_rounded_sum).map(|at| (at, progress.accumulators[at][0]));
-        let sums: Vec<(usize, Val)> = sums.collect();
+        let sums =
+            (0..pass.accumulators.len()).filter(is_rounded_sum).map(|at| (at, progress.accumulators[at].clone()));
+        let sums: Vec<(usize, State)> = sums.collect();
         if !is_long || sums.is_empty() {
             let initial = progress.carried();
             let last = self.repeat(Counter::Trip, trips, initial, |carried| progress.advanced(carried, trip));
@@ -53,10 +59,10 @@ impl<'b> Emitter<'_, 'b> {
         }
 
         let lap = |number: Val<'b>, progress: &mut Progress<'b>| {
-            let restart = |&(at, like): &(usize, Val<'b>)| {
-                std::mem::replace(&mut progress.accumulators[at][0], like.constant(0.0))
+            let restart = |(at, like): &(usize, State<'b>)| {
+                std::mem::replace(&mut progress.accumulators[*at], identity(pass.accumulators[*at].reducer, like))
             };
-            let totals: Vec<Val> = sums.iter().map(restart).collect();
+            let totals: Vec<State> = sums.iter().map(restart).collect();
             let first = number * LAP_TRIPS;
             let length = (self.scalar_index(trips) - first).min(LAP_TRIPS);
             let last = self.count_to(length, progress.carried(), |step, carried| {
@@ -65,17 +71,19 @@ impl<'b> Emitter<'_, 'b> {
             });
             progress.resume(&last);
             for (&(at, _), total) in sums.iter().zip(totals) {
-                progress.accumulators[at][0] = total + progress.accumulators[at][0].to(DType::F64);
+                let own = converted(&progress.accumulators[at], DType::F64);
+                progress.accumulators[at] = self.join(pass.accumulators[at].reducer, &total, &own);
             }
         };
-        sums.iter().for_each(|&(at, sum)| progress.accumulators[at][0] = sum.to(DType::F64));
+        sums.iter().for_each(|(at, state)| progress.accumulators[*at] = converted(state, DType::F64));
         let laps = self.scalar_index(&trips.ceil_div(LAP_TRIPS));
         let last = self.count_to(laps, progress.carried(), |number, carried| {
             progress.advanced(carried, |progress| lap(number, progress))
         });
         progress.resume(&last);
-        sums.iter()
-            .for_each(|&(at, like)| progress.accumulators[at][0] = progress.accumulators[at][0].to(like.dtype()));
+        for (at, like) in sums {
+            progress.accumulators[at] = converted(&progress.accumulators[at], like[0].dtype());
+        }
     }
 
     fn count_to(
