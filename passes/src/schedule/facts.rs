@@ -11,14 +11,17 @@ const MAX_NARROW_INDEX: i64 = (1 << 31) - (1 << 24);
 
 /// `expr`, which is over the symbols of `function`, with `sizes` in their place.
 pub(super) fn bind(expr: &Expr, function: &Function, sizes: &[Expr]) -> Expr {
+    bind_symbols(expr, &function.sizes, sizes)
+}
+
+fn bind_symbols(expr: &Expr, own: &Sizes, sizes: &[Expr]) -> Expr {
     expr.substitute(&mut |atom| {
         let Atom::Symbol(symbol) = atom else { return None };
-        function.sizes.symbols.iter().position(|(own, _)| own == symbol).map(|position| sizes[position].clone())
+        own.symbols.iter().position(|(own, _)| own == symbol).map(|position| sizes[position].clone())
     })
 }
 
 pub(super) struct Facts<'a> {
-    function: &'a Function,
     members: &'a [Vec<Expr>],
     program: &'a Builder,
     largest: Sizes,
@@ -29,25 +32,35 @@ pub(super) struct Facts<'a> {
     pub launch_factor: f64,
     /// If not, as in an export, each guard multiplies the variants that must be made in advance.
     pub can_recompile: bool,
-    /// In a tandem, how many slabs like the job there are, and the buffers that lie in shared memory.
-    pub slabs: i64,
+    /// In a tandem, the expected extents of the counters `slab` and `slice`, and the buffers that lie in a block's own memory.
+    pub slabs: [i64; 2],
     pub on_chip: Vec<BufferId>,
 }
 
 impl<'a> Facts<'a> {
     pub fn new(
-        function: &'a Function,
+        own: &Sizes,
         members: &'a [Vec<Expr>],
         program: &'a Builder,
         target: &'a Target,
         alignments: Vec<i64>,
     ) -> Self {
-        let mut largest = function.sizes.clone();
+        let mut largest = own.clone();
         for (position, (_, hint)) in largest.symbols.iter_mut().enumerate() {
             *hint = members.iter().map(|sizes| program.sizes().hint(&sizes[position])).max().unwrap_or(0);
         }
-        let (launch_factor, can_recompile, slabs, on_chip) = (1.0, true, 1, Vec::new());
-        Self { function, members, program, largest, target, alignments, launch_factor, can_recompile, slabs, on_chip }
+        let (launch_factor, can_recompile, slabs, on_chip) = (1.0, true, [1; 2], Vec::new());
+        Self { members, program, largest, target, alignments, launch_factor, can_recompile, slabs, on_chip }
+    }
+
+    pub fn without_symbols(program: &'a Builder, target: &'a Target, alignments: Vec<i64>) -> Self {
+        static ONE_MEMBER: [Vec<Expr>; 1] = [Vec::new()];
+        Self::new(&Sizes::default(), &ONE_MEMBER, program, target, alignments)
+    }
+
+    /// How many jobs like this one a tandem is expected to do.
+    pub fn copies(&self) -> i64 {
+        self.slabs.iter().product()
     }
 
     pub fn has_ampere_instructions(&self) -> bool {
@@ -75,7 +88,7 @@ impl<'a> Facts<'a> {
 
     /// The expected sum of `size` over the members. Only speed may depend on it.
     pub fn total(&self, size: &Expr) -> i64 {
-        self.values(size).iter().map(|value| self.program.sizes().hint(value)).sum::<i64>() * self.slabs
+        self.values(size).iter().map(|value| self.program.sizes().hint(value)).sum::<i64>() * self.copies()
     }
 
     /// As [`total`](Self::total), if the launch's other members were like these.
@@ -131,12 +144,7 @@ impl<'a> Facts<'a> {
     }
 
     pub fn symbols(&self) -> impl Iterator<Item = Expr> {
-        self.function
-            .sizes
-            .symbols
-            .iter()
-            .filter(|(symbol, _)| symbol.min.is_some())
-            .map(|(symbol, _)| symbol.clone().into())
+        self.largest.symbols.iter().filter(|(symbol, _)| symbol.min.is_some()).map(|(symbol, _)| symbol.clone().into())
     }
 
     /// `i32` if every index of the job fits in it.
@@ -166,7 +174,7 @@ impl<'a> Facts<'a> {
     }
 
     fn values(&self, size: &Expr) -> Vec<Expr> {
-        self.members.iter().map(|sizes| bind(size, self.function, sizes)).collect()
+        self.members.iter().map(|sizes| bind_symbols(size, &self.largest, sizes)).collect()
     }
 }
 

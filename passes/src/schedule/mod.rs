@@ -10,7 +10,7 @@
 //! 3. A scheduler (`gpu`, `cpu`, `nests` or `sorts`) chooses a [`Mapping`](mapping::Mapping). It also says where the first two pay.
 //! 4. `emit` writes the code, for every mapping of either machine.
 //!
-//! After the second stage, large groups that follow each other may become one kernel of a GPU, a `tandem`. Those are mapped
+//! After the second stage, large groups that follow each other may become one kernel, a `tandem`. Those are mapped
 //! only as that is written. Last, `overlap` lets short kernels start before the launch before them has ended.
 
 mod alignments;

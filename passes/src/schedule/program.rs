@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use primfuse_dialects::{
     Builder, DType, Error, Expr, Function, FunctionKind, HostOp, Layout, Member, Module, Op, OpKind,
 };
-use primfuse_dialects::{Prim, Result, Stage, Target, Targets, TensorType, Val, Value};
+use primfuse_dialects::{Prim, Result, Sizes, Stage, Symbol, Target, Targets, TensorType, Val, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::alignments::Alignments;
@@ -49,7 +49,7 @@ pub(crate) fn cycles_saved_by_tandems(module: &Module, targets: &Targets) -> Res
     }
     let split = until_split(module, &|module, wanted| advance(module, targets, &[], wanted, true))?;
     let (program, builder) = (split.main()?, Builder::new(split.main()?));
-    let tandems = tandem::find(program, &by_name(&split), &builder, targets, &Alignments::new(program, &[]));
+    let tandems = tandem::find(program, &by_name(&split), &builder, targets, &Alignments::new(program, &[]), true);
     Ok(tandems.iter().map(|placed| placed.saved_cycles).sum())
 }
 
@@ -65,10 +65,11 @@ fn advance(
     can_recompile: bool,
 ) -> Result<Module> {
     let program = module.main()?;
-    let builder = Builder::new(program);
+    let (builder, trials) = (Builder::new(program), Builder::new(program));
     let (functions, alignments) = (by_name(module), Alignments::new(program, misaligned_inputs));
     let maps = wanted.includes(Stage::Mapped);
-    let tandems = if maps { tandem::find(program, &functions, &builder, targets, &alignments) } else { Vec::new() };
+    let tandems =
+        if maps { tandem::find(program, &functions, &trials, targets, &alignments, can_recompile) } else { Vec::new() };
     let replaced = FxHashSet::from_iter(tandems.iter().flat_map(|placed| placed.places.iter().copied()));
     let mut due: FxHashMap<usize, Vec<&Placed>> = FxHashMap::default();
     for placed in tandems.iter().filter(|_| wanted == Scheduling::ToKernels) {
@@ -220,10 +221,21 @@ impl<'m, 'b> Scheduler<'m, 'b> {
 
     fn launch_tandem(&mut self, Placed { tandem, operands, .. }: &Placed) -> Result<()> {
         let stems = Vec::from_iter(tandem.legs.iter().map(|leg| stem(&leg.function.name)));
-        let kind =
-            FunctionKind::Kernel { blocks: tandem.blocks().into(), threads: tandem.threads as usize, cluster: 1 };
-        let header = Function { location: self.builder.location(), ..Function::new(&stems.join(TANDEM_JOINT), kind) };
-        let Callee { function, buffers, sizes } = emit_tandem(&header, tandem)?;
+        let (mut slabs, mut own, mut sizes) = (Expr::from(tandem.slabs), Sizes::default(), Vec::new());
+        if let Some(batch) = &tandem.batch {
+            let samples = Symbol::new("n0", Some(0));
+            self.builder.sizes().at_most(&batch.size, &batch.largest.into());
+            slabs = Expr::from(samples.clone()) * (tandem.slabs / batch.largest);
+            own.symbols.push((samples, 0));
+            sizes.push(batch.size.clone());
+        }
+        let kind = FunctionKind::Kernel { blocks: slabs * tandem.slices, threads: tandem.threads as usize, cluster: 1 };
+        let header = Function {
+            sizes: own,
+            location: self.builder.location(),
+            ..Function::new(&stems.join(TANDEM_JOINT), kind)
+        };
+        let (function, buffers) = emit_tandem(&header, tandem)?;
         let members = vec![Member { function: self.intern_kernel(function), sizes }];
         let operands = Vec::from_iter(buffers.iter().map(|&buffer| self.values[&operands[buffer]]));
         self.builder.effect(HostOp::Launch { members }, &operands);
@@ -267,7 +279,7 @@ impl<'m, 'b> Scheduler<'m, 'b> {
         if let Some(schedule) = self.schedules.get(&key) {
             return Ok(schedule.clone());
         }
-        let mut facts = Facts::new(function, &family.sizes, self.builder, target, alignments);
+        let mut facts = Facts::new(&function.sizes, &family.sizes, self.builder, target, alignments);
         (facts.launch_factor, facts.can_recompile) = (launch_factor, self.can_recompile);
         let advanced = stages::advance(function, &facts, wanted)?;
         let mut part = |Callee { function, buffers, sizes }| match function.kind {

@@ -93,7 +93,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
 pub(crate) fn estimated_cycles(group: &Function, sizes: &[Expr], program: &Function, target: &Target) -> Option<f64> {
     // The guards of a trial go to a builder of its own.
     let (members, trial) = ([sizes.to_vec()], Builder::new(program));
-    let facts = Facts::new(group, &members, &trial, target, Vec::new());
+    let facts = Facts::new(&group.sizes, &members, &trial, target, Vec::new());
     let job = Some(Job::new(Group::from_function(group).ok()?.0)).filter(|job| !job.group.needs_nest())?;
     let jobs = jobs_of(job, Stage::Fused, Scheduling::ToKernels, &facts, &mut Scratch::after(group.body.params.len()));
     gpu::launch_cycles(&jobs.ok()?, &facts)

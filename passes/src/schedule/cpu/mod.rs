@@ -10,6 +10,7 @@ mod prefetch;
 mod ragged;
 mod reductions;
 mod stretches;
+pub(super) mod tandem;
 
 use std::ops::Range;
 

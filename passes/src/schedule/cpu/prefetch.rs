@@ -24,7 +24,9 @@ fn large_accesses(job: &Job, facts: &Facts) -> Vec<Access> {
     let mut accesses = job.main_accesses(facts);
     // Each row of a product's tile has only its share of the weights.
     let fewest = if job.group.has_dots() { MIN_BYTES / 2 } else { MIN_BYTES };
-    accesses.retain(|access| access.bytes >= fewest && !access.needs_data());
+    accesses.retain(|access| {
+        access.bytes * facts.copies() >= fewest && !access.needs_data() && !facts.on_chip.contains(&access.buffer)
+    });
     accesses.sort_by_key(|access| (access.buffer, access.is_write));
     accesses.dedup_by(|next, kept| next.buffer == kept.buffer && (next.index == kept.index || !job.group.has_dots()));
     accesses

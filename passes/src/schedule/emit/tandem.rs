@@ -4,12 +4,13 @@ use indexmap::IndexMap;
 use primfuse_dialects::{Builder, DType, Expr, Function, KernelOp, Result, Space, Type, Val};
 
 use super::memory::{Pointer, shared_array};
-use super::{Callee, Emitter, finish, under};
+use super::{Emitter, finish, under};
 use crate::group::Sites;
 use crate::schedule::mapping::Counter;
 use crate::schedule::tandem::Tandem;
 
-pub(crate) fn emit_tandem(header: &Function, tandem: &Tandem) -> Result<Callee> {
+/// The kernel, and the buffer that each of its parameters takes.
+pub(crate) fn emit_tandem(header: &Function, tandem: &Tandem) -> Result<(Function, Vec<usize>)> {
     let builder = Builder::new(header);
     builder.set_location(&header.location);
     let mut pointers: IndexMap<usize, Pointer> = IndexMap::new();
@@ -24,25 +25,25 @@ pub(crate) fn emit_tandem(header: &Function, tandem: &Tandem) -> Result<Callee> 
             });
         }
     }
-    let is_narrow = tandem.legs.iter().all(|leg| leg.facts.index_dtype(&leg.job) == DType::I32);
+    let is_narrow = tandem.legs.iter().all(|leg| leg.facts.is_gpu() && leg.facts.index_dtype(&leg.job) == DType::I32);
     let [block, thread] = [KernelOp::BlockId, KernelOp::ThreadId]
         .map(|id| builder.op(id, &[], Type::scalar(if is_narrow { DType::I32 } else { DType::I64 })));
     let mut counters = [None; Counter::ALL.len()];
-    counters[Counter::Slab as usize] = Some(block / tandem.slabs[1]);
-    counters[Counter::Slice as usize] = Some(block % tandem.slabs[1]);
+    counters[Counter::Slab as usize] = Some(block / tandem.slices);
+    counters[Counter::Slice as usize] = Some(block % tandem.slices);
     (counters[Counter::Block as usize], counters[Counter::Thread as usize]) = (Some(block), Some(thread));
     for (number, leg) in tandem.legs.iter().enumerate() {
         let definitions = leg.function.definitions();
         let sites = Sites { definitions: &definitions, otherwise: &leg.function.location };
         let own = leg.buffers.iter().enumerate().filter_map(|(own, buffer)| Some((own, pointers.get(buffer)?.clone())));
         let mut emitter = Emitter::new(&builder, &leg.job, &leg.mapping, sites, &leg.facts, own.collect(), counters);
-        if number > 0 {
+        if number > 0 && emitter.is_gpu {
             emitter.barrier(false);
         }
         emitter.all_blocks(leg.threads(), thread, tandem.threads);
     }
     let buffers = pointers.into_keys().filter(|buffer| !tandem.on_chip.contains_key(buffer)).collect();
-    Ok(Callee { sizes: Vec::new(), function: finish(&builder)?, buffers })
+    Ok((finish(&builder)?, buffers))
 }
 
 impl<'b> Emitter<'_, 'b> {

@@ -66,9 +66,11 @@ pub(super) fn touched_bytes(job: &Job, facts: &Facts) -> IndexMap<(BufferId, boo
     let mut buffers: IndexMap<(BufferId, bool), (f64, f64)> = IndexMap::new();
     let accesses = job.group.accesses(&|size| facts.hint(size));
     for access in accesses.iter().filter(|access| !facts.on_chip.contains(&access.buffer)) {
-        let span = facts.hint(&magnitude(&(&access.index - access.index.constant()))).saturating_add(1);
+        let index =
+            access.index.substitute(&mut |atom| Counter::Slab.is(atom).then(|| Counter::Slab.up_to(facts.slabs[0])));
+        let span = facts.hint(&magnitude(&(&index - index.constant()))).saturating_add(1);
         let (sum, widest) = buffers.entry((access.buffer, access.is_write)).or_default();
-        *sum += access.bytes as f64 * facts.slabs as f64;
+        *sum += access.bytes as f64 * facts.copies() as f64;
         *widest = widest.max(span as f64 * access.dtype.size() as f64);
     }
     buffers.into_iter().map(|(key, (sum, widest))| (key, sum.min(widest))).collect()

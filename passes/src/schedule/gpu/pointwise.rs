@@ -127,7 +127,7 @@ impl Walk {
         let read_bytes: i64 = reads.iter().enumerate().filter(is_new).map(|(_, read)| read.dtype.size() as i64).sum();
         let wanted = (2 * MAX_ACCESS_BYTES / (read_bytes.max(1) * lanes)).clamp(1, LOADS_IN_FLIGHT);
         let fills_the_gpu = total.as_const().is_none_or(|total| {
-            total * facts.slabs >= BLOCK * lanes * wanted * BLOCKS_TO_FILL * gpu.multiprocessors as i64
+            total * facts.copies() >= BLOCK * lanes * wanted * BLOCKS_TO_FILL * gpu.multiprocessors as i64
         });
         Self { lanes, steps: if fills_the_gpu { wanted.min(most_steps(job)) } else { 1 }, period: BLOCK.into() }
     }

@@ -304,7 +304,7 @@ impl Walk<'_> {
 }
 
 fn has_few_rows(job: &Job, facts: &Facts, gpu: &GpuTarget) -> bool {
-    facts.at_most(&(job.group.rows() * facts.slabs), 2 * gpu.multiprocessors as i64)
+    facts.at_most(&(job.group.rows() * facts.copies()), 2 * gpu.multiprocessors as i64)
 }
 
 /// The points that a thread holds. A tile of several rows has an element of each at a point, and a record all its fields.

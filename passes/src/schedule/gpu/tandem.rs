@@ -1,6 +1,7 @@
 //! The block of a tandem, and the time that it would take. The limits are fitted to an H100's times for 100 runs of groups.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use primfuse_dialects::GpuTarget;
 
@@ -9,16 +10,13 @@ use super::{BLOCK, LAUNCH_CYCLES, SMALL_BLOCK, WARP, ceil_div};
 use crate::schedule::tandem::Tandem;
 
 /// While one block waits at a barrier or for its loads, only others keep the multiprocessor busy.
-const FEWEST_BLOCKS: usize = 4;
+pub(crate) const FEWEST_BLOCKS: i64 = 4;
+/// What the largest tensor has of each slab. With less, a block is mostly barriers.
+pub(crate) const SLAB_BYTES: RangeInclusive<i64> = 2 << 10..=100 << 10;
 /// Groups of which memory takes a smaller share of the time gain less than they lose in registers.
 const MIN_MEMORY_SHARE: f64 = 0.2;
 /// A tandem's estimate is about this much higher than that of groups which take as long.
 const PESSIMISM: f64 = 1.2;
-
-/// Whether slabs with so many bytes in shared memory leave room for enough blocks.
-pub(crate) fn has_room(shared_bytes: i64, gpu: &GpuTarget) -> bool {
-    shared_bytes <= (gpu.shared_bytes() / FEWEST_BLOCKS) as i64
-}
 
 /// The fewest cycles of `tandem`, and the threads of a block that give them.
 pub(crate) fn best_block(tandem: &Tandem, gpu: &GpuTarget) -> Option<(f64, i64)> {
@@ -28,10 +26,12 @@ pub(crate) fn best_block(tandem: &Tandem, gpu: &GpuTarget) -> Option<(f64, i64)>
     let meeting: BTreeSet<i64> =
         legs.iter().filter(|leg| leg.mapping.has_barriers()).map(|leg| leg.mapping.threads as i64).collect();
     let has_no_clusters = legs.iter().all(|leg| leg.mapping.team.cluster == 1);
-    (has_no_clusters && meeting.len() <= 1 && has_room(shared_bytes, gpu)).then_some(())?;
+    (has_no_clusters && meeting.len() <= 1 && shared_bytes <= gpu.shared_bytes() as i64 / FEWEST_BLOCKS)
+        .then_some(())?;
 
     let demands = Vec::from_iter(legs.iter().map(|leg| Estimator::new(&leg.job, &leg.facts, gpu).demand(&leg.mapping)));
-    let (memory, blocks) = (memory_cycles(tandem, gpu), ceil_div(tandem.blocks(), gpu.multiprocessors as i64) as f64);
+    let (memory, blocks) =
+        (memory_cycles(tandem, gpu), ceil_div(legs[0].facts.copies(), gpu.multiprocessors as i64) as f64);
     let cycles = |threads: i64| {
         let (mut busy, mut life, mut resident) = ([0.0; 3], 0.0, f64::MAX);
         for (leg, demand) in legs.iter().zip(&demands) {

@@ -2,10 +2,12 @@
 //!
 //! Merging joins groups whose points need only their own values. Where a point needs its neighbours', as under a window or
 //! in the next pass of a resize, the value goes through memory. If it falls into slabs that need nothing of each other, it can
-//! stay in a block's shared memory instead. What others need too is read back from the cache.
+//! stay in a block's own memory instead. What others need too is read back from the cache.
 //!
-//! `runs` finds the candidates, `slabs` cuts them and proves that right, and `trial` chooses the size of a slab.
+//! `runs` finds the candidates. `linked` lists the ways to cut them, which `slabs` proves right, and `trial` chooses one.
 
+mod batch;
+mod linked;
 mod runs;
 mod slabs;
 mod trial;
@@ -18,9 +20,11 @@ use primfuse_dialects::{Builder, DType, Expr, Function, FunctionKind, GroupOp, M
 use primfuse_dialects::{Target, Targets, Value};
 use rustc_hash::FxHashMap;
 
+use self::batch::Batch;
 use self::runs::Uses;
 use self::trial::{Run, Trial};
 use super::alignments::Alignments;
+use super::cpu;
 use super::facts::Facts;
 use super::gpu::is_worth_a_trial;
 use super::job::Job;
@@ -50,17 +54,16 @@ impl Leg<'_> {
 pub(super) struct Tandem<'m> {
     pub legs: Vec<Leg<'m>>,
     /// The extents of the counters `slab` and `slice`. Each pair has a block.
-    pub slabs: [i64; 2],
+    pub slabs: i64,
+    pub slices: i64,
+    /// If its size is symbolic, the slabs are those of the largest.
+    pub batch: Option<Batch>,
     pub threads: i64,
-    /// The buffers that exist only in shared memory, with the elements of a slab.
+    /// The buffers that exist only in a block's own memory, with the elements of a slab.
     pub on_chip: BTreeMap<usize, (DType, i64)>,
 }
 
 impl Tandem<'_> {
-    pub fn blocks(&self) -> i64 {
-        self.slabs.iter().product()
-    }
-
     pub fn bytes_on_chip(&self) -> i64 {
         self.on_chip.values().map(|(dtype, elements)| dtype.size() as i64 * elements).sum()
     }
@@ -80,24 +83,27 @@ pub(super) fn may_pay(module: &Module, targets: &Targets) -> bool {
     [&targets.cpu, &targets.cuda].into_iter().any(|target| module.functions.iter().any(|group| is_large(group, target)))
 }
 
-/// Whether `group` has constant sizes, and takes long enough for a trial.
+/// Whether `group` takes long enough for a trial.
 fn is_large(group: &Function, target: &Target) -> bool {
     let FunctionKind::Group { parallel, reduced, .. } = &group.kind else { return false };
-    let points =
-        (Expr::product(parallel) * Expr::product(reduced)).as_const().filter(|_| group.sizes.symbols.is_empty());
     // A point of a tile does the work of many.
     let writes = group.body.ops.iter().filter(|op| matches!(op.kind, OpKind::Group(GroupOp::Write { .. }))).count();
-    points.is_some_and(|points| is_worth_a_trial(points.saturating_mul(writes as i64), target))
+    let points = group.sizes.hint(&(Expr::product(parallel) * Expr::product(reduced))).saturating_mul(writes as i64);
+    match target {
+        Target::Gpu(_) => is_worth_a_trial(points, target),
+        Target::Cpu(_) => points >= cpu::tandem::MIN_POINTS,
+    }
 }
 
 /// The tandems of a `program` whose groups are split, where they are faster than those groups. They are in
-/// the order in which they must run.
+/// the order in which they must run. One over a symbolic batch needs a guard, and so a program that `can_recompile`.
 pub(super) fn find<'m>(
     program: &'m Function,
     functions: &FxHashMap<&str, &'m Function>,
-    builder: &'m Builder,
+    trials: &'m Builder,
     targets: &'m Targets,
     alignments: &Alignments,
+    can_recompile: bool,
 ) -> Vec<Placed<'m>> {
     let uses = Uses::new(program, functions);
     let device = |step: usize| Some(program.ty(*uses.steps[step].operands.first()?).as_tensor()?.device);
@@ -115,19 +121,18 @@ pub(super) fn find<'m>(
         while let Some(next) = uses.next_after(&steps).filter(suits).filter(|_| steps.len() < MAX_LEGS) {
             steps.push(next);
             let Some((run, operands)) = numbered(&uses, &steps, target, alignments) else { break };
-            let outcome = known.entry(run).or_insert_with_key(|run| Trial::new(run, functions, builder)?.fastest());
+            let outcome = known.entry(run).or_insert_with_key(|run| {
+                let (saved, tandem) = Trial::new(run, functions, trials)?.fastest()?;
+                (can_recompile || tandem.batch.is_none()).then(|| (saved, Rc::new(tandem)))
+            });
             let Some((saved, tandem)) = outcome.clone() else { break };
             if saved > most_saved {
                 (best, most_saved) = (Some((tandem, steps.clone(), operands)), saved);
             }
         }
         if let Some((tandem, steps, operands)) = best {
-            found.push(Placed {
-                tandem,
-                places: steps.iter().map(|&step| uses.steps[step].place).collect(),
-                operands,
-                saved_cycles: most_saved,
-            });
+            let places = steps.iter().map(|&step| uses.steps[step].place).collect();
+            found.push(Placed { tandem, places, operands, saved_cycles: most_saved });
             taken.extend(steps);
         }
     }
@@ -148,7 +153,7 @@ fn numbered<'m>(
     let storages: BTreeSet<Value> = operands.iter().map(|&operand| uses.storage(operand)).collect();
     let numbers = |values: &[Value]| values.iter().filter_map(|value| operands.get_index_of(value)).collect();
     let run = Run {
-        groups: own().map(|step| (&*step.group.name, numbers(step.operands))).collect(),
+        members: own().map(|step| (step.member, numbers(step.operands))).collect(),
         buffers: operands.iter().map(|&operand| (alignments.of(operand), uses.is_private(operand, steps))).collect(),
         target,
     };

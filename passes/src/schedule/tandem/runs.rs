@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use primfuse_dialects::{Function, GroupOp, HostOp, OpKind, Prim, Value};
+use primfuse_dialects::{Function, GroupOp, HostOp, Member, OpKind, Prim, Value};
 use rustc_hash::FxHashMap;
 
 /// So many groups may lie between two that join, such as those that fill small tables.
@@ -13,6 +13,7 @@ const MAX_BETWEEN: usize = 16;
 pub(super) struct Step<'m> {
     /// The launch's position in the program, and the member's in the launch.
     pub place: (usize, usize),
+    pub member: &'m Member,
     pub group: &'m Function,
     pub operands: &'m [Value],
     /// How many ops that may do anything run before it.
@@ -53,7 +54,7 @@ impl<'m> Uses<'m> {
                         let (group, operands);
                         group = functions[&*member.function];
                         (operands, rest) = rest.split_at(group.body.params.len());
-                        uses.add_step((position, number), group, operands, segment);
+                        uses.add_step((position, number), member, group, operands, segment);
                     }
                 }
                 other => {
@@ -71,7 +72,14 @@ impl<'m> Uses<'m> {
         uses
     }
 
-    fn add_step(&mut self, place: (usize, usize), group: &'m Function, operands: &'m [Value], segment: usize) {
+    fn add_step(
+        &mut self,
+        place: (usize, usize),
+        member: &'m Member,
+        group: &'m Function,
+        operands: &'m [Value],
+        segment: usize,
+    ) {
         let writes = group.body.ops.iter().filter(|op| matches!(op.kind, OpKind::Group(GroupOp::Write { .. })));
         let pointers: BTreeSet<Value> = writes.map(|write| write.operands[0]).collect();
         let (mut read, mut written) = (BTreeSet::new(), BTreeSet::new());
@@ -80,7 +88,7 @@ impl<'m> Uses<'m> {
             self.temporaries.entry(storage).and_modify(|steps| steps.push(self.steps.len()));
             if pointers.contains(param) { &mut written } else { &mut read }.insert(storage);
         }
-        self.steps.push(Step { place, group, operands, segment, read, written });
+        self.steps.push(Step { place, member, group, operands, segment, read, written });
     }
 
     fn expose(&mut self, values: &[Value]) {

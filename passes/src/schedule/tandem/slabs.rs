@@ -54,7 +54,7 @@ pub(super) fn stride_along(address: &Expr, variable: &Expr) -> Option<i64> {
 /// The domain of one slab, and each of the group's axes over it.
 pub(super) struct Cut {
     domain: Group,
-    positions: Vec<Expr>,
+    pub positions: Vec<Expr>,
 }
 
 impl Cut {
