@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import primfuse
-from harness import Place, channels_last, check
+from harness import Place, channels_last, check, observe
 
 SEEDS = range(*map(int, os.environ.get("PRIMFUSE_SEEDS", "0..12").split("..")))
 # Smaller tensors stay in the cache, and get no tandem.
@@ -21,7 +21,7 @@ def smoothed(x):
 
 
 def images(device, *sample, make=torch.randn):
-    return make(ELEMENTS[device] // math.prod(sample) + 1, *sample)
+    return make(ELEMENTS[device] // math.prod(sample) + 1, *sample, device=device)
 
 
 def test_the_passes_of_a_window_are_one_kernel(device):
@@ -30,12 +30,12 @@ def test_the_passes_of_a_window_are_one_kernel(device):
 
 def test_a_batch_of_any_size_takes_the_same_kernel(device):
     place, x = Place(device, device), images(device, 12, 45, 45)
-    compiled, first = place.compile(smoothed), x.to(device)
+    compiled, first = place.compile(smoothed), x.clone()
     torch._dynamo.mark_dynamic(first, 0)
     compiled(first)
     for batch in (x, x[:2], x[:7], torch.cat([x, x[:3]])):
         primfuse.reset_stats()
-        torch.testing.assert_close(compiled(batch.to(device)), smoothed(batch.to(device)))
+        torch.testing.assert_close(compiled(batch), smoothed(batch))
         assert (primfuse.stats().kernels_launched, primfuse.stats().kernels_compiled) == (1, 0)
 
 
@@ -76,11 +76,20 @@ def random_program(seed, device):
     return fn, x.requires_grad_(rng.random() < 0.3)
 
 
+def assert_accurate(compiled, fn, x):
+    """As `check` judges, but on the device, since tensors of this size take long on the host."""
+    primfuse.reset_stats()
+    wide = x.detach().double().requires_grad_(x.requires_grad)
+    for got, want, exact in zip(*(observe(*call)[0] for call in [(compiled, [x]), (fn, [x]), (fn, [wide])]), strict=True):
+        assert (got - exact).norm() <= 2 * (want - exact).norm() + 4 * torch.finfo(got.dtype).eps * exact.norm()
+    assert primfuse.stats().kernels_launched > 0
+    assert not primfuse.stats().fallback_ops
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_chains(device, seed):
-    place, (fn, x) = Place(device, device), random_program(seed, device)
-    compiled = place.compile(fn)
-    check(place, fn, x, compiled=compiled)
-    # Dynamo now makes the batch symbolic.
-    for size in (len(x) + 3, len(x) // 2 + 2):
-        check(place, fn, x.detach()[torch.arange(size) % len(x)].requires_grad_(x.requires_grad), compiled=compiled)
+    fn, x = random_program(seed, device)
+    compiled = Place(device, device).compile(fn)
+    # From the second on, Dynamo makes the batch symbolic.
+    for size in (len(x), len(x) + 3, len(x) // 2 + 2):
+        assert_accurate(compiled, fn, x.detach()[torch.arange(size) % len(x)].requires_grad_(x.requires_grad))

@@ -17,7 +17,7 @@ func @parts(%a: tensor<700x256xf32>, %b: tensor<500x256xf32>) {
 
 // An activation is stored, and not computed again for each tap.
 // CHECK-LABEL: func @taps
-// CHECK-COUNT-2: kernel.launch
+// CHECK: kernel.launch{{.*}}@fused_tanh_then_fused_div_add
 // CHECK: prims.tanh
 // CHECK: kernel @
 // CHECK-NOT: prims.tanh

@@ -11,8 +11,9 @@ use crate::schedule::tandem::Tandem;
 
 /// While one block waits at a barrier or for its loads, only others keep the multiprocessor busy.
 pub(crate) const FEWEST_BLOCKS: i64 = 4;
-/// What the largest tensor has of each slab. With less, a block is mostly barriers.
-pub(crate) const SLAB_BYTES: RangeInclusive<i64> = 2 << 10..=100 << 10;
+/// What the largest tensor has of each slab. With less, a block is mostly barriers, and with more the cache loses
+/// what one leg has read before the next does.
+pub(crate) const SLAB_BYTES: RangeInclusive<i64> = 2 << 10..=64 << 10;
 /// Groups of which memory takes a smaller share of the time gain less than they lose in registers.
 const MIN_MEMORY_SHARE: f64 = 0.2;
 /// A tandem's estimate is about this much higher than that of groups which take as long.
