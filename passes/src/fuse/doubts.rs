@@ -96,12 +96,14 @@ pub(super) fn fastest(ops: usize, targets: &Targets, fuse: impl Fn(&Doubts) -> R
 /// program shows that, so a long one does without.
 fn wins_by_tandems(modules: [&Module; 2], [own, usual]: [f64; 2], targets: &Targets) -> Result<bool> {
     const MAX_GROUPS: usize = 24;
-    /// The share of the time that it may take without tandems, and with them.
-    const SHARES: [f64; 2] = [1.5, 0.88];
-    if modules[0].functions.len() > MAX_GROUPS || own > SHARES[0] * usual {
+    /// Tandems do not make up for a greater multiple of the time.
+    const MAX_HANDICAP: f64 = 1.5;
+    /// Their estimates agree with others even less than those do among themselves.
+    const VERY_CLEARLY: f64 = 0.88;
+    if modules[0].functions.len() > MAX_GROUPS || own > MAX_HANDICAP * usual {
         return Ok(false);
     }
-    let lead = SHARES[1] * usual - own + cycles_saved_by_tandems(modules[0], targets)?;
+    let lead = VERY_CLEARLY * usual - own + cycles_saved_by_tandems(modules[0], targets)?;
     Ok(lead > 0.0 && lead > cycles_saved_by_tandems(modules[1], targets)?)
 }
 

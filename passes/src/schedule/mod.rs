@@ -50,9 +50,10 @@ pub(crate) use job::scans_again;
 pub use overlap::overlap;
 use primfuse_dialects::Stage;
 pub(crate) use program::cycles_saved_by_tandems;
-pub use program::{TANDEM_JOINT, schedule};
+pub use program::schedule;
 pub(crate) use relay::may_relay;
 pub(crate) use stages::estimated_cycles;
+pub use tandem::TANDEM_JOINT;
 
 /// The alignment in bytes of every allocation and opaque result, and of the inputs not listed as misaligned.
 pub(crate) const STORAGE_ALIGNMENT: i64 = 16;

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use primfuse_dialects::{
     Builder, DType, Error, Expr, Function, FunctionKind, HostOp, Layout, Member, Module, Op, OpKind,
 };
-use primfuse_dialects::{Prim, Result, Sizes, Stage, Symbol, Target, Targets, TensorType, Val, Value};
+use primfuse_dialects::{Prim, Result, Stage, Target, Targets, TensorType, Val, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::alignments::Alignments;
@@ -14,9 +14,6 @@ use super::emit::{Callee, emit_tandem};
 use super::facts::{self, Facts};
 use super::tandem::{self, Placed};
 use super::{STORAGE_ALIGNMENT, Scheduling, overlap, stages};
-
-/// What stands between the names of a tandem's groups in that of its kernel.
-pub const TANDEM_JOINT: &str = "_then_";
 
 /// Takes the groups of a fused module towards kernels for `targets`, as far as is `wanted`.
 ///
@@ -67,9 +64,12 @@ fn advance(
     let program = module.main()?;
     let (builder, trials) = (Builder::new(program), Builder::new(program));
     let (functions, alignments) = (by_name(module), Alignments::new(program, misaligned_inputs));
-    let maps = wanted.includes(Stage::Mapped);
-    let tandems =
-        if maps { tandem::find(program, &functions, &trials, targets, &alignments, can_recompile) } else { Vec::new() };
+    let may_join = wanted.includes(Stage::Mapped) && tandem::may_pay(module, targets);
+    let tandems = if may_join {
+        tandem::find(program, &functions, &trials, targets, &alignments, can_recompile)
+    } else {
+        Vec::new()
+    };
     let replaced = FxHashSet::from_iter(tandems.iter().flat_map(|placed| placed.places.iter().copied()));
     let mut due: FxHashMap<usize, Vec<&Placed>> = FxHashMap::default();
     for placed in tandems.iter().filter(|_| wanted == Scheduling::ToKernels) {
@@ -221,21 +221,8 @@ impl<'m, 'b> Scheduler<'m, 'b> {
 
     fn launch_tandem(&mut self, Placed { tandem, operands, .. }: &Placed) -> Result<()> {
         let stems = Vec::from_iter(tandem.legs.iter().map(|leg| stem(&leg.function.name)));
-        let (mut slabs, mut own, mut sizes) = (Expr::from(tandem.slabs), Sizes::default(), Vec::new());
-        if let Some(batch) = &tandem.batch {
-            let samples = Symbol::new("n0", Some(0));
-            self.builder.sizes().at_most(&batch.size, &batch.largest.into());
-            slabs = Expr::from(samples.clone()) * (tandem.slabs / batch.largest);
-            own.symbols.push((samples, 0));
-            sizes.push(batch.size.clone());
-        }
-        let kind = FunctionKind::Kernel { blocks: slabs * tandem.slices, threads: tandem.threads as usize, cluster: 1 };
-        let header = Function {
-            sizes: own,
-            location: self.builder.location(),
-            ..Function::new(&stems.join(TANDEM_JOINT), kind)
-        };
-        let (function, buffers) = emit_tandem(&header, tandem)?;
+        let (function, buffers) = emit_tandem(&tandem.header(&stems, self.builder.location()), tandem)?;
+        let sizes = Vec::from_iter(tandem.batch.iter().map(|batch| batch.guarded_size(self.builder)));
         let members = vec![Member { function: self.intern_kernel(function), sizes }];
         let operands = Vec::from_iter(buffers.iter().map(|&buffer| self.values[&operands[buffer]]));
         self.builder.effect(HostOp::Launch { members }, &operands);

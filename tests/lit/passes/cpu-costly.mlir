@@ -18,8 +18,8 @@ func @parts(%a: tensor<700x256xf32>, %b: tensor<500x256xf32>) {
 // An activation is stored, and not computed again for each tap.
 // CHECK-LABEL: func @taps
 // CHECK: kernel.launch{{.*}}@fused_tanh_then_fused_div_add
+// CHECK: kernel.shared
 // CHECK: prims.tanh
-// CHECK: kernel @
 // CHECK-NOT: prims.tanh
 func @taps(%x: tensor<8x64x56x56xf32>) {
   %0 = aten.tanh(%x)

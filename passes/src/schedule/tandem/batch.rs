@@ -3,7 +3,7 @@
 //! No formula names that size, so a sample's work is the same in a batch of any size. The groups are cut for the largest
 //! batch that a guard admits, and a call launches only the slabs of the samples that it has.
 
-use primfuse_dialects::{Atom, Expr, Term};
+use primfuse_dialects::{Atom, Builder, Expr, Term};
 
 use crate::group::Group;
 use crate::schedule::facts::magnitudes;
@@ -16,6 +16,14 @@ pub(crate) struct Batch {
     /// Over the program's symbols.
     pub size: Expr,
     pub largest: i64,
+}
+
+impl Batch {
+    /// Its size, of which the `program` now checks that it is at most the largest.
+    pub fn guarded_size(&self, program: &Builder) -> Expr {
+        program.sizes().assume(Expr::from(self.largest) - &self.size);
+        self.size.clone()
+    }
 }
 
 /// Where a group has its batch.

@@ -16,8 +16,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use indexmap::IndexSet;
-use primfuse_dialects::{Builder, DType, Expr, Function, FunctionKind, GroupOp, Module, OpKind, Stage};
-use primfuse_dialects::{Target, Targets, Value};
+use primfuse_dialects::{Builder, DType, Expr, Function, FunctionKind, GroupOp, Location, Module, OpKind};
+use primfuse_dialects::{Sizes, Stage, Symbol, Target, Targets, Value};
 use rustc_hash::FxHashMap;
 
 use self::batch::Batch;
@@ -30,6 +30,8 @@ use super::gpu::is_worth_a_trial;
 use super::job::Job;
 use super::mapping::Mapping;
 
+/// What stands between the names of a tandem's groups in that of its kernel.
+pub const TANDEM_JOINT: &str = "_then_";
 /// Each further kernel adds to the code, and may raise the registers of all.
 const MAX_LEGS: usize = 4;
 
@@ -64,6 +66,18 @@ pub(super) struct Tandem<'m> {
 }
 
 impl Tandem<'_> {
+    /// Its kernel without a body, named after the `groups`. The size of a symbolic batch is its only symbol.
+    pub fn header(&self, groups: &[&str], location: Location) -> Function {
+        let (mut slabs, mut sizes) = (Expr::from(self.slabs), Sizes::default());
+        if let Some(batch) = &self.batch {
+            let samples = Symbol::new("n0", Some(0));
+            slabs = Expr::from(samples.clone()) * (self.slabs / batch.largest);
+            sizes.symbols.push((samples, 0));
+        }
+        let kind = FunctionKind::Kernel { blocks: slabs * self.slices, threads: self.threads as usize, cluster: 1 };
+        Function { sizes, location, ..Function::new(&groups.join(TANDEM_JOINT), kind) }
+    }
+
     pub fn bytes_on_chip(&self) -> i64 {
         self.on_chip.values().map(|(dtype, elements)| dtype.size() as i64 * elements).sum()
     }

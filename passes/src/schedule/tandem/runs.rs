@@ -1,7 +1,6 @@
 //! The groups of a program that might run in tandem: each needs the one before, and nothing else has to come between them.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 
 use primfuse_dialects::{Function, GroupOp, HostOp, Member, OpKind, Prim, Value};
 use rustc_hash::FxHashMap;
@@ -51,9 +50,8 @@ impl<'m> Uses<'m> {
                 OpKind::Host(HostOp::Launch { members }) => {
                     let mut rest = &op.operands[..];
                     for (number, member) in members.iter().enumerate() {
-                        let (group, operands);
-                        group = functions[&*member.function];
-                        (operands, rest) = rest.split_at(group.body.params.len());
+                        let group = functions[&*member.function];
+                        let operands = rest.split_off(..group.body.params.len()).unwrap_or_default();
                         uses.add_step((position, number), member, group, operands, segment);
                     }
                 }
@@ -107,7 +105,7 @@ impl<'m> Uses<'m> {
     /// The first step that must follow one of the `run`. All of these can wait until just before its launch.
     pub fn next_after(&self, run: &[usize]) -> Option<usize> {
         let last = *run.last()?;
-        let later: Range<usize> = last + 1..self.steps.len().min(last + 2 + MAX_BETWEEN);
+        let later = last + 1..self.steps.len().min(last + 2 + MAX_BETWEEN);
         let mut reachable = later.take_while(|&step| self.steps[step].segment == self.steps[last].segment);
         reachable.find(|&step| run.iter().any(|&own| self.steps[own].must_precede(&self.steps[step])))
     }
