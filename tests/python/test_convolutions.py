@@ -161,7 +161,7 @@ def test_float32_is_channels_last_only_for_the_tensor_cores(tf32):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    ("shape", "taps"), [((32, 16, 128, 128), (64, 16, 3, 3)), ((128, 8, 128, 128), (16, 8, 4, 4))], ids=str
+    ("shape", "taps"), [((32, 16, 128, 128), (64, 16, 3, 3)), ((128, 8, 128, 128), (16, 8, 5, 5))], ids=str
 )
 def test_few_channels_are_channels_last_only_if_eager_rounds_them(shape, taps):
     x, weight = torch.randn(shape), torch.randn(taps) / 8
