@@ -26,3 +26,17 @@ func @taps(%x: tensor<8x64x56x56xf32>) {
   %1 = aten.avg_pool2d(%0, [3, 3], [1, 1], [1, 1])
   return %1
 }
+
+// -----
+
+// The passes down a strip of columns share an activation.
+// CHECK-LABEL: func @columns
+// CHECK: kernel.shared
+// CHECK: prims.tanh
+// CHECK: prims.exp
+// CHECK-NOT: prims.tanh
+func @columns(%x: tensor<8x49x64xf32>) {
+  %0 = aten.tanh(%x)
+  %1 = aten.softmax(%0, 1)
+  return %1
+}

@@ -12,6 +12,8 @@ use crate::schedule::mapping::{Counter, Lanes, Mapping, Point, Sweep, below};
 
 /// Rows of up to this many vectors stay in registers.
 const MAX_HELD_VECTORS: i64 = 4;
+/// The elements of a strip of columns whose costly values stay in the cache between passes.
+const MAX_CACHED_STRIP: i64 = 1 << 15;
 const MIN_STRIPS: i64 = 8;
 /// With fewer, threads would write to one cache line.
 const MIN_SCANNED_COLUMNS: i64 = 16;
@@ -145,5 +147,6 @@ pub(super) fn columns(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let rest = Sweep::repeated(length.modulo(unroll), vec![at(&trips * unroll + Counter::Trip.up_to(unroll))]);
     let sweeps = vec![Sweep::repeated(trips, (0..unroll).map(|step| at(&first + step)).collect()), rest];
     let prefetches = prefetch::columns(job, facts);
-    Mapping { row_trips: Some(row_trips), row, prefetches, ..Mapping::new(blocks, 1, sweeps) }
+    let row_cache = limit.as_const().filter(|length| length * lanes <= MAX_CACHED_STRIP);
+    Mapping { row_trips: Some(row_trips), row, prefetches, row_cache, ..Mapping::new(blocks, 1, sweeps) }
 }

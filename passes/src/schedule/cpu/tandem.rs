@@ -2,8 +2,6 @@
 
 use std::ops::RangeInclusive;
 
-use crate::schedule::tandem::Tandem;
-
 /// Smaller tensors are in the cache in any case.
 pub(crate) const MIN_POINTS: i64 = 1 << 19;
 /// Enough for the threads of a large CPU to have one each.
@@ -11,15 +9,8 @@ pub(crate) const FEWEST_SLABS: i64 = 32;
 /// What the largest tensor has of each slab.
 pub(crate) const SLAB_BYTES: RangeInclusive<i64> = 8 << 10..=256 << 10;
 pub(crate) const BEST_BYTES: i64 = 16 << 10;
-/// Threads' stacks may be small.
-const MAX_STACK_BYTES: i64 = 512 << 10;
-
-/// Whether a thread's stack can hold the slabs, and all that the legs might keep of a row.
-pub(crate) fn has_room(tandem: &Tandem) -> bool {
-    let cached =
-        tandem.legs.iter().map(|leg| leg.mapping.row_cache.unwrap_or(0) * 8 * leg.job.group.nodes.len() as i64);
-    tandem.bytes_on_chip() + cached.sum::<i64>() <= MAX_STACK_BYTES
-}
+/// Threads' stacks may be small, and hold what the legs keep of a row too.
+pub(crate) const MAX_STACK_BYTES: i64 = 384 << 10;
 
 /// What a core would spend on values of so many `bytes` if they went through memory.
 pub(crate) fn saved_cycles(bytes: i64) -> f64 {

@@ -8,10 +8,11 @@ use super::{Emitter, Frame};
 use crate::group::{Kind, NodeId};
 use crate::schedule::footprint::MAX_ACCESS_BYTES;
 use crate::schedule::mapping::{Counter, Lanes, Point, Span, below};
+use crate::schedule::tandem::MAX_LEGS;
 
 /// The instructions an element above which a value is cheaper to read back than to compute again.
 const WORTH_CACHING: u32 = 10;
-/// Threads' stacks may be small.
+/// Threads' stacks may be small. The legs of a tandem share this.
 const MAX_CACHE_BYTES: i64 = 512 << 10;
 
 impl<'a, 'b> Emitter<'a, 'b> {
@@ -98,6 +99,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
         else {
             return caches;
         };
+        let length = length * self.mapping.row.lanes.count() as i64;
         let mut costs: Vec<u32> = Vec::new();
         for (node, timing) in self.group.nodes.iter().zip(&self.timings) {
             let own = if let Kind::Map { op, .. } = node.kind { op.cost() } else { 0 };
@@ -108,7 +110,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
             });
         }
         let mut computed_in: Vec<Option<usize>> = vec![None; costs.len()];
-        let mut room = MAX_CACHE_BYTES;
+        let mut room = MAX_CACHE_BYTES / if self.facts.copies() > 1 { MAX_LEGS as i64 } else { 1 };
         for (level, pass) in self.job.passes().iter().enumerate() {
             let is_known =
                 |id: NodeId| !self.timings[id].varies || computed_in[id].is_some() && costs[id] >= WORTH_CACHING;
@@ -135,7 +137,10 @@ impl<'a, 'b> Emitter<'a, 'b> {
     ) {
         let address = |frame: &Frame| {
             let strides = Layout::contiguous(self.group.reduced_axes()).strides;
-            let in_row = || Expr::dot(&frame.point.axes[self.group.parallel..], &strides);
+            // Rows that lie side by side do so in the cache too.
+            let rows = self.mapping.row.lanes.count() as i64;
+            let in_row =
+                || Expr::dot(&frame.point.axes[self.group.parallel..], &strides) * rows + Counter::Lane.up_to(rows);
             Address {
                 index: if self.mapping.held_reads.is_some() { frame.point.held_at.clone() } else { in_row() },
                 guard: self.mask(frame),

@@ -33,7 +33,7 @@ use super::mapping::Mapping;
 /// What stands between the names of a tandem's groups in that of its kernel.
 pub const TANDEM_JOINT: &str = "_then_";
 /// Each further kernel adds to the code, and may raise the registers of all.
-const MAX_LEGS: usize = 4;
+pub(super) const MAX_LEGS: usize = 4;
 
 /// One group's part in a tandem.
 pub(super) struct Leg<'m> {

@@ -61,7 +61,7 @@ impl<'m, 'r> Trial<'m, 'r> {
                 );
                 let (_, slabs) =
                     all.into_iter().min_by_key(|(size, _)| size.abs_diff(cpu::tandem::BEST_BYTES.ilog2()))?;
-                let tandem = self.tandem(slabs).filter(cpu::tandem::has_room)?;
+                let tandem = self.tandem(slabs).filter(|own| own.bytes_on_chip() <= cpu::tandem::MAX_STACK_BYTES)?;
                 Some((cpu::tandem::saved_cycles(self.expected(self.linked.linked_bytes().sum())), tandem))
             }
         }
