@@ -80,7 +80,8 @@ def assert_accurate(compiled, fn, x):
     """As `check` judges, but on the device, since tensors of this size take long on the host."""
     primfuse.reset_stats()
     wide = x.detach().double().requires_grad_(x.requires_grad)
-    for got, want, exact in zip(*(observe(*call)[0] for call in [(compiled, [x]), (fn, [x]), (fn, [wide])]), strict=True):
+    results = [observe(function, [argument])[0] for function, argument in [(compiled, x), (fn, x), (fn, wide)]]
+    for got, want, exact in zip(*results, strict=True):
         assert (got - exact).norm() <= 2 * (want - exact).norm() + 4 * torch.finfo(got.dtype).eps * exact.norm()
     assert primfuse.stats().kernels_launched > 0
     assert not primfuse.stats().fallback_ops

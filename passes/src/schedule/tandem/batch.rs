@@ -16,9 +16,17 @@ pub(crate) struct Batch {
     /// Over the program's symbols.
     pub size: Expr,
     pub largest: i64,
+    /// One for each group.
+    axes: Vec<BatchAxis>,
 }
 
 impl Batch {
+    /// The sample that the group with this `number` works on at these `positions` along its axes.
+    pub fn sample_at(&self, number: usize, positions: &[Expr]) -> Expr {
+        let BatchAxis { axis, of_sample } = self.axes[number];
+        positions[axis].floor_div(of_sample)
+    }
+
     /// Its size, of which the `program` now checks that it is at most the largest.
     pub fn guarded_size(&self, program: &Builder) -> Expr {
         program.sizes().assume(Expr::from(self.largest) - &self.size);
@@ -28,14 +36,14 @@ impl Batch {
 
 /// Where a group has its batch.
 #[derive(Clone, Copy)]
-pub(super) struct BatchAxis {
-    pub axis: usize,
+struct BatchAxis {
+    axis: usize,
     /// Its places for each sample.
-    pub of_sample: i64,
+    of_sample: i64,
 }
 
-/// The `groups` with constant sizes, and their batch with its axis in each, if they have one.
-pub(super) fn with_largest_batch(groups: Vec<Group>) -> Option<(Vec<Group>, Option<(Batch, Vec<BatchAxis>)>)> {
+/// The `groups` with constant sizes, and their batch if they have one.
+pub(super) fn with_largest_batch(groups: Vec<Group>) -> Option<(Vec<Group>, Option<Batch>)> {
     if groups.iter().all(is_constant) {
         return Some((groups, None));
     }
@@ -51,7 +59,7 @@ pub(super) fn with_largest_batch(groups: Vec<Group>) -> Option<(Vec<Group>, Opti
     let pair = with(2).filter(|_| sizes.iter().all(|size| *size == sizes[0]))?;
     let bounds = pair.iter().flat_map(|group| group.exprs().flat_map(magnitudes).chain([Expr::product(&group.axes)]));
     let largest = MAX_ELEMENTS / bounds.filter_map(|bound| bound.as_const()).max()?.max(2) * 2;
-    Some((with(largest).filter(|_| largest > 0)?, Some((Batch { size: sizes[0].clone(), largest }, axes))))
+    Some((with(largest).filter(|_| largest > 0)?, Some(Batch { size: sizes[0].clone(), largest, axes })))
 }
 
 fn is_constant(group: &Group) -> bool {

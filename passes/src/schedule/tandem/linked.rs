@@ -1,11 +1,12 @@
 //! Groups that follow each other, the buffers that link them, and the ways to cut them all into slabs.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
-use primfuse_dialects::{DType, Expr};
+use primfuse_dialects::DType;
 
-use super::batch::{Batch, BatchAxis, with_largest_batch};
+use super::batch::{Batch, with_largest_batch};
 use super::slabs::{Cut, Digit, accesses, digits_of, place_in_slab, stride_along};
 use crate::group::{BufferId, Group, SECTOR_BYTES};
 use crate::schedule::gpu::ceil_div;
@@ -17,7 +18,7 @@ pub(super) struct Linked<'r> {
     buffers: Vec<&'r [usize]>,
     /// The buffers that one group writes and another touches, with their dtypes and the elements that are written.
     pub links: BTreeMap<usize, (DType, i64)>,
-    batch: Option<(Batch, Vec<BatchAxis>)>,
+    pub batch: Option<Batch>,
 }
 
 /// The groups, each for one slab.
@@ -46,10 +47,6 @@ impl<'r> Linked<'r> {
             }
         }
         Some(Self { groups, buffers, links, batch })
-    }
-
-    pub fn batch(&self) -> Option<&Batch> {
-        self.batch.as_ref().map(|(batch, _)| batch)
     }
 
     pub fn linked_bytes(&self) -> impl Iterator<Item = i64> {
@@ -126,10 +123,11 @@ impl<'r> Linked<'r> {
             let group = cut_of(leg, &digits)?.apply(whole);
             for (own, link) in self.links_of(leg) {
                 for (address, guard) in accesses(&group, own) {
-                    if !digits.contains_key(&link) {
-                        digits.insert(link, digits_of(address, &wanted)?);
-                    }
-                    place_in_slab(address, guard, &digits[&link])?;
+                    let own = match digits.entry(link) {
+                        Entry::Occupied(known) => known.into_mut(),
+                        Entry::Vacant(new) => new.insert(digits_of(address, &wanted)?),
+                    };
+                    place_in_slab(address, guard, own)?;
                 }
             }
             groups.push(group);
@@ -139,9 +137,10 @@ impl<'r> Linked<'r> {
 
     /// Whether each sample of a batch has the next equal share of the `slabs`, so that a smaller batch has the first ones.
     fn goes_by_samples(&self, leg: usize, cut: &Cut, slabs: i64) -> bool {
-        let Some((Batch { largest, .. }, axes)) = &self.batch else { return true };
-        let sample: Expr = cut.positions[axes[leg].axis].floor_div(axes[leg].of_sample);
-        slabs % largest == 0 && sample == Counter::Slab.up_to(slabs).floor_div(slabs / largest)
+        self.batch.as_ref().is_none_or(|batch| {
+            let of_slab = || Counter::Slab.up_to(slabs).floor_div(slabs / batch.largest);
+            slabs % batch.largest == 0 && batch.sample_at(leg, &cut.positions) == of_slab()
+        })
     }
 }
 

@@ -45,7 +45,8 @@ impl<'m, 'r> Trial<'m, 'r> {
         };
         let linked =
             Linked::new((0..jobs.len()).map(bound).collect(), run.members.iter().map(|(_, own)| &own[..]).collect())?;
-        let fits = linked.batch().is_none_or(|batch| (1..=batch.largest).contains(&program.sizes().hint(&batch.size)));
+        let fits =
+            linked.batch.as_ref().is_none_or(|batch| (1..=batch.largest).contains(&program.sizes().hint(&batch.size)));
         fits.then_some(Self { run, program, functions, jobs, linked })
     }
 
@@ -88,12 +89,12 @@ impl<'m, 'r> Trial<'m, 'r> {
 
     /// A `count` of the expected batch, as the largest one has it.
     fn in_largest(&self, count: i64) -> i64 {
-        self.linked.batch().map_or(count, |batch| count * batch.largest / self.program.sizes().hint(&batch.size))
+        self.linked.batch.as_ref().map_or(count, |batch| count * batch.largest / self.program.sizes().hint(&batch.size))
     }
 
     /// The reverse.
     fn expected(&self, count: i64) -> i64 {
-        self.linked.batch().map_or(count, |batch| count / batch.largest * self.program.sizes().hint(&batch.size))
+        self.linked.batch.as_ref().map_or(count, |batch| count / batch.largest * self.program.sizes().hint(&batch.size))
     }
 
     fn alignments(&self, leg: usize) -> Vec<i64> {
@@ -118,6 +119,6 @@ impl<'m, 'r> Trial<'m, 'r> {
             Some(Leg { function: self.functions[leg], job, mapping, buffers: self.run.members[leg].1.clone(), facts })
         };
         let legs = groups.iter().enumerate().map(leg).collect::<Option<_>>()?;
-        Some(Tandem { legs, slabs, slices, batch: self.linked.batch().cloned(), threads: 1, on_chip })
+        Some(Tandem { legs, slabs, slices, batch: self.linked.batch.clone(), threads: 1, on_chip })
     }
 }
