@@ -26,17 +26,27 @@ pub fn schedule(
     wanted: Scheduling,
     can_recompile: bool,
 ) -> Result<Module> {
-    let advance = |module: &Module, wanted| advance(module, targets, misaligned_inputs, wanted, can_recompile);
+    let setting = Setting { targets, misaligned_inputs, can_recompile };
     match wanted {
-        Scheduling::Only(_) => advance(module, wanted),
+        Scheduling::Only(_) => advance(module, wanted, setting),
         // A tandem is made of the jobs that several groups have been split into.
-        _ if tandem::may_pay(module, targets) => overlap(advance(&until_split(module, &advance)?, wanted)?, targets),
-        _ => overlap(advance(module, wanted)?, targets),
+        _ if tandem::may_pay(module, targets) => {
+            overlap(advance(&until_split(module, setting)?, wanted, setting)?, targets)
+        }
+        _ => overlap(advance(module, wanted, setting)?, targets),
     }
 }
 
-fn until_split(module: &Module, advance: &dyn Fn(&Module, Scheduling) -> Result<Module>) -> Result<Module> {
-    advance(&advance(module, Scheduling::Only(Stage::Online))?, Scheduling::Only(Stage::Split))
+/// What [`schedule`] is told, and each of its stages needs.
+#[derive(Clone, Copy)]
+struct Setting<'a> {
+    targets: &'a Targets,
+    misaligned_inputs: &'a [usize],
+    can_recompile: bool,
+}
+
+fn until_split(module: &Module, setting: Setting) -> Result<Module> {
+    advance(&advance(module, Scheduling::Only(Stage::Online), setting)?, Scheduling::Only(Stage::Split), setting)
 }
 
 /// The estimated cycles by which tandems would speed a fused `module` up.
@@ -44,7 +54,7 @@ pub(crate) fn cycles_saved_by_tandems(module: &Module, targets: &Targets) -> Res
     if !tandem::may_pay(module, targets) {
         return Ok(0.0);
     }
-    let split = until_split(module, &|module, wanted| advance(module, targets, &[], wanted, true))?;
+    let split = until_split(module, Setting { targets, misaligned_inputs: &[], can_recompile: true })?;
     let (program, builder) = (split.main()?, Builder::new(split.main()?));
     let tandems = tandem::find(program, &by_name(&split), &builder, targets, &Alignments::new(program, &[]), true);
     Ok(tandems.iter().map(|placed| placed.saved_cycles).sum())
@@ -54,13 +64,8 @@ fn by_name(module: &Module) -> FxHashMap<&str, &Function> {
     module.functions.iter().map(|function| (&*function.name, function)).collect()
 }
 
-fn advance(
-    module: &Module,
-    targets: &Targets,
-    misaligned_inputs: &[usize],
-    wanted: Scheduling,
-    can_recompile: bool,
-) -> Result<Module> {
+fn advance(module: &Module, wanted: Scheduling, setting: Setting) -> Result<Module> {
+    let Setting { targets, misaligned_inputs, can_recompile } = setting;
     let program = module.main()?;
     let (builder, trials) = (Builder::new(program), Builder::new(program));
     let (functions, alignments) = (by_name(module), Alignments::new(program, misaligned_inputs));

@@ -19,7 +19,7 @@ use crate::group::{BufferId, Copier, Group, Kind, Node};
 use crate::schedule::mapping::Counter;
 
 /// A slab's position along a digit of the addresses.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub(super) struct Digit {
     pub counter: Counter,
     pub stride: i64,
