@@ -19,6 +19,7 @@ BATCHES = 5
 BATCH_SECONDS = {"cuda": 1e-3, "cpu": 5e-3}
 SECONDS_FOR_BATCHES = {"cuda": 0.04, "cpu": 0.3}
 CYCLES_PER_SECOND = 2e9
+LONGEST_SPIN_SECONDS = 4e-3
 
 
 def best_time(call: Callable[[], object], device: str) -> float:
@@ -37,16 +38,17 @@ def best_time(call: Callable[[], object], device: str) -> float:
             call()
         return (time.perf_counter() - start) / calls
 
-    def on_gpu() -> float:
+    def on_gpu(spin: float = min(1.5 * calls * issuing + 2e-4, 5e-3)) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # The calls queue behind a spinning kernel, so that the GPU does not wait for the host.
-        torch.cuda._sleep(int(min(1.5 * calls * issuing + 2e-4, 5e-3) * CYCLES_PER_SECOND))
+        torch.cuda._sleep(int(spin * CYCLES_PER_SECOND))
         start.record()
         for _ in range(calls):
             call()
         end.record()
+        may_have_waited = start.query() and spin < LONGEST_SPIN_SECONDS
         end.synchronize()
-        return start.elapsed_time(end) / calls / 1e3
+        return on_gpu(4 * spin) if may_have_waited else start.elapsed_time(end) / calls / 1e3
 
     batches = min(max(int(SECONDS_FOR_BATCHES[device] / once), 2), BATCHES)
     return min((on_gpu if device == "cuda" else on_host)() for _ in range(batches))
@@ -171,8 +173,8 @@ class Trials:
 
     def judge(self, program: Program, work: Workload, compiled: Callable, args: tuple, row: Row) -> None:
         exact = exact_results(work, args)
-        errors, layouts = {}, {}
-        for name, function in (("eager", work.fn), ("primfuse", compiled)):
+        errors, layouts, functions = {}, {}, {"eager": work.fn, "primfuse": compiled}
+        for name, function in functions.items():
             call = compare.bind(work, function, args)
             out = call()
             errors[name] = compare.errors(out, exact)
@@ -180,6 +182,10 @@ class Trials:
             row["bytes"] = program.update_floor() or compare.floor_bytes(work, args, out)
             del out
             row[name] = best_time(call, self.device)
+        if self.device == "cuda":
+            # A worker that compiles uses the GPU out of turn, for long enough to spoil all the batches of one timing.
+            for name, function in functions.items():
+                row[name] = min(row[name], best_time(compare.bind(work, function, args), self.device))
         row["errors"] = errors
         if layouts["primfuse"] != layouts["eager"]:
             row["wrong"] = f"layouts {layouts['primfuse']}, not {layouts['eager']}"
