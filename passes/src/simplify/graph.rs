@@ -151,7 +151,7 @@ pub struct Graph<'a> {
     kinds: FxHashMap<Arc<OpKind>, usize>,
     types: FxHashMap<Arc<TensorType>, usize>,
     sizes: &'a Sizes,
-    /// The classes that the program puts in memory, as far as they have arrived.
+    /// The classes that the program puts in memory, or is likely to, as far as they have arrived.
     pub stored: FxHashSet<Id>,
 }
 

@@ -61,8 +61,12 @@ impl<'a> Saturation<'a> {
         let (graph, nodes) = (Graph::new(&function.sizes), vec![None; function.types.len()]);
         let mut this = Self { function, rules, graph, definitions: Vec::new(), nodes, origins: Vec::new() };
         this.add_leaves(&function.body.params);
-        let copies = function.body.ops.iter().filter(|op| op.kind == Prim::Materialize.into());
-        let stored: FxHashSet<Value> = copies.map(|op| op.operands[0]).collect();
+        // Fusion often stores what is padded, for the windows over it.
+        let may_store = |op: &&Op| {
+            matches!(op.kind, OpKind::Prim(Prim::Materialize)) || matches!(op.kind, OpKind::Prim(Prim::Cat { .. }))
+        };
+        let stored =
+            FxHashSet::from_iter(function.body.ops.iter().filter(may_store).flat_map(|op| op.operands.iter().copied()));
         for (position, op) in function.body.ops.iter().enumerate() {
             if this.add_pure(op).is_none() {
                 this.definitions.push(Definition::Pinned(position));

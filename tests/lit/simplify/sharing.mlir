@@ -79,3 +79,21 @@ func @residual(%x: tensor<8xbf16, contiguous>) {
   %next = prims.exp(%again) : tensor<8xf32>
   return %saved, %next
 }
+
+// -----
+
+// So it is if it is padded. The other taps of a window read it, and the middle one should not read its operands.
+// CHECK-LABEL: func @padded
+// CHECK: [[SIZE:%.*]] = prims.abs
+// CHECK: [[NARROW:%.*]] = prims.convert([[SIZE]]) : tensor<8xbf16>
+// CHECK: prims.convert([[NARROW]]) : tensor<8xf32>
+func @padded(%x: tensor<8xbf16, contiguous>) {
+  %wide = prims.convert(%x) : tensor<8xf32>
+  %size = prims.abs(%wide) : tensor<8xf32>
+  %narrow = prims.convert(%size) : tensor<8xbf16>
+  %edge = prims.constant(value = 0.0) : tensor<1xbf16>
+  %padded = prims.cat(%edge, %narrow, %edge, dim = 0) : tensor<10xbf16>
+  %again = prims.convert(%narrow) : tensor<8xf32>
+  %next = prims.exp(%again) : tensor<8xf32>
+  return %padded, %next
+}
