@@ -63,7 +63,12 @@ fn constant_pointers(kernel: &Function) -> Vec<bool> {
     let awaits = kernel.await_position().is_some();
     kernel.body.params.iter().for_each(|param| constant[param.index()] = !awaits);
     kernel.body.walk(&mut |op| {
-        if !matches!(op.kind, OpKind::Kernel(KernelOp::Load { .. } | KernelOp::CopyAsync | KernelOp::Prefetch)) {
+        if !matches!(
+            op.kind,
+            OpKind::Kernel(
+                KernelOp::Load { .. } | KernelOp::CopyAsync | KernelOp::Prefetch | KernelOp::PrefetchRange { .. }
+            )
+        ) {
             let yielded = op.regions.iter().flat_map(|region| &region.results);
             op.operands.iter().chain(yielded).for_each(|value| constant[value.index()] = false);
         }
@@ -229,6 +234,11 @@ impl Body<'_, '_> {
             KernelOp::Prefetch => {
                 let element = Ty::of(self.dtype(op.operands[0]), 1).stored();
                 self.backend.prefetch(mlir.address(operands[0], operands[1], element));
+                None
+            }
+            KernelOp::PrefetchRange { bytes } => {
+                let element = Ty::of(self.dtype(op.operands[0]), 1).stored();
+                self.backend.prefetch_range(mlir.address(operands[0], operands[1], element), bytes);
                 None
             }
             KernelOp::Linger => {

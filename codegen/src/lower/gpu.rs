@@ -258,6 +258,13 @@ impl Backend for Gpu<'_, '_> {
     /// Other warps hide a GPU's latency.
     fn prefetch(&self, _address: Reg) {}
 
+    fn prefetch_range(&self, address: Reg, bytes: usize) {
+        if self.target.sm >= 90 {
+            let ptx = format!("cp.async.bulk.prefetch.L2.global [$0], {bytes};");
+            inline_ptx(self.mlir, &ptx, "l", &[address]).flag("has_side_effects", true).effect();
+        }
+    }
+
     fn atomic(&self, access: Access, x: Reg, combine: Combine, dtype: DType) -> Result<()> {
         let (mlir, lanes) = (self.mlir, self.mlir.split(x));
         if lanes.len() > 1 && self.target.sm < 90 {

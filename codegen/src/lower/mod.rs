@@ -67,6 +67,7 @@ trait Backend {
         Err(Error::invalid("`kernel.group_mma` needs a GPU"))
     }
     fn prefetch(&self, address: Reg);
+    fn prefetch_range(&self, _address: Reg, _bytes: usize) {}
     fn atomic(&self, access: Access, x: Reg, combine: Combine, dtype: DType) -> Result<()>;
     /// The machine's own way to do [`MlirBuilder::look_up`], where it has one.
     fn permute(&self, _table: Reg, _places: Reg) -> Option<Reg> {

@@ -56,18 +56,29 @@ pub enum Reducer {
     DotExp,
     /// The count, the mean, and the sum of squared deviations from the mean.
     Moments,
+    /// Of `(x, count)`: an extreme `x`, and the sum of the counts of those that equal it.
+    Ties {
+        /// Whether that is the greatest, or the least.
+        greatest: bool,
+    },
 }
 
 impl Reducer {
-    const NAMED: [(Self, &str); 4] =
-        [(Self::Dot, "dot"), (Self::SumExp, "sum_exp"), (Self::DotExp, "dot_exp"), (Self::Moments, "moments")];
+    const NAMED: [(Self, &str); 6] = [
+        (Self::Dot, "dot"),
+        (Self::SumExp, "sum_exp"),
+        (Self::DotExp, "dot_exp"),
+        (Self::Moments, "moments"),
+        (Self::Ties { greatest: true }, "max_ties"),
+        (Self::Ties { greatest: false }, "min_ties"),
+    ];
 
     /// How many values its state has.
     pub fn parts(self) -> usize {
         match self {
             Self::Plain(kind) => 1 + usize::from(kind.is_positional()),
             Self::Dot => 1,
-            Self::SumExp | Self::DotExp => 2,
+            Self::SumExp | Self::DotExp | Self::Ties { .. } => 2,
             Self::Moments => 3,
         }
     }
@@ -158,6 +169,8 @@ ops! {
         AwaitCopies "await_copies",
         /// `(pointer, index)`: a hint that this element will soon be used. It may lie outside the buffer.
         Prefetch "prefetch",
+        /// `(global pointer, index)`: the same for so many `bytes`, which are aligned chunks of 16 and lie in the buffer.
+        PrefetchRange "prefetch_range" { bytes: usize },
         /// `(pointer, index, x, mask?)`: joins the scalar `x` to an element, atomically. For dtypes of 4 or 8 bytes.
         /// A sum in global memory may also take four lanes of `f32`, which go to 16 aligned bytes.
         Atomic "atomic" { combine: Combine },
@@ -202,6 +215,11 @@ ops! {
 }
 
 impl KernelOp {
+    /// Whether a `prefetch_range` can ask for so many `bytes`.
+    pub fn is_range(bytes: usize) -> bool {
+        bytes.is_multiple_of(Self::CHUNK_BYTES) && (1..=1 << 20).contains(&bytes)
+    }
+
     /// The size and alignment of what a `copy_async` moves, and of a row that `load_matrices` reads.
     pub const CHUNK_BYTES: usize = 16;
 }

@@ -71,6 +71,7 @@ impl OpKind {
                     | KernelOp::CopyAsync
                     | KernelOp::AwaitCopies
                     | KernelOp::Prefetch
+                    | KernelOp::PrefetchRange { .. }
                     | KernelOp::Atomic { .. }
                     | KernelOp::Barrier { .. }
                     | KernelOp::Linger

@@ -113,7 +113,10 @@ pub(super) fn check_group(signature: &Signature, op: &GroupOp, axes: &[Expr]) ->
         (&GroupOp::State { reducer: Reducer::DotExp, part }, [x, Type::Vector(v, _)], [result]) => {
             part < 2 && v.is_float() && x == result && **result == Type::scalar(v.computed_as())
         }
-        (GroupOp::State { reducer: Reducer::DotExp, .. }, ..) => false,
+        (&GroupOp::State { reducer: Reducer::Ties { .. }, part }, state @ [_, Type::Vector(count, _)], [result]) => {
+            matches!(count, DType::I32 | DType::I64) && state.get(part) == Some(result)
+        }
+        (GroupOp::State { reducer: Reducer::DotExp | Reducer::Ties { .. }, .. }, ..) => false,
         (GroupOp::Inner { depth, .. }, [left @ Type::Vector(factor, _), right], [result]) => {
             *depth > 0 && factor.is_float() && left == right && **result == Type::scalar(factor.computed_as())
         }
@@ -170,6 +173,9 @@ pub(super) fn check_kernel(signature: &Signature, op: &KernelOp) -> Result<()> {
                 && is_scalar_index(at)
                 && is_scalar_index(index)
                 && matches!(mask, [] | [Type::Vector(DType::Bool, 1)])
+        }
+        (KernelOp::PrefetchRange { bytes }, [Type::Pointer(_, Space::Global), index], []) => {
+            is_scalar_index(index) && KernelOp::is_range(*bytes)
         }
         (KernelOp::Prefetch, [Type::Pointer(_, Space::Global), index], []) => is_scalar_index(index),
         (KernelOp::Atomic { combine }, [pointer, index, x @ Type::Vector(DType::F32, 4), mask @ ..], []) => {

@@ -3,7 +3,9 @@
 
 use super::Signature;
 use super::kernel::is_over;
-use crate::{Atom, Counter, Error, Expr, Function, GroupOp, MapOp, Op, OpKind, Result, Space, Type, ensure, limits};
+use crate::{
+    Atom, Counter, Error, Expr, Function, GroupOp, KernelOp, MapOp, Op, OpKind, Result, Space, Type, ensure, limits,
+};
 
 const MAX_THREADS: usize = 1024;
 const MAX_CLUSTER: usize = 16;
@@ -31,6 +33,9 @@ pub(super) fn check_op(signature: &Signature, op: &MapOp, axes: &[Expr]) -> Resu
         (MapOp::Sweep { .. } | MapOp::Result { .. }, []) => true,
         (MapOp::Span { capacity, .. }, [Type::Pointer(_, Space::Global)]) => is_room(capacity),
         (MapOp::Prefetch { index, .. }, [Type::Pointer(_, Space::Global)]) => is_over(index, axes, 0),
+        (MapOp::Stream { length, .. }, [Type::Pointer(dtype, Space::Global)]) => {
+            KernelOp::is_range(length.saturating_mul(dtype.size()))
+        }
         (MapOp::Hold { capacity }, reads) => {
             capacity <= &MAX_CAPACITY && reads.iter().all(|read| matches!(read, Type::Vector(_, 1)))
         }
@@ -109,6 +114,7 @@ fn check_ops(group: &Function, ops: &[(&MapOp, &Op)], [row_axes, parallel, reduc
                 only_names(axes.iter().chain(mask).chain(held_at), &in_row(counters))
             }
             MapOp::Span { start, remaining, .. } => only_names([start, remaining], &[Block]),
+            MapOp::Stream { share, end, .. } => only_names([share, end], &[Block]),
             MapOp::Result { axes, mask, held_at } => {
                 only_names(axes.iter().chain(mask).chain([held_at]), &[Block, Thread])
             }

@@ -57,6 +57,7 @@ impl<'m> Body<'m> {
             let (pointer, written, alignment) = match op.kind {
                 OpKind::Kernel(KernelOp::Load { align }) => (0, false, align),
                 OpKind::Kernel(KernelOp::CopyAsync) => (2, false, KernelOp::CHUNK_BYTES),
+                OpKind::Kernel(KernelOp::PrefetchRange { .. }) => (0, false, KernelOp::CHUNK_BYTES),
                 OpKind::Kernel(KernelOp::Store { align }) => (0, true, align),
                 OpKind::Kernel(KernelOp::Atomic { .. }) => (0, true, function.atomic_alignment(op)),
                 _ => return,

@@ -35,6 +35,8 @@ pub(super) struct Facts<'a> {
     /// In a tandem, the expected extents of the counters `slab` and `slice`, and the buffers that lie in a block's own memory.
     pub slabs: [i64; 2],
     pub on_chip: Vec<BufferId>,
+    /// The threads of a block, if the barriers of another leg decide them.
+    pub block: Option<i64>,
 }
 
 impl<'a> Facts<'a> {
@@ -50,7 +52,18 @@ impl<'a> Facts<'a> {
             *hint = members.iter().map(|sizes| program.sizes().hint(&sizes[position])).max().unwrap_or(0);
         }
         let (launch_factor, can_recompile, slabs, on_chip) = (1.0, true, [1; 2], Vec::new());
-        Self { members, program, largest, target, alignments, launch_factor, can_recompile, slabs, on_chip }
+        Self {
+            members,
+            program,
+            largest,
+            target,
+            alignments,
+            launch_factor,
+            can_recompile,
+            slabs,
+            on_chip,
+            block: None,
+        }
     }
 
     pub fn without_symbols(program: &'a Builder, target: &'a Target, alignments: Vec<i64>) -> Self {

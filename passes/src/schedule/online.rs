@@ -2,9 +2,10 @@
 //!
 //! - `sum(exp(x - c))` is `s * exp(shift - c)`, where `s` is summed under a running `shift` (online softmax);
 //! - `dot(exp(x - c) * r, v)`, for an `r` of the whole row, is likewise `s * exp(shift - c) * r` (flash attention);
-//! - `sum((x - c)^2)` is `m2 + n * (mean - c)^2`, from running moments (Welford).
+//! - `sum((x - c)^2)` is `m2 + n * (mean - c)^2`, from running moments (Welford);
+//! - `sum(x == c)`, if `c` is the greatest `x` or the least, is a count that starts again at each new extremum.
 
-use primfuse_dialects::{Reduction, ScalarOp};
+use primfuse_dialects::{DType, Reduction, ScalarOp};
 
 use crate::group::{Copier, Group, Kind, Node, NodeId, Reducer};
 
@@ -17,6 +18,7 @@ pub(super) fn with_online_reductions(group: &Group) -> Group {
             Kind::Reduce { reducer: Reducer::Plain(Reduction::Sum), .. } if node.dtype.is_float() => {
                 sum_of_exponentials(online, node).or_else(|| if is_nest { None } else { sum_of_squares(online, node) })
             }
+            Kind::Reduce { reducer: Reducer::Plain(Reduction::Sum), .. } if !is_nest => count_of_ties(online, node),
             Kind::Reduce { reducer: Reducer::Dot, .. } if is_nest => dot_of_exponentials(online, node),
             _ => None,
         },
@@ -68,6 +70,37 @@ fn sum_of_squares(group: &mut Group, sum: &Node) -> Option<NodeId> {
     let gap = group.map(ScalarOp::Sub, &[mean, offset]);
     let weighted = group.map(ScalarOp::Mul, &[count, gap]);
     Some(group.map(ScalarOp::Fma, &[weighted, gap, deviations]))
+}
+
+fn count_of_ties(group: &mut Group, sum: &Node) -> Option<NodeId> {
+    let term = &group.nodes[sum.operands[0]];
+    let test = &group.nodes[*term.operands.first().filter(|_| term.is_map(ScalarOp::Convert))?];
+    let (true, &[left, right]) = (test.is_map(ScalarOp::Eq), &test.operands[..]) else { return None };
+    let (x, greatest) = extremum_of(group, left, right).or_else(|| extremum_of(group, right, left))?;
+    let is_short = group.row_length().as_const().is_some_and(|length| i32::try_from(length).is_ok());
+    let dtype = if is_short { DType::I32 } else { DType::I64 };
+    let one = group.constant(1, dtype);
+    let count = group.add(Kind::Reduce { reducer: Reducer::Ties { greatest }, part: 1 }, &[x, one], dtype);
+    Some(group.convert(count, sum.dtype))
+}
+
+/// The operand of the reduction that gives `extremum`, and whether that is its greatest, if it has the values of `x`.
+fn extremum_of(group: &Group, extremum: NodeId, x: NodeId) -> Option<(NodeId, bool)> {
+    // An extremum is one of the values, so it loses nothing in a dtype that holds them all.
+    let origin = |mut id: NodeId, values: Option<DType>| loop {
+        let node = &group.nodes[id];
+        let is_exact = |from: &NodeId| values.unwrap_or(group.nodes[*from].dtype).fits_in(node.dtype);
+        match node.operands.first().copied().filter(|from| node.is_map(ScalarOp::Convert) && is_exact(from)) {
+            Some(from) => id = from,
+            None => return id,
+        }
+    };
+    let x = origin(x, None);
+    let reduction = &group.nodes[origin(extremum, Some(group.nodes[x].dtype))];
+    let Kind::Reduce { reducer: Reducer::Plain(kind @ (Reduction::Max | Reduction::Min)), .. } = reduction.kind else {
+        return None;
+    };
+    (origin(reduction.operands[0], None) == x).then_some((reduction.operands[0], kind == Reduction::Max))
 }
 
 /// The sum that `reducer` makes under its own shift, as it is under `offset`.

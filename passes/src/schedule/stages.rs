@@ -50,7 +50,7 @@ pub(super) fn advance(function: &Function, facts: &Facts, wanted: Scheduling) ->
             _ if !runs(Stage::Mapped) => None,
             _ if is_nest => Some(nests::map(&job, facts)?),
             _ if job.group.has_sort() => Some(sorts::map(&job, facts)?),
-            Target::Gpu(gpu) => Some(gpu::map(&job, facts, gpu)),
+            Target::Gpu(gpu) => Some(gpu::with_streams(&job, facts, gpu, gpu::map(&job, facts, gpu))),
             Target::Cpu(cpu) => Some(cpu::map(&job, facts, cpu)),
         };
         functions.push(match (wanted, mapping) {

@@ -32,7 +32,11 @@ impl<'b> Inputs<'b> {
 
     /// Integers lie in `0..5`.
     pub fn of(&self, dtype: DType, shape: &[i64]) -> Val<'b> {
-        self.builder.param("", TensorType::new(dtype, self.shape(shape), Device::Cpu).contiguous())
+        self.shaped(dtype, self.shape(shape))
+    }
+
+    pub fn shaped(&self, dtype: DType, shape: Vec<Expr>) -> Val<'b> {
+        self.builder.param("", TensorType::new(dtype, shape, Device::Cpu).contiguous())
     }
 
     pub fn floats(&self, shape: &[i64]) -> Val<'b> {

@@ -114,3 +114,13 @@ fn random_chains() {
     });
     assert!(joined.count() as u64 >= (end - first) / 8);
 }
+
+#[test]
+fn rows_take_the_block_of_the_transposition_before_them() {
+    let module = check_on_small_gpu(|i| {
+        let x = i.halves(&[8, 3, 60, 60]);
+        let turned = x.permute(&[0, 1, 3, 2]).to(DType::BF16).to(DType::F32);
+        vec![normalize(turned, &[1, 2, 3]).to(DType::BF16)]
+    });
+    assert_eq!((launches(&module), tandems(&module)), (1, 1), "{module}");
+}

@@ -3,8 +3,8 @@
 use primfuse_dialects::{Combine, Op, Value};
 
 use super::cluster::{Cluster, Pointee};
-use super::memory::Violation;
-use super::races::{Access, Kind};
+use super::memory::{Memory, Violation};
+use super::races::{Access, Clock, Kind};
 use crate::{Error, Result, bits};
 
 /// What one thread accesses, for all of its lanes.
@@ -102,11 +102,23 @@ impl<'a> Cluster<'a> {
         &mut self,
         op: &Op,
         thread: usize,
-        Place { pointer, rank, first, step, align }: Place,
+        place: Place,
         kind: Kind,
         update: impl FnOnce(u64) -> u64,
     ) -> Result<u64> {
-        let (pointee, access) = (self.pointee(pointer, thread), self.stamp(thread, kind));
+        let access = self.stamp(thread, kind);
+        self.at_place(op, thread, place, |memory, position, clock| memory.access(position, access, clock, update))
+    }
+
+    /// What `visit` makes of an element's memory and its position there, once its alignment is checked.
+    pub(super) fn at_place<T>(
+        &mut self,
+        op: &Op,
+        thread: usize,
+        Place { pointer, rank, first, step, align }: Place,
+        visit: impl FnOnce(&mut Memory, i64, &Clock) -> std::result::Result<T, Violation>,
+    ) -> Result<T> {
+        let pointee = self.pointee(pointer, thread);
         let (memory, origin) = match pointee {
             Pointee::Shared(position) => (&mut self.shared[position + rank], 0),
             Pointee::Global(slot, address) => {
@@ -118,7 +130,7 @@ impl<'a> Cluster<'a> {
         };
         let index = first.wrapping_add(step as i64);
         (memory.check_alignment(origin.wrapping_add(first), align))
-            .and_then(|()| memory.access(origin.wrapping_add(index), access, &self.clock, update))
+            .and_then(|()| visit(memory, origin.wrapping_add(index), &self.clock))
             .map_err(|violation| self.report(op, thread, &self.explain(violation, pointer, pointee, index, origin)))
     }
 

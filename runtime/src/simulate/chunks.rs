@@ -56,6 +56,16 @@ impl Cluster<'_> {
         Ok(())
     }
 
+    /// It moves no data that the kernel could see, so only its ends are checked.
+    pub(super) fn prefetch_range(&mut self, op: &Op, bytes: usize, active: &[usize]) -> Result<()> {
+        let last = bytes / self.dtype(op.operands[0]).size() - 1;
+        for (&thread, step) in active.iter().flat_map(|thread| [(thread, 0), (thread, last)]) {
+            let place = Place { step, ..self.chunk(op, 0, thread) };
+            self.at_place(op, thread, place, |memory, position, _| memory.check_bounds(position))?;
+        }
+        Ok(())
+    }
+
     pub(super) fn await_copies(&mut self, active: &[usize]) {
         for &thread in active {
             let write = self.stamp(thread, Kind::Write);

@@ -147,6 +147,7 @@ impl<'a> Cluster<'a> {
             }
             KernelOp::Prefetch | KernelOp::Await => {}
             KernelOp::LoadMatrices { transposed } => self.load_matrices(op, transposed, active)?,
+            KernelOp::PrefetchRange { bytes } => self.prefetch_range(op, bytes, active)?,
             KernelOp::CopyAsync => self.copy_async(op, active)?,
             KernelOp::AwaitCopies => self.await_copies(active),
             KernelOp::LoadPeer => self.load_peer(op, active)?,

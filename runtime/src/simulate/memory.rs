@@ -81,6 +81,11 @@ impl Memory {
         address.wrapping_sub(self.address) as i64 / self.element_size as i64
     }
 
+    pub(super) fn check_bounds(&self, position: i64) -> Result<(), Violation> {
+        let bounds = 0..self.elements as i64;
+        if bounds.contains(&position) { Ok(()) } else { Err(Violation::OutOfBounds(bounds)) }
+    }
+
     pub(super) fn check_alignment(&self, position: i64, align: usize) -> Result<(), Violation> {
         // Shared memory is aligned for any access, wherever its copy happens to lie.
         let start = if self.owned.is_empty() { self.address } else { 0 };
@@ -103,10 +108,7 @@ impl Memory {
         clock: &Clock,
         update: impl FnOnce(u64) -> u64,
     ) -> Result<u64, Violation> {
-        let bounds = 0..self.elements as i64;
-        if !bounds.contains(&position) {
-            return Err(Violation::OutOfBounds(bounds));
-        }
+        self.check_bounds(position)?;
         let (position, size) = (position as usize, self.element_size);
         if let Some(in_flight) = self.in_flight.get_mut(position)
             && std::mem::replace(in_flight, access.kind == Kind::Copy)

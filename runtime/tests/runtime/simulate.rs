@@ -242,6 +242,23 @@ fn copies_that_are_not_synchronised_are_reported() {
 }
 
 #[test]
+fn a_prefetched_range_must_be_aligned_and_in_its_buffer() {
+    let prefetch = |index: &str, bytes: usize| format!("kernel.prefetch_range(%x, {index}, bytes = {bytes})");
+    let first = |bytes: usize| format!("%origin = prims.constant(value = 0) : i32 {}", prefetch("%origin", bytes));
+    check(1, &format!("{} {FILL} {SYNC} {READ_NEIGHBOUR}", first(256)), |i| i ^ 1);
+    check_hazard(
+        1,
+        &first(272),
+        "`kernel.prefetch_range` in block 0, thread 0 is out of bounds: element 67 of parameter 0 is not in 0..64",
+    );
+    check_hazard(
+        1,
+        &prefetch("%thread", 16),
+        "`kernel.prefetch_range` in block 0, thread 1 is misaligned: element 1 of parameter 0 is not on a 16-byte boundary",
+    );
+}
+
+#[test]
 fn bad_copies_are_reported() {
     let problem = |problem: &str| format!("`kernel.copy_async` in block 0, thread 1 is {problem}");
     let misaligned = |memory: &str| problem(&format!("misaligned: element 1 of {memory} is not on a 16-byte boundary"));

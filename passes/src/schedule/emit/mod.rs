@@ -241,6 +241,7 @@ impl<'a, 'b> Emitter<'a, 'b> {
     }
 
     fn one_block(&mut self) {
+        self.start_streams();
         self.through_spans(|emitter| emitter.through_detours(Emitter::all_rows));
     }
 

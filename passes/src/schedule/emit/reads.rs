@@ -8,6 +8,7 @@ use super::memory::{Address, Pointer};
 use super::{Emitter, Frame};
 use crate::group::{BufferId, Kind, NodeId};
 use crate::schedule::footprint::{Element, Footprint, at_lane};
+use crate::schedule::mapping::{Stream, below};
 
 impl<'b> Emitter<'_, 'b> {
     /// The address of a CPU's read that is the same in all lanes, under the mask of the first, if that is the last to fail.
@@ -119,6 +120,18 @@ impl<'b> Emitter<'_, 'b> {
             }
         };
         requests.iter().map(assemble).collect()
+    }
+
+    /// One thread asks for the block's share of each stream.
+    pub(super) fn start_streams(&self) {
+        for Stream { buffer, share, length, end } in &self.mapping.streams {
+            self.only_if(&[-self.thread(), below(share, &end.floor_div(*length))], || {
+                let pointer = self.pointers[buffer].val;
+                let bytes = *length as usize * pointer.dtype().size();
+                self.builder
+                    .effect(KernelOp::PrefetchRange { bytes }, &[pointer, self.scalar_index(&(share * *length))]);
+            });
+        }
     }
 
     /// Asks for each cache line that the mapping wants at `frames` in this pass, unless the lanes are scattered.

@@ -37,6 +37,15 @@ pub(super) fn halves(vector: Val) -> [Val; 2] {
     [vector.pick(0..half), vector.pick(half..2 * half)]
 }
 
+fn extremum(greatest: bool) -> Combine {
+    if greatest { Combine::Max } else { Combine::Min }
+}
+
+/// The count of a state of [`Reducer::Ties`], if its value is the `best`.
+fn tied<'b>(state: &[Val<'b>], best: Val<'b>) -> Val<'b> {
+    state[0].eq(best).select(state[1], 0)
+}
+
 fn largest_finite(dtype: DType) -> f64 {
     if dtype == DType::F64 { f64::MAX } else { f32::MAX.into() }
 }
@@ -52,6 +61,7 @@ pub(super) fn identity<'b>(reducer: Reducer, like: &[Val<'b>]) -> State<'b> {
     let value = |part: usize, dtype: DType| match (reducer, part) {
         (Reducer::Plain(kind), 0) => kind.combine().identity(dtype),
         (Reducer::Plain(_), _) => Scalar::highest(dtype),
+        (Reducer::Ties { greatest }, 0) => extremum(greatest).identity(dtype),
         (Reducer::SumExp, 0) => Scalar::Float(-largest_finite(dtype)),
         _ => Scalar::Float(0.0),
     };
@@ -136,6 +146,10 @@ impl<'b> Emitter<'_, 'b> {
                 vec![best, total(Combine::Min, each(&position))]
             }
             Reducer::Plain(kind) => vec![total(kind.combine(), values)],
+            Reducer::Ties { greatest } => {
+                let best = total(extremum(greatest), values);
+                vec![best, total(Combine::Sum, each(&|element| tied(element, best)))]
+            }
             Reducer::Dot if elements[0].len() == 1 => vec![total(Combine::Sum, values)],
             Reducer::Dot => {
                 let add = |sum: Val<'b>, factors: &State<'b>| multiply_add(factors[0], factors[1], sum);
@@ -178,6 +192,10 @@ impl<'b> Emitter<'_, 'b> {
                 vec![best, claim(a, at_a).min(claim(b, at_b))]
             }
             (Reducer::Plain(kind), ..) => vec![combine(kind.combine(), left[0], right[0])],
+            (Reducer::Ties { greatest }, ..) => {
+                let best = combine(extremum(greatest), left[0], right[0]);
+                vec![best, tied(left, best) + tied(right, best)]
+            }
             (Reducer::Dot, ..) => vec![left[0] + right[0]],
             (Reducer::SumExp | Reducer::DotExp, ..) => {
                 let shift = left[0].max(right[0]);

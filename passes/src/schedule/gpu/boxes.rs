@@ -3,9 +3,9 @@
 //! A block takes a box of the domain that is long in both directions, and walks it twice. The group is computed along one
 //! direction. The accesses of the other make a [`Detour`], and so run along memory too, whatever the sides' lengths.
 
-use primfuse_dialects::Expr;
+use primfuse_dialects::{Expr, GpuTarget};
 
-use super::{BLOCK, MAX_LANES, MAX_SPAN_BYTES, ceil_div, next_power_of_two, useful_lanes};
+use super::{BLOCK, MAX_LANES, MAX_SPAN_BYTES, ceil_div, estimate, next_power_of_two, useful_lanes};
 use crate::group::Access;
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
@@ -13,6 +13,10 @@ use crate::schedule::mapping::{Counter, Detour, Lanes, Mapping, Point, Sweep, be
 
 /// The points of a box: 24 for each thread.
 const MAX_VOLUME: i64 = 24 * BLOCK;
+/// A thread that takes more steps, as with narrow accesses, lives long. A box of half the volume or less is then faster than
+/// its estimate says, by this factor.
+const MAX_BRIEF_STEPS: usize = 16;
+const SMALL_BOX_GAIN: f64 = 1.2;
 /// The nodes of all of a thread's points.
 const MAX_NODES: i64 = 2048;
 /// Two sectors of a 16-bit dtype.
@@ -21,13 +25,13 @@ const SHORTEST_RUN: i64 = 32;
 const MAX_RECORD_BYTES: i64 = 64;
 
 /// The boxes for accesses that run along the last axis, and others that run `across` it.
-pub(super) fn mappings(job: &Job, facts: &Facts, across: usize) -> impl Iterator<Item = Mapping> {
+pub(super) fn mappings(job: &Job, facts: &Facts, gpu: &GpuTarget, across: usize) -> impl Iterator<Item = Mapping> {
     let axes = job.group.axes.len();
-    both_layouts(job, facts, [axes - 1, across], axes)
+    both_layouts(job, facts, gpu, [axes - 1, across], axes)
 }
 
 /// The boxes for accesses that all run along a short last axis, and part ways after it, as a transposition of pairs does.
-pub(super) fn of_records(job: &Job, facts: &Facts) -> impl Iterator<Item = Mapping> {
+pub(super) fn of_records(job: &Job, facts: &Facts, gpu: &GpuTarget) -> impl Iterator<Item = Mapping> {
     let sides = || {
         let (last, accesses) = (job.group.axes.len().checked_sub(1)?, job.main_accesses(facts));
         let (along, fields) = (last.checked_sub(1)?, job.group.axes[last].as_const()?);
@@ -40,14 +44,27 @@ pub(super) fn of_records(job: &Job, facts: &Facts) -> impl Iterator<Item = Mappi
         };
         Some(([along, accesses.iter().filter(is_short).find_map(across)?], last))
     };
-    sides().into_iter().flat_map(|(sides, last)| both_layouts(job, facts, sides, last))
+    sides().into_iter().flat_map(|(sides, last)| both_layouts(job, facts, gpu, sides, last))
 }
 
 /// The accesses of each of the two `sides` move least along it, of the axes before `end`.
-fn both_layouts(job: &Job, facts: &Facts, sides: [usize; 2], end: usize) -> impl Iterator<Item = Mapping> {
+fn both_layouts(
+    job: &Job,
+    facts: &Facts,
+    gpu: &GpuTarget,
+    sides: [usize; 2],
+    end: usize,
+) -> impl Iterator<Item = Mapping> {
     let accesses = job.main_accesses(facts);
     let directions = sides.map(|axis| Direction::of(axis, end, &accesses));
-    [false, true].into_iter().filter_map(move |lies_as_detour| mapping(job, facts, &directions, lies_as_detour))
+    [false, true].into_iter().filter_map(move |lies_as_detour| {
+        let of_volume = |most: i64| mapping(job, facts, &directions, lies_as_detour, most);
+        let (large, cycles) = (of_volume(MAX_VOLUME)?, |own: &Mapping| estimate::cycles(job, facts, gpu, own));
+        let is_brief = large.sweeps[0].points.len() + large.sweeps[0].partners.len() <= MAX_BRIEF_STEPS;
+        // A tandem's block takes all the boxes of its slab in any case.
+        let small = (!is_brief && facts.copies() == 1).then(|| of_volume(MAX_VOLUME / 2)).flatten();
+        Some(small.filter(|small| cycles(small) < SMALL_BOX_GAIN * cycles(&large)).unwrap_or(large))
+    })
 }
 
 fn mapping(
@@ -55,6 +72,7 @@ fn mapping(
     facts: &Facts,
     [along, across]: &[Option<Direction>; 2],
     lies_as_detour: bool,
+    most_points: i64,
 ) -> Option<Mapping> {
     let axes = &job.group.axes;
     let mut choices = [(along.as_ref()?, across.as_ref()?), (across.as_ref()?, along.as_ref()?)];
@@ -63,7 +81,7 @@ fn mapping(
         Some((own, other, job.group.detoured(other.accesses.iter().map(|access| access.buffer))?))
     })?;
 
-    let most = MAX_VOLUME.min(MAX_SPAN_BYTES * 7 / 8 / bytes).min(MAX_NODES / job.group.nodes.len() as i64 * BLOCK);
+    let most = most_points.min(MAX_SPAN_BYTES * 7 / 8 / bytes).min(MAX_NODES / job.group.nodes.len() as i64 * BLOCK);
     let sides_for = |run: i64| {
         let mut sides = vec![1; axes.len()];
         [own, other].into_iter().for_each(|direction| direction.widen(&mut sides, axes, run));

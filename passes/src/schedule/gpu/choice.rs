@@ -40,7 +40,7 @@ pub(super) fn fastest_transposition(
     const FEWEST_CYCLES: f64 = 8e3;
     let estimator = Estimator::new(job, facts, gpu);
     choose(usual, others, estimator.memory_cycles, |mapping| {
-        let Estimate { cycles, partial_sectors, repeated_sectors } = estimator.estimate(mapping);
+        let Estimate { cycles, partial_sectors, repeated_sectors, .. } = estimator.estimate(mapping);
         match mapping.detour {
             _ if estimator.memory_cycles < FEWEST_CYCLES => cycles,
             Some(_) => BOX_SHARE * cycles,

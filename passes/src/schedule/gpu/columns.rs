@@ -29,6 +29,8 @@ const MAX_HELD_VALUES: i64 = 96;
 const LONG_FORMULA: i64 = 70;
 /// With this many threads for each multiprocessor, each can do its rows alone.
 const THREADS_TO_FILL: i64 = 8 << 10;
+/// Rows of one lane need only so many. Wider blocks then leave fewer sectors for others to finish.
+const SCALAR_THREADS_TO_FILL: i64 = 2000;
 /// With fewer threads than this for each multiprocessor, a scan waits for its loads.
 const SCANNING_THREADS: i64 = 512;
 /// For each multiprocessor. Joining a block's threads costs several trips of its loop, so few do best.
@@ -36,6 +38,8 @@ const SPLIT_BLOCKS: i64 = 4;
 /// The same from so many bytes for each multiprocessor on. These fill whole waves, however many of them its registers admit.
 const LONG_SPLIT_BLOCKS: i64 = 12;
 const LONG_SPLIT_BYTES: f64 = 1.4e6;
+/// Or with so many instructions an element for each value that a chunk leaves.
+const LONG_SPLIT_INSTRUCTIONS: i64 = 11;
 
 pub(super) fn fits_a_block(job: &Job, facts: &Facts) -> bool {
     facts.at_most(&job.group.row_length(), MAX_HELD_LENGTH) || is_tall(job, facts)
@@ -114,7 +118,8 @@ fn shortest_chunk(width: i64) -> i64 {
 
 /// How many chunks of each column would fill the GPU, and their length, if `width` threads sit side by side.
 fn cut(job: &Job, columns: &Expr, length: &Expr, lanes: i64, width: i64, facts: &Facts) -> (i64, i64) {
-    let is_long = job.bytes_moved(facts) >= LONG_SPLIT_BYTES * facts.multiprocessors() as f64;
+    let is_long = job.bytes_moved(facts) >= LONG_SPLIT_BYTES * facts.multiprocessors() as f64
+        || job.element_cost().1 >= LONG_SPLIT_INSTRUCTIONS * job.state_size() && job.is_worth_a_trial(facts);
     let blocks = if is_long { LONG_SPLIT_BLOCKS } else { SPLIT_BLOCKS } * facts.multiprocessors();
     let shortest = shortest_chunk(width) / heaviness(job);
     let count = (blocks * lanes * width / facts.total(columns).max(1)).max(1);
@@ -172,12 +177,15 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     let mut held_steps = LOADS_IN_FLIGHT;
     let is_one_pass = held_values(job, facts) == 0;
     let mut block = BLOCK;
+    let scalar_team = ceil_div(SCALAR_THREADS_TO_FILL * gpu.multiprocessors as i64, facts.total(&group.rows()).max(1));
     if group.is_ordered() {
         // Each row is one thread's work, so few rows get few lanes, and small blocks that spread over the GPU.
         let most = facts.total(&group.rows()) / (SCANNING_THREADS * gpu.multiprocessors as i64);
         (size, lanes, block) = (1, lanes.min(1 << most.max(2).ilog2()), 2 * WARP);
     } else if is_one_pass && facts.total(&group.rows()) >= lanes * THREADS_TO_FILL * gpu.multiprocessors as i64 {
         size = 1;
+    } else if is_one_pass && lanes == 1 && length > MAX_HELD_LENGTH && scalar_team <= 2 {
+        size = scalar_team;
     } else if is_tall(job, facts) {
         let (bound, rereads) = (facts.bound(&group.row_length()), job.rereads(facts));
         let bytes = rereads.iter().map(|&read| group.nodes[read].dtype.size() as i64).fold(2, i64::max).min(4);
@@ -190,7 +198,9 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
             lanes /= 2;
         }
         size = threads_for(lanes).min(MAX_HOLDING_THREADS / fewest);
-        (width, held_steps) = ((BLOCK / size).clamp(fewest, WARP), ceil_div(bound, size));
+        // Memory is faster in whole cache lines, where a block has the threads for those.
+        let narrowest = if 2 * fewest * size <= MAX_HOLDING_THREADS { 2 * fewest } else { fewest };
+        (width, held_steps) = ((BLOCK / size).clamp(narrowest, WARP), ceil_div(bound, size));
     } else if length > MAX_HELD_LENGTH && facts.total(&group.rows()) < lanes * width * gpu.multiprocessors as i64 {
         // Too few rows to occupy the GPU: narrow blocks, and as many threads down each row as a block allows.
         // States of one lane share the barriers of their join.

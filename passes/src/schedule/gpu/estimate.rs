@@ -155,6 +155,8 @@ impl Demand {
 /// What a mapping comes to on each multiprocessor.
 pub(super) struct Estimate {
     pub cycles: f64,
+    /// Those of memory, of instructions, of the first-level cache, of the way to the second, and of waiting for loads.
+    pub limits: [f64; 5],
     pub partial_sectors: f64,
     pub repeated_sectors: f64,
 }
@@ -180,9 +182,11 @@ impl<'a> Estimator<'a> {
         let (warps, life) = (blocks * (mapping.threads as f64 / WARP as f64), demand.life(1.0));
         let [instructions, wavefronts, sectors] = demand.busy.map(|cycles| warps * cycles);
         let waves = (warps / demand.resident_warps(mapping.threads as i64, self.gpu)).max(1.0);
+        let limits = [self.memory_cycles, instructions, wavefronts, sectors, waves * life];
         Estimate {
             // The last warps end at different times.
-            cycles: together([self.memory_cycles, instructions, wavefronts, sectors, waves * life]) + life / 2.0,
+            cycles: together(limits) + life / 2.0,
+            limits,
             partial_sectors: warps * demand.partial_sectors,
             repeated_sectors: warps * demand.repeated_sectors,
         }

@@ -12,6 +12,7 @@ mod lines;
 pub(super) mod outer;
 mod pointwise;
 mod rows;
+mod streams;
 mod strips;
 pub(super) mod tandem;
 pub(super) mod tiles;
@@ -22,6 +23,7 @@ use primfuse_dialects::{GpuTarget, Target};
 
 use self::held_columns::Strip;
 pub(super) use self::outer::with_tiles_of_sums;
+pub(super) use self::streams::with_streams;
 pub(super) use self::windows::faster_tile;
 use super::facts::Facts;
 use super::footprint::{MAX_ACCESS_BYTES, loaded_registers, vectorized_share};

@@ -37,7 +37,7 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
         if !may_compare {
             return in_registers;
         }
-        let others = transposes::with_longer_sides(job, facts, across).chain(boxes::mappings(job, facts, across));
+        let others = transposes::with_longer_sides(job, facts, across).chain(boxes::mappings(job, facts, gpu, across));
         let stays_cached = facts.hint(&Expr::product(&job.group.axes[across + 1..])) <= MAX_CACHED_SECTORS;
         return fastest_transposition(job, facts, gpu, in_registers, others.chain(spanned().filter(|_| stays_cached)));
     }
@@ -45,7 +45,7 @@ pub(super) fn map(job: &Job, facts: &Facts, gpu: &GpuTarget) -> Mapping {
     if !may_compare {
         return usual.mapping(job);
     }
-    let boxes = Vec::from_iter(boxes::of_records(job, facts));
+    let boxes = Vec::from_iter(boxes::of_records(job, facts, gpu));
     if boxes.is_empty() && usual.is_plain(job, facts, &accesses) {
         return usual.mapping(job);
     }

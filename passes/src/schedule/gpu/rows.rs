@@ -180,6 +180,10 @@ fn map_with(
     // The warps of a scan meet in every trip, and chunks may differ in their trips.
     let smallest_block = if group.is_ordered() && team.size > WARP { team.size } else { SMALL_BLOCK };
     let (team, threads) = crossing.map_or((team, team.size.max(smallest_block)), |crossing| crossing.block(team));
+    let (team, threads) = match facts.block.filter(|_| crossing.is_none() && held.is_empty() && !group.is_ordered()) {
+        Some(block) => (Team { size: team.size.min(block), ..team }, block),
+        None => (team, threads),
+    };
     let (teams, cluster) = (threads / team.size, team.cluster as i64);
     let bins = job.bins();
     let blocks = bins.as_ref().map_or(group.rows(), |bins| bins.batches(group) * bins.count).ceil_div(teams) * cluster;
@@ -218,6 +222,9 @@ fn map_with(
         && most_turns() >= 2 * LOADS_IN_FLIGHT
         && most_turns() * cut.lanes * job.element_cost().1 > MAX_UNROLLED_INSTRUCTIONS;
     let unroll = points_together(job, if is_lengthy { LOADS_IN_FLIGHT / 2 } else { unroll });
+    // Narrow loads need more of them in flight.
+    let unroll =
+        if !in_registers && cut.lanes == 1 && weight(job) == 1 && !group.is_ordered() { 2 * unroll } else { unroll };
     let is_unrolled =
         in_registers && (!is_one_pass || unroll == LOADS_IN_FLIGHT || job.bins().is_some() || most_turns() <= unroll);
     let sweeps = if is_unrolled { vec![walk.unrolled(&Expr::ZERO, most_turns())] } else { walk.looped(unroll) };
@@ -328,7 +335,17 @@ fn register_team(job: &Job, facts: &Facts, gpu: &GpuTarget, cut: &Cut, staged: b
     } else {
         // With nothing to store, a smaller team saves more in its joins than its scattered accesses cost.
         let only_reads = job.group.writes.iter().all(|write| write.per_row) && weight(job) == 1;
-        (held / cut.lanes).clamp(1, if only_reads { 4 } else { 2 } * LOADS_IN_FLIGHT)
+        let has_long_scalar_rows = cut.lanes == 1 && vectors > SMALL_BLOCK;
+        (held / cut.lanes).clamp(
+            1,
+            if !only_reads {
+                2
+            } else if has_long_scalar_rows {
+                8
+            } else {
+                4
+            } * LOADS_IN_FLIGHT,
+        )
     };
     let whole_sectors = if staged { 1 } else { next_power_of_two(vectors).min(LOADS_IN_FLIGHT) };
     // Atomics do best when a warp's are neighbours.

@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 use primfuse_dialects::GpuTarget;
 
 use super::estimate::{Demand, Estimator, memory_cycles_of, together, touched_bytes};
-use super::{BLOCK, LAUNCH_CYCLES, SMALL_BLOCK, WARP, ceil_div};
-use crate::schedule::tandem::Tandem;
+use super::{BLOCK, LAUNCH_CYCLES, SMALL_BLOCK, WARP, ceil_div, map};
+use crate::schedule::tandem::{Leg, Tandem};
 
 /// While one block waits at a barrier or for its loads, only others keep the multiprocessor busy.
 pub(crate) const FEWEST_BLOCKS: i64 = 4;
@@ -19,13 +19,26 @@ const MIN_MEMORY_SHARE: f64 = 0.2;
 /// A tandem's estimate is about this much higher than that of groups which take as long.
 const PESSIMISM: f64 = 1.2;
 
+/// Threads that meet at barriers need a block of their own size. Others can take any part of theirs.
+fn meeting_threads(legs: &[Leg]) -> BTreeSet<i64> {
+    legs.iter().filter(|leg| leg.mapping.has_barriers()).map(|leg| leg.mapping.threads as i64).collect()
+}
+
+/// Maps the `legs` again for the usual block, if their barriers ask for several.
+pub(crate) fn agree_on_a_block(legs: &mut [Leg], gpu: &GpuTarget) {
+    if meeting_threads(legs).len() > 1 {
+        for leg in legs.iter_mut().filter(|leg| leg.mapping.has_barriers() && leg.mapping.threads as i64 != BLOCK) {
+            leg.facts.block = Some(BLOCK);
+            leg.mapping = map(&leg.job, &leg.facts, gpu);
+        }
+    }
+}
+
 /// The fewest cycles of `tandem`, and the threads of a block that give them.
 pub(crate) fn best_block(tandem: &Tandem, gpu: &GpuTarget) -> Option<(f64, i64)> {
     let legs = &tandem.legs;
     let shared_bytes = tandem.bytes_on_chip() + legs.iter().map(|leg| leg.mapping.shared_bytes(&leg.job)).sum::<i64>();
-    // Threads that meet at barriers need a block of their own size. Others can take any part of theirs.
-    let meeting: BTreeSet<i64> =
-        legs.iter().filter(|leg| leg.mapping.has_barriers()).map(|leg| leg.mapping.threads as i64).collect();
+    let meeting = meeting_threads(legs);
     let has_no_clusters = legs.iter().all(|leg| leg.mapping.team.cluster == 1);
     (has_no_clusters && meeting.len() <= 1 && shared_bytes <= gpu.shared_bytes() as i64 / FEWEST_BLOCKS)
         .then_some(())?;

@@ -133,6 +133,14 @@ pub(super) struct Prefetch {
     pub index: Expr,
 }
 
+/// A part of a buffer that the block asks the cache for as it starts: the `length` elements of that number, if they lie before `end`.
+pub(super) struct Stream {
+    pub buffer: BufferId,
+    pub share: Expr,
+    pub length: i64,
+    pub end: Expr,
+}
+
 /// Reads that looped passes share, kept in shared memory with room for `capacity` elements of each.
 pub(super) struct HeldReads {
     pub nodes: Vec<NodeId>,
@@ -178,6 +186,7 @@ pub(super) struct Mapping {
     pub sweeps: Vec<Sweep>,
     pub spans: Vec<Span>,
     pub prefetches: Vec<Prefetch>,
+    pub streams: Vec<Stream>,
     pub held_reads: Option<HeldReads>,
     pub detour: Option<Detour>,
     /// The bin that the thread's rows are added into, by writes that have bins.
@@ -200,6 +209,7 @@ impl Mapping {
             sweeps,
             spans: Vec::new(),
             prefetches: Vec::new(),
+            streams: Vec::new(),
             held_reads: None,
             detour: None,
             bin: Expr::ZERO,

@@ -2,7 +2,7 @@
 
 use primfuse_dialects::{Builder, Expr, Function, MapOp, Op, OpKind, Val};
 
-use super::{Detour, HeldReads, Lanes, Mapping, NestTiles, Point, Prefetch, Span, Sweep, Team, Tiles};
+use super::{Detour, HeldReads, Lanes, Mapping, NestTiles, Point, Prefetch, Span, Stream, Sweep, Team, Tiles};
 use crate::group::Written;
 
 fn unless_zero(expr: &Expr) -> Option<Expr> {
@@ -50,6 +50,10 @@ impl Mapping {
         }
         for Prefetch { pass, buffer, index } in &self.prefetches {
             builder.effect(MapOp::Prefetch { pass: *pass, index: index.clone() }, &[written.pointer(*buffer)]);
+        }
+        for Stream { buffer, share, length, end } in &self.streams {
+            let stream = MapOp::Stream { share: share.clone(), length: *length as usize, end: end.clone() };
+            builder.effect(stream, &[written.pointer(*buffer)]);
         }
         if let Some(HeldReads { nodes, capacity }) = &self.held_reads {
             let reads: Vec<Val> = nodes.iter().map(|&node| written.nodes[node]).collect();
@@ -129,6 +133,9 @@ impl Mapping {
                 }
                 MapOp::Prefetch { pass, index } => {
                     mapping.prefetches.push(Prefetch { pass, buffer: operands[0], index })
+                }
+                MapOp::Stream { share, length, end } => {
+                    mapping.streams.push(Stream { buffer: operands[0], share, length: length as i64, end });
                 }
                 MapOp::Detour { capacity } => {
                     mapping.detour = Some(Detour { buffers: operands, capacity: capacity as i64 });

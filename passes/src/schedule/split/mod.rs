@@ -275,9 +275,7 @@ impl<'a> Splitter<'a> {
         if let (Reducer::Dot, &[(_, sum)]) = (accumulator.reducer, &accumulator.parts[..]) {
             return vec![self.group.nodes[sum].dtype];
         }
-        (0..accumulator.reducer.parts())
-            .map(|part| dtype(if matches!(accumulator.reducer, Reducer::Plain(_)) { part } else { 0 }))
-            .collect()
+        (0..accumulator.reducer.parts()).map(|part| dtype(part.min(accumulator.operands.len() - 1))).collect()
     }
 }
 

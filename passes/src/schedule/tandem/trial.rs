@@ -76,7 +76,10 @@ impl<'m, 'r> Trial<'m, 'r> {
                 let (cycles, threads) = gpu::tandem::best_block(&tandem, gpu)?;
                 Some((cycles, Tandem { threads, ..tandem }))
             });
-        let (cycles, tandem) = timed.min_by(|left, right| left.0.total_cmp(&right.0))?;
+        // The estimate is too kind to a leg that has had to take another's block.
+        let is_forced = |tandem: &Tandem| tandem.legs.iter().any(|leg| leg.facts.block.is_some());
+        let (cycles, tandem) = timed
+            .min_by(|left, right| is_forced(&left.1).cmp(&is_forced(&right.1)).then(left.0.total_cmp(&right.0)))?;
         let alone = |leg: usize| {
             let sizes = std::slice::from_ref(&self.run.members[leg].0.sizes);
             let facts =
@@ -118,7 +121,10 @@ impl<'m, 'r> Trial<'m, 'r> {
             };
             Some(Leg { function: self.functions[leg], job, mapping, buffers: self.run.members[leg].1.clone(), facts })
         };
-        let legs = groups.iter().enumerate().map(leg).collect::<Option<_>>()?;
+        let mut legs: Vec<Leg> = groups.iter().enumerate().map(leg).collect::<Option<_>>()?;
+        if let Target::Gpu(gpu) = self.run.target {
+            gpu::tandem::agree_on_a_block(&mut legs, gpu);
+        }
         Some(Tandem { legs, slabs, slices, batch: self.linked.batch.clone(), threads: 1, on_chip })
     }
 }
