@@ -18,14 +18,14 @@ use super::graph::{Graph, Origin, UnitId, Work};
 use super::merge::{directions, join_groups};
 use super::private::row_major;
 use crate::group::nest::moves_along;
-use crate::group::{Access, Bins, Copier, Group, Hint, Node, Write};
+use crate::group::{Access, Bins, BufferId, Copier, Group, Hint, Kind, Node, Write};
 use crate::schedule::{holds_columns, may_relay, serves_two_directions};
 
 /// A GPU block holds a row and its sums in registers.
 pub(super) const ROW_LENGTHS: std::ops::RangeInclusive<i64> = 64..=8192;
 /// A GPU also takes rows of these lengths, if they are whole vectors.
 const SHORT_ROW_LENGTHS: std::ops::Range<i64> = 16..64;
-const VECTOR_ELEMENTS: i64 = 8;
+pub(super) const VECTOR_ELEMENTS: i64 = 8;
 /// More sums would leave a thread no registers for its row.
 const MAX_SUMS: usize = 5;
 /// The threads of the row kernel that fit on a multiprocessor if it is light, and if not. Others would have to wait.
@@ -76,13 +76,16 @@ fn rows_at_once(target: &Target, row_length: i64, is_light: bool, is_columnwise:
     (threads * elements / (row_length as u64).next_power_of_two() as i64).max(1)
 }
 
+/// Whether a GPU's rows of this `length` can add to bins, if they run along memory.
+pub(super) fn suits_bins(length: i64) -> bool {
+    ROW_LENGTHS.contains(&length) || SHORT_ROW_LENGTHS.contains(&length) && length % VECTOR_ELEMENTS == 0
+}
+
 /// Whether the `rows`, of this `length`, can add to bins at little cost.
 fn may_hold(target: &Target, rows: &Group, length: i64, hint: Hint) -> bool {
     match target {
         Target::Gpu(_) if rows.is_columnwise(hint) => length >= SHORT_ROW_LENGTHS.start && holds_columns(rows, hint),
-        Target::Gpu(_) => {
-            ROW_LENGTHS.contains(&length) || SHORT_ROW_LENGTHS.contains(&length) && length % VECTOR_ELEMENTS == 0
-        }
+        Target::Gpu(_) => suits_bins(length),
         Target::Cpu(_) => {
             let fills_vectors = |line: &Expr| hint(line) >= VECTOR_ELEMENTS;
             ROW_LENGTHS.contains(&length) && rows.normalized(hint).coalesced().axes.last().is_some_and(fills_vectors)
@@ -101,8 +104,44 @@ struct Folded {
     dtypes: Vec<DType>,
 }
 
-fn joined(graph: &Graph, target: &Target, row: UnitId, column: UnitId, columns: &Group) -> Option<Folded> {
-    let (rows, unfolded, hint) = (graph.group(row)?, graph.group(column)?, |size: &Expr| graph.sizes.hint(size));
+impl Folded {
+    /// A lone bin is the whole sum, so it may lie where what is left would only copy it to.
+    fn skip_copies(&mut self, graph: &Graph) {
+        // A bin is cleared before the rows are read, so it cannot take the place of an input.
+        let is_own =
+            |buffer| graph.whole(buffer) == buffer && graph.write_backs.iter().all(|back| back.source != buffer);
+        let source = |write: &Write| match &self.rest.nodes[write.value].kind {
+            Kind::Read { buffer, index, .. }
+                if *buffer >= graph.buffers.len()
+                    && *index == write.index
+                    && is_own(write.buffer)
+                    && write.combine.is_none() =>
+            {
+                Some(*buffer)
+            }
+            _ => None,
+        };
+        let sources: Option<Vec<BufferId>> = self.rest.writes.iter().map(source).collect();
+        let Some(sources) = sources.filter(|own| BTreeSet::from_iter(own).len() == own.len()) else { return };
+        for (copy, source) in self.rest.writes.iter().zip(sources) {
+            self.rows
+                .writes
+                .iter_mut()
+                .filter(|write| write.buffer == source)
+                .for_each(|write| write.buffer = copy.buffer);
+        }
+        self.rest = Group::default();
+    }
+}
+
+/// `rows` and `columns` are the groups of those units, of which one may be folded to the other's points.
+fn joined(
+    graph: &Graph,
+    target: &Target,
+    (row, rows): (UnitId, &Group),
+    (column, columns): (UnitId, &Group),
+) -> Option<Folded> {
+    let (unfolded, hint) = (graph.group(column)?, |size: &Expr| graph.sizes.hint(size));
     let (first_buffer, dtypes) =
         (graph.buffers.len(), Vec::from_iter(columns.reductions().map(|sum| columns.nodes[sum].dtype)));
     let mut parts = [(row, rows), (column, &contributions(columns, first_buffer))];
@@ -129,7 +168,9 @@ fn joined(graph: &Graph, target: &Target, row: UnitId, column: UnitId, columns: 
             // Where each point of a row takes several columns, each of those has sums of its own.
             let (sums, moved) = (unfolded.reductions().count(), bytes_of_a_point(&merged, &hint));
             let is_light = sums == 1 && moved <= LIGHT_BYTES * parts;
-            let at_once = rows_at_once(target, length * parts, is_light, rows.is_columnwise(&hint));
+            // With very many sums, a thread holds fewer elements.
+            let crowding = if dtypes.len() > MAX_SUMS { dtypes.len() as i64 / 2 } else { 1 };
+            let at_once = rows_at_once(target, length * parts.max(crowding), is_light, rows.is_columnwise(&hint));
             let is_long =
                 merged.nodes.iter().map(Node::cost).sum::<u32>() >= LONG_FORMULA && length <= MAX_CROWDED_LENGTH;
             let at_once = if is_long && matches!(target, Target::Gpu(_)) { at_once * 3 / 2 } else { at_once };
@@ -180,16 +221,23 @@ fn fold(graph: &mut Graph, targets: &Targets, row: UnitId, column: UnitId) -> Op
     let runs_along_rows =
         |access: &Access| access.inner_axis().is_some_and(|axis| axis >= rows.parallel) || is_relayed(access);
     let needs_sums = |write: &Write| write.per_row && rows.read_buffers().any(|read| read == graph.whole(write.buffer));
-    let parts = Expr::product(&columns.axes).exact_div(&Expr::product(&rows.axes))?.as_const()?;
+    let times = |[own, other]: [&Group; 2]| Expr::product(&own.axes).exact_div(&Expr::product(&other.axes))?.as_const();
+    let of_columns = times([columns, rows]);
+    let parts = of_columns.or_else(|| times([rows, columns]).filter(|_| rows.has_only_plain_sums()))?;
     let is_side_by_side = || matches!(target, Target::Gpu(_)) && rows.is_columnwise(&hint) && !rows.is_ordered();
     let holds_rows =
         rows.is_reduction() && (rows.main_accesses(&hint).iter().all(runs_along_rows) || is_side_by_side());
     if !holds_rows || rows.has_sort() || parts > MAX_FOLDED_PARTS || columns.writes.iter().any(needs_sums) {
         return None;
     }
-    let join = |columns: &Group| joined(graph, target, row, column, columns);
-    let Folded { rows: merged, rest, shape, dtypes } =
-        if parts > 1 { columns.folds(parts, &hint).find_map(|folded| join(&folded))? } else { join(columns)? };
+    let join = |rows: &Group, columns: &Group| joined(graph, target, (row, rows), (column, columns));
+    let mut folded = match of_columns {
+        Some(..=1) => join(rows, columns)?,
+        Some(_) => columns.folds(parts, &hint).find_map(|folded| join(rows, &folded))?,
+        None => rows.folds(parts, &hint).find_map(|folded| join(&folded, columns))?,
+    };
+    folded.skip_copies(graph);
+    let Folded { rows: merged, rest, shape, dtypes } = folded;
 
     for dtype in dtypes {
         graph.add_buffer(TensorType::new(dtype, shape.clone(), device).contiguous(), Origin::Fresh);

@@ -112,6 +112,12 @@ impl<'f> Graph<'f> {
         self.doubts.overrule(doubt, None, self.targets.of(*device))
     }
 
+    /// Whether the group of `unit` takes far longer than a launch, on a GPU.
+    pub fn is_worth_a_trial(&self, unit: UnitId) -> bool {
+        let Work::Group(group, device) = &self.units[unit].work else { return false };
+        crate::schedule::is_worth_a_trial(self.sizes.hint(&Expr::product(&group.axes)), self.targets.of(*device))
+    }
+
     pub fn settle_doubts(&self) {
         let live = self.live_buffers();
         self.doubts

@@ -123,7 +123,7 @@ fn would_be_held_up(graph: &Graph, (own, early): (UnitId, &Group), (other, late)
         && graph.units[own].predecessors.is_empty()
         && early.writes.iter().any(|write| is_hoisted(write.buffer))
         && (late.is_reduction() || graph.units[other].predecessors.iter().any(|&before| before != own))
-        && !is_large_user()
+        && (!is_large_user() || late.is_reduction() && graph.is_worth_a_trial(other))
 }
 
 /// One group that does the work of two units, of which only the second may need the other's results.

@@ -7,12 +7,15 @@
 //! sum(g * x, [1, 2])  =>  sum(sum(g * x, [2]), [1])
 //! sum(g, [0, 2])      =>  sum(sum(g, [2]), [0])
 //! ```
+//!
+//! If no axis is common to all, some may still share the last axes, and the rest some others. The first steps of those are
+//! then rows and [columns](super::column_sums), which also take one pass.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, Reduction, Target, Targets, TensorType, Value};
+use primfuse_dialects::{Expr, Function, Op, OpKind, Prim, Reduction, Sizes, Target, Targets, TensorType, Value};
 
-use super::column_sums::ROW_LENGTHS;
+use super::column_sums::{ROW_LENGTHS, VECTOR_ELEMENTS, suits_bins};
 use super::demand::{demand, is_transparent};
 use super::folding::MAX_FOLDED_PARTS;
 
@@ -22,7 +25,23 @@ const MIN_GPU_ELEMENTS: i64 = 1 << 13;
 /// A first step over fewer elements would leave too much to write.
 const MIN_COMMON_LENGTH: i64 = 16;
 
+/// The sums down columns that a kernel of rows has the registers for.
+const MAX_COLUMN_SUMS: usize = 6;
+/// A row that is too long for that kernel is cut into pieces of about this length.
+const BEST_PIECE: i64 = 1024;
+const SHORTEST_PIECE: i64 = 256;
+
 type Dims = BTreeSet<usize>;
+
+/// What a reduction does first.
+#[derive(Clone)]
+enum FirstStep {
+    Over(Dims),
+    /// Over pieces of the last dimension, of this length.
+    OverPieces(i64),
+}
+
+type FirstSteps = BTreeMap<Value, FirstStep>;
 
 /// The reductions over one set of dimensions.
 #[derive(Default)]
@@ -42,19 +61,62 @@ struct Cluster<'f> {
     sets: BTreeMap<Dims, Alike>,
 }
 
-/// Reductions of one shape have more in common, so they choose before those of its parts do.
 pub(super) fn with_common_first_steps(function: Function, targets: &Targets) -> Function {
-    [false, true].into_iter().fold(function, |function, across_cuts| one_round(function, targets, across_cuts))
+    let all = clusters(&function, targets, true);
+    let first_steps = all.iter().filter_map(|cluster| cluster.as_rows_and_columns(&function.sizes)).flatten().collect();
+    // Reductions of one shape have more in common, so they choose before those of its parts do.
+    [false, true].into_iter().fold(in_two_steps(function, &first_steps), |function, across_cuts| {
+        let chosen =
+            clusters(&function, targets, across_cuts).into_iter().filter(|own| own.moved.is_empty() != across_cuts);
+        let first_steps = chosen.flat_map(|cluster| cluster.over_common_dims(&function.sizes)).collect();
+        in_two_steps(function, &first_steps)
+    })
 }
 
-fn one_round(function: Function, targets: &Targets, across_cuts: bool) -> Function {
-    let mut first_steps: BTreeMap<Value, Dims> = BTreeMap::new();
-    for Cluster { shape, moved, mut sets } in clusters(&function, targets, across_cuts) {
-        let length = |dims: &Dims| function.sizes.hint(&Expr::product(dims.iter().map(|&dim| &shape[dim])));
+impl Cluster<'_> {
+    fn length(&self, dims: &Dims, sizes: &Sizes) -> i64 {
+        sizes.hint(&Expr::product(dims.iter().map(|&dim| &self.shape[dim])))
+    }
+
+    /// What all the `sets` have, if that is worth a first step.
+    fn common<'d>(&self, sets: impl Iterator<Item = &'d Dims>, sizes: &Sizes) -> Option<Dims> {
+        let common = &sets.cloned().reduce(|left, right| &left & &right)? - &self.moved;
+        (self.length(&common, sizes) >= MIN_COMMON_LENGTH).then_some(common)
+    }
+
+    fn as_rows_and_columns(&self, sizes: &Sizes) -> Option<FirstSteps> {
+        let is_free = self.sets.values().all(|alike| !alike.is_fixed);
+        (is_free && self.common(self.sets.keys(), sizes).is_none()).then_some(())?;
+        let long = Vec::from_iter((0..self.shape.len()).filter(|&dim| self.shape[dim] != 1));
+        (1..long.len()).find_map(|first| {
+            let row = Dims::from_iter(long[first..].iter().copied());
+            let (rows, columns): (Vec<_>, Vec<_>) = self.sets.iter().partition(|(dims, _)| dims.is_superset(&row));
+            let column = self.common(columns.iter().map(|(dims, _)| *dims), sizes)?;
+            let sums: usize = columns.iter().map(|(_, alike)| alike.results.len()).sum();
+            let are_columns = columns.iter().all(|(dims, _)| dims.is_disjoint(&row));
+            (!rows.is_empty() && are_columns && sums <= MAX_COLUMN_SUMS).then_some(())?;
+            let along_rows = match Expr::product(row.iter().map(|&dim| &self.shape[dim])).as_const()? {
+                length if suits_bins(length) => FirstStep::Over(row),
+                length if long[first] + 1 == self.shape.len() => FirstStep::OverPieces(piece_of(length)?),
+                _ => return None,
+            };
+            let sides = [(rows, along_rows), (columns, FirstStep::Over(column))];
+            Some(
+                sides
+                    .iter()
+                    .flat_map(|(sets, step)| sets.iter().flat_map(|(dims, alike)| alike.starting_with(dims, step)))
+                    .collect(),
+            )
+        })
+    }
+
+    fn over_common_dims(mut self, sizes: &Sizes) -> FirstSteps {
+        let (mut sets, rank, mut first_steps) = (std::mem::take(&mut self.sets), self.shape.len(), FirstSteps::new());
         // Sums down the columns of rows that are summed too have a better way to share the pass.
-        let is_row =
-            |dims: &&Dims| ROW_LENGTHS.contains(&length(dims)) && dims.first() == Some(&(shape.len() - dims.len()));
-        let columns = |rows: &Dims| (0..shape.len() - rows.len()).filter(|&dim| shape[dim] != 1).collect::<Dims>();
+        let is_row = |dims: &&Dims| {
+            ROW_LENGTHS.contains(&self.length(dims, sizes)) && dims.first() == Some(&(rank - dims.len()))
+        };
+        let columns = |rows: &Dims| (0..rank - rows.len()).filter(|&dim| self.shape[dim] != 1).collect::<Dims>();
         for dims in Vec::from_iter(sets.keys().filter(is_row).map(columns)) {
             sets.remove(&dims);
         }
@@ -63,19 +125,32 @@ fn one_round(function: Function, targets: &Targets, across_cuts: bool) -> Functi
                 dims == common || !alike.is_fixed && dims.is_superset(common)
             };
             let served = |common: &Dims| sets.iter().filter(|(dims, alike)| joins(common, dims, alike)).count();
-            let commons = sets.keys().flat_map(|left| sets.keys().map(move |right| left & right));
-            let commons = commons.map(|common| &common - &moved);
-            let commons = commons.filter(|common| length(common) >= MIN_COMMON_LENGTH && served(common) > 1);
-            let Some(common) = commons.max_by_key(|common| (served(common), length(common))) else { break };
+            let pairs = sets.keys().flat_map(|left| sets.keys().map(move |right| [left, right]));
+            let commons =
+                pairs.filter_map(|pair| self.common(pair.into_iter(), sizes)).filter(|common| served(common) > 1);
+            let Some(common) = commons.max_by_key(|common| (served(common), self.length(common, sizes))) else {
+                return first_steps;
+            };
             let joined: BTreeMap<Dims, Alike>;
             (joined, sets) = sets.into_iter().partition(|(dims, alike)| joins(&common, dims, alike));
-            for (dims, alike) in joined {
-                first_steps
-                    .extend(alike.results.into_iter().filter(|_| dims != common).map(|own| (own, common.clone())));
-            }
+            let step = FirstStep::Over(common);
+            first_steps.extend(joined.iter().flat_map(|(dims, alike)| alike.starting_with(dims, &step)));
         }
     }
-    if first_steps.is_empty() { function } else { in_two_steps(function, &first_steps) }
+}
+
+impl Alike {
+    /// Each result with `step`, unless that is all of its own `dims`.
+    fn starting_with(&self, dims: &Dims, step: &FirstStep) -> impl Iterator<Item = (Value, FirstStep)> {
+        let is_whole = matches!(step, FirstStep::Over(own) if own == dims);
+        self.results.iter().filter(move |_| !is_whole).map(|&result| (result, step.clone()))
+    }
+}
+
+/// A divisor of `length` that makes good rows: whole vectors if it can, and then near the best length.
+fn piece_of(length: i64) -> Option<i64> {
+    let pieces = (SHORTEST_PIECE..=*ROW_LENGTHS.end()).filter(|piece| length % piece == 0);
+    pieces.min_by_key(|&piece| (-Expr::from(piece).alignment(VECTOR_ELEMENTS), piece.abs_diff(BEST_PIECE)))
 }
 
 fn clusters<'f>(function: &'f Function, targets: &Targets, across_cuts: bool) -> Vec<Cluster<'f>> {
@@ -89,7 +164,7 @@ fn clusters<'f>(function: &'f Function, targets: &Targets, across_cuts: bool) ->
         _ => None,
     });
     let cuts = function.body.ops.iter().filter(|_| across_cuts).filter_map(|op| Some((op, cut_dim(function, op)?)));
-    if reductions.clone().nth(1).is_none() || across_cuts && cuts.clone().next().is_none() {
+    if reductions.clone().nth(1).is_none() {
         return Vec::new();
     }
     let definitions = function.definitions();
@@ -120,7 +195,7 @@ fn clusters<'f>(function: &'f Function, targets: &Targets, across_cuts: bool) ->
     for (op, dim) in cuts {
         clusters.entry(leader(&mut leaders, op.results[0].index())).and_modify(|own| _ = own.moved.insert(dim));
     }
-    clusters.into_values().filter(|cluster| cluster.moved.is_empty() != across_cuts).collect()
+    clusters.into_values().collect()
 }
 
 /// The dimension along which `op` takes one of a few equal parts, or joins them, as a gate or a rotary embedding does.
@@ -145,19 +220,34 @@ fn leader(leaders: &mut [usize], mut value: usize) -> usize {
     value
 }
 
-fn in_two_steps(mut function: Function, first_steps: &BTreeMap<Value, Dims>) -> Function {
+fn in_two_steps(mut function: Function, first_steps: &FirstSteps) -> Function {
     for mut op in std::mem::take(&mut function.body.ops) {
         if let (Some(first), OpKind::Prim(Prim::Reduce { kind, dims })) =
-            (op.results.first().and_then(|own| first_steps.get(own)), &op.kind)
-            && let Some(ty) = function.ty(op.operands[0]).as_tensor()
+            (op.results.first().and_then(|own| first_steps.get(own)), op.kind.clone())
+            && let Some(TensorType { dtype, mut shape, device, .. }) =
+                function.ty(op.operands[0]).as_tensor().map(|ty| (**ty).clone())
         {
-            let kept = Vec::from_iter((0..ty.rank()).filter(|dim| !first.contains(dim)));
-            let shape = Vec::from_iter(kept.iter().map(|&dim| ty.shape[dim].clone()));
-            let partial = function.new_value(TensorType::new(ty.dtype, shape, ty.device).into());
-            let rest = (0..kept.len()).filter(|&at| dims.contains(&kept[at])).collect();
-            let [step, last] = [first.iter().copied().collect(), rest].map(|dims| Prim::Reduce { kind: *kind, dims });
-            function.body.ops.push(Op { kind: step.into(), results: [partial].into(), ..op.clone() });
-            (op.kind, op.operands[0]) = (last.into(), partial);
+            let mut insert = |prim: Prim, shape: Vec<Expr>| {
+                let result = function.new_value(TensorType::new(dtype, shape, device).into());
+                function.body.ops.push(Op { kind: prim.into(), results: [result].into(), ..op.clone() });
+                op.operands[0] = result;
+            };
+            let first = match first {
+                FirstStep::Over(dims) => dims.clone(),
+                &FirstStep::OverPieces(piece) => {
+                    let pieces = shape.pop().unwrap_or_default().floor_div(piece);
+                    shape.extend([pieces, piece.into()]);
+                    insert(Prim::Reshape, shape.clone());
+                    Dims::from([shape.len() - 1])
+                }
+            };
+            let kept = Vec::from_iter((0..shape.len()).filter(|dim| !first.contains(dim)));
+            insert(
+                Prim::Reduce { kind, dims: first.into_iter().collect() },
+                kept.iter().map(|&dim| shape[dim].clone()).collect(),
+            );
+            op.kind =
+                Prim::Reduce { kind, dims: (0..kept.len()).filter(|&at| dims.contains(&kept[at])).collect() }.into();
         }
         function.body.ops.push(op);
     }
