@@ -77,12 +77,16 @@ def test_an_activation_is_computed_again_rather_than_saved():
     assert {own.data_ptr() for own in saved} == {x.data_ptr(), scale.data_ptr()}
 
 
-def large_saved(fn, *args):
-    """The addresses of the tensors that a compiled `fn` saves and that are as large as its first argument."""
+def saved_by(fn, *args):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         torch.compile(fn, backend="primfuse", fullgraph=True)(*args)
-    return {own.data_ptr() for own in saved if own.numel() >= args[0].numel() // 2}
+    return saved
+
+
+def large_saved(fn, *args):
+    """The addresses of the tensors that a compiled `fn` saves and that are as large as its first argument."""
+    return {own.data_ptr() for own in saved_by(fn, *args) if own.numel() >= args[0].numel() // 2}
 
 
 MOVES = {
@@ -165,6 +169,67 @@ def test_the_result_of_a_norm_is_not_saved(place, norm, dynamic):
     x, params = leaf(3, 8, 6, 8), (leaf(8), leaf(8))
     check(place, fn, x, *params, compiled=place.compile(fn, dynamic=dynamic))
     assert large_saved(fn, x, *params) == {x.data_ptr()}
+
+
+@pytest.mark.parametrize("name", ["layer", "rms", "group"])
+def test_the_input_of_a_norm_is_computed_again(place, name):
+    def fn(x, weight, bias):
+        return NORMS[name](F.leaky_relu(x * weight), weight, bias) * bias
+
+    x, params = leaf(3, 8, 6, 8), (leaf(8), leaf(8))
+    check(place, fn, x, *params)
+    assert large_saved(fn, x, *params) == {x.data_ptr()}
+
+
+def test_a_residual_stream_is_saved_rather_than_its_terms():
+    def fn(x, matrix):
+        for _ in range(4):
+            x = x + F.layer_norm(x, (32,)) @ matrix
+        return x
+
+    backward = primfuse.explain(fn, leaf(1 << 15, 32), leaf(32, 32)).ir("aten").split("// -----")[1]
+    assert "%add" in backward
+    assert "%mm" not in backward
+
+
+def test_a_result_is_computed_again_from_operands_that_backward_reads_anyway(place):
+    def fn(x, scale):
+        return (x * scale).sigmoid()
+
+    x, scale = leaf(24, 32), leaf(32)
+    check(place, fn, x, scale)
+    assert "%sigmoid" not in primfuse.explain(fn, x, scale).ir("aten").split("// -----")[1]
+    result = torch.compile(fn, backend="primfuse")(x, scale).mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
+@pytest.mark.parametrize(("shape", "dims"), [((5, 40), (1,)), ((3, 20001), (1,)), ((70, 3, 301), (0, 2))], ids=str)
+@pytest.mark.parametrize("extremum", [torch.amax, torch.amin])
+def test_forward_counts_the_ties_of_an_extremum(place, extremum, shape, dims, dtype, dynamic):
+    def fn(x):
+        return extremum(x * 2, dims)
+
+    x = torch.randn(shape).round().to(dtype)
+    x[0, 1], x[-1, 2] = float("nan"), float("inf")
+    check(place, fn, x.requires_grad_(), compiled=place.compile(fn, dynamic=dynamic))
+    forward, backward = primfuse.explain(fn, x).ir("aten").split("// -----")
+    assert "aten.sum" in forward
+    assert "aten.sum" not in backward
+
+
+@pytest.mark.parametrize("reduce", [torch.amax, torch.logsumexp])
+def test_a_long_row_is_not_read_again_for_something_to_save(place, reduce):
+    def fn(x, y):
+        return reduce(x * y, 1)
+
+    x, y = leaf(2, 20000), leaf(2, 20000)
+    check(place, fn, x, y)
+    forward = primfuse.explain(fn, x, y).ir("aten").split("// -----")[0]
+    assert "aten.exp." not in forward
+    assert all(own.dtype == x.dtype for own in saved_by(fn, x, y) if own.numel() > 2)
 
 
 @pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS.keys())

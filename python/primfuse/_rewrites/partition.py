@@ -22,6 +22,7 @@ from .._torch.tensors import is_plain_fake
 from . import layouts
 from .dropout import seed_checkpointed_dropout
 from .flex import drop_idle_block_lists
+from .long_rows import spare_second_passes
 from .norms import close_norms, open_norms
 from .pool_indices import narrow_pool_indices
 from .repairs import MENTION
@@ -49,6 +50,7 @@ def partition(
             joint.graph.erase_node(node)
     open_norms(joint.graph)
     keep_means_of_variances(joint)
+    spare_second_passes(joint.graph)
     narrow_pool_indices(joint)
     replace_unread_images(joint)
     for node in filter(_joins_many, joint.graph.nodes):

@@ -42,12 +42,17 @@ _FUSED = """
     avg_pool3d_backward max_pool2d_with_indices_backward max_pool3d_with_indices_backward select_backward
     slice_backward _softmax_backward_data index_select linalg_vector_norm logsumexp
 """
+# Each takes its norm's input second, and could compute that on the way.
+_NORM_GRADIENTS = "_fused_rms_norm_backward native_group_norm_backward native_layer_norm_backward"
 _CONSTANTS = "full full_like new_full new_ones new_zeros ones ones_like zeros zeros_like"
 # As in passes/src/refs/one_hot_scatters.rs, which makes comparisons of such a scatter into a constant.
 _MOST_UPDATES_A_LINE = 4
 _MOST_REPEATED_TAPS = 4
 # So many ops on the way to backward weigh as much as PyTorch lets one.
 _OPS_A_STEP = 8
+# A tensor that is costly to save counts as so many steps further away, and so as about ten times its size.
+_COSTLY_STEPS = 24
+_COSTLY, _EARLY = "primfuse_costly_to_save", "primfuse_saved_early"
 # From this distance on, backward does not depend on a node.
 _NEVER_REACHED = 1000
 
@@ -82,12 +87,23 @@ def _is_short_filter(node: fx.Node) -> bool:
     return is_depthwise and math.prod(taps) <= _MOST_REPEATED_TAPS and all(step == 1 for step in stride)
 
 
+def _may_repeat_input(node: fx.Node) -> bool:
+    """Whether a node is the gradient of a norm whose input forward need not store, as it must a residual stream."""
+    call: Any = node
+    if _packet(call) not in _packets(_NORM_GRADIENTS):
+        return False
+    x = call.args[1]
+    while _op_types().is_view(x) and len(x.all_input_nodes) == 1:
+        x = x.args[0]
+    return sum(not (is_backward(user) or _packet(user) is torch.ops.primfuse.normalized) for user in x.users) <= 1
+
+
 class _OpTypes(partitioners.OpTypes):
     def is_recomputable(self, node: fx.Node) -> bool:
         return super().is_recomputable(node) or _is_one_hot(node) or _is_short_filter(node)
 
     def is_fusible(self, node: fx.Node) -> bool:
-        return super().is_fusible(node) or _is_one_hot(node) or _is_short_filter(node)
+        return super().is_fusible(node) or _is_one_hot(node) or _is_short_filter(node) or _may_repeat_input(node)
 
 
 @functools.cache
@@ -112,8 +128,29 @@ def _by_bytes(choose: Callable[..., Any], joint: fx.Graph, *args: Any, **kwargs:
     """
     for node in joint.nodes:
         if getattr(node, "dist_from_bw", _NEVER_REACHED) < _NEVER_REACHED:
-            node.dist_from_bw = 1 + (node.dist_from_bw - 1) / _OPS_A_STEP
-    return choose(joint, *args, **kwargs)
+            steps = _COSTLY_STEPS if node.meta.get(_COSTLY) else 0
+            node.dist_from_bw = 1 + (node.dist_from_bw - 1) / _OPS_A_STEP + steps
+    chosen = choose(joint, *args, **kwargs)
+    return [*chosen, *(node for node in joint.nodes if node.meta.get(_EARLY) and node not in chosen)]
+
+
+def _with_repeatable_results(
+    solve: Callable[..., Any], joint: fx.Graph, info: Any, options: Any, dont_ban: Any = None
+) -> Any:
+    """Lets `solve` repeat an elementwise result of the forward graph, which it takes for the operand of a library.
+
+    A gradient that reads the operands of a last `sigmoid` anyway then need not read its result too.
+    """
+    output = joint.output_node()
+
+    def only_meets_kernels(node: fx.Node) -> bool:
+        users = [user for user in node.users if user is not output]
+        return all(map(is_fusible, users)) and all(map(only_meets_kernels, filter(_op_types().is_view, users)))
+
+    results = (node for node in output.all_input_nodes if info.is_required_fw(node) and "recompute" not in node.meta)
+    elementwise = (node for node in results if torch.Tag.pointwise in getattr(node.target, "tags", ()))
+    repeatable = OrderedSet(filter(only_meets_kernels, filter(is_recomputable, elementwise)))
+    return solve(joint, info, options, repeatable | (dont_ban or OrderedSet()))
 
 
 def min_cut_partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -123,7 +160,9 @@ def min_cut_partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tu
     choose = functools.partial(_by_bytes, partitioners.choose_saved_values_set)
     on_gpu = any(getattr(node.meta.get("val"), "is_cuda", False) for node in joint.graph.find_nodes(op="placeholder"))
     op_types = functools.partial(_op_types, on_gpu)
-    with switches, mock.patch.multiple(partitioners, get_default_op_list=op_types, choose_saved_values_set=choose):
+    solve = functools.partial(_with_repeatable_results, partitioners.solve_min_cut)
+    stand_ins = {"get_default_op_list": op_types, "choose_saved_values_set": choose, "solve_min_cut": solve}
+    with switches, mock.patch.multiple(partitioners, **stand_ins):
         return min_cut_rematerialization_partition(joint, inputs, compiler="inductor", **settings)
 
 
@@ -155,6 +194,15 @@ def is_recomputed(node: fx.Node) -> bool:
 
 def mark_saved(node: fx.Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def mark_saved_early(node: fx.Node) -> None:
+    """Has the forward graph compute a node of the backward pass, which must need no gradient."""
+    node.meta[_EARLY] = True
+
+
+def mark_costly_to_save(node: fx.Node) -> None:
+    node.meta[_COSTLY] = True
 
 
 def mark_recomputed(node: fx.Node) -> None:
