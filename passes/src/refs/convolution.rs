@@ -55,7 +55,8 @@ impl Window {
 }
 
 fn convolution<'b>(x: Tensor<'b>, weight: Tensor<'b>, bias: Option<Val<'b>>, window: &Window) -> Result<Output<'b>> {
-    if let Some(depthwise) = Depthwise::new(x, weight, window).filter(|own| bias.is_none_or(|bias| own.takes(bias))) {
+    let is_generated = |own: &Depthwise| bias.is_none_or(|bias| own.takes(bias)) && !own.is_slower_forward(x);
+    if let Some(depthwise) = Depthwise::new(x, weight, window).filter(is_generated) {
         return Ok(Output::Fresh(depthwise.forward(bias)));
     }
     if let Some(few) = FewChannels::new(x, weight, window) {

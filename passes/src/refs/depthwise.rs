@@ -71,6 +71,18 @@ impl<'b> Depthwise<'b> {
             && bias.builder.equal(&bias.extent(0), &self.channels())
     }
 
+    /// Whether a CPU's library wins the forward pass over `x`. With a stride, each tap along a short line is two masked loads
+    /// and a shuffle, which many taps repeat for longer than the library takes to reorder the image.
+    pub fn is_slower_forward(&self, x: Tensor) -> bool {
+        const MANY_TAPS: i64 = 36;
+        const SHORT_LINE: i64 = 32;
+        let is_short = |slide: &Slide| slide.stride > 1 && slide.outputs.as_const().is_some_and(|own| own < SHORT_LINE);
+        (self.x.device(), self.x.dtype(), self.x.rank()) == (Device::Cpu, DType::F32, 4)
+            && !(self.is_transposed || x.context.standalone || x.layout().strides[1] == 1)
+            && self.stencil.slides.iter().map(|slide| slide.taps).product::<i64>() >= MANY_TAPS
+            && self.stencil.slides.last().is_some_and(is_short)
+    }
+
     pub fn forward(&self, bias: Option<Val<'b>>) -> Val<'b> {
         if !self.is_transposed {
             return self.stencil.forward(self.repeated(), bias).to(self.x.dtype());

@@ -53,7 +53,10 @@ pub(in crate::schedule) fn with_lines_together(job: &Job, facts: &Facts) -> Opti
     let lines = vectors_wanted(job) / vectors_of_a_line(job, facts, &Expr::product(&group.axes[along.clone()]), lanes);
     let (axis, mut sides) = (along.start.checked_sub(1).filter(|_| lines > 1)?, vec![1; group.axes.len()]);
     // A symbolic extent would need a guard, and so another variant.
-    sides[axis] = even_side(group.axes[axis].as_const()?, lines);
+    let extent = group.axes[axis].as_const()?;
+    let repeats_little = |side: &i64| 2 * WASTE * (-extent).rem_euclid(*side) <= extent;
+    let longest = even_side(extent, lines);
+    sides[axis] = ((longest - 1).max(2)..=longest).rev().find(repeats_little).unwrap_or(longest);
     (sides[axis] > 1).then(|| Job::new(tiled(group, &sides, facts)))
 }
 

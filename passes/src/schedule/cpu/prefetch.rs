@@ -8,7 +8,7 @@ use primfuse_dialects::{Atom, Expr, VarKind};
 use crate::group::{Access, Kind, NodeId};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
-use crate::schedule::mapping::Prefetch;
+use crate::schedule::mapping::{CACHE_LINE_BYTES, Prefetch};
 
 /// Smaller tensors are likely to be in the cache.
 const MIN_BYTES: i64 = 1 << 20;
@@ -45,7 +45,12 @@ fn ahead(access: &Access, pass: usize, axis: usize, distance: i64) -> Prefetch {
 pub(super) fn columns(job: &Job, facts: &Facts) -> Vec<Prefetch> {
     let down = job.group.axes.len() - 1;
     let moving = large_accesses(job, facts).into_iter().filter(|access| access.strides[down] != 0);
-    moving.map(|access| ahead(&access, 0, down, COLUMN_DISTANCE)).collect()
+    // A strip that starts within a cache line ends in one more, and the strip before it has fetched its first.
+    let to_line_ends = |access: Access| {
+        let own = ahead(&access, 0, down, COLUMN_DISTANCE);
+        Prefetch { index: own.index + (CACHE_LINE_BYTES / access.dtype.size()) as i64 - 1, ..own }
+    };
+    moving.map(to_line_ends).collect()
 }
 
 /// For tiles of `height` along the axis `across`: the next row of tiles, or for a transposed access, the next lines.

@@ -8,7 +8,7 @@ use super::memory::{Address, Pointer};
 use super::{Emitter, Frame};
 use crate::group::{BufferId, Kind, NodeId};
 use crate::schedule::footprint::{Element, Footprint, at_lane};
-use crate::schedule::mapping::{Stream, below};
+use crate::schedule::mapping::{CACHE_LINE_BYTES, Stream, below};
 
 impl<'b> Emitter<'_, 'b> {
     /// The address of a CPU's read that is the same in all lanes, under the mask of the first, if that is the last to fail.
@@ -136,7 +136,6 @@ impl<'b> Emitter<'_, 'b> {
 
     /// Asks for each cache line that the mapping wants at `frames` in this pass, unless the lanes are scattered.
     pub(super) fn prefetch(&self, pass: usize, frames: &[Frame<'_, 'b>]) {
-        const CACHE_LINE_BYTES: usize = 64;
         for prefetch in self.mapping.prefetches.iter().filter(|prefetch| prefetch.pass == pass) {
             let (pointer, mut footprint) = (&self.pointers[&prefetch.buffer], Footprint::default());
             for frame in frames {

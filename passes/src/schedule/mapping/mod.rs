@@ -125,6 +125,9 @@ pub(super) struct Span {
     pub remaining: Expr,
 }
 
+/// What a CPU fetches for each request of a [`Prefetch`].
+pub(super) const CACHE_LINE_BYTES: usize = 64;
+
 /// Memory to ask for at each point of a pass, so that it has arrived when a later point needs it.
 pub(super) struct Prefetch {
     pub pass: usize,

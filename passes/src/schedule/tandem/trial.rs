@@ -8,9 +8,10 @@ use rustc_hash::FxHashMap;
 use super::linked::{Linked, Slabs};
 use super::slabs::{slab_elements, within_slabs};
 use super::{Leg, Tandem};
-use crate::group::Group;
+use crate::group::{Access, Group, SECTOR_BYTES};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
+use crate::schedule::mapping::Counter;
 use crate::schedule::{cpu, gpu};
 
 /// Groups whose buffers are numbered together. Equal runs make the same tandem.
@@ -115,6 +116,7 @@ impl<'m, 'r> Trial<'m, 'r> {
             let job = Job::new(within_slabs(group, &moved)?.coalesced());
             let mut facts = Facts::without_symbols(self.program, self.run.target, self.alignments(leg));
             (facts.slabs, facts.on_chip) = ([self.expected(slabs), slices], moved.into_keys().collect());
+            (!is_cut_too_fine(&job, &facts)).then_some(())?;
             let mapping = match self.run.target {
                 Target::Gpu(gpu) => gpu::map(&job, &facts, gpu),
                 Target::Cpu(cpu) => cpu::map(&job, &facts, cpu),
@@ -127,4 +129,21 @@ impl<'m, 'r> Trial<'m, 'r> {
         }
         Some(Tandem { legs, slabs, slices, batch: self.linked.batch.clone(), threads: 1, on_chip })
     }
+}
+
+/// Whether a large access in memory finds the next slab within a few bytes, as one that transposes across the slabs does.
+fn is_cut_too_fine(job: &Job, facts: &Facts) -> bool {
+    // A CPU's thread takes the next slab too, and finds what it has read in its cache.
+    let fewest_bytes = |access: &Access| match (facts.is_gpu(), access.is_write) {
+        (true, _) => SECTOR_BYTES,
+        (false, true) => SECTOR_BYTES / 2,
+        (false, false) => 0,
+    };
+    let is_near = |access: &Access, counter: Counter| {
+        let at = |place: i64| access.index.evaluate(&|atom| Some(if counter.is(atom) { place } else { 0 }));
+        let step = at(1).zip(at(0)).map_or(0, |(next, first)| (next - first).abs());
+        (1..fewest_bytes(access)).contains(&(step * access.dtype.size() as i64))
+    };
+    let mut in_memory = job.main_accesses(facts).into_iter().filter(|own| !facts.on_chip.contains(&own.buffer));
+    in_memory.any(|access| [Counter::Slab, Counter::Slice].into_iter().any(|counter| is_near(&access, counter)))
 }
