@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness import PLACES, channels_last, check
+import primfuse
+from harness import PLACES, Place, channels_last, check
 
 FORWARD, BACKWARD = "aten.convolution", "aten.convolution_backward"
 PLAIN = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
@@ -172,3 +173,15 @@ def test_few_channels_are_channels_last_only_if_eager_rounds_them(shape, taps):
         calls = calls_of(PLACES[2], lambda x, weight: F.conv2d(x.relu(), weight).amax(1), x, weight)
     eager_rounds = bool((eager - exact).norm() > 1e-5 * exact.norm())
     assert set(calls.layouts) == {eager_rounds}
+
+
+def test_a_cpu_leaves_large_strided_filters_of_short_lines_to_the_library():
+    def fn(x, weight):
+        return F.conv2d(x, weight, stride=2, padding=3, groups=4).relu()
+
+    weight, cpu = torch.randn(4, 1, 7, 7), Place("cpu", "cpu")
+    check(cpu, fn, torch.randn(2, 4, 9, 70), weight)
+    primfuse.reset_stats()
+    x = torch.randn(2, 4, 9, 35)
+    torch.testing.assert_close(torch.compile(fn, backend="primfuse", dynamic=False)(x, weight), fn(x, weight))
+    assert list(primfuse.stats().fallback_ops) == ["aten.convolution"]

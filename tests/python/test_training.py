@@ -486,3 +486,13 @@ def test_the_gradient_of_weight_normalization_is_generated(place, dim, dtype):
     v = torch.randn(12, 5, 33).to(dtype).requires_grad_()
     g = torch.norm_except_dim(v.detach(), 2, dim).sqrt().requires_grad_()
     check(place, lambda v, g: torch._weight_norm(v, g, dim), v, g)
+
+
+@pytest.mark.parametrize("last", [False, True], ids=["row-major", "channels-last"])
+def test_a_max_pool_takes_a_gradient_of_the_other_format(place, last):
+    def fn(grad, x, indices):
+        return torch.ops.aten.max_pool2d_with_indices_backward(grad, x, [3, 3], [1, 1], [1, 1], [1, 1], False, indices)
+
+    x, grad = (torch.randn(2, 24, 20, 19) for _ in range(2))
+    x, grad = (x.to(memory_format=torch.channels_last), grad) if last else (x, grad.to(memory_format=torch.channels_last))
+    check(place, fn, grad, x, F.max_pool2d(x, 3, 1, 1, return_indices=True)[1])

@@ -111,7 +111,8 @@ fn try_merge(graph: &Graph, other: UnitId, unit: UnitId) -> Result<Group, Reason
 }
 
 /// Whether `early` makes a hoisted value from inputs alone, and in `late` would do so only after much other work. The
-/// value's large users would then wait for that work, and could not share its pass.
+/// value's large users would then wait for that work, and could not share its pass. Beside a long reduction, a launch of
+/// its own costs too little to run that risk.
 fn would_be_held_up(graph: &Graph, (own, early): (UnitId, &Group), (other, late): (UnitId, &Group)) -> bool {
     let is_hoisted =
         |buffer: BufferId| graph.buffers[buffer].is_hoisted && early.writes.iter().any(|write| write.buffer == buffer);

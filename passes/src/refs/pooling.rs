@@ -10,6 +10,8 @@ use super::windows::{Sliding, Windows};
 
 /// Along one dimension, for the windows of a CPU's adaptive average to be summed line by line.
 const MAX_UNEVEN_TAPS: i64 = 9;
+/// Fewer do not repay the launch of a copy.
+const MIN_REORDERED_ELEMENTS: i64 = 1 << 14;
 
 pub(super) fn register(table: &mut Table) {
     macro_rules! pooling_rows {
@@ -48,7 +50,7 @@ pub(super) fn register(table: &mut Table) {
                 $max(grad_output, self, kernel_size, stride, padding, dilation, ceil_mode, indices) =>
                     |grad, x, size, stride, padding, dilation, ceil, indices| {
                         let pool = Pool::sliding(x, $rank, [size, stride, padding, dilation], ceil);
-                        pool.map(|pool| pool.max_backward(grad, indices))
+                        pool.map(|pool| pool.sliding_max_backward(grad, indices))
                     };
                 $average(grad_output, self, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override) =>
                     |grad, x, size, stride, padding, ceil, padded, fixed| {
@@ -199,6 +201,26 @@ impl Pool {
             Divisor::Fixed(divisor) => sums / divisor,
             _ => sums / counts.reduce(|product, count| product * count).unwrap_or(sums).to(sums.dtype()),
         }
+    }
+
+    fn sliding_max_backward<'b>(&self, grad: Tensor<'b>, places: Tensor<'b>) -> Val<'b> {
+        self.max_backward(self.laid_out_like(grad, places), places.read())
+    }
+
+    /// A gradient in the format of its `places`. Where windows overlap, a CPU copies it sooner than it transposes each tap.
+    fn laid_out_like<'b>(&self, grad: Tensor<'b>, places: Tensor<'b>) -> Val<'b> {
+        let (values, strides) = (grad.read(), [grad, places].map(|own| own.layout().strides.clone()));
+        let elements = values.tensor().numel();
+        let is_large = values.builder.sizes().hint(&elements) >= MIN_REORDERED_ELEMENTS;
+        let may_pay = values.device() == Device::Cpu && is_large && self.dims().any(|(_, windows)| windows.overlap());
+        let [own, theirs] = strides.map(|own| [own.get(1), own.last()].map(|stride| stride == Some(&Expr::ONE)));
+        let format = match (own, theirs) {
+            ([false, true], [true, false]) if may_pay => MemoryFormat::ChannelsLast,
+            ([true, false], [false, true]) if may_pay => MemoryFormat::Contiguous,
+            _ => return values,
+        };
+        let order = format.order(values.rank()).unwrap_or_default();
+        values.materialize(&Layout::in_order(&values.shape(), &order).strides)
     }
 
     /// All the windows that chose one row of the input, and differ only in the rows that they span, chose the same

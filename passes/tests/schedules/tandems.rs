@@ -3,7 +3,7 @@
 use primfuse_dialects::{Combine, DType, Module, Reduction, Val};
 use primfuse_passes::TANDEM_JOINT;
 
-use crate::harness::{allocations, check, check_on_small_gpu, launches};
+use crate::harness::{allocations, check, check_on_cpus, check_on_small_gpu, launches};
 use crate::{neighbourhood, normalize, softmax};
 
 fn tandems(module: &Module) -> usize {
@@ -123,4 +123,10 @@ fn rows_take_the_block_of_the_transposition_before_them() {
         vec![normalize(turned, &[1, 2, 3]).to(DType::BF16)]
     });
     assert_eq!((launches(&module), tandems(&module)), (1, 1), "{module}");
+}
+
+#[test]
+fn no_slab_is_a_single_column_of_a_transposed_result() {
+    let module = check_on_cpus(|i| vec![i.floats(&[128, 4096]).scan(Combine::Sum, 1).permute(&[1, 0]) * 2.0]);
+    assert_eq!((launches(&module), tandems(&module)), (2, 0), "{module}");
 }

@@ -87,6 +87,17 @@ pub(super) fn streams(job: &Job, facts: &Facts) -> Vec<Prefetch> {
     streams.map(prefetch).collect()
 }
 
+/// For a row of short lines that lie far apart, as a channel of a batch of small images is: a later line, in each pass.
+pub(super) fn lines(job: &Job, facts: &Facts, passes: usize) -> Vec<Prefetch> {
+    let [.., _, line] = job.group.reduced_axes() else { return Vec::new() };
+    let (last, length) = (job.group.axes.len() - 1, facts.hint(line).max(1));
+    let jumps =
+        |access: &Access| access.strides[last] == 1 && access.strides[last - 1] > length && length < STREAM_DISTANCE;
+    let (accesses, distance) = (large_accesses(job, facts), (STREAM_DISTANCE / length).min(COLUMN_DISTANCE));
+    let in_passes = |access| (0..passes).map(move |pass| ahead(access, pass, last - 1, distance));
+    accesses.iter().filter(|access| jumps(access)).flat_map(in_passes).collect()
+}
+
 /// For reductions along memory: the costliest pass over a cached row fetches the next row, and the place of its own
 /// results if a later pass writes them.
 pub(super) fn rows(job: &Job, facts: &Facts) -> Vec<Prefetch> {

@@ -50,14 +50,11 @@ pub(super) fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
             .unwrap_or_else(|| line_sweeps(&length, &limit, lanes, unroll(job, lanes), at)),
     };
     let row_cache = facts.at_most(&limit, MAX_CACHED_LENGTH).then(|| facts.bound(&limit));
-    Mapping {
-        row_trips: Some(row_trips),
-        row_cache,
-        prefetches: if row_cache.is_some() { prefetch::rows(job, facts) } else { prefetch::streams(job, facts) },
-        row,
-        bin,
-        ..Mapping::new(blocks, 1, sweeps)
-    }
+    let mut prefetches = if row_cache.is_some() { prefetch::rows(job, facts) } else { prefetch::streams(job, facts) };
+    let mut of_lines = prefetch::lines(job, facts, if row_cache.is_some() { 1 } else { job.passes().len() });
+    of_lines.retain(|own| prefetches.iter().all(|other| other.buffer != own.buffer));
+    prefetches.extend(of_lines);
+    Mapping { row_trips: Some(row_trips), row_cache, prefetches, row, bin, ..Mapping::new(blocks, 1, sweeps) }
 }
 
 /// Rows of up to `longest` elements in one sweep with no loop, as a sort needs them. Short ones lie side by side.
