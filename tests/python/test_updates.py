@@ -275,3 +275,14 @@ def test_a_product_that_is_needed_elsewhere_is_not_updated(place, other):
 def test_a_saved_program_adds_rows_into_a_product(saved):
     args = tied_arguments()
     torch.testing.assert_close(saved(tied_gradient, args)(*args), tied_gradient(*args), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("scatters", [False, True])
+def test_a_column_sum_replaces_an_input_that_its_rows_read(place, scatters):
+    def fn(x, totals, index):
+        weights = (x * totals[:, None]).softmax(-1)
+        sums = weights.sum(1)
+        totals.copy_(sums.index_fill(0, index, 1.0) if scatters else sums)
+        return weights
+
+    check(place, fn, torch.randn(40, 12, 112), torch.randn(40, 112), torch.tensor([3]))

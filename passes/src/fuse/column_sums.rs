@@ -107,28 +107,16 @@ struct Folded {
 impl Folded {
     /// A lone bin is the whole sum, so it may lie where what is left would only copy it to.
     fn skip_copies(&mut self, graph: &Graph) {
-        // A bin is cleared before the rows are read, so it cannot take the place of an input.
-        let is_own =
-            |buffer| graph.whole(buffer) == buffer && graph.write_backs.iter().all(|back| back.source != buffer);
-        let source = |write: &Write| match &self.rest.nodes[write.value].kind {
-            Kind::Read { buffer, index, .. }
-                if *buffer >= graph.buffers.len()
-                    && *index == write.index
-                    && is_own(write.buffer)
-                    && write.combine.is_none() =>
-            {
-                Some(*buffer)
-            }
-            _ => None,
+        let source = |write: &Write| {
+            let Kind::Read { buffer, index, .. } = &self.rest.nodes[write.value].kind else { return None };
+            let is_plain = graph.whole(write.buffer) == write.buffer && write.combine.is_none();
+            (is_plain && *buffer >= graph.buffers.len() && *index == write.index).then_some(*buffer)
         };
         let sources: Option<Vec<BufferId>> = self.rest.writes.iter().map(source).collect();
         let Some(sources) = sources.filter(|own| BTreeSet::from_iter(own).len() == own.len()) else { return };
         for (copy, source) in self.rest.writes.iter().zip(sources) {
-            self.rows
-                .writes
-                .iter_mut()
-                .filter(|write| write.buffer == source)
-                .for_each(|write| write.buffer = copy.buffer);
+            let bins = self.rows.writes.iter_mut().filter(|write| write.buffer == source);
+            bins.for_each(|write| write.buffer = copy.buffer);
         }
         self.rest = Group::default();
     }

@@ -108,7 +108,8 @@ impl Takeover {
         let is_in_time = |(id, node): (usize, &Node)| {
             let Kind::Read { index, .. } = &node.kind else { return true };
             let index = index - &self.region.start;
-            index == write.index && !(write.per_row && read_by_whole_row[id])
+            // A bin is cleared before the rows that add to it are read.
+            index == write.index && write.bins.is_none() && !(write.per_row && read_by_whole_row[id])
                 || written.is_some_and(|written| written.excludes(&index))
         };
         group.nodes.iter().enumerate().map(is_in_time).collect()
