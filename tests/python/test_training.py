@@ -493,6 +493,6 @@ def test_a_max_pool_takes_a_gradient_of_the_other_format(place, last):
     def fn(grad, x, indices):
         return torch.ops.aten.max_pool2d_with_indices_backward(grad, x, [3, 3], [1, 1], [1, 1], [1, 1], False, indices)
 
-    x, grad = (torch.randn(2, 24, 20, 19) for _ in range(2))
-    x, grad = (x.to(memory_format=torch.channels_last), grad) if last else (x, grad.to(memory_format=torch.channels_last))
+    images = torch.randn(2, 24, 20, 19), channels_last(2, 24, 20, 19)
+    grad, x = images if last else reversed(images)
     check(place, fn, grad, x, F.max_pool2d(x, 3, 1, 1, return_indices=True)[1])
