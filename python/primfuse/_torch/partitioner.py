@@ -161,8 +161,10 @@ def min_cut_partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tu
     on_gpu = any(getattr(node.meta.get("val"), "is_cuda", False) for node in joint.graph.find_nodes(op="placeholder"))
     op_types = functools.partial(_op_types, on_gpu)
     solve = functools.partial(_with_repeatable_results, partitioners.solve_min_cut)
-    stand_ins = {"get_default_op_list": op_types, "choose_saved_values_set": choose, "solve_min_cut": solve}
-    with switches, mock.patch.multiple(partitioners, **stand_ins):
+    stand_ins = mock.patch.multiple(
+        partitioners, get_default_op_list=op_types, choose_saved_values_set=choose, solve_min_cut=solve
+    )
+    with switches, stand_ins:
         return min_cut_rematerialization_partition(joint, inputs, compiler="inductor", **settings)
 
 
