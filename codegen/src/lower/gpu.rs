@@ -255,7 +255,7 @@ impl Backend for Gpu<'_, '_> {
         }
     }
 
-    /// Other warps hide a GPU's latency.
+    /// A single element is not worth an instruction: a GPU asks for ranges.
     fn prefetch(&self, _address: Reg) {}
 
     fn prefetch_range(&self, address: Reg, bytes: usize) {

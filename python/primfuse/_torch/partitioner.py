@@ -124,7 +124,8 @@ def _by_bytes(choose: Callable[..., Any], joint: fx.Graph, *args: Any, **kwargs:
     """Has `choose` weigh what it might save by its size, and little by its distance from backward.
 
     It counts a tenth more for each op on the way. A few views and conversions would then make it write a tensor that
-    no kernel stores, rather than keep one that is in memory already.
+    no kernel stores, rather than keep one that is in memory already. Nodes that are marked as costly weigh more, and
+    those that are marked as early are saved in any case.
     """
     for node in joint.nodes:
         if getattr(node, "dist_from_bw", _NEVER_REACHED) < _NEVER_REACHED:
