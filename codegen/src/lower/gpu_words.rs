@@ -28,6 +28,11 @@ impl<'a> Emitter<'a, '_> {
         let mlir = self.mlir;
         let reg = match word {
             &Word::Constant(bits) => mlir.constant(Ty::I32, bits.into()),
+            // `ptxas` folds this into the instruction that reads it, but not the shift that LLVM would make.
+            Word::Lanes(places) if places.len() == 2 && places[0] == places[1] => {
+                let half = mlir.pick(&[self.regs[places[0].0.index()]], [places[0].1]);
+                inline_ptx(mlir, "mov.b32 $0, {$1, $1};", "=r,h", &[half]).result(Ty::I32)
+            }
             Word::Lanes(places) => {
                 let lanes = places.iter().map(|&(value, lane)| mlir.pick(&[self.regs[value.index()]], [lane]));
                 mlir.pack(mlir.join(&lanes.collect::<Vec<_>>()), 32)
@@ -42,6 +47,13 @@ impl<'a> Emitter<'a, '_> {
             }
             Word::Add(parts) => self.ptx("add.rn.f32 $0, $1, $2;", &parts[..]),
             Word::Fma(dtype, parts) => self.ptx(&format!("fma.rn.{dtype}x2 $0, $1, $2, $3;"), &parts[..]),
+            Word::Extreme(op, dtype, parts) => {
+                self.ptx(&format!("{}.NaN.{dtype}x2 $0, $1, $2;", op.name()), &parts[..])
+            }
+            &Word::RoundHigh((value, lane)) => {
+                let x = mlir.pick(&[self.regs[value.index()]], [lane]);
+                inline_ptx(mlir, "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", &[x]).result(Ty::I32)
+            }
         };
         self.emitted.insert(word, reg);
         reg

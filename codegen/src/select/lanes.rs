@@ -16,8 +16,12 @@ pub(super) enum Fact {
     Raised(Field, u32),
     /// An `f32` that was widened from this 16-bit float.
     Widened(Place),
-    /// The `f32` sum, difference or product of two lanes.
+    /// A `bf16` that was rounded from this `f32`.
+    Rounded(Place),
+    /// The `f32` sum, difference or product of two lanes, or the greater or lesser of them.
     Arithmetic(ScalarOp, [Place; 2]),
+    /// An `f32` lane's negation or magnitude.
+    Signed(ScalarOp, Place),
 }
 
 /// The number in some bits of one lane of `source`, plus `offset`.
@@ -153,7 +157,7 @@ impl<'k> Facts<'k> {
 
     fn infer_lane(&self, op: ScalarOp, operands: &[Value], lane: usize, to: DType) -> Option<Fact> {
         use Fact::*;
-        use ScalarOp::{Add, And, Convert, Mul, Select, Shr, Sub};
+        use ScalarOp::{Abs, Add, And, Convert, Max, Min, Mul, Neg, Select, Shr, Sub};
         let facts: Vec<Fact> = operands.iter().map(|&operand| self.of_operand((operand, lane))).collect();
         let from = self.dtype(*operands.last()?);
         let constant = |fact: &Fact| if let Constant(value) = *fact { Some(value) } else { None };
@@ -168,6 +172,8 @@ impl<'k> Facts<'k> {
             }
             (Convert, &[Integer(field)]) => field.fits_in(to).then_some(Integer(field)),
             (Convert, _) if from.is_half() && to == DType::F32 => Some(Widened((operands[0], lane))),
+            (Convert, _) if (from, to) == (DType::F32, DType::BF16) => Some(Rounded((operands[0], lane))),
+            (Neg | Abs, _) if to == DType::F32 => Some(Signed(op, (operands[0], lane))),
             (Shr, &[Raised(field, zeros), Constant(count)]) => {
                 field.without_low_bits(u32::try_from(count.as_i64()).ok()?.checked_sub(zeros)?).map(Integer)
             }
@@ -176,7 +182,7 @@ impl<'k> Facts<'k> {
             }
             _ => None,
         };
-        let is_arithmetic = matches!(op, Add | Sub | Mul) && to == DType::F32;
+        let is_arithmetic = matches!(op, Add | Sub | Mul | Min | Max) && to == DType::F32;
         exact.or_else(|| is_arithmetic.then(|| Arithmetic(op, [(operands[0], lane), (operands[1], lane)])))
     }
 }

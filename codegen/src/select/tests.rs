@@ -59,6 +59,17 @@ impl Registers<'_> {
                 };
                 half(0) | half(16)
             }
+            Word::Extreme(op, dtype, parts) => {
+                let half = |shift: u32| {
+                    let both =
+                        parts.each_ref().map(|part| Scalar::from_bits((self.word(part) >> shift).into(), *dtype));
+                    (op.evaluate(&both, DType::F32, DType::F32).to_bits(*dtype) as u32) << shift
+                };
+                half(0) | half(16)
+            }
+            &Word::RoundHigh((x, lane)) => {
+                (round_once(f32::from_bits(self.bits[x.index()][lane] as u32).into(), DType::BF16) as u32) << 16
+            }
         }
     }
 }
@@ -159,5 +170,36 @@ fn arithmetic_on_halves_stays_in_pairs() {
             }));
             assert!(!is_selected(DType::I8, other, |x, scale| apply(op, x, scale).to(half)));
         }
+    }
+}
+
+#[test]
+fn lone_lanes_stay_narrow() {
+    for half in [DType::BF16, DType::F16] {
+        for lanes in [&[2][..], &[5, 0, 3]] {
+            assert!(is_selected(DType::U8, half, |x, scale| {
+                let [x, scale] = [x.to(half), scale].map(|own| own.pick(lanes.iter().copied()).to(DType::F32));
+                ((x * scale).to(half).to(DType::F32) + 1.0).to(half)
+            }));
+        }
+    }
+    let rounded_third =
+        |half| is_selected(DType::U8, half, |_, x| (x.pick([1]).to(DType::F32) / 3.0).to(half).to(DType::F32));
+    assert!(rounded_third(DType::BF16) && !rounded_third(DType::F16));
+}
+
+#[test]
+fn clamps_and_signs_stay_in_pairs() {
+    for half in [DType::BF16, DType::F16] {
+        let is_paired = |formula: for<'b> fn(Val<'b>, Val<'b>) -> Val<'b>| {
+            is_selected(DType::I8, half, |_, x| {
+                formula(x.to(DType::F32), x.pick((0..LANES).rev()).to(DType::F32)).to(half)
+            })
+        };
+        assert!(is_paired(|x, _| x.max(0.0)));
+        assert!(is_paired(|x, y| x.min(y)));
+        assert!(is_paired(|x, y| (-x).max(-1.0).min(1.0) * y.abs()));
+        assert!(!is_paired(|x, _| x.max(0.1)));
+        assert!(!is_paired(|x, y| (x * y).max(0.0)));
     }
 }

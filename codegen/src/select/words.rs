@@ -7,6 +7,10 @@ use primfuse_dialects::{DType, Op, OpKind, Scalar, ScalarOp, Value};
 
 use super::lanes::{Fact, Facts, Field, Place};
 
+/// The ops that round nothing through which a pair is followed, as those of a clamp. Longer chains mostly have users in `f32`.
+const MAX_EXACT_OPS: usize = 3;
+const SIGNS: u32 = 0x8000_8000;
+
 /// How to compute a 32-bit register, by one instruction at most on top of its operands.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Word {
@@ -26,6 +30,10 @@ pub(crate) enum Word {
     Add(Box<[Self; 2]>),
     /// `a * b + c` on pairs of this 16-bit float, rounded once.
     Fma(DType, Box<[Self; 3]>),
+    /// The `Min` or `Max` of such pairs.
+    Extreme(ScalarOp, DType, Box<[Self; 2]>),
+    /// An `f32` rounded to a `bf16` in the high half, over zeros. That is the same number as an `f32`.
+    RoundHigh(Place),
 }
 
 impl Word {
@@ -35,7 +43,10 @@ impl Word {
             Self::Constant(_) => {}
             Self::Lanes(places) => places.iter().for_each(|&(value, _)| visit(value)),
             Self::ShiftRight(x, _) | Self::Mask { x, .. } => x.visit_values(visit),
-            Self::Permute(parts, _) | Self::Add(parts) => parts.iter().for_each(|part| part.visit_values(visit)),
+            &Self::RoundHigh((value, _)) => visit(value),
+            Self::Permute(parts, _) | Self::Add(parts) | Self::Extreme(_, _, parts) => {
+                parts.iter().for_each(|part| part.visit_values(visit));
+            }
             Self::Fma(_, parts) => parts.iter().for_each(|part| part.visit_values(visit)),
         }
     }
@@ -56,14 +67,20 @@ pub(super) fn select(op: &Op, facts: &Facts) -> Option<Vec<Word>> {
     if lanes == 0 {
         return None;
     } else if dtype == DType::F32 {
-        return (0..lanes).map(|lane| single(facts, integer(facts.of((result, lane)))?)).collect();
-    } else if !dtype.is_half() || lanes % 2 == 1 {
+        let word = |lane| match facts.of((result, lane)) {
+            Fact::Integer(field) => single(facts, field),
+            Fact::Widened(place) if lanes == 1 => rounded_in_place(facts, place),
+            _ => None,
+        };
+        return (0..lanes).map(word).collect();
+    } else if !dtype.is_half() {
         return None;
     }
     let pairs = Pairs { facts, dtype };
     let pair = |lane: usize| {
-        let both = |value: Value| [lane, lane + 1].map(|lane| facts.of((value, lane)));
-        match (both(result), &op.kind) {
+        // A lone lane is both halves, which costs nothing: an instruction can take one half twice.
+        let both = |value: Value| [lane, (lane + 1).min(lanes - 1)].map(|lane| (value, lane));
+        match (both(result).map(|place| facts.of(place)), &op.kind) {
             ([Fact::Integer(low), Fact::Integer(high)], _) => pairs.integers([low, high]),
             (_, OpKind::Scalar { op: ScalarOp::Convert, .. }) => pairs.rounded(both(op.operands[0])),
             _ => None,
@@ -72,8 +89,10 @@ pub(super) fn select(op: &Op, facts: &Facts) -> Option<Vec<Word>> {
     (0..lanes).step_by(2).map(pair).collect()
 }
 
-fn integer(fact: Fact) -> Option<Field> {
-    if let Fact::Integer(field) = fact { Some(field) } else { None }
+/// A lone `bf16` lane as an `f32`, if it is rounded from one that no pair gives. Vectors gain nothing by it.
+fn rounded_in_place(facts: &Facts, place: Place) -> Option<Word> {
+    let Fact::Rounded(source) = facts.of(place) else { return None };
+    Pairs { facts, dtype: DType::BF16 }.rounded([source; 2]).is_none().then_some(Word::RoundHigh(source))
 }
 
 /// The word that holds `field`. A short vector's last lane fills it up.
@@ -148,17 +167,32 @@ impl Pairs<'_> {
     /// Rounding them once, in 16 bits, gives the same. An `f32` has over twice the digits, which makes rounding a sum
     /// twice harmless, and it holds a product exactly. The exception is a product of `bf16` with bits below 2^-149,
     /// but that is less than half of the least `bf16`, and is zero either way.
-    fn rounded(&self, results: [Fact; 2]) -> Option<Word> {
-        let [Fact::Arithmetic(op, low), Fact::Arithmetic(other, high)] = results else { return None };
-        if op != other {
-            return None;
+    fn rounded(&self, results: [Place; 2]) -> Option<Word> {
+        match results.map(|place| self.facts.of(place)) {
+            [
+                Fact::Arithmetic(op @ (ScalarOp::Add | ScalarOp::Sub | ScalarOp::Mul), low),
+                Fact::Arithmetic(other, high),
+            ] if op == other => {
+                let operand = |at: usize| self.narrowed([low[at], high[at]], MAX_EXACT_OPS);
+                self.arithmetic(op, operand(0)?, operand(1)?)
+            }
+            _ => self.narrowed(results, MAX_EXACT_OPS),
         }
-        self.arithmetic(op, self.narrowed([low[0], high[0]])?, self.narrowed([low[1], high[1]])?)
     }
 
-    /// Two `f32` lanes that lose nothing in 16 bits.
-    fn narrowed(&self, places: [Place; 2]) -> Option<Word> {
+    /// Two `f32` lanes that lose nothing in 16 bits, by way of at most so many `ops`.
+    fn narrowed(&self, places: [Place; 2], ops: usize) -> Option<Word> {
+        let operand = |places| self.narrowed(places, ops.checked_sub(1)?);
         match places.map(|place| self.facts.of(place)) {
+            [Fact::Arithmetic(op @ (ScalarOp::Min | ScalarOp::Max), low), Fact::Arithmetic(other, high)]
+                if op == other =>
+            {
+                Some(Word::Extreme(op, self.dtype, [operand([low[0], high[0]])?, operand([low[1], high[1]])?].into()))
+            }
+            [Fact::Signed(op, low), Fact::Signed(other, high)] if op == other => {
+                let (keep, flip) = if op == ScalarOp::Abs { (!SIGNS, 0) } else { (u32::MAX, SIGNS) };
+                Some(operand([low, high])?.masked(keep, flip))
+            }
             [Fact::Constant(low), Fact::Constant(high)] => self.constants([low.as_f64(), high.as_f64()]),
             [Fact::Integer(low), Fact::Integer(high)] => self.integers([low, high]),
             [Fact::Widened(low), Fact::Widened(high)] => {
