@@ -10,11 +10,11 @@
 //! The machine's branch is to a routine several times as long, which it also takes for an operand of zero. So one lane of
 //! padding, or one that a `relu` has cut off, would hold up its whole warp.
 
-use primfuse_dialects::{DType, KernelOp, ScalarOp, Val};
+use primfuse_dialects::{DType, KernelOp, Scalar, ScalarOp, Val};
 
 use super::{Operand, hardware};
 
-/// Fewer lanes do not repay the checks.
+/// Fewer lanes do not repay the checks, unless the reciprocal is a constant.
 const MIN_LANES: usize = 4;
 /// Divisors and dividends within these powers of two, up or down, keep every quotient normal and every remainder exact.
 const DIVISOR_EXPONENT: i32 = 40;
@@ -24,8 +24,10 @@ const RADICAND_EXPONENT: i32 = -100;
 
 /// What replaces `x / divisor`, unless the machine's own division is as good.
 pub(super) fn divide<'b>(x: Operand<'b>, divisor: Operand<'b>) -> Option<Val<'b>> {
+    let is_modest = |own: Scalar| (2f64.powi(-DIVISOR_EXPONENT)..=2f64.powi(DIVISOR_EXPONENT)).contains(&own.as_f64());
     match divisor.splat_of {
         _ if x.val.dtype() != DType::F32 => None,
+        _ if divisor.constant.is_some_and(is_modest) => by_shared_divisor(x.val, divisor.val.pick([0])),
         _ if x.val.lanes() < MIN_LANES => x.constant.is_none().then(|| sparing_zeros(x.val, divisor.val)),
         Some(shared) => by_shared_divisor(x.val, shared),
         None if x.constant.is_some_and(|own| own.as_f64() == 1.0) => {
