@@ -22,8 +22,8 @@ pub(super) fn register(table: &mut Table) {
         silu(self) => floating(|x| x / ((-x).exp() + 1.0));
         mish(self) => floating(|x| x * mish_gate(x));
         softplus(self, beta = 1, threshold = 20) => softplus;
-        hardsigmoid(self) => floating(|x| (x + 3.0).max(0.0).min(6.0) / 6.0);
-        hardswish(self) => floating(|x| x * (x + 3.0).max(0.0).min(6.0) / 6.0);
+        hardsigmoid(self) => floating(|x| sixth_of((x + 3.0).max(0.0).min(6.0)));
+        hardswish(self) => floating(|x| sixth_of(x * (x + 3.0).max(0.0).min(6.0)));
         hardshrink(self, lambd = 0.5) => hardshrink;
         softshrink(self, lambd = 0.5) => softshrink;
         log_sigmoid(self) => floating(log_sigmoid);
@@ -40,7 +40,7 @@ pub(super) fn register(table: &mut Table) {
         tanh_backward(grad_output, output) => gradient(|grad, y| grad * (-y).fma(y, 1.0));
         silu_backward(grad_output, self) => gradient(|grad, x| grad * sigmoid(x) * x.fma(1.0 - sigmoid(x), 1.0));
         mish_backward(grad_output, self) => gradient(mish_backward);
-        hardsigmoid_backward(grad_output, self) => gradient(|grad, x| x.abs().lt(3.0).select(grad / 6.0, 0.0));
+        hardsigmoid_backward(grad_output, self) => gradient(|grad, x| x.abs().lt(3.0).select(sixth_of(grad), 0.0));
         hardswish_backward(grad_output, self) => gradient(hardswish_backward);
         log_sigmoid_backward(grad_output, self, buffer) => |grad, x, _: Ignored| gradient(|g, x| g * sigmoid(-x))(grad, x);
     }
@@ -168,6 +168,11 @@ fn softplus(x: Val, beta: f64, threshold: f64) -> Val {
 
 fn softplus_backward<'b>(grad: Val<'b>, x: Val<'b>, beta: f64, threshold: f64) -> Val<'b> {
     gradient(|grad, x| (x * beta).gt(threshold).select(grad, grad * sigmoid(x * beta)))(grad, x)
+}
+
+/// Eager multiplies on a GPU, and divides on a CPU.
+fn sixth_of(x: Val) -> Val {
+    if x.device() == Device::Cpu { x / 6.0 } else { x * (1.0 / 6.0) }
 }
 
 fn hardswish_backward<'b>(grad: Val<'b>, x: Val<'b>) -> Val<'b> {
