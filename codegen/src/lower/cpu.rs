@@ -9,10 +9,11 @@ use primfuse_dialects::{Combine, CpuTarget, DType, Entry, Error, Fault, Location
 use super::attributes::Linkage;
 use super::builder::{MlirBuilder, Reg};
 use super::locations::Locator;
-use super::types::Ty;
+use super::types::{Element, Ty};
 use super::{Access, Backend, Grid, body};
 
 const POINTER: Ty = Ty::pointer(0);
+const BOOL: Ty = Ty::int(1, 1);
 
 /// A kernel runs on threads that others created, and must fit in their stacks.
 const MAX_STACK_BYTES: usize = 1 << 20;
@@ -32,6 +33,8 @@ struct Cpu<'a, 'c> {
     /// The same for the zeros that a load reads where its mask fails.
     zeros: Reg,
     zero_bytes: Cell<usize>,
+    /// True, which LLVM cannot tell.
+    opaque_true: Reg,
     /// The operand types of each function of the math library that is called on vectors, by its name and lanes.
     vector_functions: RefCell<BTreeMap<(String, usize), Vec<Ty>>>,
 }
@@ -41,11 +44,23 @@ pub(super) fn build_module(mlir: &MlirBuilder, locator: Locator, entry: &Entry, 
     let Grid { threads, cluster, .. } = Grid::of(kernel)?;
     ensure!(threads == 1 && cluster == 1 && entry.table.is_none(), "@{} was scheduled for a GPU", kernel.name);
     let arguments = body::argument_types(kernel, POINTER);
-    let params = [&arguments[..], &[Ty::I64, POINTER, POINTER, POINTER]].concat();
+    let params = [&arguments[..], &[Ty::I64, POINTER, POINTER, POINTER, BOOL]].concat();
     let cpu = body::build_function(mlir, locator, kernel, 0, &params, |added| {
-        let (vector_bytes, [faults, spill, zeros]) = (target.vector_bytes, [added[0], added[1], added[2]]);
+        let (vector_bytes, [faults, spill, zeros, opaque_true]) =
+            (target.vector_bytes, std::array::from_fn(|at| added[at]));
         let (spill_bytes, zero_bytes, vector_functions) = Default::default();
-        Cpu { mlir, faults, stack_bytes: 0, vector_bytes, spill, spill_bytes, zeros, zero_bytes, vector_functions }
+        Cpu {
+            mlir,
+            faults,
+            stack_bytes: 0,
+            vector_bytes,
+            spill,
+            spill_bytes,
+            zeros,
+            zero_bytes,
+            opaque_true,
+            vector_functions,
+        }
     })?;
     build_entry_point(mlir, &entry.name, &arguments, cpu.spill_bytes.get(), cpu.zero_bytes.get());
     for ((name, _), operands) in cpu.vector_functions.take() {
@@ -65,8 +80,11 @@ fn build_entry_point(mlir: &MlirBuilder, name: &str, arguments: &[Ty], spill_byt
         mlir.store(faults, mlir.constant(Ty::I32, 0), 4);
         let zeros = allocate(mlir, zero_bytes.max(1), 64);
         mlir.store(zeros, mlir.constant(Ty::int(8, zero_bytes.max(1)), 0), 1);
+        let flag = allocate(mlir, 1, 1);
+        mlir.store(flag, mlir.constant(BOOL, 1), 1);
+        let opaque_true = mlir.aligned("llvm.load", &[flag], 1).with("volatile_", mlir.unit()).result(BOOL);
         let Ok(_) = mlir.repeat::<Infallible>(blocks, &[], |block| {
-            body::call(mlir, 0, &[&arguments[..], &[block[0], faults, spill, zeros]].concat());
+            body::call(mlir, 0, &[&arguments[..], &[block[0], faults, spill, zeros, opaque_true]].concat());
             Ok(Vec::new())
         });
         mlir.returns(Some(mlir.load(faults, Ty::I32, 4)));
@@ -132,6 +150,17 @@ impl Cpu<'_, '_> {
         };
         let registers = Vec::from_iter((0..ty.lanes).step_by(register.lanes).map(load));
         mlir.bitcast(mlir.pick(&registers, 0..ty.lanes), ty)
+    }
+
+    /// The `mask` of a consecutive store of a `ty`. With AVX-512, LLVM 22 joins such a store with the narrowing of its integers.
+    /// If it then finds that only one lane of a register is set, it stores that lane at its old width, over what follows.
+    fn mask_of_store(&self, mask: Reg, ty: Ty) -> Reg {
+        let may_narrow = self.vector_bytes == 64 && matches!(ty.element, Element::Int(..64));
+        if may_narrow {
+            self.mlir.uniform("arith.andi", &[mask, self.mlir.splat(self.opaque_true, ty.lanes)])
+        } else {
+            mask
+        }
     }
 
     /// The address and the mask of an access with an index or a mask for each lane, and the alignment it can claim.
@@ -201,7 +230,10 @@ impl Backend for Cpu<'_, '_> {
             let address = mlir.address(access.base, access.index, x.ty);
             return mlir.when(access.mask, || mlir.store(address, x, access.align));
         };
-        let name = if address.ty.lanes == 1 { "llvm.intr.masked.store" } else { "llvm.intr.masked.scatter" };
+        let (name, mask) = match address.ty.lanes {
+            1 => ("llvm.intr.masked.store", self.mask_of_store(mask, x.ty)),
+            _ => ("llvm.intr.masked.scatter", mask),
+        };
         mlir.op(name, &[x, address, mask]).with("alignment", mlir.integer(Ty::I32, align)).effect();
     }
 

@@ -230,3 +230,31 @@ fn a_load_gives_zeros_in_whole_registers_that_its_mask_is_known_to_hide() {
         }
     }
 }
+
+#[test]
+fn a_narrowed_store_leaves_all_that_its_known_mask_hides() {
+    let narrowings =
+        [(DType::I32, DType::I16), (DType::I32, DType::I8), (DType::I64, DType::I32), (DType::I16, DType::U8)];
+    for ((from, to), lanes) in narrowings.into_iter().flat_map(|dtypes| [4, 8, 16, 32].map(|lanes| (dtypes, lanes))) {
+        for shown in [0..1, 1..2, 0..lanes / 2 + 1] {
+            let entry = parse(&format!(
+                "kernel @narrow(%x: ptr<{from}>, %y: ptr<{to}>) grid(blocks = 1, threads = 1, cluster = 1) {{
+                  %zero = prims.constant(value = 0) : i64
+                  %no = prims.constant(value = false) : bool
+                  %yes = prims.constant(value = true) : bool
+                  %mask = kernel.pick(%no, %yes, lanes = {:?}) : vector<{lanes}xbool>
+                  %wide = kernel.load(%x, %zero, align = 1) : vector<{lanes}x{from}>
+                  %narrow = prims.convert(%wide) : vector<{lanes}x{to}>
+                  kernel.store(%y, %zero, %narrow, %mask, align = 1)
+                }}",
+                Vec::from_iter((0..lanes).map(|lane| usize::from(shown.contains(&lane))))
+            ));
+            for target in cpus() {
+                let mut buffers = [Buffer::new(from, 1..=lanes as i64), Buffer::new(to, vec![99_i64; lanes])];
+                run(&entry, &target, &mut buffers, &[], 1);
+                let expected = (0..lanes).map(|lane| if shown.contains(&lane) { lane as i64 + 1 } else { 99 });
+                assert_eq!(buffers[1].integers(), Vec::from_iter(expected), "{lanes} of {from} as {to} on {target}");
+            }
+        }
+    }
+}
