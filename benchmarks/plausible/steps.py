@@ -176,7 +176,8 @@ def stencil(draft: Draft) -> None:
         case "rolled":
             terms = " + ".join(f"x.roll({by}, {-1 - axis})" for axis in range(rank) for by in (1, -1))
             draft.write(f"x = ({terms}) / {2 * rank} - x")
-        case _:
+        # Differences along the batch would leave a size that no longer follows it.
+        case _ if all(size % BATCH for size in draft.shape[-rank:]):
             corner = neighbour("x", 0, ":-1", ":-1")
             terms = " + ".join(f"({neighbour('x', axis, '1:', ':-1')} - corner).square()" for axis in range(rank))
             draft.write(f"corner = {corner}", f"x = ({terms} + 0.01).sqrt()")
