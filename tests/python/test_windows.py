@@ -211,3 +211,15 @@ def test_a_shuffle_of_channels_last_pixels_has_eagers_strides(place, shuffle):
 def test_the_gradient_of_nearest_resizing_rounds_positions_as_eager_does(device, mode, size):
     # A GPU's own gradient is not always that of its forward pass.
     check(Place(device, device), lambda x: F.interpolate(x, mode=mode, **size), image(2, 3, 38, 100))
+
+
+@pytest.mark.parametrize(
+    ("sides", "outputs"),
+    [((13, 57), (6, 7)), ((29, 10), (14, 3)), ((10, 22), (4, 6)), ((1, 3), (5, 8)), ((6, 4), (9, 6)), ((7, 2), (6, 1))],
+    ids=str,
+)
+def test_adaptive_windows_with_any_remainder(place, sides, outputs):
+    def pooled(x):
+        return F.adaptive_avg_pool2d(x, outputs), *F.adaptive_max_pool2d(x.round() + 0.5, outputs, return_indices=True)
+
+    check(place, lambda x: (F.adaptive_max_pool2d(x, outputs), *pooled(x)), torch.randn(2, 3, *sides).requires_grad_())

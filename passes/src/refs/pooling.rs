@@ -133,10 +133,7 @@ impl Pool {
             if x.builder.hints(&[inputs.clone(), outputs.clone()]).contains(&0) {
                 return Err(Error::unsupported("it has no windows"));
             }
-            let even = inputs.modulo(&outputs) == 0;
-            let taps = if even { inputs.floor_div(&outputs) } else { (inputs.ceil_div(&outputs) + 1).minimum(&inputs) };
-            let sliding = even.then(|| Sliding { stride: taps.clone(), padding: 0, dilation: 1 });
-            Ok(Windows { inputs, outputs, taps, sliding })
+            Ok(Windows::adaptive(inputs, outputs))
         })
     }
 

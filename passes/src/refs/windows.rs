@@ -57,6 +57,20 @@ impl<'b> Choices<'b> {
 }
 
 impl Windows {
+    /// Those of adaptive pooling. With one input left over, each takes the first of the next window, so they still slide.
+    pub fn adaptive(inputs: Expr, outputs: Expr) -> Self {
+        let (stride, left_over) = (inputs.floor_div(&outputs), inputs.modulo(&outputs).as_const());
+        match left_over.filter(|&own| own == 0 || own == 1 && (&stride - 1).is_non_negative()) {
+            Some(own) => Self {
+                inputs,
+                outputs,
+                taps: &stride + own,
+                sliding: Some(Sliding { stride, padding: 0, dilation: 1 }),
+            },
+            None => Self { taps: most_met(&inputs, &outputs).minimum(&inputs), inputs, outputs, sliding: None },
+        }
+    }
+
     /// The distance from the first element of a sliding window to just past its last.
     fn reach(&self, sliding: &Sliding) -> Expr {
         (&self.taps - 1) * sliding.dilation + 1
@@ -64,8 +78,8 @@ impl Windows {
 
     /// Whether a good part of each window is in the next one too.
     pub fn overlap(&self) -> bool {
-        self.sliding.as_ref().is_some_and(|sliding| (&self.taps - &sliding.stride - 1).is_non_negative())
-            && self.outputs != 1
+        let shares_a_quarter = |sliding: &Sliding| (&self.taps * 3 - &sliding.stride * 4).is_non_negative();
+        self.sliding.as_ref().is_some_and(shares_a_quarter) && self.outputs != 1
     }
 
     /// Where the window of `output` starts and ends, padding included.
@@ -110,7 +124,7 @@ impl Windows {
     /// The transpose of [`Self::taps_of`]: for each input along `dim`, the elements of `y` whose windows span it.
     pub fn spanning<'b>(&self, y: Val<'b>, dim: usize, outside: Scalar) -> Val<'b> {
         let Some(sliding @ Sliding { stride, padding, dilation }) = &self.sliding else {
-            let windows = Choices::new(y, dim, &self.inputs, &(self.outputs.ceil_div(&self.inputs) + 1));
+            let windows = Choices::new(y, dim, &self.inputs, &most_met(&self.outputs, &self.inputs));
             let (input, output) =
                 (windows.position(), windows.position() * &self.outputs / &self.inputs + windows.choice);
             let [start, end] = self.bounds(output);
@@ -150,6 +164,13 @@ impl Windows {
         let taken = windows.take(padded, input / stride + &before - tap * dilation / stride);
         ((input % common).eq(0) & tap.lt(&self.taps)).select(taken, outside)
     }
+}
+
+/// The most of so many `cells` of a line that one of its equal `parts` can touch.
+fn most_met(cells: &Expr, parts: &Expr) -> Expr {
+    // A part starts a multiple of this far into a cell, in units of which a cell has `parts`.
+    let step = cells.as_const().zip(parts.as_const()).map_or(1, |(cells, parts)| bezout(cells, parts).0);
+    (cells - step).ceil_div(parts) + 1
 }
 
 /// The greatest common divisor of `left` and `right`, and the factors by which they add up to it.
