@@ -42,3 +42,9 @@ def test_random_pairs_of_users(place, seed):
 
     x = small_integers(*(12 * rng.choice([2, 3, 5, 8]) for _ in range(3)))
     check(place, fn, x, exact=True, compiled=place.compile(fn, dynamic=seed % 4 == 3))
+
+
+@pytest.mark.parametrize("width", [3, 5, 7, 9])
+def test_sums_of_short_rows_and_of_their_columns(place, width):
+    x, scales = small_integers(4000, width), small_integers(width)
+    check(place, lambda x, scales: ((x * scales).sum(1), x.square().sum(0)), x, scales, launches=1, exact=True)

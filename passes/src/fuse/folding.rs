@@ -12,6 +12,8 @@ use crate::group::{Group, Hint, SECTOR_BYTES};
 /// A point may take so many of a larger group's. With fewer points in all, that only makes more code.
 pub(super) const MAX_FOLDED_PARTS: i64 = 4;
 const MIN_FOLDED_POINTS: i64 = 1 << 8;
+/// Or all of so many columns that are summed, whose short rows the other group has written out.
+const MAX_FOLDED_COLUMNS: i64 = 9;
 /// A larger result loses more in registers than it saves in traffic.
 const MAX_FOLDED_NODES: usize = 320;
 /// The points of a small matrix.
@@ -52,7 +54,8 @@ fn folds_to_match<'g>(group: &'g Group, other: &Group, hint: Hint<'g>) -> impl I
     let parts = Expr::product(&group.axes).exact_div(&Expr::product(&other.axes)).and_then(|parts| parts.as_const());
     let room = MAX_FOLDED_NODES.saturating_sub(other.nodes.len());
     let fits = |&parts: &i64| {
-        (2..=MAX_FOLDED_PARTS).contains(&parts)
+        let is_narrow = group.rows() == parts && group.has_only_plain_sums();
+        (2..=if is_narrow { MAX_FOLDED_COLUMNS } else { MAX_FOLDED_PARTS }).contains(&parts)
             && group.nodes.len() <= room
             && only_stores(group)
             && hint(&Expr::product(&group.axes)) >= MIN_FOLDED_POINTS

@@ -324,8 +324,13 @@ fn share_much_of_their_traffic(groups: [&Group; 2], hint: Hint) -> bool {
     const MIN_BYTES: f64 = (1 << 16) as f64;
     const MIN_SHARE: f64 = 0.2;
     let [own, theirs] = groups.map(|group| {
-        let accesses = group.main_accesses(hint).into_iter();
-        BTreeMap::from_iter(accesses.map(|access| (access.buffer, access.bytes as f64)))
+        let accesses = group.main_accesses(hint);
+        // The fields of a record add up, and the taps of a window do not.
+        let fields = |access: &Access| {
+            let count = accesses.iter().filter(|other| other.buffer == access.buffer).count() as i64;
+            count.min(access.inner_axis().map_or(1, |axis| access.strides[axis]))
+        };
+        BTreeMap::from_iter(accesses.iter().map(|access| (access.buffer, access.bytes as f64 * fields(access) as f64)))
     });
     let shared: f64 = own.iter().filter_map(|(buffer, bytes)| Some(bytes.min(*theirs.get(buffer)?))).sum();
     shared >= MIN_BYTES.max(MIN_SHARE * own.values().chain(theirs.values()).sum::<f64>())

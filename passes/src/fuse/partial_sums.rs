@@ -173,8 +173,8 @@ fn clusters<'f>(function: &'f Function, targets: &Targets, across_cuts: bool) ->
             .is_some_and(|op| matches!(op.kind, OpKind::Prim(Prim::Broadcast { .. } | Prim::Constant { .. })))
     };
     let mut leaders = Vec::from_iter(0..function.types.len());
-    let elementwise = function.body.ops.iter().filter(|op| matches!(op.kind, OpKind::Scalar { .. }));
-    for op in elementwise.chain(cuts.clone().map(|(op, _)| op)) {
+    let keeps_dims = |op: &&Op| matches!(op.kind, OpKind::Scalar { .. }) || is_flip(function, op);
+    for op in function.body.ops.iter().filter(keeps_dims).chain(cuts.clone().map(|(op, _)| op)) {
         for operand in op.operands.iter().filter(is_data) {
             let [own, other] = [op.results[0], *operand].map(|value| leader(&mut leaders, value.index()));
             leaders[own.max(other)] = own.min(other);
@@ -196,6 +196,11 @@ fn clusters<'f>(function: &'f Function, targets: &Targets, across_cuts: bool) ->
         clusters.entry(leader(&mut leaders, op.results[0].index())).and_modify(|own| _ = own.moved.insert(dim));
     }
     clusters.into_values().collect()
+}
+
+fn is_flip(function: &Function, op: &Op) -> bool {
+    let shape = |value: Value| function.ty(value).as_tensor().map(|ty| &ty.shape);
+    matches!(op.kind, OpKind::Prim(Prim::Slice { .. })) && shape(op.operands[0]) == shape(op.results[0])
 }
 
 /// The dimension along which `op` takes one of a few equal parts, or joins them, as a gate or a rotary embedding does.

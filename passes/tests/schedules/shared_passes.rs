@@ -93,3 +93,13 @@ fn what_equals_a_rounded_extremum_is_no_tie() {
     assert!(!split(near).contains("ties"));
     check(near);
 }
+
+#[test]
+fn sums_on_both_sides_of_a_flip_share_their_first_step() {
+    let module = check(|i| {
+        let x = i.floats(&[32, 24, 128]);
+        let flipped = x.slice(2, x.extent(2) - 1, x.extent(2), -1);
+        vec![(x * x).reduce(Reduction::Sum, &[0, 2]), flipped.abs().reduce(Reduction::Sum, &[0, 1])]
+    });
+    assert_eq!(launches_that_read_an_input(&module), 1, "{module}");
+}
