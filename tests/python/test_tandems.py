@@ -28,6 +28,13 @@ def test_the_passes_of_a_window_are_one_kernel(device):
     check(Place(device, device), smoothed, images(device, 12, 45, 45), launches=1)
 
 
+@pytest.mark.parametrize("channels", [2, 3, 10])
+def test_the_gradient_of_a_group_norm_takes_one_pass(device, channels):
+    x = images(device, 32 * channels, 16, 16).requires_grad_()
+    weight, bias = torch.randn(2, 32 * channels, device=device)
+    check(Place(device, device), lambda x, weight, bias: F.group_norm(x, 32, weight, bias), x, weight, bias, launches=2)
+
+
 def test_a_batch_of_any_size_takes_the_same_kernel(device):
     place, x = Place(device, device), images(device, 12, 45, 45)
     compiled, first = place.compile(smoothed), x.clone()

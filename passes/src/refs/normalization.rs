@@ -234,10 +234,19 @@ fn group_norm_backward<'b>(
     let (products, totals) = (pixels.sum(grad * normal), pixels.sum(grad));
     let weighted =
         |x: Val<'b>| affine(x, weight, None, |param| param.reshape(&shape[1..3]).broadcast(&x.shape(), &[1, 2]));
-    let group_mean = |sums: Val<'b>| group.spread(weighted(sums).reduce(Reduction::Sum, &[2]) / &group.count());
+    let group_mean = |sums: Val<'b>| group.spread(sum_of_channels(weighted(sums)) / &group.count());
     let input = normal.fma(-group_mean(products), weighted(grad) - group_mean(totals)) * scale;
     let per_channel = |sums: Val<'b>| (sums.reduce(Reduction::Sum, &[0]).reshape(&[x.extent(1)]), weight.or(Some(x)));
     Ok(asked([(input.reshape(&x.shape()), Some(x)), per_channel(products), per_channel(totals)], &mask))
+}
+
+/// Along the last of samples, groups and channels. Each user adds a few up itself: a step between the passes over the pixels
+/// might join the sums across the samples, and would then keep those passes from running in tandem.
+fn sum_of_channels(x: Val) -> Val {
+    const FEW: i64 = 4;
+    let channels = 0..x.extent(2).as_const().filter(|&count| count <= FEW).unwrap_or(0);
+    let terms = channels.map(|channel| x.slice(2, channel, 1, 1).reshape(&x.shape()[..2]));
+    terms.reduce(|sum, term| sum + term).unwrap_or_else(|| x.reduce(Reduction::Sum, &[2]))
 }
 
 fn batch_axes(x: Val) -> Result<Axes> {

@@ -51,6 +51,16 @@ fn a_value_that_others_need_is_stored_too() {
 }
 
 #[test]
+fn a_small_group_between_two_large_ones_joins_them() {
+    let module = check(|i| {
+        let x = i.floats(&[48, 10, 200]);
+        let sums = x.reduce(Reduction::Sum, &[2]);
+        vec![x * sums.tanh().reduce(Reduction::Sum, &[1]).broadcast(&x.shape(), &[0]), sums]
+    });
+    assert_eq!((launches(&module), tandems(&module)), (1, 1), "{module}");
+}
+
+#[test]
 fn groups_stay_apart_if_some_point_needs_another_slab() {
     let shifted = check(|i| {
         let rows = i.floats(&[96, 1000]).scan(Combine::Sum, 1);

@@ -118,7 +118,8 @@ impl<'r> Linked<'r> {
             self.links_of(leg).find_map(along).filter(|cut| self.goes_by_samples(leg, cut, count[0]))
         };
         // Most cuts fail here, before any group is copied.
-        cut_of(1, &digits)?;
+        let reader = (1..self.groups.len()).find(|&leg| self.links_of(leg).any(|(_, link)| link == first))?;
+        cut_of(reader, &digits)?;
         for (leg, whole) in self.groups.iter().enumerate() {
             let group = cut_of(leg, &digits)?.apply(whole);
             for (own, link) in self.links_of(leg) {

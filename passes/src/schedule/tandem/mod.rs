@@ -127,13 +127,18 @@ pub(super) fn find<'m>(
         let suits = |&step: &usize| {
             let group = uses.steps[step].group;
             matches!(group.kind, FunctionKind::Group { remaining: None, stage: Stage::Split, .. })
-                && is_large(group, target)
                 && device(step) == device(first)
                 && !taken.contains(&step)
         };
-        let (mut steps, mut best, mut most_saved) = (Vec::from_iter(Some(first).filter(suits)), None, 0.0);
+        let is_large = |&step: &usize| is_large(uses.steps[step].group, target);
+        let (mut steps, mut best, mut most_saved) =
+            (Vec::from_iter(Some(first).filter(suits).filter(is_large)), None, 0.0);
         while let Some(next) = uses.next_after(&steps).filter(suits).filter(|_| steps.len() < MAX_LEGS) {
             steps.push(next);
+            // A small group, such as one that joins the sums of a few channels, is only worth it as a way to a large one.
+            if !is_large(&next) {
+                continue;
+            }
             let Some((run, operands)) = numbered(&uses, &steps, target, alignments) else { break };
             let outcome = known.entry(run).or_insert_with_key(|run| {
                 let (saved, tandem) = Trial::new(run, functions, trials)?.fastest()?;

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::linked::{Linked, Slabs};
 use super::slabs::{slab_elements, within_slabs};
-use super::{Leg, Tandem};
+use super::{Leg, Tandem, is_large};
 use crate::group::{Access, Group, SECTOR_BYTES};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
@@ -116,7 +116,7 @@ impl<'m, 'r> Trial<'m, 'r> {
             let job = Job::new(within_slabs(group, &moved)?.coalesced());
             let mut facts = Facts::without_symbols(self.program, self.run.target, self.alignments(leg));
             (facts.slabs, facts.on_chip) = ([self.expected(slabs), slices], moved.into_keys().collect());
-            (!is_cut_too_fine(&job, &facts)).then_some(())?;
+            (!is_large(self.functions[leg], self.run.target) || !is_cut_too_fine(&job, &facts)).then_some(())?;
             let mapping = match self.run.target {
                 Target::Gpu(gpu) => gpu::map(&job, &facts, gpu),
                 Target::Cpu(cpu) => cpu::map(&job, &facts, cpu),
