@@ -32,6 +32,7 @@ mod parts;
 mod phases;
 mod program;
 mod relay;
+mod repeated_terms;
 mod short_rows;
 mod sliding;
 mod sorts;

@@ -14,6 +14,7 @@ use super::online::with_online_reductions;
 use super::parts::{parts_apart, with_parts_together};
 use super::phases::with_phases_together;
 use super::relay::{is_relayed, relay_writes, relays};
+use super::repeated_terms::without_repeated_terms;
 use super::short_rows::with_rows_written_out;
 use super::sliding::with_terms_together;
 use super::split::Scratch;
@@ -106,8 +107,9 @@ fn jobs_of(mut job: Job, reached: Stage, wanted: Scheduling, facts: &Facts, scra
     if is_nest {
         job.group.as_nest()?;
     }
-    if reached == Stage::Fused && facts.is_gpu() {
-        job = gpu::aligned(job, facts);
+    if reached == Stage::Fused {
+        job = without_repeated_terms(&job).unwrap_or(job);
+        job = if facts.is_gpu() { gpu::aligned(job, facts) } else { job };
     }
     if runs(Stage::Online)
         && (is_nest || if facts.is_gpu() { gpu::outgrows_a_block(&job, facts) } else { cpu::is_long(&job, facts) })
