@@ -184,7 +184,7 @@ fn in_tiles(job: Job, facts: &Facts) -> Job {
     let job = with_parts_together(&job, facts).unwrap_or(job);
     let tilings = [cpu::with_panel_tiles, with_register_tiles, with_terms_together, with_shared_neighbours];
     let job = tilings.iter().find_map(|tiled| tiled(&job, facts)).unwrap_or(job);
-    cpu::with_lines_together(&job, facts).unwrap_or(job)
+    cpu::with_lines_together(&job, facts).or_else(|| cpu::with_rows_together(&job, facts)).unwrap_or(job)
 }
 
 /// The jobs that fill the tables of `job`, and the rest of it.

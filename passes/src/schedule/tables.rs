@@ -32,7 +32,7 @@ pub(super) fn tables(job: &Job, facts: &Facts) -> Vec<Hoisted> {
     }
     let end = if group.is_reduction() && job.is_columnwise(facts) { group.parallel } else { group.axes.len() };
     let along = match facts.target {
-        Target::Cpu(cpu) => cpu::axes_of_lanes(job, facts, cpu),
+        Target::Cpu(cpu) => cpu::axes_of_tables(job, facts, cpu),
         Target::Gpu(_) => end.saturating_sub(1)..end,
     };
     let moves = group.axes_of_nodes();

@@ -244,3 +244,31 @@ fn a_loop_reads_nothing_of_the_other_parts_of_a_line() {
     // Both sides of the border, and at most the end of the line.
     assert!(masked <= 3, "{module}");
 }
+
+#[test]
+fn short_rows_of_several_passes_go_together() {
+    // The last point may have fewer rows.
+    for (shape, rows_together) in [([1024, 32], 4), ([1027, 49], 4), ([1024, 512], 1), ([512, 64], 1)] {
+        let module = check_on_cpus(|i| {
+            let x = i.floats(&shape);
+            vec![x * (x * x).reduce(Reduction::Sum, &[1]).sqrt().broadcast(&x.shape(), &[0])]
+        });
+        assert_eq!(count(&module, "prims.sqrt("), rows_together, "{module}");
+    }
+}
+
+#[test]
+fn a_table_of_factors_joins_short_lines() {
+    let module = check_on_cpus(|i| {
+        let x = i.floats(&[1000, 8, 6]);
+        vec![x * i.floats(&[8]).broadcast(&x.shape(), &[1])]
+    });
+    let mut masked = 0;
+    module
+        .functions
+        .last()
+        .unwrap()
+        .body
+        .walk(&mut |op| masked += usize::from(op.kind.name() == "kernel.store" && op.operands.len() > 3));
+    assert_eq!((launches(&module), masked), (2, 0), "{module}");
+}

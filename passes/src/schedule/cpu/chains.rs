@@ -1,11 +1,12 @@
-//! How many vectors take turns in a loop without reductions.
+//! How many vectors take turns in a loop.
 //!
 //! Each op of a polynomial waits several cycles for the one before it, and a core does not look far enough ahead to start
 //! on the loop's next trip meanwhile. So a long formula takes several vectors of a line at once, or several short lines.
+//! The passes of a short row make one long chain too, so several rows go together.
 
 use primfuse_dialects::{Expr, Target};
 
-use super::lanes::{lane_axes, packing, vector_lanes};
+use super::lanes::{has_rows_in_lanes, lane_axes, packing, vector_lanes};
 use crate::group::Kind;
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
@@ -23,6 +24,12 @@ const MIN_LINE_LANES: i64 = 16;
 const MAX_DOUBLED_READS: usize = 12;
 /// The vectors may cover a line with one part in so many to spare.
 const WASTE: i64 = 8;
+/// In longer rows, the vectors of one pass keep a core busy. With a costly formula they must be twice as long.
+const SHORT_ROW: i64 = 128;
+/// For each element. Rows that move more wait for memory, and several at once only disturb its prefetching.
+const MAX_ROW_BYTES: usize = 8;
+/// Fewer rows do not repay the longer compilation.
+const MIN_ROWS: i64 = 1 << 10;
 
 /// How many vectors of `lanes` a trip takes from a line of this `length`.
 pub(super) fn vectors_of_a_line(job: &Job, facts: &Facts, length: &Expr, lanes: i64) -> i64 {
@@ -58,6 +65,32 @@ pub(in crate::schedule) fn with_lines_together(job: &Job, facts: &Facts) -> Opti
     let longest = even_side(extent, lines);
     sides[axis] = ((longest - 1).max(2)..=longest).rev().find(repeats_little).unwrap_or(longest);
     (sides[axis] > 1).then(|| Job::new(tiled(group, &sides, facts)))
+}
+
+/// The job with several rows at each point, if each is so short that its passes mostly wait for each other.
+pub(in crate::schedule) fn with_rows_together(job: &Job, facts: &Facts) -> Option<Job> {
+    let (group, Target::Cpu(cpu)) = (&job.group, facts.target) else { return None };
+    let is_plain =
+        group.reduced_axes().len() == 1 && !(job.accumulates_in_memory() || group.is_ordered() || group.has_dots());
+    (is_plain && facts.hint(&group.rows()) >= MIN_ROWS && !has_rows_in_lanes(job, facts, vector_lanes(job, cpu)))
+        .then_some(())?;
+    let (passes, instructions) =
+        (job.nodes_by_pass().iter().filter(|nodes| !nodes.is_empty()).count(), job.element_cost().1);
+    let longest = if instructions < MIN_DEPTH / 2 { SHORT_ROW } else { 2 * SHORT_ROW };
+    let is_short = group.row_length().as_const().is_some_and(|length| length <= longest);
+    let streams = job.main_accesses(facts);
+    let bytes: usize = streams.iter().map(|access| access.dtype.size()).sum();
+    let is_light = bytes <= MAX_ROW_BYTES && streams.iter().all(|access| access.strides.last() == Some(&1));
+    let gathers = group.nodes.iter().any(|node| node.buffer().is_some() && !node.inputs().is_empty());
+    (passes > 1 && is_short && is_light && !gathers && job.remaining.is_none()).then_some(())?;
+
+    let (axis, mut sides) = (group.parallel.checked_sub(1)?, vec![1; group.parallel]);
+    let suits = |&side: &i64| {
+        let may_repeat = facts.hint(&group.axes[axis]) >= WASTE * side && !job.updates_in_place();
+        side * instructions <= MAX_INSTRUCTIONS && (may_repeat || facts.always_divides(side, &group.axes[axis]))
+    };
+    sides[axis] = (2..=CHAINS).rev().find(suits)?;
+    Some(Job::new(tiled(group, &sides, facts)))
 }
 
 /// A power of two. A formula that has chains side by side, as a tile of neighbours does, needs fewer.

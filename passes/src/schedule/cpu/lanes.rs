@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use primfuse_dialects::{CpuTarget, DType, Expr, Reduction};
 
+use crate::group::nest::moves_along;
 use crate::group::{Access, Kind, Node, Reducer};
 use crate::schedule::facts::Facts;
 use crate::schedule::job::Job;
@@ -89,12 +90,33 @@ pub(super) fn lane_axes(job: &Job, facts: &Facts, lanes: i64) -> Range<usize> {
             let are_whole = || job.main_accesses(facts).iter().all(|access| access.strides[end - 1] == 1);
             return length >= shortest_line(lanes) && !(are_pairs && are_whole());
         }
-        let goes_on = |access: &Access| access.strides[first - 1] == access.strides[first] * facts.hint(&axes[first]);
         let is_ragged = end == group.parallel && length % lanes != 0 && length < UNROLL * lanes;
-        let gains = || length < shortest_line(lanes) || job.main_accesses(facts).iter().all(goes_on);
+        let gains = || length < shortest_line(lanes) || goes_on(job, facts, first);
         !(is_ragged && first > job.first_even_axis() && gains())
     };
     (0..end).rev().find(is_first).unwrap_or(0)..end
+}
+
+/// The same, with the next axis out if the lines are short and only small operands tell them apart, as the statistics of a
+/// channels-last group norm do. With those in tables, the two axes become one.
+pub(super) fn table_axes(job: &Job, facts: &Facts, lanes: i64) -> Range<usize> {
+    let (group, own) = (&job.group, lane_axes(job, facts, lanes));
+    let length = facts.hint(&Expr::product(&group.axes[own.clone()]));
+    let is_unguarded = || {
+        let mut conditions =
+            group.nodes.iter().flat_map(|node| node.exprs().skip(usize::from(node.buffer().is_some())));
+        !conditions.any(|expr| moves_along(expr, own.start) || moves_along(expr, own.start - 1))
+    };
+    let is_inner = ![0, group.parallel].contains(&own.start);
+    let may_join =
+        is_inner && length % lanes != 0 && length < 2 * lanes && goes_on(job, facts, own.start) && is_unguarded();
+    own.start - usize::from(may_join)..own.end
+}
+
+/// Whether each large access runs from the end of `axis` straight into the next place of the axis before.
+fn goes_on(job: &Job, facts: &Facts, axis: usize) -> bool {
+    let extent = facts.hint(&job.group.axes[axis]);
+    job.main_accesses(facts).iter().all(|access| access.strides[axis - 1] == access.strides[axis] * extent)
 }
 
 /// How many vectors a trip of a reduction's loop takes: `wanted`, unless its formula is so long that they would only spill.

@@ -16,8 +16,8 @@ use std::ops::Range;
 
 use primfuse_dialects::{CpuTarget, Target};
 
-pub(super) use self::chains::with_lines_together;
-use self::lanes::{has_rows_in_lanes, lane_axes, row_lanes, vector_lanes};
+pub(super) use self::chains::{with_lines_together, with_rows_together};
+use self::lanes::{has_rows_in_lanes, lane_axes, row_lanes, table_axes, vector_lanes};
 use self::panels::Panels;
 use self::pointwise::{line_of, lines, tiles};
 pub(super) use self::reductions::held_rows;
@@ -69,6 +69,11 @@ pub(super) fn split_up(job: &Job, facts: &Facts, scratch: &mut Scratch) -> Optio
 /// The axes that the lanes of `job` will run along.
 pub(super) fn axes_of_lanes(job: &Job, facts: &Facts, cpu: &CpuTarget) -> Range<usize> {
     lane_axes(job, facts, vector_lanes(job, cpu))
+}
+
+/// The axes that its tables should run along.
+pub(super) fn axes_of_tables(job: &Job, facts: &Facts, cpu: &CpuTarget) -> Range<usize> {
+    table_axes(job, facts, vector_lanes(job, cpu))
 }
 
 /// The job in register tiles, if it is a product with a factor in panels.
