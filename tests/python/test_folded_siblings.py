@@ -46,5 +46,5 @@ def test_random_pairs_of_users(place, seed):
 
 @pytest.mark.parametrize("width", [3, 5, 7, 9])
 def test_sums_of_short_rows_and_of_their_columns(place, width):
-    x, scales = small_integers(4000, width), small_integers(width)
+    x, scales = small_integers(6000, width), small_integers(width)
     check(place, lambda x, scales: ((x * scales).sum(1), x.square().sum(0)), x, scales, launches=1, exact=True)
