@@ -17,7 +17,9 @@ BATCH = 100_003
 
 
 def at_batch(shape: Shape, batch: int) -> Shape:
-    return tuple(size // BATCH * batch if size % BATCH == 0 else size for size in shape)
+    """A stencil may have padded the batch by one at each end."""
+    parts = (divmod(size, BATCH) for size in shape)
+    return tuple(times * (batch if rest in (0, 2) else BATCH) + rest for times, rest in parts)
 
 
 def namespace() -> dict[str, Any]:
