@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 
 use primfuse_dialects::{Function, Op, OpKind, Prim, ScalarOp, Value};
 
+use super::enlarged::times_enlarged;
 use super::placement::{LARGE_TENSOR, MAX_UNROLLED_REUSE};
 
 /// From this factor on, a broadcast or a gather counts as repeating its operand.
@@ -45,6 +46,8 @@ pub(super) struct Demand {
     pub sliced: Vec<bool>,
     /// How many times a gather takes each of its elements, as overlapping windows do.
     pub overlaps: Vec<f64>,
+    /// The same for all the gathers of a resizing that [enlarges](super::enlarged) it unevenly.
+    pub enlarged: Vec<f64>,
     /// Whether it reaches such a gather by way of elementwise ops and views.
     pub feeds_windows: Vec<bool>,
     /// Whether it reaches a broadcast by way of elementwise ops and views.
@@ -75,6 +78,7 @@ pub(super) fn demand(
         shifted: vec![false; count],
         sliced: vec![false; count],
         overlaps: vec![0.0; count],
+        enlarged: times_enlarged(function, numel, is_transparent),
         feeds_windows: vec![false; count],
         spreads: vec![false; count],
         written: vec![false; count],

@@ -19,6 +19,7 @@ mod column_sums;
 mod demand;
 mod doubts;
 mod emit;
+mod enlarged;
 mod epilogue;
 mod folding;
 mod formulas;

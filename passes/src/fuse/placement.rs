@@ -61,6 +61,8 @@ const SIMPLE_OP: f64 = 1.5;
 const MAX_TILED_READS: f64 = 3.0;
 /// The instructions that each further read of such a value counts as, with its guard.
 const REPEATED_READ: f64 = 3.0;
+/// The same for each read that a CPU looks up, as it does along an unevenly resized line.
+const LOOK_UP: f64 = 6.0;
 /// Within this factor of those limits, either way may be the faster.
 const DOUBTFUL: f64 = 2.0;
 /// Elements, from which moving a tensor takes longer than a launch.
@@ -300,6 +302,16 @@ impl<'a> Placer<'a> {
         self.demand.feeds_windows[value.index()] && self.taps(value).is_some()
     }
 
+    /// Whether `op` is the only user of a scan, and rounds it. It then joins the scan, and fewer bytes go through memory.
+    fn narrows_a_scan(&self, op: &Op) -> bool {
+        let (OpKind::Scalar { op: ScalarOp::Convert, .. }, &[source]) = (&op.kind, &op.operands[..]) else {
+            return false;
+        };
+        let is_scan =
+            self.definitions[source.index()].is_some_and(|op| matches!(op.kind, OpKind::Prim(Prim::Scan { .. })));
+        is_scan && self.demand.is_a_link[source.index()] && self.demand.narrowed[source.index()]
+    }
+
     fn is_too_large(&self, value: Value, recipe: &Recipe, room: f64) -> bool {
         let size = (recipe.ops.total() / MAX_INLINE_OPS as f64).max(recipe.reads.total() / MAX_INLINE_READS as f64);
         let plain = if self.demand.narrowed[value.index()] { NARROWED_FACTOR } else { 1.0 };
@@ -355,9 +367,12 @@ impl<'a> Placer<'a> {
         let launch = if on_gpu { GPU_LAUNCH_INSTRUCTIONS } else { CPU_LAUNCH_INSTRUCTIONS };
         let worth_hoisting = demand.repeated[at] && instructions >= WORTH_HOISTING
             || instructions >= CHEAP && instructions * demand.spread_over[at] >= launch;
+        let looked_up_again = (demand.enlarged[at] - 1.0) * (instructions + LOOK_UP * recipe.reads.total());
         let worth_storing = is_costly_to_repeat(demand.overlaps[at], by_windows)
             || demand.written[at] && read >= own
             || demand.multiplied[at]
+            || is_large && !on_gpu && looked_up_again >= MAX_REPEATED_ON_A_CPU
+            || is_large && self.narrows_a_scan(op)
             // A formula that was cut joins up again, and its end is the one value that need go through memory.
             || recipe.follows_cut && !demand.is_a_link[at] && is_large;
         let is_costly_strip = demand.is_a_strip[at] && instructions >= WORTH_HOISTING;

@@ -40,3 +40,14 @@ func @columns(%x: tensor<8x49x64xf32>) {
   %1 = aten.softmax(%0, 1)
   return %1
 }
+
+// -----
+
+// An uneven enlargement stores what it has made of each line, and makes whole lines of that.
+// CHECK-LABEL: func @enlarged
+// CHECK: kernel.shared
+// CHECK: kernel.look_up
+func @enlarged(%x: tensor<4x64x64x64xf32>) {
+  %0 = aten.upsample_bilinear2d(%x, [128, 128], true)
+  return %0
+}
