@@ -350,7 +350,13 @@ fn resize_backward<'b>(
     method: Method,
 ) -> Result<Val<'b>> {
     let mut image = grad.to(grad.dtype().computed_as());
-    for mut stretch in stretches(grad.builder, &inputs, grad.shape().get(2..).unwrap_or_default(), &factors.concat())? {
+    let mut stretches = stretches(grad.builder, &inputs, grad.shape().get(2..).unwrap_or_default(), &factors.concat())?;
+    // Terms that lie apart along a line cost a CPU far more than whole lines do, so it first sums up the lines.
+    let enlarges = |stretch: &Stretch| grad.builder.hint(&stretch.outputs) > grad.builder.hint(&stretch.inputs);
+    if grad.device() == Device::Cpu && stretches.iter().all(enlarges) {
+        stretches.reverse();
+    }
+    for mut stretch in stretches {
         settle_factor(context, &mut stretch, method)?;
         let (dim, mut shape) = (stretch.dim, image.shape());
         shape[dim] = stretch.inputs.clone();
