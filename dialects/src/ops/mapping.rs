@@ -107,6 +107,8 @@ ops! {
         Span "span" { start: Expr, capacity: usize, remaining: Expr },
         /// `(pointer)`: each point of this `pass` asks ahead for `index`, which is over the group's axes.
         Prefetch "prefetch" { pass: usize, index: Expr },
+        /// `(pointer, data...)`: each point of this `pass` asks for `index` as it will be `distance` further along `axis`.
+        LookAhead "look_ahead" { pass: usize, index: Expr, axis: usize, distance: usize },
         /// `(pointer)`: the block starts by asking for the `length` elements from `share * length` on, if all lie before `end`.
         Stream "stream" { share: Expr, length: usize, end: Expr },
         /// `(reads...)`: shared memory keeps `capacity` elements of each from one pass to the next.

@@ -4,7 +4,8 @@
 use super::Signature;
 use super::kernel::is_over;
 use crate::{
-    Atom, Counter, Error, Expr, Function, GroupOp, KernelOp, MapOp, Op, OpKind, Result, Space, Type, ensure, limits,
+    Atom, Counter, DType, Error, Expr, Function, GroupOp, KernelOp, MapOp, Op, OpKind, Result, Space, Type, ensure,
+    limits,
 };
 
 const MAX_THREADS: usize = 1024;
@@ -33,6 +34,10 @@ pub(super) fn check_op(signature: &Signature, op: &MapOp, axes: &[Expr]) -> Resu
         (MapOp::Sweep { .. } | MapOp::Result { .. }, []) => true,
         (MapOp::Span { capacity, .. }, [Type::Pointer(_, Space::Global)]) => is_room(capacity),
         (MapOp::Prefetch { index, .. }, [Type::Pointer(_, Space::Global)]) => is_over(index, axes, 0),
+        (MapOp::LookAhead { index, axis, distance, .. }, [Type::Pointer(_, Space::Global), data @ ..]) => {
+            let is_near = *axis < axes.len() && *distance <= MAX_CAPACITY;
+            is_near && data.iter().all(|ty| **ty == Type::scalar(DType::I64)) && is_over(index, axes, data.len())
+        }
         (MapOp::Stream { length, .. }, [Type::Pointer(dtype, Space::Global)]) => {
             KernelOp::is_range(length.saturating_mul(dtype.size()))
         }
@@ -118,7 +123,7 @@ fn check_ops(group: &Function, ops: &[(&MapOp, &Op)], [row_axes, parallel, reduc
             MapOp::Result { axes, mask, held_at } => {
                 only_names(axes.iter().chain(mask).chain([held_at]), &[Block, Thread])
             }
-            MapOp::Prefetch { .. } | MapOp::Tiles { .. } | MapOp::Nest { .. } => Ok(()),
+            MapOp::Prefetch { .. } | MapOp::LookAhead { .. } | MapOp::Tiles { .. } | MapOp::Nest { .. } => Ok(()),
             MapOp::Hold { .. } => {
                 let is_read = |op: &Op| matches!(op.kind, OpKind::Group(GroupOp::Read { .. }));
                 ensure!(

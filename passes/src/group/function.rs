@@ -7,7 +7,7 @@ use primfuse_dialects::{Prim, Result, Space, Stage, Type, Val, VarKind};
 
 use super::{BufferId, Group, Kind, NodeId, Reducer, Site, Write};
 
-fn rename_data(expr: &Expr, rename: &impl Fn(usize) -> usize) -> Expr {
+pub(crate) fn rename_data(expr: &Expr, rename: &impl Fn(usize) -> usize) -> Expr {
     expr.substitute(&mut |atom| match atom {
         Atom::Var(var) if var.kind == VarKind::Data => Some(Expr::var(var.kind, rename(var.id), &var.extent)),
         _ => None,

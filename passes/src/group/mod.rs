@@ -23,7 +23,7 @@ pub(crate) use axes::{Access, Hint, MINOR_ACCESS};
 pub(crate) use bins::Bins;
 pub(crate) use copy::{Copier, fold_constants};
 pub(crate) use directions::SECTOR_BYTES;
-pub(crate) use function::{Sites, Written};
+pub(crate) use function::{Sites, Written, rename_data};
 pub(crate) use primfuse_dialects::Reducer;
 pub(crate) use product::Product;
 
@@ -118,6 +118,13 @@ pub(crate) struct Timing {
     pub varies: bool,
     /// The number of passes over the row that must end first.
     pub level: usize,
+}
+
+/// The nodes whose values `expr` needs.
+pub(crate) fn data_of(expr: &Expr) -> SmallVec<[NodeId; 3]> {
+    let mut data = SmallVec::new();
+    data_inputs(expr, &mut data);
+    data
 }
 
 fn data_inputs(expr: &Expr, inputs: &mut SmallVec<[NodeId; 3]>) {

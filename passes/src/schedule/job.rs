@@ -10,7 +10,9 @@ use super::facts::Facts;
 use super::gpu::is_worth_a_trial;
 use super::mapping::Point;
 use crate::group::nest::moves_along;
-use crate::group::{Access, Bins, BufferId, Copier, Group, Kind, NodeId, Product, Reducer, SECTOR_BYTES, Write};
+use crate::group::{
+    Access, Bins, BufferId, Copier, Group, Kind, NodeId, Product, Reducer, SECTOR_BYTES, Write, data_of,
+};
 
 #[derive(Clone)]
 pub(super) struct Job {
@@ -200,6 +202,21 @@ impl Job {
             && !self.group.is_reduction()
             && self.group.writes.iter().all(|write| write.buffer != buffer)
             && !guard.iter().chain([index]).any(|expr| expr.contains(is_unsafe))
+    }
+
+    /// Whether the data of `index` may be worked out early for any point within the axes: that is safe, and has no effect.
+    pub fn can_foresee(&self, index: &Expr) -> bool {
+        let group = &self.group;
+        let is_plain = |id: NodeId| match group.nodes[id].kind {
+            // The last chunk of a split row ends before its axis does.
+            Kind::Read { buffer, .. } => {
+                self.remaining.is_none() && group.writes.iter().all(|own| own.buffer != buffer)
+            }
+            Kind::Constant(_) | Kind::Bits(_) | Kind::Index(_) | Kind::Holds(_) | Kind::Map { .. } => true,
+            Kind::Check(_) | Kind::Reduce { .. } | Kind::Inner { .. } | Kind::Scan(_) | Kind::Sort => false,
+        };
+        let needed = group.needed_by(data_of(index), |_| false);
+        (0..needed.len()).filter(|&id| needed[id]).all(is_plain)
     }
 
     /// The innermost axis of a large access, where that is not the innermost axis of the group.

@@ -82,6 +82,12 @@ pub fn check_on_cpus(program: impl for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>>) -> M
     on(false, 64)
 }
 
+/// Checks the wider CPU alone, for a program that is slow to simulate.
+#[track_caller]
+pub fn check_on_a_cpu(dynamic: bool, program: impl for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>>) -> Module {
+    run(&program, dynamic, Target::Cpu(CpuTarget { vector_bytes: 64 }))
+}
+
 /// Checks the small GPU with static sizes, and returns the module.
 #[track_caller]
 pub fn check_on_small_gpu(program: impl for<'b> Fn(&Inputs<'b>) -> Vec<Val<'b>>) -> Module {

@@ -4,6 +4,7 @@ mod cpu;
 mod directions;
 mod dynamic_sizes;
 mod harness;
+mod look_ahead;
 mod odd_sizes;
 mod records;
 mod scans;

@@ -3,6 +3,7 @@
 mod borders;
 mod chains;
 mod lanes;
+mod look_ahead;
 mod loops;
 mod panels;
 mod pointwise;

@@ -4,6 +4,7 @@ use primfuse_dialects::Expr;
 
 use super::chains::vectors_of_a_line;
 use super::lanes::lane_axes;
+use super::look_ahead::{later_points, later_tiles};
 use super::loops::{BLOCK_ELEMENTS, deal_lines, deal_rows, line_sweeps, may_move_back, may_repeat_points};
 use super::prefetch;
 use super::stretches::{Line, Share};
@@ -63,7 +64,9 @@ pub(super) fn lines(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
         sweeps.truncate(if is_ragged { 3 } else { 1 });
         sweeps
     });
-    Mapping { row_trips: Some(row_trips), prefetches: prefetch::streams(job, facts), ..Mapping::new(blocks, 1, sweeps) }
+    let prefetches = prefetch::streams(job, facts);
+    let looks_ahead = later_points(job, facts, &prefetches);
+    Mapping { row_trips: Some(row_trips), prefetches, looks_ahead, ..Mapping::new(blocks, 1, sweeps) }
 }
 
 /// The lines at one place of the first of their `outer` axes, if no other place's write to the same memory. A CPU's joins
@@ -145,10 +148,10 @@ pub(super) fn tiles(job: &Job, facts: &Facts, lanes: i64, across: usize) -> Opti
         sweeps.push(Sweep::repeated((cells - whole) * lanes.outer, vec![line]));
     }
     let jumps = [along, across].iter().all(|&axis| facts.hint(&axes[axis]) > TILE_SIDE);
-    let prefetches = if jumps { prefetch::tiles(job, facts, across, lanes.outer) } else { Vec::new() };
-    Some(Mapping {
-        row_trips: Some((cells_across - top).minimum(height)),
-        prefetches,
-        ..Mapping::new(blocks, 1, sweeps)
-    })
+    let (prefetches, looks_ahead) = match jumps {
+        true => (prefetch::tiles(job, facts, across, lanes.outer), Vec::new()),
+        false => (Vec::new(), later_tiles(job, facts, across)),
+    };
+    let row_trips = Some((cells_across - top).minimum(height));
+    Some(Mapping { row_trips, prefetches, looks_ahead, ..Mapping::new(blocks, 1, sweeps) })
 }

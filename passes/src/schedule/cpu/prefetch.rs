@@ -13,7 +13,7 @@ use crate::schedule::mapping::{CACHE_LINE_BYTES, Prefetch};
 /// Smaller tensors are likely to be in the cache.
 const MIN_BYTES: i64 = 1 << 20;
 /// Enough to cover the latency of memory at one core's bandwidth. Narrower elements than `f32` go as many bytes ahead.
-const STREAM_DISTANCE: i64 = 512;
+pub(super) const STREAM_DISTANCE: i64 = 512;
 /// Narrow weights go by as many bytes a second as wide ones, so their distance is in bytes.
 const WEIGHTS_DISTANCE_BYTES: i64 = 8192;
 const COLUMN_DISTANCE: i64 = 8;
@@ -34,11 +34,14 @@ fn large_accesses(job: &Job, facts: &Facts) -> Vec<Access> {
 
 /// What `access` touches `distance` further along `axis`.
 fn ahead(access: &Access, pass: usize, axis: usize, distance: i64) -> Prefetch {
-    let index = access.index.substitute(&mut |atom| {
+    Prefetch { pass, buffer: access.buffer, index: shifted(&access.index, axis, distance) }
+}
+
+pub(super) fn shifted(index: &Expr, axis: usize, distance: i64) -> Expr {
+    index.substitute(&mut |atom| {
         let is_axis = matches!(atom, Atom::Var(var) if var.kind == VarKind::Axis && var.id == axis);
         is_axis.then(|| Expr::from(atom.clone()) + distance)
-    });
-    Prefetch { pass, buffer: access.buffer, index }
+    })
 }
 
 /// For a walk down columns, whose first pass jumps through memory.

@@ -3,6 +3,7 @@
 use primfuse_dialects::{CpuTarget, Expr};
 
 use super::lanes::{UNROLL, lane_axes, short_rows, vector_lanes, vectors_together};
+use super::look_ahead::later_points;
 use super::loops::{BLOCK_ELEMENTS, deal_lines, deal_rows, line_sweeps, may_move_back, may_repeat_points};
 use super::stretches::{Line, Share};
 use super::{MAX_CACHED_LENGTH, prefetch, ragged};
@@ -54,7 +55,16 @@ pub(super) fn rows(job: &Job, facts: &Facts, lanes: i64) -> Mapping {
     let mut of_lines = prefetch::lines(job, facts, if row_cache.is_some() { 1 } else { job.passes().len() });
     of_lines.retain(|own| prefetches.iter().all(|other| other.buffer != own.buffer));
     prefetches.extend(of_lines);
-    Mapping { row_trips: Some(row_trips), row_cache, prefetches, row, bin, ..Mapping::new(blocks, 1, sweeps) }
+    let looks_ahead = later_points(job, facts, &prefetches);
+    Mapping {
+        row_trips: Some(row_trips),
+        row_cache,
+        prefetches,
+        looks_ahead,
+        row,
+        bin,
+        ..Mapping::new(blocks, 1, sweeps)
+    }
 }
 
 /// Rows of up to `longest` elements in one sweep with no loop, as a sort needs them. Short ones lie side by side.

@@ -23,6 +23,7 @@ mod loops;
 mod memory;
 mod near;
 mod nest;
+mod prefetches;
 mod reads;
 mod reducers;
 mod scans;

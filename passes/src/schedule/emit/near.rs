@@ -7,7 +7,7 @@ use primfuse_dialects::{Atom, DType, Expr, KernelOp, Prim, Scalar, Type, Val, Va
 
 use super::memory::{Address, Pointer};
 use super::{Emitter, Frame};
-use crate::group::{Kind, NodeId};
+use crate::group::{Kind, NodeId, data_of};
 use crate::schedule::mapping::{Counter, is_lane};
 
 /// Shorter gathers cost less than finding their ends.
@@ -70,13 +70,8 @@ impl<'b> Emitter<'_, 'b> {
     }
 
     /// How far apart `offsets` are likely to be within `width` lanes. Only speed may depend on it.
-    fn sampled_span(&self, offsets: &Expr, frame: &Frame, width: usize) -> Option<usize> {
-        let mut data = Vec::new();
-        offsets.visit(&mut |atom| match atom {
-            Atom::Var(var) if var.kind == VarKind::Data => data.push(var.id),
-            _ => {}
-        });
-        let needed = self.group.needed_by(data.iter().copied(), |id| self.group.nodes[id].buffer().is_some());
+    pub(super) fn sampled_span(&self, offsets: &Expr, frame: &Frame, width: usize) -> Option<usize> {
+        let needed = self.group.needed_by(data_of(offsets), |id| self.group.nodes[id].buffer().is_some());
         let nodes = self.group.nodes.iter().enumerate().filter(|&(id, _)| needed[id]);
         let nodes: Vec<_> =
             nodes.map(|(id, node)| (id, node, node.exprs().next().map(|expr| frame.point.locate(expr)))).collect();

@@ -8,7 +8,6 @@ use super::memory::{Address, Pointer};
 use super::{Emitter, Frame};
 use crate::group::{BufferId, Kind, NodeId};
 use crate::schedule::footprint::{Element, Footprint, at_lane};
-use crate::schedule::mapping::{CACHE_LINE_BYTES, Stream, below};
 
 impl<'b> Emitter<'_, 'b> {
     /// The address of a CPU's read that is the same in all lanes, under the mask of the first, if that is the last to fail.
@@ -120,37 +119,5 @@ impl<'b> Emitter<'_, 'b> {
             }
         };
         requests.iter().map(assemble).collect()
-    }
-
-    /// One thread asks for the block's share of each stream.
-    pub(super) fn start_streams(&self) {
-        for Stream { buffer, share, length, end } in &self.mapping.streams {
-            self.only_if(&[-self.thread(), below(share, &end.floor_div(*length))], || {
-                let pointer = self.pointers[buffer].val;
-                let bytes = *length as usize * pointer.dtype().size();
-                self.builder
-                    .effect(KernelOp::PrefetchRange { bytes }, &[pointer, self.scalar_index(&(share * *length))]);
-            });
-        }
-    }
-
-    /// Asks for each cache line that the mapping wants at `frames` in this pass, unless the lanes are scattered.
-    pub(super) fn prefetch(&self, pass: usize, frames: &[Frame<'_, 'b>]) {
-        for prefetch in self.mapping.prefetches.iter().filter(|prefetch| prefetch.pass == pass) {
-            let (pointer, mut footprint) = (&self.pointers[&prefetch.buffer], Footprint::default());
-            for frame in frames {
-                footprint.add(&frame.point.locate(&prefetch.index), &[], frame.point.lanes);
-            }
-            let dtype = pointer.val.dtype();
-            if self.is_too_scattered(&footprint, dtype) {
-                continue;
-            }
-            for run in footprint.runs(dtype, None) {
-                for offset in (0..run.length).step_by(CACHE_LINE_BYTES / dtype.size()) {
-                    let index = self.scalar_index(&(&footprint.anchor(&run).base + run.first.1 + offset));
-                    self.builder.effect(KernelOp::Prefetch, &[pointer.val, index]);
-                }
-            }
-        }
     }
 }

@@ -136,6 +136,15 @@ pub(super) struct Prefetch {
     pub index: Expr,
 }
 
+/// The same, as an access of the point that is `distance` further along `axis`. Its index may need that point's data.
+pub(super) struct LookAhead {
+    pub pass: usize,
+    pub buffer: BufferId,
+    pub index: Expr,
+    pub axis: usize,
+    pub distance: i64,
+}
+
 /// A part of a buffer that the block asks the cache for as it starts: the `length` elements of that number, if they lie before `end`.
 pub(super) struct Stream {
     pub buffer: BufferId,
@@ -189,6 +198,7 @@ pub(super) struct Mapping {
     pub sweeps: Vec<Sweep>,
     pub spans: Vec<Span>,
     pub prefetches: Vec<Prefetch>,
+    pub looks_ahead: Vec<LookAhead>,
     pub streams: Vec<Stream>,
     pub held_reads: Option<HeldReads>,
     pub detour: Option<Detour>,
@@ -212,6 +222,7 @@ impl Mapping {
             sweeps,
             spans: Vec::new(),
             prefetches: Vec::new(),
+            looks_ahead: Vec::new(),
             streams: Vec::new(),
             held_reads: None,
             detour: None,

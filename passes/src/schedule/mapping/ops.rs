@@ -2,8 +2,10 @@
 
 use primfuse_dialects::{Builder, Expr, Function, MapOp, Op, OpKind, Val};
 
-use super::{Detour, HeldReads, Lanes, Mapping, NestTiles, Point, Prefetch, Span, Stream, Sweep, Team, Tiles};
-use crate::group::Written;
+use super::{
+    Detour, HeldReads, Lanes, LookAhead, Mapping, NestTiles, Point, Prefetch, Span, Stream, Sweep, Team, Tiles,
+};
+use crate::group::{Written, data_of, rename_data};
 
 fn unless_zero(expr: &Expr) -> Option<Expr> {
     (*expr != 0).then(|| expr.clone())
@@ -50,6 +52,13 @@ impl Mapping {
         }
         for Prefetch { pass, buffer, index } in &self.prefetches {
             builder.effect(MapOp::Prefetch { pass: *pass, index: index.clone() }, &[written.pointer(*buffer)]);
+        }
+        for &LookAhead { pass, buffer, ref index, axis, distance } in &self.looks_ahead {
+            let data = data_of(index);
+            let index = rename_data(index, &|id| data.iter().position(|&own| own == id).unwrap_or(0));
+            let operands = [written.pointer(buffer)].into_iter().chain(data.iter().map(|&id| written.nodes[id]));
+            let op = MapOp::LookAhead { pass, index, axis, distance: distance as usize };
+            builder.effect(op, &Vec::from_iter(operands));
         }
         for Stream { buffer, share, length, end } in &self.streams {
             let stream = MapOp::Stream { share: share.clone(), length: *length as usize, end: end.clone() };
@@ -133,6 +142,10 @@ impl Mapping {
                 }
                 MapOp::Prefetch { pass, index } => {
                     mapping.prefetches.push(Prefetch { pass, buffer: operands[0], index })
+                }
+                MapOp::LookAhead { pass, index, axis, distance } => {
+                    let (index, distance) = (rename_data(&index, &|id| operands[1 + id]), distance as i64);
+                    mapping.looks_ahead.push(LookAhead { pass, buffer: operands[0], index, axis, distance });
                 }
                 MapOp::Stream { share, length, end } => {
                     mapping.streams.push(Stream { buffer: operands[0], share, length: length as i64, end });
