@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import primfuse
-from harness import check, scenario
+from harness import PLACES, check, scenario
 
 
 def test_a_new_batch_size_compiles_nothing(place):
@@ -168,3 +168,13 @@ def test_the_last_of_two_billion_positions_finds_its_row():
         rows, columns = (torch.randint(100, (count,), dtype=torch.uint8, device="cuda") for count in counts)
         assert torch.equal(compiled(rows, columns), fn(rows, columns))
     assert primfuse.stats().kernels_launched and not primfuse.stats().fallback_ops
+
+
+def test_batch_norm_over_many_small_planes():
+    def normalized(x):
+        return torch.nn.functional.batch_norm(x, None, None, training=True)
+
+    cpu = PLACES[0]
+    compiled = cpu.compile(normalized, dynamic=True)
+    for shape in [(700, 12, 11, 13), (1500, 10, 9, 10), (300, 12, 17, 19)]:
+        check(cpu, normalized, torch.randn(shape, requires_grad=True), compiled=compiled)

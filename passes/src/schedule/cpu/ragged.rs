@@ -9,6 +9,8 @@ use crate::schedule::job::Job;
 use crate::schedule::mapping::{Counter, Lanes, Point, Sweep, below};
 
 const SHORTEST_CHUNK: i64 = 256;
+/// Where only whole axes can make a chunk, even one this short does better than gathers across the ends of lines.
+const SHORTEST_AXES: i64 = 32;
 
 /// Whether a row is made of lines whose ends a vector would straddle, which would take a gather.
 pub(super) fn has_ragged_lines(job: &Job, facts: &Facts, lanes: i64) -> bool {
@@ -38,9 +40,14 @@ pub(super) fn whole_lines(job: &Job, facts: &Facts) -> Option<Expr> {
 
 /// The fewest last axes that make a chunk. Where sizes are known only at launch, no part of an axis is known to divide it.
 fn whole_axes(axes: &[Expr], facts: &Facts) -> Option<Expr> {
-    let mut lengths = (1..axes.len()).rev().map(|first| Expr::product(&axes[first..]));
-    let length = lengths.find(|length| facts.hint(length) >= SHORTEST_CHUNK)?;
-    (facts.at_most(&length, 8 * MAX_CACHED_LENGTH) && facts.at_least(&length, SHORTEST_CHUNK)).then_some(length)
+    let reaching = |shortest: i64| {
+        let mut lengths = (1..axes.len()).rev().map(|first| Expr::product(&axes[first..]));
+        Some((lengths.find(|length| facts.hint(length) >= shortest)?, shortest))
+    };
+    // An export would need further variants for the shorter ones.
+    let (length, shortest) =
+        reaching(SHORTEST_CHUNK).or_else(|| reaching(SHORTEST_AXES).filter(|_| facts.can_recompile))?;
+    (facts.at_most(&length, 8 * MAX_CACHED_LENGTH) && facts.at_least(&length, shortest)).then_some(length)
 }
 
 /// Sweeps over such a row: the whole vectors of every line, and then what is left of each.
