@@ -36,7 +36,8 @@ fn rounded_places(function: &Function) -> Vec<bool> {
     })
 }
 
-/// Whether each value is made mostly from memory that does not run along its last dimension, as a channels-last image's.
+/// Whether each value draws on memory that does not run along its last dimension, other than through a broadcast.
+/// Lanes then run along the channels, and look nothing up.
 fn lies_across(function: &Function, numel: &impl Fn(Value) -> f64) -> Vec<bool> {
     let in_memory = function.types.iter().map(|ty| {
         let layout = ty.as_tensor().and_then(|tensor| tensor.layout.as_ref());

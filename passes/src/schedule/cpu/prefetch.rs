@@ -1,7 +1,8 @@
 //! What a CPU kernel asks for ahead of time.
 //!
 //! The hardware follows a few consecutive streams within a page. It cannot foresee a walk down columns, and it idles
-//! while a pass works on a row that is in the cache already.
+//! while a pass works on a row that is in the cache already. The accesses that these requests leave out are for
+//! [`look_ahead`](super::look_ahead).
 
 use primfuse_dialects::{Atom, Expr, VarKind};
 
